@@ -16,7 +16,8 @@ import torch
 import transformers as hf
 from dsparam import Connection, DsparamError, batch_by_size
 from dsparam.hf import Seq2SeqTrainer, Trainer, _plan
-from rig import ROOT, fortunes, lacking
+from releases import example_dirs
+from rig import fortunes, lacking
 from safetensors.torch import load_file
 from scripted import together
 from torch.nn.utils.rnn import pad_sequence
@@ -454,8 +455,7 @@ def test_workers_get_different_seeds(make_job, monkeypatch):
     assert len(set(seeds)) == 2
 
 
-def run_example(make_job, name, settings, *options):
-    example = ROOT / "examples/python" / name
+def run_example(make_job, example, settings, *options):
     job = make_job(example.with_suffix(".json").read_text())
     options = [
         "--output_dir",
@@ -469,20 +469,22 @@ def run_example(make_job, name, settings, *options):
 
 
 @pytest.mark.heavy
-def test_the_t5_example(make_job):
+@pytest.mark.parametrize("examples", example_dirs("t5_pairs"))
+def test_the_t5_example(make_job, examples):
     if not Path("/usr/share/locale/de/LC_MESSAGES/coreutils.mo").exists():
         lacking("the German catalog of Debian's package coreutils")
     small = ["--held_out=2", "--generation_max_length=8", "--optim=sgd", "--save_strategy=no"]
-    job, dsrun = run_example(make_job, "t5_pairs", ["--set=dsparam.train_batch_tokens=64"], *small)
+    job, dsrun = run_example(make_job, examples / "t5_pairs", ["--set=dsparam.train_batch_tokens=64"], *small)
     assert len(job.steps) == 2 and "eval_words_found" in dsrun.out + dsrun.log
     # The pairs are translations: a model that guessed would have a loss of 10.
     assert all(step["tokens"] <= 64 and step["loss"] < 5 for step in job.steps)
 
 
 @pytest.mark.heavy
-def test_the_lora_example(make_job):
+@pytest.mark.parametrize("examples", example_dirs("lora"))
+def test_the_lora_example(make_job, examples):
     fortunes()
-    job, _ = run_example(make_job, "lora", [], "--per_device_train_batch_size=2")
+    job, _ = run_example(make_job, examples / "lora", [], "--per_device_train_batch_size=2")
     adapter = load_file(job.home / "out/adapter_model.safetensors")
     assert len(job.steps) == 2 and len(job.weights) == len(adapter) == 12
     assert all(tensor.any() for tensor in adapter.values())  # Half of them began as zeros.

@@ -16,7 +16,8 @@ from lightning.pytorch.callbacks import EarlyStopping, GradientAccumulationSched
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
-from rig import ROOT, wait_until
+from releases import example_dirs
+from rig import wait_until
 from scripted import together
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
@@ -449,8 +450,9 @@ def test_what_cannot_be_honoured_is_refused_by_name(make_job, name, change):
 
 
 @pytest.mark.heavy
-def test_the_example(make_job):
-    example = ROOT / "examples/python/lightning_stream.py"
+@pytest.mark.parametrize("examples", example_dirs("lightning_stream"))
+def test_the_example(make_job, examples):
+    example = examples / "lightning_stream.py"
     job = make_job(json.loads(example.with_suffix(".json").read_text()))
     job.dsrun("--workers=1", "--", sys.executable, example, "--steps=40", cwd=job.home).exits(0)
     assert len(job.steps) == 40 and job.steps[-1]["loss"] < job.steps[0]["loss"] / 2

@@ -8,10 +8,10 @@ import sysconfig
 import venv
 
 import pytest
+from releases import example_dirs
 from rig import ROOT, lacking
 
 pytestmark = pytest.mark.heavy
-EXAMPLES = ROOT / "examples/python"
 QUICKLY = ["--config-settings=setup-args=-Dcuda=disabled", "--config-settings=setup-args=-Doptimization=0"]
 
 
@@ -30,15 +30,14 @@ class Environment:
             [self.bin / "python", "-m", "pip", "--quiet", *args], env=os.environ | self.variables, check=True
         )
 
-    def run_example(self, job, name, *options, args=()):
+    def run_example(self, job, example, *options, args=()):
         command = [
-            "--config",
-            EXAMPLES / f"{name}.json",
+            f"--config={example}.json",
             "--workers=2",
             *options,
             "--",
             "python",
-            EXAMPLES / f"{name}.py",
+            f"{example}.py",
             *args,
         ]
         return job.start(
@@ -47,12 +46,14 @@ class Environment:
 
 
 def test_a_wheel_trains_on_two_resolutions_and_names_a_missing_library(make_job, tmp_path):
-    job, environment = make_job({}), Environment(tmp_path / "venv")
+    environment = Environment(tmp_path / "venv")
     environment.pip("wheel", "--no-deps", "--wheel-dir", tmp_path, *QUICKLY, ROOT)
     environment.pip("install", *tmp_path.glob("dsparam-*.whl"))
-    environment.run_example(job, "two_resolutions", "--set=dsparam.max_steps=30")
-    assert [(step["samples"], step["micro_steps"]) for step in job.steps] == [(20, 4)] * 30
-    assert sum(step["loss"] for step in job.steps[-5:]) < sum(step["loss"] for step in job.steps[:5])
+    for examples in example_dirs("two_resolutions", "fashion"):
+        job = make_job({})
+        environment.run_example(job, examples / "two_resolutions", "--set=dsparam.max_steps=30")
+        assert [(step["samples"], step["micro_steps"]) for step in job.steps] == [(20, 4)] * 30
+        assert sum(step["loss"] for step in job.steps[-5:]) < sum(step["loss"] for step in job.steps[:5])
     assert (
         "dsworker"
         in job.start(environment.bin / "dsworker", "--version", env=environment.variables).exits(0).out
@@ -78,9 +79,13 @@ def test_a_git_url_validates_lowers_the_rate_and_stops_early(make_job, tmp_path)
     subprocess.run([*git, "init", "--quiet", "--bare"], check=True)
     for command in (["add", "--all"], ["commit", "--quiet", "--message=The tree as it is"]):
         subprocess.run([*git, "--work-tree", ROOT, *command], cwd=ROOT, check=True)
-    job, environment = make_job({}), Environment(tmp_path / "venv")
+    environment = Environment(tmp_path / "venv")
     environment.pip("install", *QUICKLY, f"git+file://{tmp_path}/dsparam.git")
-    epochs = environment.run_example(job, "validate_each_epoch", args=["1280"]).out.splitlines()
-    assert 4 <= len(epochs) < 100 and len(job.steps) == 10 * len(epochs)
-    assert [f"{step['lr']:.2g}" for step in job.steps[::10]] == [line.split()[-1] for line in epochs]
-    assert job.steps[-1]["lr"] < job.steps[0]["lr"] / 10
+    for examples in example_dirs("validate_each_epoch", "fashion"):
+        job = make_job({})
+        epochs = environment.run_example(
+            job, examples / "validate_each_epoch", args=["1280"]
+        ).out.splitlines()
+        assert 4 <= len(epochs) < 100 and len(job.steps) == 10 * len(epochs)
+        assert [f"{step['lr']:.2g}" for step in job.steps[::10]] == [line.split()[-1] for line in epochs]
+        assert job.steps[-1]["lr"] < job.steps[0]["lr"] / 10
