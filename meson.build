@@ -21,6 +21,7 @@ module_dir = get_option('libdir') / 'dsparam'
 missing = []
 foreach name, package : {
   'jansson': 'libjansson-dev',
+  'libmicrohttpd': 'libmicrohttpd-dev',
   'libprotobuf-c': 'libprotobuf-c-dev protobuf-c-compiler',
   'libsodium': 'libsodium-dev',
   'libuv': 'libuv1-dev',
@@ -40,6 +41,7 @@ libm = cc.find_library('m')
 threads = dependency('threads')
 jansson = dependency('jansson')
 libuv = dependency('libuv', version: '>= 1.43')
+microhttpd = dependency('libmicrohttpd', version: '>= 0.9.75')
 openblas = dependency('openblas', include_type: 'system')
 protobuf_c = dependency('libprotobuf-c')
 sodium = dependency('libsodium')

@@ -1,43 +1,38 @@
+/* Serves /metrics with libmicrohttpd. Every callback here runs on that library's one thread, so nothing is
+ * locked. The port has no authentication, so clients must not be able to load the head or to shut a scraper
+ * out: the page is cached, and a new connection displaces the oldest one when there are too many. */
 #include "server/exporter.h"
 
 #include <errno.h>
 #include <math.h>
-#include <poll.h>
-#include <pthread.h>
+#include <microhttpd.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/eventfd.h>
 #include <unistd.h>
 
 #include "common/log.h"
 #include "server/ctl/client.h"
 #include "server/ctl/metrics.h"
-#include "server/http.h"
 
-#define CLIENT_LIMIT 32 /* Past this, the oldest gives way. */
-#define CLIENT_LIFE_S 10
+#define CLIENT_LIMIT 32U
+#define CLIENT_IDLE_S 10U
+#define CLIENT_BYTES ((size_t)8192) /* The library keeps a request and its reply's header in this much. */
 #define STATUS_TIMEOUT_S 5
 
 /* A page is served again for this long, or for this many times what it took to make if that is longer. */
 #define PAGE_LIFE_S 0.25
 #define PAGE_LIFE_FACTOR 20
 
-struct client {
-    int fd; /* -1 for an empty place. */
-    double since_s;
-    char *reply; /* NULL while the request comes in. */
-    size_t reply_size, done;
-    char request[DSP_HTTP_REQUEST_LIMIT];
-};
-
 struct dsp_exporter {
     struct dsp_target head;
-    int listener, quit;
-    pthread_t thread;
-    char *page; /* The whole reply. */
+    struct MHD_Daemon *server;
+    char *page; /* This is NULL if the head gave no status. */
     double page_until_s;
-    struct client clients[CLIENT_LIMIT];
+    struct client {
+        struct MHD_Connection *connection; /* An empty slot is all zeros. */
+        double since_s;
+    } clients[CLIENT_LIMIT];
 };
 
 static char *make_page(const struct dsp_exporter *e)
@@ -45,15 +40,13 @@ static char *make_page(const struct dsp_exporter *e)
     json_t *status;
     struct dsp_error err;
     if (dsp_client_ask(&e->head, "status", STATUS_TIMEOUT_S, &status, &err) != DSP_OK)
-        return dsp_http_reply(DSP_HTTP_UNAVAILABLE, "text/plain", NULL);
-    char *text;
+        return NULL;
+    char *page;
     size_t size;
-    FILE *out = open_memstream(&text, &size);
+    FILE *out = open_memstream(&page, &size);
     DSP_ASSERT(out);
     dsp_metrics_print(out, status);
     fclose(out);
-    char *page = dsp_http_reply(DSP_HTTP_OK, DSP_METRICS_TYPE, text);
-    free(text);
     json_decref(status);
     return page;
 }
@@ -71,109 +64,79 @@ static const char *current_page(struct dsp_exporter *e)
     return e->page;
 }
 
-static void drop(struct client *c)
+static enum MHD_Result reply(struct MHD_Connection *connection, unsigned code, const char *body)
 {
-    if (c->fd >= 0)
-        close(c->fd);
-    free(c->reply);
-    c->fd = -1;
-    c->reply = NULL;
-    c->since_s = 0;
-    c->done = 0;
+    struct MHD_Response *r =
+        MHD_create_response_from_buffer(strlen(body), (void *)body, MHD_RESPMEM_MUST_COPY);
+    if (!r)
+        return MHD_NO;
+    MHD_add_response_header(r, "Content-Type", code == MHD_HTTP_OK ? DSP_METRICS_TYPE : "text/plain");
+    MHD_add_response_header(r, "Allow", "GET");
+    MHD_add_response_header(r, "Connection", "close");
+    enum MHD_Result queued = MHD_queue_response(connection, code, r);
+    MHD_destroy_response(r);
+    return queued;
 }
 
-/* Each of these two returns whether there is more to do. */
-
-static bool take_request(struct dsp_exporter *e, struct client *c)
+static enum MHD_Result on_request(void *exporter, struct MHD_Connection *connection, const char *path,
+                                  const char *method, DSP_UNUSED const char *version,
+                                  DSP_UNUSED const char *body, DSP_UNUSED size_t *body_size,
+                                  DSP_UNUSED void **context)
 {
-    ssize_t count = recv(c->fd, c->request + c->done, sizeof c->request - c->done, 0);
-    if (count <= 0)
-        return count < 0 && errno == EAGAIN;
-    c->done += (size_t)count;
-    enum dsp_http_code code = dsp_http_judge(c->request, c->done);
-    if (code != DSP_HTTP_INCOMPLETE) {
-        c->reply =
-            code == DSP_HTTP_OK ? dsp_strdup(current_page(e)) : dsp_http_reply(code, "text/plain", NULL);
-        c->reply_size = strlen(c->reply);
-        c->done = 0;
-    }
-    return true;
+    if (strcmp(method, "GET") != 0)
+        return reply(connection, MHD_HTTP_METHOD_NOT_ALLOWED, "Method Not Allowed");
+    if (strcmp(path, "/metrics") != 0)
+        return reply(connection, MHD_HTTP_NOT_FOUND, "Not Found: there is only /metrics");
+    const char *page = current_page(exporter);
+    return page ? reply(connection, MHD_HTTP_OK, page)
+                : reply(connection, MHD_HTTP_SERVICE_UNAVAILABLE, "Service Unavailable");
 }
 
-static bool give_reply(struct client *c)
-{
-    ssize_t count = send(c->fd, c->reply + c->done, c->reply_size - c->done, MSG_NOSIGNAL);
-    if (count < 0)
-        return errno == EAGAIN;
-    c->done += (size_t)count;
-    return c->done < c->reply_size;
-}
-
-static void take_client(struct dsp_exporter *e)
-{
-    int fd = accept4(e->listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
-    if (fd < 0) {
-        usleep(10000); /* Out of descriptors, the listener stays readable. */
-        return;
-    }
-    struct client *oldest = e->clients;
-    for (struct client *c = e->clients; c < e->clients + CLIENT_LIMIT; c++)
-        oldest = c->since_s < oldest->since_s ? c : oldest;
-    drop(oldest);
-    oldest->fd = fd;
-    oldest->since_s = dsp_now_s();
-}
-
-static void *serve(void *exporter)
+/* At its own limit the library stops accepting, so idle connections would keep a scraper waiting. This keeps
+ * it below that limit by shutting the oldest connection down, which the library then closes. */
+static void on_connection(void *exporter, struct MHD_Connection *connection, DSP_UNUSED void **context,
+                          enum MHD_ConnectionNotificationCode event)
 {
     struct dsp_exporter *e = exporter;
-    for (;;) {
-        struct pollfd watched[2 + CLIENT_LIMIT] = {{e->quit, POLLIN, 0}, {e->listener, POLLIN, 0}};
-        int timeout_ms = -1;
-        for (size_t i = 0; i < CLIENT_LIMIT; i++) {
-            watched[2 + i] = (struct pollfd){e->clients[i].fd, e->clients[i].reply ? POLLOUT : POLLIN, 0};
-            timeout_ms = e->clients[i].fd >= 0 ? 1000 : timeout_ms;
-        }
-        poll(watched, DSP_COUNT_OF(watched), timeout_ms);
-        if (watched[0].revents)
-            return NULL;
-        for (size_t i = 0; i < CLIENT_LIMIT; i++) {
-            struct client *c = &e->clients[i];
-            bool more = !watched[2 + i].revents || (c->reply ? give_reply(c) : take_request(e, c));
-            if (!more || dsp_now_s() > c->since_s + CLIENT_LIFE_S)
-                drop(c);
-        }
-        if (watched[1].revents)
-            take_client(e);
+    struct client *oldest = e->clients;
+    for (struct client *c = e->clients; c < e->clients + CLIENT_LIMIT; c++) {
+        if (c->connection == connection)
+            *c = (struct client){0};
+        oldest = c->since_s < oldest->since_s ? c : oldest;
     }
+    if (event != MHD_CONNECTION_NOTIFY_STARTED)
+        return;
+    if (oldest->connection)
+        shutdown(MHD_get_connection_info(oldest->connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd,
+                 SHUT_RDWR);
+    *oldest = (struct client){connection, dsp_now_s()};
 }
 
-/* Returns 0 or an errno. Signals are for the event loop's thread. */
+/* Returns 0 or an errno, and puts the port that was bound in `address`. The socket is made here because the
+ * library does not say why it could not bind one. */
 static int start(struct dsp_exporter *e, union dsp_address *address)
 {
     socklen_t size = sizeof *address;
-    if ((e->quit = eventfd(0, EFD_CLOEXEC)) < 0 ||
-        (e->listener = socket(address->any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)) < 0 ||
-        setsockopt(e->listener, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) != 0 ||
-        bind(e->listener, &address->any, size) != 0 || listen(e->listener, SOMAXCONN) != 0 ||
-        getsockname(e->listener, &address->any, &size) != 0)
-        return errno;
+    int listener = socket(address->any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (listener < 0 || setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) != 0 ||
+        bind(listener, &address->any, size) != 0 || listen(listener, SOMAXCONN) != 0 ||
+        getsockname(listener, &address->any, &size) != 0) {
+        int fault = errno;
+        close(listener);
+        return fault;
+    }
+    /* The library's thread inherits this mask, which leaves all signals to the event loop's thread. */
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    int fault = pthread_create(&e->thread, NULL, serve, e);
+    /* The library takes the socket over. Its limit leaves room for displaced connections that are closing. */
+    e->server =
+        MHD_start_daemon(MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC, 0, NULL, NULL, on_request, e,
+                         MHD_OPTION_LISTEN_SOCKET, listener, MHD_OPTION_NOTIFY_CONNECTION, on_connection, e,
+                         MHD_OPTION_CONNECTION_LIMIT, CLIENT_LIMIT + 2, MHD_OPTION_CONNECTION_TIMEOUT,
+                         CLIENT_IDLE_S, MHD_OPTION_CONNECTION_MEMORY_LIMIT, CLIENT_BYTES, MHD_OPTION_END);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
-    return fault;
-}
-
-static void release(struct dsp_exporter *e)
-{
-    for (size_t i = 0; i < CLIENT_LIMIT; i++)
-        drop(&e->clients[i]);
-    close(e->listener);
-    close(e->quit);
-    free(e->page);
-    free(e);
+    return e->server ? 0 : EAGAIN; /* It can lack only memory, a descriptor or a thread. */
 }
 
 enum dsp_status dsp_exporter_open(const char *address, const char *control_path, struct dsp_exporter **out,
@@ -184,12 +147,9 @@ enum dsp_status dsp_exporter_open(const char *address, const char *control_path,
         return dsp_fail(err, DSP_ERR_INPUT, "--metrics: %s", err->text);
     struct dsp_exporter *e = DSP_NEW(struct dsp_exporter);
     e->head.control = control_path;
-    e->listener = -1;
-    for (size_t i = 0; i < CLIENT_LIMIT; i++)
-        e->clients[i].fd = -1;
     int fault = start(e, &resolved);
     if (fault) {
-        release(e);
+        free(e);
         return dsp_fail(err, DSP_ERR_SYSTEM, "cannot serve metrics on %s: %s", address, strerror(fault));
     }
     dsp_log("metrics are at http://%s/metrics", dsp_address_text(&resolved).text);
@@ -201,7 +161,7 @@ void dsp_exporter_close(struct dsp_exporter *e)
 {
     if (!e)
         return;
-    eventfd_write(e->quit, 1);
-    pthread_join(e->thread, NULL);
-    release(e);
+    MHD_stop_daemon(e->server);
+    free(e->page);
+    free(e);
 }

@@ -75,8 +75,8 @@ ctl = declare_dependency(
   dependencies: proto,
 )
 dsparamd_parts = declare_dependency(
-  sources: [daemon_sources, files('beacon.c', 'control.c', 'exporter.c', 'http.c')],
-  dependencies: [ctl, ledger, proto, cpu],
+  sources: [daemon_sources, files('beacon.c', 'control.c', 'exporter.c')],
+  dependencies: [ctl, ledger, proto, cpu, microhttpd],
 )
 dsctl_parts = declare_dependency(
   sources: files(

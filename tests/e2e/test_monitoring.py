@@ -4,8 +4,11 @@ import contextlib
 import json
 import os
 import re
+import signal
 import socket
 import subprocess
+import time
+from pathlib import Path
 
 import numpy as np
 import paper
@@ -35,7 +38,7 @@ def fetch(address, request=SCRAPE):
     with socket.create_connection(address, PATIENCE_S) as client, client.makefile("rb") as reply:
         client.sendall(request)
         head, body = reply.read().split(b"\r\n\r\n", 1)
-    assert b"Content-Length: %d\r\n" % len(body) in head
+    assert b"Content-Length: %d" % len(body) in head.split(b"\r\n")
     return int(head.split()[1]), body.decode()
 
 
@@ -70,25 +73,43 @@ def test_the_listener_outlasts_bad_clients(make_job):
     job.worker()
     job.goes_on()
     for request, code in [
-        (b"GET / HTTP/1.1\r\n\r\n", 404),
-        (b"POST /metrics HTTP/1.1\r\n\r\n", 405),
-        (b"\x16\x03\x01\x00\xff\n\n", 400),
-        (b"x" * 8192, 431),
+        (SCRAPE.replace(b"/metrics", b"/"), 404),
+        (SCRAPE.replace(b"GET", b"POST"), 405),
+        (SCRAPE.replace(b"HTTP/1.1", b"nonsense"), 400),
+        (b"GET /".ljust(8192, b"x"), 414),
+        (b"GET /metrics HTTP/1.1\r\nHost: x\r\nCookie: ".ljust(8192, b"x"), 431),
         (b"GET /metrics?a=b HTTP/1.0\n\n", 200),
     ]:
         assert fetch(address, request)[0] == code
+    with socket.create_connection(address, PATIENCE_S) as client:
+        client.sendall(b"\x16\x03\x01\x00\xff\n\n")  # What is not HTTP at all gets no reply.
+        assert client.recv(1) == b""
 
     descriptors = len(os.listdir(f"/proc/{daemon.pid}/fd"))
     with contextlib.ExitStack() as idlers:
         for i in range(300):
             idlers.enter_context(socket.create_connection(address)).sendall(SCRAPE[: i % (len(SCRAPE) + 1)])
+        began = time.monotonic()
         assert fetch(address)[0] == 200
+        assert time.monotonic() - began < 10  # It has not waited for the idlers to time out.
         assert len(os.listdir(f"/proc/{daemon.pid}/fd")) <= descriptors + 40
         job.goes_on()
         make_job(paper.config()).daemon(f"--metrics={address[0]}:{address[1]}").fails(1, "already in use")
         job.dsctl("stop").exits(0)
         daemon.exits(0)
     job.daemon("--metrics=nonsense").fails(2, "--metrics")
+
+
+def test_the_listeners_thread_takes_no_signal(make_job):
+    daemon, _ = serving(make_job(paper.config()))
+
+    def listeners():
+        threads = [path.read_text() for path in Path(f"/proc/{daemon.pid}/task").glob("*/status")]
+        return [status for status in threads if status.startswith("Name:\tMHD")]
+
+    [status] = wait_until(listeners, "libmicrohttpd's thread")
+    blocked = int(re.search(r"SigBlk:\t(\w+)", status)[1], 16)
+    assert all(blocked >> (number - 1) & 1 for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
 
 
 def test_dsrun_has_its_head_serve_them(make_job):

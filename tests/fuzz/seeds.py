@@ -164,10 +164,6 @@ def control():
     return [parts(talk, choices=[3]) for talk in talks], [b"\nw", b"**", b"\r\n"]
 
 
-def http():
-    return [b"GET /metrics?a HTTP/1.1\r\nHost: x\r\n\r\n", b"PUT / HTTP/1.0\n\n"], [b"\r\n", b" HTTP/1."]
-
-
 def manifest():
     words = [*literals("server/checkpoint/manifest.c"), b"null", b'"auto"']
     return files("tests/fixtures/**/manifest.json"), words

@@ -14,6 +14,7 @@ NATIVE = (
 _PACKAGES = {
     "libuv": "libuv1",
     "libjansson": "libjansson4",
+    "libmicrohttpd": "libmicrohttpd12",
     "libprotobuf-c": "libprotobuf-c1",
     "libsodium": "libsodium23",
 }
@@ -160,17 +161,21 @@ def whole(what: str, value: Any, limit: int = 2**32) -> int:
     return int(value or 0)
 
 
-@functools.cache
-def load() -> c.CDLL:
-    bundled = NATIVE / "worker/libdsparam.so.0"
+def open_library(name: str, path: str) -> c.CDLL:
+    """If it or a library that it needs is missing, the error names the package to install."""
     try:
-        lib = c.CDLL(
-            os.environ.get("DSPARAM_LIBRARY") or (str(bundled) if bundled.exists() else bundled.name)
-        )
+        return c.CDLL(path)
     except OSError as error:
         package = _PACKAGES.get(str(error).partition(".so")[0].rpartition("/")[2])
         advice = f"; on Debian or Ubuntu, install the package {package}" if package else ""
-        raise DsparamError(f"cannot load libdsparam: {error}{advice}", Status.SYSTEM) from None
+        raise DsparamError(f"cannot load {name}: {error}{advice}", Status.SYSTEM) from None
+
+
+@functools.cache
+def load() -> c.CDLL:
+    bundled = NATIVE / "worker/libdsparam.so.0"
+    path = os.environ.get("DSPARAM_LIBRARY") or (str(bundled) if bundled.exists() else bundled.name)
+    lib = open_library("libdsparam", path)
     for name, result in _RESULTS.items():
         getattr(lib, name).restype = result
     return lib

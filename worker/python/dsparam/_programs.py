@@ -5,13 +5,16 @@ import signal
 import sys
 from pathlib import Path
 
-from ._library import NATIVE, DsparamError, load
+from ._library import NATIVE, DsparamError, load, open_library
 
 
 def main() -> None:
     name = Path(sys.argv[0]).name
     try:
-        load()  # They need the same libraries, and this names the package of one that is missing.
+        # The system's loader would not name the package of a library that a program lacks.
+        load()
+        if name in ("dsparamd", "dsrun"):
+            open_library("libmicrohttpd", "libmicrohttpd.so.12")
     except DsparamError as error:
         sys.exit(f"{name}: error: {error}")
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and that would be inherited.
