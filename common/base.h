@@ -1,6 +1,7 @@
 /* Assertions, small allocations and arithmetic that every file may assume. */
 #pragma once
 
+#include <signal.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -26,6 +27,10 @@ __attribute__((returns_nonnull)) DSP_PRINTF(1) char *dsp_format(const char *form
 
 /* Returns `items`, moved if need be, with room for `count` of them. New room is not zeroed. */
 __attribute__((returns_nonnull)) void *dsp_reserve(void *items, size_t *capacity, size_t count, size_t size);
+
+/* A thread that is started between these two calls inherits a full mask, so no signal ever lands on it. */
+sigset_t dsp_signals_block(void);
+void dsp_signals_restore(const sigset_t *before);
 
 /* Seconds on the monotonic clock. */
 double dsp_now_s(void);

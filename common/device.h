@@ -2,7 +2,7 @@
  *
  * One thread at a time may use a device, though not always the same thread. Operations that return nothing
  * may only enqueue their work. They run in order, and the memory that they read or write stays borrowed until
- * drain(), which reports the first fault. Their argument structs and arrays are free again on return.
+ * sync(), which reports the first fault. Their argument structs and arrays are free again on return.
  *
  * A pointer is to device memory unless it is marked "host". Any count is allowed, and any alignment that
  * suits the element type. Results depend on the arguments alone: never on timing or on the number of threads.
@@ -66,14 +66,14 @@ struct dsp_merge {
 };
 
 enum dsp_rule_kind {
-    DSP_RULE_HOLD,     /* p stays, and neither the sum nor a moment is read. */
+    DSP_RULE_KEEP,     /* p stays, and neither the sum nor a moment is read. */
     DSP_RULE_SGD,      /* d = g; no moments. */
     DSP_RULE_MOMENTUM, /* m = beta1 m + gain1 g; d = m. */
     DSP_RULE_NESTEROV, /* m likewise; d = g + lookahead m. */
     DSP_RULE_ADAM,     /* m likewise; v = beta2 v + gain2 g g; d = m / (unbias2 sqrt(v) + epsilon). */
     DSP_RULE_LION,     /* d = sign(beta1 m + gain1 g), which is 0 at 0; then m = beta2 m + gain2 g. */
     DSP_RULE_ADAGRAD,  /* m = m + g g; d = g / (sqrt(m + floor2) + epsilon). */
-    /* Two passes. weigh() moves m and v as Adam does. update() reads them, and not the sum:
+    /* Two passes. lamb_norms() moves m and v as Adam does. update() reads them, and not the sum:
      * d = m / (sqrt(v + floor2) + epsilon) + decay p. */
     DSP_RULE_LAMB,
 };
@@ -134,9 +134,9 @@ struct dsp_device_ops {
     void (*merge)(struct dsp_device *d, const struct dsp_merge *args);
     /* Lamb's first pass over an update: it changes moments only. `norms` is host, with one for each span.
      * Spans of other kinds are left alone, and get zeros. */
-    void (*weigh)(struct dsp_device *d, const struct dsp_update *args, struct dsp_norms *norms);
+    void (*lamb_norms)(struct dsp_device *d, const struct dsp_update *args, struct dsp_norms *norms);
     void (*update)(struct dsp_device *d, const struct dsp_update *args);
-    enum dsp_status (*drain)(struct dsp_device *d, struct dsp_error *err);
+    enum dsp_status (*sync)(struct dsp_device *d, struct dsp_error *err);
     void (*close)(struct dsp_device *d);
 };
 
@@ -152,7 +152,7 @@ struct dsp_sharing_ops {
     enum dsp_status (*share)(struct dsp_device *d, void *memory, struct dsp_memory_handle *out,
                              struct dsp_error *err);
     /* Makes another process's allocation device memory here too. The handle does not say how large it is.
-     * Nothing orders the two processes' work: one must drain() before it tells the other to go on. */
+     * Nothing orders the two processes' work: one must sync() before it tells the other to go on. */
     enum dsp_status (*attach)(struct dsp_device *d, const struct dsp_memory_handle *handle, void **out,
                               struct dsp_error *err);
     void (*detach)(struct dsp_device *d, void *memory); /* Waits likewise. */

@@ -9,7 +9,7 @@
 
 DSP_INLINE unsigned dsp_rule_moments(enum dsp_rule_kind kind)
 {
-    return kind == DSP_RULE_HOLD || kind == DSP_RULE_SGD    ? 0
+    return kind == DSP_RULE_KEEP || kind == DSP_RULE_SGD    ? 0
            : kind == DSP_RULE_ADAM || kind == DSP_RULE_LAMB ? 2
                                                             : 1;
 }
@@ -17,7 +17,7 @@ DSP_INLINE unsigned dsp_rule_moments(enum dsp_rule_kind kind)
 /* If not, dsp_rule_apply() ignores the gradient and changes no moment. */
 DSP_INLINE bool dsp_rule_takes_gradient(enum dsp_rule_kind kind)
 {
-    return kind != DSP_RULE_HOLD && kind != DSP_RULE_LAMB;
+    return kind != DSP_RULE_KEEP && kind != DSP_RULE_LAMB;
 }
 
 #ifdef DSP_REAL
@@ -35,8 +35,8 @@ DSP_INLINE DSP_REAL dsp_rule_lamb_direction(const struct dsp_rule *r, DSP_REAL p
 }
 
 /* Lamb's first pass. Returns the direction that its second will take. */
-DSP_INLINE DSP_REAL dsp_rule_weigh(const struct dsp_rule *r, DSP_REAL p, DSP_REAL gradient, DSP_REAL *m,
-                                   DSP_REAL *v)
+DSP_INLINE DSP_REAL dsp_rule_lamb_moments(const struct dsp_rule *r, DSP_REAL p, DSP_REAL gradient,
+                                          DSP_REAL *m, DSP_REAL *v)
 {
     dsp_rule_adam_moments(r, gradient + r->l2 * p, m, v);
     return dsp_rule_lamb_direction(r, p, *m, *v);
@@ -50,7 +50,7 @@ DSP_INLINE DSP_REAL dsp_rule_apply(enum dsp_rule_kind kind, const struct dsp_rul
     DSP_REAL g = gradient + r->l2 * p;
     DSP_REAL direction = g;
     switch (kind) {
-    case DSP_RULE_HOLD:
+    case DSP_RULE_KEEP:
         return p;
     case DSP_RULE_SGD:
         break;

@@ -131,7 +131,7 @@ static size_t cut_tiles(const struct dsp_update *args, struct place *at, struct 
     return tiles;
 }
 
-struct weigh_round {
+struct lamb_norms_round {
     const struct dsp_step_kernels *kernels;
     const struct dsp_update *args;
     struct dsp_norms *norms; /* Per span. The tile in which it begins writes here. */
@@ -139,28 +139,28 @@ struct weigh_round {
     struct dsp_norms carried[ROUND]; /* A tile's share of a span that began before it. */
 };
 
-static void weigh_tile(void *context, size_t tile)
+static void lamb_norms_tile(void *context, size_t tile)
 {
-    struct weigh_round *r = context;
+    struct lamb_norms_round *r = context;
     struct place at = r->starts[tile];
     r->carried[tile] = (struct dsp_norms){0};
     for (size_t left = TILE; left > 0 && at.span < r->args->span_count;) {
         const struct dsp_rule *rule = &r->args->spans[at.span].rule;
         struct dsp_norms *norms = at.done == 0 ? &r->norms[at.span] : &r->carried[tile];
         struct dsp_range piece = advance(r->args, &at, left);
-        *norms =
-            rule->kind == DSP_RULE_LAMB ? r->kernels->weigh(r->args, rule, piece) : (struct dsp_norms){0};
+        *norms = rule->kind == DSP_RULE_LAMB ? r->kernels->lamb_norms(r->args, rule, piece)
+                                             : (struct dsp_norms){0};
         left -= piece.end - piece.begin;
     }
 }
 
-static void weigh(struct dsp_device *d, const struct dsp_update *args, struct dsp_norms *norms)
+static void lamb_norms(struct dsp_device *d, const struct dsp_update *args, struct dsp_norms *norms)
 {
     struct dsp_cpu *cpu = dsp_cpu_of(d);
-    struct weigh_round round = {.kernels = cpu->simd->step, .args = args, .norms = norms};
+    struct lamb_norms_round round = {.kernels = cpu->simd->step, .args = args, .norms = norms};
     for (struct place at = {0}; at.span < args->span_count;) {
         size_t tiles = cut_tiles(args, &at, round.starts);
-        dsp_pool_run(cpu->pool, tiles, weigh_tile, &round);
+        dsp_pool_run(cpu->pool, tiles, lamb_norms_tile, &round);
         for (size_t tile = 0; tile < tiles; tile++) {
             norms[round.starts[tile].span].params += round.carried[tile].params;
             norms[round.starts[tile].span].direction += round.carried[tile].direction;
@@ -200,7 +200,7 @@ static void update(struct dsp_device *d, const struct dsp_update *args)
         dsp_pool_run(cpu->pool, cut_tiles(args, &at, starts), update_tile, &round);
 }
 
-static enum dsp_status drain(struct dsp_device *d DSP_UNUSED, struct dsp_error *err DSP_UNUSED)
+static enum dsp_status sync_device(struct dsp_device *d DSP_UNUSED, struct dsp_error *err DSP_UNUSED)
 {
     return DSP_OK;
 }
@@ -221,9 +221,9 @@ static const struct dsp_device_ops ops = {
     .download_as = download_as,
     .reduce = reduce,
     .merge = merge,
-    .weigh = weigh,
+    .lamb_norms = lamb_norms,
     .update = update,
-    .drain = drain,
+    .sync = sync_device,
     .close = close_cpu,
 };
 

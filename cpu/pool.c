@@ -68,15 +68,13 @@ static unsigned usable_cores(void)
  */
 static int start_helpers(struct dsp_pool *p, unsigned count)
 {
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
+    sigset_t before = dsp_signals_block();
     int fault = 0;
     while (!fault && p->helper_count < count) {
         fault = pthread_create(&p->helpers[p->helper_count], NULL, help, p);
         p->helper_count += !fault;
     }
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    dsp_signals_restore(&before);
     return fault;
 }
 

@@ -55,7 +55,7 @@ enum dsp_status dsp_cuda_blas_open(struct dsp_cuda_blas *b, struct dsp_cuda_queu
     CALL(q, create, &b->handle);
     CALL(q, set_stream, b->handle, q->stream); /* First, since it resets the workspace. */
     CALL(q, set_workspace, b->handle, b->workspace, WORKSPACE_BYTES);
-    return dsp_cuda_queue_drain(q, err);
+    return dsp_cuda_queue_sync(q, err);
 }
 
 /* Nobody is left to hear of a failure here. */

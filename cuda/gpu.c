@@ -34,7 +34,7 @@ static enum dsp_status gpu_alloc(struct dsp_device *d, size_t bytes, void **out,
         return dsp_fail(err, status == cudaErrorMemoryAllocation ? DSP_ERR_MEMORY : DSP_ERR_DEVICE,
                         "GPU %d: cannot allocate %sB: %s", q->gpu, dsp_text_count((double)bytes).text,
                         cudaGetErrorString(status));
-    /* Even after a fault, since the memory outlives the drain() that reports it. */
+    /* Even after a fault, since the memory outlives the sync() that reports it. */
     dsp_cuda_check(q, cudaMemsetAsync(memory, 0, bytes, q->stream), "cudaMemsetAsync");
     *out = memory;
     return DSP_OK;
@@ -106,9 +106,9 @@ static void gpu_download_as(struct dsp_device *d, void *host, enum dsp_dtype typ
               dsp_gpu_round(g, type, false, from + at, DSP_MIN(count - at, DSP_GPU_FLOATS)));
 }
 
-static enum dsp_status gpu_drain(struct dsp_device *d, struct dsp_error *err)
+static enum dsp_status gpu_sync(struct dsp_device *d, struct dsp_error *err)
 {
-    return dsp_cuda_queue_drain(&dsp_gpu_enter(d)->queue, err);
+    return dsp_cuda_queue_sync(&dsp_gpu_enter(d)->queue, err);
 }
 
 static void gpu_close(struct dsp_device *d)
@@ -132,9 +132,9 @@ static const struct dsp_device_ops gpu_ops = {
     .download_as = gpu_download_as,
     .reduce = dsp_gpu_reduce,
     .merge = dsp_gpu_merge,
-    .weigh = dsp_gpu_weigh,
+    .lamb_norms = dsp_gpu_lamb_norms,
     .update = dsp_gpu_update,
-    .drain = gpu_drain,
+    .sync = gpu_sync,
     .close = gpu_close,
 };
 
@@ -148,7 +148,7 @@ enum dsp_status dsp_gpu_open(int index, struct dsp_device **out, struct dsp_erro
     void *scratch = NULL;
     DSP_CUDA_CALL(&g->queue, cudaMalloc, &scratch, sizeof *g->scratch);
     g->scratch = scratch;
-    if (dsp_cuda_queue_drain(&g->queue, err) != DSP_OK) {
+    if (dsp_cuda_queue_sync(&g->queue, err) != DSP_OK) {
         gpu_close(&g->device);
         return dsp_error_code(err);
     }

@@ -27,7 +27,8 @@ cudaError_t dsp_cuda_launch_merge(cudaStream_t stream, const struct dsp_merge *m
 
 /* Takes up to DSP_CUDA_MAX_SPANS spans, and adds the norms of each to its own DSP_CUDA_SPAN_TERMS of `terms`,
  * in an order that is fixed in the same way. */
-cudaError_t dsp_cuda_launch_weigh(cudaStream_t stream, const struct dsp_update *u, struct dsp_norms *terms);
+cudaError_t dsp_cuda_launch_lamb_norms(cudaStream_t stream, const struct dsp_update *u,
+                                       struct dsp_norms *terms);
 
 /* Writes the first DSP_CUDA_MAX_COPIES copies in the same pass, and takes another for each as many more. */
 cudaError_t dsp_cuda_launch_update(cudaStream_t stream, const struct dsp_update *u);

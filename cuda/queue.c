@@ -83,7 +83,7 @@ void dsp_cuda_queue_wait(struct dsp_cuda_queue *q)
     }
 }
 
-enum dsp_status dsp_cuda_queue_drain(struct dsp_cuda_queue *q, struct dsp_error *err)
+enum dsp_status dsp_cuda_queue_sync(struct dsp_cuda_queue *q, struct dsp_error *err)
 {
     dsp_cuda_queue_wait(q);
     if (q->fault.code == DSP_OK)

@@ -26,7 +26,7 @@ struct dsp_cuda_queue {
     cudaEvent_t mark; /* Recorded and waited for in one go. */
     struct dsp_cuda_slot slots[DSP_CUDA_SLOTS];
     size_t upload_count;    /* Of pieces; they take the slots in turn. */
-    struct dsp_error fault; /* The first since the last dsp_cuda_queue_drain(). */
+    struct dsp_error fault; /* The first since the last dsp_cuda_queue_sync(). */
 };
 
 /* Calls `function` unless the queue has a fault, and keeps a failure as its fault. True if all is well. */
@@ -53,7 +53,7 @@ void *dsp_cuda_reach(struct dsp_cuda_queue *q, const void *memory);
 void dsp_cuda_queue_wait(struct dsp_cuda_queue *q);
 
 /* Waits, then reports the fault and forgets it. */
-enum dsp_status dsp_cuda_queue_drain(struct dsp_cuda_queue *q, struct dsp_error *err);
+enum dsp_status dsp_cuda_queue_sync(struct dsp_cuda_queue *q, struct dsp_error *err);
 
 /* Has read all of `host` when it returns; the last pieces may still be on their way. The caller orders
  * `uploads` with `stream`. */

@@ -45,7 +45,7 @@ struct dsp_cuda_download dsp_gpu_round(struct dsp_gpu *g, enum dsp_dtype type, b
 /* step.c */
 void dsp_gpu_reduce(struct dsp_device *d, const struct dsp_reduce *r);
 void dsp_gpu_merge(struct dsp_device *d, const struct dsp_merge *m);
-void dsp_gpu_weigh(struct dsp_device *d, const struct dsp_update *u, struct dsp_norms *norms);
+void dsp_gpu_lamb_norms(struct dsp_device *d, const struct dsp_update *u, struct dsp_norms *norms);
 void dsp_gpu_update(struct dsp_device *d, const struct dsp_update *u);
 
 /* sharing.c */

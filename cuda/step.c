@@ -125,14 +125,14 @@ void dsp_gpu_merge(struct dsp_device *d, const struct dsp_merge *m)
 }
 
 /* Takes up to DSP_CUDA_MAX_SPANS spans. */
-static void weigh_batch(struct dsp_gpu *g, const struct dsp_update *u, struct dsp_norms *norms)
+static void lamb_norms_batch(struct dsp_gpu *g, const struct dsp_update *u, struct dsp_norms *norms)
 {
     struct dsp_cuda_queue *q = &g->queue;
     struct dsp_norms *terms = g->scratch->span_terms;
     struct dsp_cuda_download download = {.from = terms,
                                          .bytes = u->span_count * DSP_CUDA_SPAN_TERMS * sizeof *terms};
     DSP_CUDA_CALL(q, cudaMemsetAsync, terms, 0, download.bytes, q->stream);
-    DSP_CUDA_CALL(q, dsp_cuda_launch_weigh, q->stream, u, terms);
+    DSP_CUDA_CALL(q, dsp_cuda_launch_lamb_norms, q->stream, u, terms);
 
     memset(norms, 0, u->span_count * sizeof *norms);
     for (size_t done = 0; dsp_cuda_download_next(q, &download);) {
@@ -144,14 +144,14 @@ static void weigh_batch(struct dsp_gpu *g, const struct dsp_update *u, struct ds
     }
 }
 
-void dsp_gpu_weigh(struct dsp_device *d, const struct dsp_update *u, struct dsp_norms *norms)
+void dsp_gpu_lamb_norms(struct dsp_device *d, const struct dsp_update *u, struct dsp_norms *norms)
 {
     struct dsp_gpu *g = dsp_gpu_enter(d);
     struct dsp_update batch = *u;
     for (size_t first = 0; first < u->span_count; first += DSP_CUDA_MAX_SPANS) {
         batch.spans = u->spans + first;
         batch.span_count = DSP_MIN(u->span_count - first, DSP_CUDA_MAX_SPANS);
-        weigh_batch(g, &batch, norms + first);
+        lamb_norms_batch(g, &batch, norms + first);
     }
 }
 

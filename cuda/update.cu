@@ -76,7 +76,7 @@ __device__ void apply(const batch &b, const dsp_rule rule, size_t begin, size_t 
         floats v = moments >= 2 ? load<LANES>(b.moment2 + at, left) : floats{};
         for (unsigned i = 0; i < LANES; i++)
             p.at[i] = dsp_rule_apply(KIND, &rule, p.at[i], b.scale * sum.at[i], &m.at[i], &v.at[i]);
-        if (KIND != DSP_RULE_HOLD)
+        if (KIND != DSP_RULE_KEEP)
             store(b.params + at, left, p);
         if (takes_gradient && moments >= 1)
             store(b.moment1 + at, left, m);
@@ -96,8 +96,8 @@ static __global__ void __launch_bounds__(BLOCK_THREADS) apply_kernel(const batch
     size_t begin = span.offset + (blockIdx.x - b.first_block[index]) * TILE;
     size_t end = DSP_MIN(begin + TILE, span.offset + span.count);
     switch (span.rule.kind) {
-    case DSP_RULE_HOLD:
-        return apply<DSP_RULE_HOLD>(b, span.rule, begin, end);
+    case DSP_RULE_KEEP:
+        return apply<DSP_RULE_KEEP>(b, span.rule, begin, end);
     case DSP_RULE_SGD:
         return apply<DSP_RULE_SGD>(b, span.rule, begin, end);
     case DSP_RULE_MOMENTUM:
@@ -116,7 +116,7 @@ static __global__ void __launch_bounds__(BLOCK_THREADS) apply_kernel(const batch
 }
 
 /* A span's blocks take its elements in turns, and each owns one of its terms. */
-static __global__ void __launch_bounds__(BLOCK_THREADS) weigh_kernel(const batch b)
+static __global__ void __launch_bounds__(BLOCK_THREADS) lamb_norms_kernel(const batch b)
 {
     unsigned index = span_of_block(b, blockIdx.x), turn = blockIdx.x - b.first_block[index];
     const dsp_span span = b.spans[index];
@@ -128,7 +128,7 @@ static __global__ void __launch_bounds__(BLOCK_THREADS) weigh_kernel(const batch
         floats p = load<LANES>(b.params + at, left), sum = load<LANES>(b.sum + at, left);
         floats m = load<LANES>(b.moment1 + at, left), v = load<LANES>(b.moment2 + at, left);
         for (unsigned i = 0; i < LANES; i++) {
-            double d = dsp_rule_weigh(&span.rule, p.at[i], b.scale * sum.at[i], &m.at[i], &v.at[i]);
+            double d = dsp_rule_lamb_moments(&span.rule, p.at[i], b.scale * sum.at[i], &m.at[i], &v.at[i]);
             squares.params += double(p.at[i]) * p.at[i];
             squares.direction += i < left ? d * d : 0; /* Past the end it may be 0 / 0. */
         }
@@ -155,7 +155,7 @@ static void append(batch &b, const dsp_span &span, size_t blocks)
 
 static void append_tiles(batch &b, const dsp_span &span)
 {
-    if (span.count > 0 && (span.rule.kind != DSP_RULE_HOLD || b.average || b.copy_count > 0))
+    if (span.count > 0 && (span.rule.kind != DSP_RULE_KEEP || b.average || b.copy_count > 0))
         append(b, span, dsp_ceil_div(span.count, TILE));
 }
 
@@ -183,7 +183,7 @@ static cudaError_t launch_pass(cudaStream_t stream, const dsp_update *u, size_t 
         while (next < u->span_count && b.span_count + 2 <= DSP_CUDA_MAX_SPANS) {
             dsp_span span = u->spans[next++];
             if (first_copy > 0)
-                span.rule.kind = DSP_RULE_HOLD;
+                span.rule.kind = DSP_RULE_KEEP;
             append_aligned(b, span);
         }
         status = launch(apply_kernel, b.first_block[b.span_count], stream, b);
@@ -193,7 +193,7 @@ static cudaError_t launch_pass(cudaStream_t stream, const dsp_update *u, size_t 
 
 } // namespace update
 
-cudaError_t dsp_cuda_launch_weigh(cudaStream_t stream, const dsp_update *u, dsp_norms *terms)
+cudaError_t dsp_cuda_launch_lamb_norms(cudaStream_t stream, const dsp_update *u, dsp_norms *terms)
 {
     DSP_ASSERT(u->span_count <= DSP_CUDA_MAX_SPANS);
     update::batch b = update::empty_batch(u, terms);
@@ -202,7 +202,7 @@ cudaError_t dsp_cuda_launch_weigh(cudaStream_t stream, const dsp_update *u, dsp_
         size_t tiles = span.rule.kind == DSP_RULE_LAMB ? dsp_ceil_div(span.count, update::TILE) : 0;
         update::append(b, span, DSP_MIN(tiles, DSP_CUDA_SPAN_TERMS));
     }
-    return launch(update::weigh_kernel, b.first_block[b.span_count], stream, b);
+    return launch(update::lamb_norms_kernel, b.first_block[b.span_count], stream, b);
 }
 
 cudaError_t dsp_cuda_launch_update(cudaStream_t stream, const dsp_update *u)

@@ -98,10 +98,10 @@ static void on_lingered(uv_timer_t *timer)
  */
 void dsp_channel_close(struct dsp_channel *c, const struct dsp_error *why)
 {
-    Dsp__Farewell farewell = DSP__FAREWELL__INIT;
+    Dsp__Reason farewell = DSP__REASON__INIT;
     farewell.code = why->code;
     farewell.text = (char *)why->text;
-    dsp_channel_send(c, DSP_FRAME(FAREWELL, farewell, &farewell), NULL);
+    dsp_channel_send(c, DSP_FRAME(CLOSE, close, &farewell), NULL);
     c->events = NULL;
     if (c->handshake.state == DSP_AUTHENTICATED && uv_shutdown(&c->shutdown, stream_of(c), NULL) == 0)
         uv_timer_start(&c->timer, on_lingered, LINGER_MS, 0);
@@ -129,7 +129,7 @@ static void end_with_errno(struct dsp_channel *c, int status)
     end(c, &why, false);
 }
 
-static void take_farewell(struct dsp_channel *c, const Dsp__Farewell *farewell)
+static void take_farewell(struct dsp_channel *c, const Dsp__Reason *farewell)
 {
     bool known = farewell->code > DSP_OK && farewell->code <= DSP_RELEASED;
     struct dsp_error why;
@@ -139,8 +139,8 @@ static void take_farewell(struct dsp_channel *c, const Dsp__Farewell *farewell)
 
 static enum dsp_status take_frame(struct dsp_channel *c, const Dsp__Frame *frame, struct dsp_error *err)
 {
-    if (frame->body_case == DSP__FRAME__BODY_FAREWELL) {
-        take_farewell(c, frame->farewell);
+    if (frame->body_case == DSP__FRAME__BODY_CLOSE) {
+        take_farewell(c, frame->close);
     } else if (c->handshake.state != DSP_AUTHENTICATED) {
         DSP_TRY(dsp_handshake_receive(&c->handshake, frame, err));
         if (c->handshake.state == DSP_AUTHENTICATED && c->events->opened)

@@ -14,7 +14,7 @@ uint8_t *dsp_frame_encode(const Dsp__Frame *frame, const struct dsp_stamp *stamp
         wire.incarnation = stamp->incarnation;
         wire.step = stamp->step;
         wire.attempt = stamp->attempt;
-        wire.token = stamp->token;
+        wire.credential = stamp->credential;
         stamped.stamp = &wire;
     }
     size_t body_size = dsp__frame__get_packed_size(&stamped);
@@ -29,7 +29,7 @@ uint8_t *dsp_frame_encode(const Dsp__Frame *frame, const struct dsp_stamp *stamp
 struct dsp_stamp dsp_frame_stamp(const Dsp__Frame *frame)
 {
     const Dsp__Stamp *s = frame->stamp;
-    return s ? (struct dsp_stamp){s->incarnation, s->step, s->attempt, s->token} : (struct dsp_stamp){0};
+    return s ? (struct dsp_stamp){s->incarnation, s->step, s->attempt, s->credential} : (struct dsp_stamp){0};
 }
 
 uint8_t *dsp_decoder_space(struct dsp_decoder *d, size_t *size)

@@ -71,22 +71,22 @@ enum dsp_status dsp_layout_make(struct dsp_layout *layout, const Dsp__Manifest *
     return status;
 }
 
-void dsp_layout_cut_grains(struct dsp_layout *layout)
+void dsp_layout_cut_norm_blocks(struct dsp_layout *layout)
 {
-    layout->grain = dsp_round_up(dsp_ceil_div(layout->count, DSP_MAX_GRAINS), DSP_TENSOR_ALIGN);
+    layout->norm_block = dsp_round_up(dsp_ceil_div(layout->count, DSP_MAX_NORM_BLOCKS), DSP_TENSOR_ALIGN);
 }
 
 size_t dsp_layout_most_shards(const struct dsp_layout *layout)
 {
-    return dsp_ceil_div(layout->count, DSP_MAX(layout->grain, 1));
+    return dsp_ceil_div(layout->count, DSP_MAX(layout->norm_block, 1));
 }
 
 static size_t slice_start(const struct dsp_layout *layout, size_t shard, size_t shard_count)
 {
     if (shard == shard_count)
         return layout->count;
-    if (layout->grain)
-        return dsp_layout_most_shards(layout) * shard / shard_count * layout->grain;
+    if (layout->norm_block)
+        return dsp_layout_most_shards(layout) * shard / shard_count * layout->norm_block;
     struct dsp_extent last = layout->tensors[layout->tensor_count - 1];
     size_t used = last.offset + last.count,
            unit = used / shard_count >= DSP_TENSOR_ALIGN ? DSP_TENSOR_ALIGN : 1;

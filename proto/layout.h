@@ -22,7 +22,7 @@ struct dsp_layout {
     size_t tensor_count;
     size_t count;           /* Of the whole vector. */
     size_t parameter_count; /* The same without the gaps. */
-    size_t grain;           /* 0 unless the job is reproducible. */
+    size_t norm_block;      /* 0 unless the job is reproducible. */
 };
 
 /* Checks the manifest, which may be NULL or come from anywhere. Fails with DSP_ERR_INPUT. */
@@ -33,10 +33,10 @@ enum dsp_status dsp_layout_make(struct dsp_layout *layout, const Dsp__Manifest *
 enum dsp_status dsp_manifest_match(const Dsp__Manifest *job, const Dsp__Manifest *worker,
                                    struct dsp_error *err);
 
-/* Cuts the vector into at most this many equal grains. A shard owns whole ones, and norms are taken by the
- * grain, so that no sum depends on the number of shards. */
-#define DSP_MAX_GRAINS 256
-void dsp_layout_cut_grains(struct dsp_layout *layout);
+/* Cuts the vector into at most this many equal norm blocks. A shard owns whole ones, and norms are taken by
+ * the block, so that no sum depends on the number of shards. */
+#define DSP_MAX_NORM_BLOCKS 256
+void dsp_layout_cut_norm_blocks(struct dsp_layout *layout);
 
 size_t dsp_layout_most_shards(const struct dsp_layout *layout);
 

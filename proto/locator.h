@@ -52,7 +52,7 @@ enum dsp_status dsp_locator_check_end(const struct dsp_locator *l, double waited
 #define DSP_LONGEST_RETRY_S 0.5
 
 /* Whether a head that was missed or lost for this reason is worth another try. */
-static inline bool dsp_may_pass(enum dsp_status code)
+static inline bool dsp_is_transient(enum dsp_status code)
 {
     return code == DSP_ERR_LOST || code == DSP_ERR_TIMEOUT;
 }

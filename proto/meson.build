@@ -20,7 +20,7 @@ proto = declare_dependency(
     'loop.c',
     'packet.c',
     'region.c',
-    'state.c',
+    'user_state.c',
     'transport.c',
     'ucx.c',
     dependencies: proto_deps,

@@ -5,7 +5,7 @@
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "headers and payloads travel in host byte order");
 
 struct __attribute__((packed)) wire {
-    uint64_t incarnation, step, token, held;
+    uint64_t incarnation, step, credential, have_version;
     uint32_t attempt, chunk, serial;
     float scale;
     uint16_t shard;
@@ -18,8 +18,8 @@ void dsp_packet_encode(const struct dsp_packet *packet, uint8_t bytes[DSP_PACKET
     struct wire wire = {
         .incarnation = packet->stamp.incarnation,
         .step = packet->stamp.step,
-        .token = packet->stamp.token,
-        .held = packet->held,
+        .credential = packet->stamp.credential,
+        .have_version = packet->have_version,
         .attempt = packet->stamp.attempt,
         .chunk = packet->chunk,
         .serial = packet->serial,
@@ -37,17 +37,17 @@ bool dsp_packet_decode(struct dsp_packet *packet, const uint8_t *bytes, size_t s
     if (size != sizeof wire)
         return false;
     memcpy(&wire, bytes, sizeof wire);
-    if (wire.kind < DSP_PACKET_SUPPLY || wire.kind > DSP_PACKET_VALUES ||
+    if (wire.kind < DSP_PACKET_INIT_PUSH || wire.kind > DSP_PACKET_VALUES ||
         wire.type > (wire.kind == DSP_PACKET_PUSH ? DSP_BINNED : DSP_F16))
         return false;
     *packet = (struct dsp_packet){
         .kind = wire.kind,
-        .stamp = {wire.incarnation, wire.step, wire.attempt, wire.token},
+        .stamp = {wire.incarnation, wire.step, wire.attempt, wire.credential},
         .chunk = wire.chunk,
         .type = wire.type,
         .scale = wire.scale,
         .serial = wire.serial,
-        .held = wire.held,
+        .have_version = wire.have_version,
         .shard = wire.shard,
     };
     return true;

@@ -14,21 +14,21 @@
 
 /* The first three go to a shard, and the last to a worker. */
 enum dsp_packet_kind {
-    DSP_PACKET_SUPPLY = 1, /* The founder's initial parameters. */
-    DSP_PACKET_PUSH = 2,   /* A gradient for the stamp's step and attempt. */
-    DSP_PACKET_PULL = 3,   /* Answer once you have the stamp's version. Replaces an unanswered pull. */
-    DSP_PACKET_VALUES = 4, /* Parameters of the stamp's version. No payload if it has them already. */
+    DSP_PACKET_INIT_PUSH = 1, /* The founder's initial parameters. */
+    DSP_PACKET_PUSH = 2,      /* A gradient for the stamp's step and attempt. */
+    DSP_PACKET_PULL = 3,      /* Answer once you have the stamp's version. Replaces an unanswered pull. */
+    DSP_PACKET_VALUES = 4,    /* Parameters of the stamp's version. No payload if it has them already. */
 };
 
 struct dsp_packet {
     enum dsp_packet_kind kind;
     struct dsp_stamp stamp;
     uint32_t chunk;
-    enum dsp_dtype type; /* Of the payload; for a PULL, what the values are to be rounded to. */
-    float scale;         /* PUSH: as in struct dsp_part. */
-    uint32_t serial;     /* PULL, and the VALUES that answer it. */
-    uint64_t held;       /* PULL: the version in the worker's buffer, or DSP_NO_VERSION. */
-    uint16_t shard;      /* VALUES: whose slice they are of. */
+    enum dsp_dtype type;   /* Of the payload; for a PULL, what the values are to be rounded to. */
+    float scale;           /* PUSH: as in struct dsp_part. */
+    uint32_t serial;       /* PULL, and the VALUES that answer it. */
+    uint64_t have_version; /* PULL: the version in the worker's buffer, or DSP_NO_VERSION. */
+    uint16_t shard;        /* VALUES: whose slice they are of. */
 };
 
 #define DSP_PACKET_SIZE 52

@@ -70,7 +70,7 @@ static void *map_aligned(size_t size, int flags, int fd)
 
 /* All of it is allocated now, since a page that cannot be had later would be a SIGBUS, perhaps in a daemon.
  */
-static void *map_shared(size_t size, Dsp__Region *offer)
+static void *map_shared(size_t size, Dsp__Region *handle)
 {
     struct rlimit files;
     if (getrlimit(RLIMIT_FSIZE, &files) != 0 || files.rlim_cur < size) /* Or it would be a SIGXFSZ. */
@@ -88,9 +88,9 @@ static void *map_shared(size_t size, Dsp__Region *offer)
         return MAP_FAILED;
     }
     madvise(memory, size, MADV_COLLAPSE); /* Most systems give shared memory no huge pages otherwise. */
-    offer->pid = (uint32_t)getpid();
-    offer->fd = fd;
-    offer->secret = secret;
+    handle->pid = (uint32_t)getpid();
+    handle->fd = fd;
+    handle->secret = secret;
     return memory;
 }
 
@@ -98,8 +98,8 @@ enum dsp_status dsp_region_create(struct dsp_region *r, size_t count, bool binne
                                   struct dsp_error *err)
 {
     size_t size = dsp_region_size(count, binned);
-    Dsp__Region offer = DSP__REGION__INIT;
-    float *memory = share ? map_shared(size, &offer) : MAP_FAILED;
+    Dsp__Region handle = DSP__REGION__INIT;
+    float *memory = share ? map_shared(size, &handle) : MAP_FAILED;
     if (memory == MAP_FAILED)
         memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (memory == MAP_FAILED)
@@ -107,7 +107,7 @@ enum dsp_status dsp_region_create(struct dsp_region *r, size_t count, bool binne
                         size);
     madvise(memory, size, MADV_HUGEPAGE);
     *r = (struct dsp_region){memory, memory + count, binned ? (void *)(memory + 2 * count) : NULL, count,
-                             offer};
+                             handle};
     return DSP_OK;
 }
 
@@ -115,16 +115,16 @@ enum dsp_status dsp_region_renew(struct dsp_region *r, struct dsp_error *err)
 {
     struct dsp_region made;
     size_t size = dsp_region_size(r->count, r->bins);
-    DSP_TRY(dsp_region_create(&made, r->count, r->bins, r->offer.secret != 0, err));
+    DSP_TRY(dsp_region_create(&made, r->count, r->bins, r->handle.secret != 0, err));
     memcpy(made.params, r->params, r->count * sizeof(float));
     if (mremap(made.params, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, r->params) == MAP_FAILED) {
         dsp_error_set(err, DSP_ERR_MEMORY, "cannot move the parameters to new memory: %m");
         dsp_region_destroy(&made);
         return DSP_ERR_MEMORY;
     }
-    if (r->offer.secret)
-        close(r->offer.fd);
-    r->offer = made.offer;
+    if (r->handle.secret)
+        close(r->handle.fd);
+    r->handle = made.handle;
     return DSP_OK;
 }
 
@@ -132,36 +132,36 @@ void dsp_region_destroy(struct dsp_region *r)
 {
     if (r->params)
         munmap(r->params, dsp_region_size(r->count, r->bins));
-    if (r->offer.secret)
-        close(r->offer.fd);
+    if (r->handle.secret)
+        close(r->handle.fd);
     *r = (struct dsp_region){0};
 }
 
 /* The daemon's side. */
 
 /* Looks before it opens, since opening a device or a FIFO is not harmless. Returns -1 with errno set. */
-static int open_offer(const Dsp__Region *offer)
+static int open_handle(const Dsp__Region *handle)
 {
     char path[64], target[64] = "";
-    snprintf(path, sizeof path, "/proc/%u/fd/%d", offer->pid, offer->fd);
+    snprintf(path, sizeof path, "/proc/%u/fd/%d", handle->pid, handle->fd);
     int place = open(path, O_PATH | O_CLOEXEC), fd = -1;
     if (place < 0)
         return -1;
     snprintf(path, sizeof path, "/proc/self/fd/%d", place);
     errno = ESTALE;
-    if (readlink(path, target, sizeof target - 1) > 0 && strstr(target, name_of(offer->secret).text))
+    if (readlink(path, target, sizeof target - 1) > 0 && strstr(target, name_of(handle->secret).text))
         fd = open(path, O_RDWR | O_CLOEXEC);
     close(place);
     return fd;
 }
 
-enum dsp_status dsp_mapping_open(struct dsp_mapping *m, const Dsp__Region *offer, size_t count, bool binned,
+enum dsp_status dsp_mapping_open(struct dsp_mapping *m, const Dsp__Region *handle, size_t count, bool binned,
                                  size_t offset, struct dsp_error *err)
 {
     size_t size = dsp_region_size(count, binned);
-    if (offer->secret == 0)
+    if (handle->secret == 0)
         return dsp_fail(err, DSP_ERR_MEMORY, "the worker has no memory that can be shared");
-    int fd = open_offer(offer);
+    int fd = open_handle(handle);
     if (fd < 0)
         return dsp_fail(err, DSP_ERR_SYSTEM, "the daemon cannot open the worker's memory: %m");
     struct stat about;

@@ -30,7 +30,7 @@ struct dsp_region {
     float *params, *gradient; /* Zeroed at first. */
     struct dsp_binned *bins;  /* NULL unless the job is reproducible. It is then these that are pushed. */
     size_t count;
-    Dsp__Region offer; /* Its `secret` is 0 if the memory is private. The caller adds the machine. */
+    Dsp__Region handle; /* Its `secret` is 0 if the memory is private. The caller adds the machine. */
 };
 
 /* The vectors lie end to end. */
@@ -44,7 +44,7 @@ enum dsp_status dsp_region_create(struct dsp_region *r, size_t count, bool binne
                                   struct dsp_error *err);
 
 /* Puts new memory at the same addresses, with the same parameters and a zero gradient, so that no mapping
- * made so far reaches them. The offer changes. A failure changes nothing. */
+ * made so far reaches them. The handle changes. A failure changes nothing. */
 enum dsp_status dsp_region_renew(struct dsp_region *r, struct dsp_error *err);
 void dsp_region_destroy(struct dsp_region *r); /* Takes a zeroed one. */
 
@@ -65,6 +65,6 @@ static inline struct dsp_mapping dsp_mapping_at(float *base, size_t count, bool 
 }
 
 /* A failure leaves `*m` alone. */
-enum dsp_status dsp_mapping_open(struct dsp_mapping *m, const Dsp__Region *offer, size_t count, bool binned,
+enum dsp_status dsp_mapping_open(struct dsp_mapping *m, const Dsp__Region *handle, size_t count, bool binned,
                                  size_t offset, struct dsp_error *err);
 void dsp_mapping_close(struct dsp_mapping *m); /* Takes a zeroed one. */

@@ -147,15 +147,15 @@ static ucs_status_t on_message(void *transport, const void *header, size_t heade
                                size_t size, const ucp_am_recv_param_t *param)
 {
     /* Payloads come by rendezvous only, so that the receiver decides when they take up memory. */
-    bool offered = param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV;
+    bool has_payload = param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV;
     struct dsp_packet packet;
-    if (!dsp_packet_decode(&packet, header, header_size) || offered != (size > 0))
+    if (!dsp_packet_decode(&packet, header, header_size) || has_payload != (size > 0))
         return UCS_OK;
     struct event *e = new_event(transport, ARRIVED);
     e->packet = packet;
-    e->payload = (struct dsp_payload){offered ? data : NULL, size};
+    e->payload = (struct dsp_payload){has_payload ? data : NULL, size};
     post(e, UCS_OK);
-    return offered ? UCS_INPROGRESS : UCS_OK;
+    return has_payload ? UCS_INPROGRESS : UCS_OK;
 }
 
 static void on_request_done(void *request, ucs_status_t status, void *event)
@@ -205,14 +205,15 @@ void dsp_transport_receive(struct dsp_transport *t, struct dsp_payload payload, 
     ucp_request_param_t param = begin_request(t, 0, done, context);
     param.cb.recv_am = on_received;
     set_memory(&param, memory);
-    follow_request(dsp_ucp.am_recv_data_nbx(t->worker, payload.offer, buffer, payload.size, &param), &param);
+    follow_request(dsp_ucp.am_recv_data_nbx(t->worker, payload.descriptor, buffer, payload.size, &param),
+                   &param);
 }
 
 void dsp_transport_decline(struct dsp_transport *t, struct dsp_payload payload)
 {
-    if (!payload.offer)
+    if (!payload.descriptor)
         return;
-    dsp_ucp.am_data_release(t->worker, payload.offer);
+    dsp_ucp.am_data_release(t->worker, payload.descriptor);
     stay_awake(t);
 }
 

@@ -16,7 +16,7 @@ struct dsp_link;
 
 /* Bytes that a sender has on offer. Each must be received or declined, now or later. */
 struct dsp_payload {
-    void *offer; /* NULL if the packet came alone. */
+    void *descriptor; /* NULL if the packet came alone. */
     size_t size;
 };
 

@@ -10,7 +10,7 @@
 
 #include "common/file.h"
 #include "common/log.h"
-#include "server/checkpoint/archive.h"
+#include "server/checkpoint/directory.h"
 
 #define HIDDEN_STATUS_FILE DSP_STATUS_FILE ".last"
 
@@ -80,7 +80,7 @@ static enum dsp_status prepare(struct dsp_job_dir *d, struct dsp_error *err)
     DSP_TRY(take_lock(d, err));
     static const char *const results[] = {DSP_STEPS_FILE, DSP_SCORES_FILE,
                                           DSP_MODEL_DIR "/model.safetensors"};
-    for (size_t i = 0; i < DSP_COUNT_OF(results) && dsp_archive_is_empty(d->checkpoints); i++)
+    for (size_t i = 0; i < DSP_COUNT_OF(results) && dsp_checkpoint_dir_is_empty(d->checkpoints); i++)
         DSP_TRY(refuse_results(d, results[i], err));
     remove_file(d, DSP_ENDPOINT_FILE);
     char *key_path = dsp_job_dir_file(d, DSP_KEY_FILE);

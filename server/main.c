@@ -174,7 +174,7 @@ static void say_nothing_is_left(void)
 static enum dsp_status look_back(const struct dsp_head_setup *setup, struct dsp_checkpoint *checkpoint,
                                  struct dsp_error *err)
 {
-    if (dsp_archive_is_empty(setup->dir->checkpoints)) {
+    if (dsp_checkpoint_dir_is_empty(setup->dir->checkpoints)) {
         dsp_job_dir_reopen(setup->dir);
         return DSP_OK;
     }
@@ -191,14 +191,14 @@ static enum dsp_status look_back(const struct dsp_head_setup *setup, struct dsp_
         return DSP_DONE;
     }
     dsp_job_dir_reopen(setup->dir);
-    return dsp_archive_find(setup->dir->checkpoints, checkpoint, err);
+    return dsp_checkpoint_dir_find(setup->dir->checkpoints, checkpoint, err);
 }
 
 static enum dsp_status run_in(const struct arguments *a, struct dsp_head_setup setup, struct dsp_error *err)
 {
     struct dsp_checkpoint checkpoint = {0};
     DSP_TRY(look_back(&setup, &checkpoint, err));
-    if (checkpoint.founding) {
+    if (checkpoint.spec) {
         setup.resume = &checkpoint;
         setup.workers = checkpoint.workers;
     }

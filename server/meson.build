@@ -30,10 +30,10 @@ events = custom_target(
 # The simulator runs these too, over a fake libuv.
 daemon_sources = files(
   'annex/annex.c',
-  'checkpoint/archive.c',
+  'checkpoint/directory.c',
   'checkpoint/curve.c',
   'checkpoint/manifest.c',
-  'checkpoint/states.c',
+  'checkpoint/user_state_file.c',
   'head/admission.c',
   'head/change.c',
   'head/changes.c',

@@ -15,8 +15,8 @@ struct dsp_step_kernels {
      * sum is written past the cache. */
     double (*reduce)(const struct dsp_reduce *args, struct dsp_range elements, bool stream);
     /* Takes a Lamb rule, and returns the norms of these elements. */
-    struct dsp_norms (*weigh)(const struct dsp_update *args, const struct dsp_rule *rule,
-                              struct dsp_range elements);
+    struct dsp_norms (*lamb_norms)(const struct dsp_update *args, const struct dsp_rule *rule,
+                                   struct dsp_range elements);
     /* With `stream`, the copies are written past the cache. */
     void (*update)(const struct dsp_update *args, const struct dsp_rule *rule, struct dsp_range elements,
                    bool stream);

@@ -90,8 +90,8 @@ static double reduce(const struct dsp_reduce *args, struct dsp_range elements, b
     return total_of(squares);
 }
 
-static struct dsp_norms weigh(const struct dsp_update *args, const struct dsp_rule *rule,
-                              struct dsp_range elements)
+static struct dsp_norms lamb_norms(const struct dsp_update *args, const struct dsp_rule *rule,
+                                   struct dsp_range elements)
 {
     double param_squares[SQUARE_SUMS] = {0}, direction_squares[SQUARE_SUMS] = {0};
     for (size_t begin = elements.begin; begin < elements.end; begin += BLOCK) {
@@ -102,7 +102,7 @@ static struct dsp_norms weigh(const struct dsp_update *args, const struct dsp_ru
             vec m = vec_load(args->moment1 + at, left), v = vec_load(args->moment2 + at, left);
             vec gradient = args->scale * vec_load(args->sum + at, left);
             directions[i / DSP_LANES] =
-                dsp_rule_weigh(rule, vec_load(args->params + at, left), gradient, &m, &v);
+                dsp_rule_lamb_moments(rule, vec_load(args->params + at, left), gradient, &m, &v);
             vec_store(args->moment1 + at, left, m);
             vec_store(args->moment2 + at, left, v);
         }
@@ -136,7 +136,7 @@ DSP_INLINE void apply(enum dsp_rule_kind kind, struct dsp_update args, struct ds
 static void apply_any(const struct dsp_update *args, const struct dsp_rule *rule, size_t begin, size_t end)
 {
     switch (rule->kind) {
-    case DSP_RULE_HOLD:
+    case DSP_RULE_KEEP:
         break;
     case DSP_RULE_SGD:
         apply(DSP_RULE_SGD, *args, *rule, begin, end);
@@ -207,6 +207,6 @@ static void update(const struct dsp_update *args, const struct dsp_rule *rule, s
 
 const struct dsp_step_kernels DSP_AT_LEVEL(dsp_step_kernels) = {
     .reduce = reduce,
-    .weigh = weigh,
+    .lamb_norms = lamb_norms,
     .update = update,
 };

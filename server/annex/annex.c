@@ -54,10 +54,10 @@ static void begin_seeking(struct annex *a)
 static void on_missed(struct annex *a, struct dsp_error why)
 {
     bool late = dsp_now_s() >= a->seeking_since_s + a->patience_s;
-    if (dsp_may_pass(why.code) && late)
+    if (dsp_is_transient(why.code) && late)
         dsp_error_set(&why, DSP_ERR_TIMEOUT, "gave up waiting for the head after %g s: %s", a->patience_s,
                       why.text);
-    if (!dsp_may_pass(why.code) || late) {
+    if (!dsp_is_transient(why.code) || late) {
         end(a, &why);
         return;
     }
@@ -80,7 +80,7 @@ static void on_closed(void *annex, const struct dsp_error *reason)
         dsp_shard_revoke_all(a->shard);
         begin_seeking(a);
     }
-    if (a->interruption.code != DSP_OK && (dsp_may_pass(why.code) || why.code == DSP_RELEASED))
+    if (a->interruption.code != DSP_OK && (dsp_is_transient(why.code) || why.code == DSP_RELEASED))
         end(a, &a->interruption);
     else
         on_missed(a, why);
@@ -109,11 +109,11 @@ static void on_frame(void *annex, const Dsp__Frame *frame)
         a->patience_s = frame->job->reconnect_s;
         dsp_channel_keep_alive(a->channel, frame->job->silence_s);
         dsp_log("joined the head at %s as shard %u", a->head.text, a->setup.shard);
-    } else if (frame->body_case != DSP__FRAME__BODY_ORDER || !a->enlisted) {
+    } else if (frame->body_case != DSP__FRAME__BODY_COMMAND || !a->enlisted) {
         dsp_error_set(&err, DSP_ERR_PROTOCOL, "the head sent a frame of kind %d out of turn",
                       frame->body_case);
         end(a, &err);
-    } else if (dsp_shard_obey(a->shard, frame->order, dsp_frame_stamp(frame), &err) != DSP_OK) {
+    } else if (dsp_shard_obey(a->shard, frame->command, dsp_frame_stamp(frame), &err) != DSP_OK) {
         end(a, &err);
     }
 }
@@ -131,7 +131,7 @@ static void on_opened(void *annex)
     }
     char host[HOST_NAME_MAX + 1] = "";
     gethostname(host, sizeof host);
-    Dsp__Enlist enlist = DSP__ENLIST__INIT;
+    Dsp__ShardJoin enlist = DSP__SHARD_JOIN__INIT;
     enlist.shard = a->setup.shard;
     enlist.ucx = (char *)dsp_ucx_signature();
     enlist.ucx_address = dsp_shard_address(a->shard);
@@ -139,7 +139,7 @@ static void on_opened(void *annex)
     enlist.host = host;
     enlist.pid = (uint32_t)getpid();
     enlist.process = a->process;
-    dsp_channel_send(a->channel, DSP_FRAME(ENLIST, enlist, &enlist), NULL);
+    dsp_channel_send(a->channel, DSP_FRAME(SHARD_JOIN, shard_join, &enlist), NULL);
     dsp_channel_keep_alive(a->channel, DSP_CLIENT_SILENCE_S); /* Until the head sets the pace. */
 }
 

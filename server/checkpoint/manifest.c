@@ -13,24 +13,24 @@
 
 void dsp_checkpoint_free(struct dsp_checkpoint *c)
 {
-    dsp_message_free(c->founding);
+    dsp_message_free(c->spec);
     json_decref(c->settings);
     json_decref(c->rates);
     json_decref(c->unseen);
     free(c->tensor_steps);
-    dsp_states_clear(&c->states);
+    dsp_user_states_clear(&c->states);
     *c = (struct dsp_checkpoint){0};
 }
 
 /* Writing. */
 
-static json_t *encode_founding(const Dsp__Join *founding)
+static json_t *encode_spec(const Dsp__Join *spec)
 {
-    size_t size = dsp__join__get_packed_size(founding), text_size = sodium_base64_encoded_len(size, BASE64);
+    size_t size = dsp__join__get_packed_size(spec), text_size = sodium_base64_encoded_len(size, BASE64);
     uint8_t *bytes = dsp_alloc(size, 1);
     char *text = dsp_alloc(text_size, 1);
     json_t *value =
-        json_string(sodium_bin2base64(text, text_size, bytes, dsp__join__pack(founding, bytes), BASE64));
+        json_string(sodium_bin2base64(text, text_size, bytes, dsp__join__pack(spec, bytes), BASE64));
     free(text);
     free(bytes);
     return value;
@@ -39,7 +39,7 @@ static json_t *encode_founding(const Dsp__Join *founding)
 /* Only `steps` is read back. The rest is there so that the vectors can be read without dsparam. */
 static json_t *encode_tensors(const struct dsp_checkpoint *c)
 {
-    const Dsp__Manifest *manifest = c->founding->manifest;
+    const Dsp__Manifest *manifest = c->spec->manifest;
     struct dsp_layout layout;
     struct dsp_error err;
     enum dsp_status status = dsp_layout_make(&layout, manifest, &err);
@@ -80,7 +80,7 @@ char *dsp_checkpoint_encode(const struct dsp_checkpoint *c)
             "clean_steps", (json_int_t)p->loss_scale.clean_steps,
         "settings", c->settings,
         "tensors", encode_tensors(c),
-        "founding", encode_founding(c->founding));
+        "founding", encode_spec(c->spec));
     /* clang-format on */
     json_object_set_new(root, "epoch", json_integer((json_int_t)p->epoch));
     json_object_set_new(root, "streams", json_integer(p->streams));
@@ -130,20 +130,20 @@ static void read_position(struct dsp_position *p, struct dsp_settings *s, int64_
     p->loss_scale.clean_steps = (int64_t)read_count(s, "loss_scale.clean_steps", 0, DSP_MAX_STEPS);
 }
 
-static enum dsp_status decode_founding(struct dsp_checkpoint *c, const json_t *value, struct dsp_error *err)
+static enum dsp_status decode_spec(struct dsp_checkpoint *c, const json_t *value, struct dsp_error *err)
 {
     size_t size = json_string_length(value), length_count;
     uint8_t *bytes = dsp_alloc(size, 1);
     if (size > 0 &&
         sodium_base642bin(bytes, size, json_string_value(value), size, NULL, &size, NULL, BASE64) == 0)
-        c->founding = dsp_message_unpack(&dsp__join__descriptor, bytes, size);
+        c->spec = dsp_message_unpack(&dsp__join__descriptor, bytes, size);
     free(bytes);
-    if (!c->founding)
+    if (!c->spec)
         return dsp_fail(err, DSP_ERR_INPUT, "founding: cannot be decoded");
     struct dsp_layout layout;
-    DSP_TRY(dsp_layout_make(&layout, c->founding->manifest, err));
+    DSP_TRY(dsp_layout_make(&layout, c->spec->manifest, err));
     free(layout.tensors);
-    return dsp_data_check(c->founding->data, &length_count, err);
+    return dsp_data_check(c->spec->data, &length_count, err);
 }
 
 static enum dsp_status decode(struct dsp_checkpoint *c, json_t *root, struct dsp_error *err)
@@ -153,11 +153,11 @@ static enum dsp_status decode(struct dsp_checkpoint *c, json_t *root, struct dsp
         return dsp_fail(err, format > 0 ? DSP_ERR_MISMATCH : DSP_ERR_INPUT,
                         "it has format %lld, and this dsparamd reads format %d", format,
                         DSP_CHECKPOINT_FORMAT);
-    DSP_TRY(decode_founding(c, json_object_get(root, "founding"), err));
+    DSP_TRY(decode_spec(c, json_object_get(root, "founding"), err));
 
     struct dsp_settings s;
     dsp_settings_init(&s, root, NULL);
-    read_position(&c->position, &s, (int64_t)c->founding->data->sample_count);
+    read_position(&c->position, &s, (int64_t)c->spec->data->sample_count);
     c->tokens = read_count(&s, "tokens", 0, INT64_MAX);
     if (json_object_get(root, "samples")) /* This and the losses are only for charts. */
         c->samples = read_count(&s, "samples", 0, INT64_MAX);
@@ -168,13 +168,13 @@ static enum dsp_status decode(struct dsp_checkpoint *c, json_t *root, struct dsp
         dsp_settings_refuse(&s, "settings", "is missing");
     if (!json_is_null(json_object_get(root, "rates")))
         c->rates = json_incref(json_object_get(root, "rates"));
-    if (c->rates && !dsp_rates_fit(c->rates, c->founding->manifest->n_groups))
+    if (c->rates && !dsp_rates_fit(c->rates, c->spec->manifest->n_groups))
         dsp_settings_refuse(&s, "rates", "does not fit the parameter groups");
     c->unseen = json_incref(json_object_get(root, "unseen"));
     if (c->unseen)
         read_count(&s, "unseen.step", DSP_MAX((int64_t)c->position.step, 1), (int64_t)c->position.step);
-    c->tensor_steps = dsp_alloc(c->founding->manifest->n_tensors, sizeof *c->tensor_steps);
-    for (size_t i = 0; i < c->founding->manifest->n_tensors; i++) {
+    c->tensor_steps = dsp_alloc(c->spec->manifest->n_tensors, sizeof *c->tensor_steps);
+    for (size_t i = 0; i < c->spec->manifest->n_tensors; i++) {
         char key[48];
         snprintf(key, sizeof key, "tensors.%zu.steps", i);
         c->tensor_steps[i] = read_count(&s, key, 0, (int64_t)c->position.updates);

@@ -2,7 +2,7 @@
  * here. */
 #pragma once
 
-#include "proto/state.h"
+#include "proto/user_state.h"
 #include "server/checkpoint/curve.h"
 #include "server/ledger/ledger.h"
 
@@ -12,13 +12,13 @@ struct dsp_checkpoint {
     struct dsp_position position;
     uint64_t tokens, samples; /* Trained on so far. */
     struct dsp_curve losses;
-    uint32_t workers;         /* The count that resolved the batch size. */
-    Dsp__Join *founding;      /* The model's manifest, the data's description and the config offer. */
-    json_t *settings;         /* Dotted key -> value, of those that a resumed job may not change. */
-    json_t *rates;            /* Each group's learning rate, if it has been set by hand; or NULL. */
-    json_t *unseen;           /* The step's record, if the main worker had not dealt with it; or NULL. */
-    uint64_t *tensor_steps;   /* Each tensor's own count of updates. */
-    struct dsp_states states; /* The workers'. It has a file of its own. */
+    uint32_t workers;              /* The count that resolved the batch size. */
+    Dsp__Join *spec;               /* The model's manifest, the data's description and the config offer. */
+    json_t *settings;              /* Dotted key -> value, of those that a resumed job may not change. */
+    json_t *rates;                 /* Each group's learning rate, if it has been set by hand; or NULL. */
+    json_t *unseen;                /* The step's record, if the main worker had not dealt with it; or NULL. */
+    uint64_t *tensor_steps;        /* Each tensor's own count of updates. */
+    struct dsp_user_states states; /* The workers'. It has a file of its own. */
 };
 
 void dsp_checkpoint_free(struct dsp_checkpoint *c);

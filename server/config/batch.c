@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 #include "common/bounds.h"
-#include "server/config/unread.h"
+#include "server/config/unknown_keys.h"
 
 #define TOKENS_KEY "dsparam.train_batch_tokens"
 #define SCHEDULE_KEY "dsparam.batch_schedule"
@@ -96,7 +96,7 @@ struct dsp_batch_keys dsp_batch_resolve(struct dsp_settings *s, uint32_t workers
 static void ignore_if_given(struct dsp_config *config, struct dsp_settings *s, const char *key)
 {
     char *reason = dsp_format("the step's boundary is \"%s\"", dsp_boundary_names[config->boundary]);
-    dsp_unread_ignore(s, key, reason, config->ignored);
+    dsp_unknown_keys_ignore(s, key, reason, config->ignored);
     free(reason);
 }
 
@@ -148,7 +148,7 @@ static void close_by_micro_steps(struct dsp_config *config, struct dsp_settings 
                      keys.accumulation, keys.accumulation == 1 ? "" : "es"));
 }
 
-static void read_schedule_entry(struct dsp_stairs *schedule, struct dsp_settings *s, size_t index,
+static void read_schedule_entry(struct dsp_piecewise *schedule, struct dsp_settings *s, size_t index,
                                 const json_t *entry, int64_t max_quota)
 {
     bool named = json_is_object(entry);
@@ -167,7 +167,7 @@ static void read_schedule_entry(struct dsp_stairs *schedule, struct dsp_settings
         return;
     uint64_t previous = schedule->count > 0 ? schedule->items[schedule->count - 1].from_step : 0;
     if ((uint64_t)step > previous)
-        dsp_stairs_add(schedule, step, quota);
+        dsp_piecewise_add(schedule, step, quota);
     else
         dsp_settings_refuse(s, step_key, "steps must rise, but %" PRId64 " follows %" PRIu64, step, previous);
 }

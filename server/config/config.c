@@ -7,7 +7,7 @@
 #include "server/config/batch.h"
 #include "server/config/offer.h"
 #include "server/config/precision.h"
-#include "server/config/unread.h"
+#include "server/config/unknown_keys.h"
 
 #define MIN_TIMEOUT_S 0.1
 #define MAX_TIMEOUT_S 1e9
@@ -195,7 +195,7 @@ static enum dsp_status read_for(enum purpose purpose, struct dsp_config *config,
     read_tensorboard(&c.tensorboard, &s);
     check_worker_section(&s, "dsparam.model");
     check_worker_section(&s, "dsparam.data");
-    dsp_unread_review(&s, c.ignored);
+    dsp_unknown_keys_review(&s, c.ignored);
 
     if (offer)
         refuse_open_keys(&s, has_optimizer);
@@ -244,8 +244,8 @@ void dsp_config_free(struct dsp_config *config)
 
 int64_t dsp_config_quota(const struct dsp_config *c, uint64_t step)
 {
-    int64_t set = dsp_stairs_at(&c->set_quotas, step, 0);
-    return set > 0 ? set : dsp_stairs_at(&c->batch_schedule, step, c->quota);
+    int64_t set = dsp_piecewise_at(&c->set_quotas, step, 0);
+    return set > 0 ? set : dsp_piecewise_at(&c->batch_schedule, step, c->quota);
 }
 
 int64_t dsp_boundary_max_quota(enum dsp_boundary boundary)
@@ -276,7 +276,7 @@ enum dsp_status dsp_config_group(const struct dsp_config *config, json_t *params
     dsp_settings_init(&s, values, NULL);
     struct dsp_optimizer group;
     dsp_optimizer_read(&group, &s);
-    dsp_unread_review(&s, ignored);
+    dsp_unknown_keys_review(&s, ignored);
     dsp_settings_refuse_open(&s);
     enum dsp_status status = dsp_settings_finish(&s, err);
     json_decref(ignored);

@@ -38,9 +38,9 @@ struct dsp_config {
     /* What a step is. */
     enum dsp_boundary boundary;
     int64_t quota; /* Tokens or samples per step, or micro-steps per worker; see dsp_config_quota(). */
-    struct dsp_stairs batch_schedule; /* Later quotas. */
-    struct dsp_stairs set_quotas;     /* An operator's, which the head adds. They win, except where 0. */
-    int64_t max_tokens;               /* The default caps of a micro-batch; 0 for none. */
+    struct dsp_piecewise batch_schedule; /* Later quotas. */
+    struct dsp_piecewise set_quotas;     /* An operator's, which the head adds. They win, except where 0. */
+    int64_t max_tokens;                  /* The default caps of a micro-batch; 0 for none. */
     int64_t micro_batch;
     struct dsp_batch_keys batch_keys; /* The first quota in DeepSpeed's terms, for showing to people. */
 

@@ -70,7 +70,7 @@ static void read_levels(struct dsp_curriculum *c, struct dsp_settings *s, const 
             end = DSP_MIN(end, last_end);
         if (frozen || end < from)
             continue;
-        dsp_stairs_add(&c->levels, from, level);
+        dsp_piecewise_add(&c->levels, from, level);
         from = end + 1;
         frozen = level >= c->max;
     }
@@ -165,7 +165,7 @@ int64_t dsp_curriculum_difficulty(const struct dsp_curriculum *c, uint64_t step)
     if (c->min >= c->max)
         return c->min; /* DeepSpeed starts at the minimum, and moves only while below the maximum. */
     if (c->kind == DSP_CURRICULUM_DISCRETE)
-        return dsp_stairs_at(&c->levels, step, c->min);
+        return dsp_piecewise_at(&c->levels, step, c->min);
 
     /* Rounded apart from the sum, as in Python: a fused multiply-add could land across a whole number. */
     volatile double climbed =

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/settings.h"
-#include "server/config/stairs.h"
+#include "server/config/piecewise.h"
 
 enum dsp_curriculum_kind { DSP_CURRICULUM_NONE, DSP_CURRICULUM_CURVE, DSP_CURRICULUM_DISCRETE };
 
@@ -13,7 +13,7 @@ struct dsp_curriculum {
     int64_t total_steps, multiple; /* A curve. */
     double degree;                 /* Of its root; 1 is a line. */
 
-    struct dsp_stairs levels; /* Discrete. */
+    struct dsp_piecewise levels; /* Discrete. */
 };
 
 /* Reads "curriculum_learning", at the top level or under "data_efficiency". Free the result even after a

@@ -4,10 +4,10 @@
 #include <string.h>
 
 #include "common/text.h"
-#include "server/config/scanner.h"
+#include "server/config/lexer.h"
 
 struct parser {
-    struct dsp_scanner sc;
+    struct dsp_lexer sc;
     json_t *places;
     char key[DSP_HJSON_MAX_KEY_BYTES + 1]; /* Dotted, of the value being read. */
     unsigned depth, value_count;
@@ -20,10 +20,10 @@ static enum dsp_status read_named(struct parser *p, const char *name, bool in_li
 {
     size_t outer = strlen(p->key), room = sizeof p->key - outer;
     if ((size_t)snprintf(p->key + outer, room, "%s%s", outer ? "." : "", name) >= room)
-        return dsp_scanner_fail(&p->sc, p->sc.spot, "this value's key is longer than %d bytes",
-                                DSP_HJSON_MAX_KEY_BYTES);
+        return dsp_lexer_fail(&p->sc, p->sc.spot, "this value's key is longer than %d bytes",
+                              DSP_HJSON_MAX_KEY_BYTES);
     if (++p->value_count > DSP_HJSON_MAX_VALUES)
-        return dsp_scanner_fail(&p->sc, p->sc.spot, "more than %d values", DSP_HJSON_MAX_VALUES);
+        return dsp_lexer_fail(&p->sc, p->sc.spot, "more than %d values", DSP_HJSON_MAX_VALUES);
     if (!json_object_get(p->places, p->key))
         json_object_set_new(p->places, p->key,
                             json_sprintf("%s:%u:%u", p->sc.name, p->sc.spot.line, p->sc.spot.column));
@@ -46,17 +46,17 @@ static enum dsp_status read_after_key(struct parser *p, json_t *object, const ch
 {
     struct dsp_spot key_end = p->sc.spot;
     if (!*name)
-        return dsp_scanner_fail(&p->sc, key_end, "the key is empty");
-    DSP_TRY(dsp_scanner_skip(&p->sc));
-    if (!dsp_scanner_take(&p->sc, ':'))
-        return dsp_scanner_fail(&p->sc, key_end, "expected ':' after the key \"%.60s\"", name);
-    DSP_TRY(dsp_scanner_skip(&p->sc));
+        return dsp_lexer_fail(&p->sc, key_end, "the key is empty");
+    DSP_TRY(dsp_lexer_skip(&p->sc));
+    if (!dsp_lexer_take(&p->sc, ':'))
+        return dsp_lexer_fail(&p->sc, key_end, "expected ':' after the key \"%.60s\"", name);
+    DSP_TRY(dsp_lexer_skip(&p->sc));
 
     if (json_object_get(object, name)) {
         char key[2 * sizeof p->key];
         snprintf(key, sizeof key, "%s%s%s", p->key, *p->key ? "." : "", name);
-        return dsp_scanner_fail(&p->sc, p->sc.spot, "%s: duplicate key, first given at %s", key,
-                                json_string_value(json_object_get(p->places, key)));
+        return dsp_lexer_fail(&p->sc, p->sc.spot, "%s: duplicate key, first given at %s", key,
+                              json_string_value(json_object_get(p->places, key)));
     }
     json_t *value;
     DSP_TRY(read_named(p, name, false, &value));
@@ -67,7 +67,7 @@ static enum dsp_status read_after_key(struct parser *p, json_t *object, const ch
 static enum dsp_status read_member(struct parser *p, json_t *object)
 {
     json_t *name;
-    DSP_TRY(dsp_scanner_key(&p->sc, &name));
+    DSP_TRY(dsp_lexer_key(&p->sc, &name));
     enum dsp_status status = read_after_key(p, object, json_string_value(name));
     json_decref(name);
     return status;
@@ -79,21 +79,21 @@ static enum dsp_status fill(struct parser *p, json_t *container, char closer)
     struct dsp_spot opened = p->sc.spot;
     char opener = *p->sc.next;
     if (closer)
-        dsp_scanner_take(&p->sc, opener);
+        dsp_lexer_take(&p->sc, opener);
     if (++p->depth > DSP_HJSON_MAX_DEPTH)
-        return dsp_scanner_fail(&p->sc, opened, "nested more than %d deep", DSP_HJSON_MAX_DEPTH);
+        return dsp_lexer_fail(&p->sc, opened, "nested more than %d deep", DSP_HJSON_MAX_DEPTH);
 
-    DSP_TRY(dsp_scanner_skip(&p->sc));
+    DSP_TRY(dsp_lexer_skip(&p->sc));
     while (*p->sc.next != closer) {
         if (!*p->sc.next)
-            return dsp_scanner_fail(&p->sc, opened, "this '%c' is never closed", opener);
+            return dsp_lexer_fail(&p->sc, opened, "this '%c' is never closed", opener);
         DSP_TRY(json_is_array(container) ? read_item(p, container) : read_member(p, container));
-        DSP_TRY(dsp_scanner_skip(&p->sc));
-        if (dsp_scanner_take(&p->sc, ','))
-            DSP_TRY(dsp_scanner_skip(&p->sc));
+        DSP_TRY(dsp_lexer_skip(&p->sc));
+        if (dsp_lexer_take(&p->sc, ','))
+            DSP_TRY(dsp_lexer_skip(&p->sc));
     }
     if (closer)
-        dsp_scanner_take(&p->sc, closer);
+        dsp_lexer_take(&p->sc, closer);
     p->depth--;
     return DSP_OK;
 }
@@ -113,16 +113,16 @@ static enum dsp_status read_value(struct parser *p, bool in_list, json_t **out)
 {
     if (*p->sc.next == '{' || *p->sc.next == '[')
         return read_container(p, *p->sc.next == '{' ? '}' : ']', out);
-    return dsp_scanner_scalar(&p->sc, in_list, out);
+    return dsp_lexer_scalar(&p->sc, in_list, out);
 }
 
 /* Publishes `value` if nothing but blanks and comments follows it. */
 static enum dsp_status finish(struct parser *p, json_t *value, json_t **out)
 {
-    enum dsp_status status = dsp_scanner_skip(&p->sc);
+    enum dsp_status status = dsp_lexer_skip(&p->sc);
     if (status == DSP_OK && *p->sc.next)
-        status = dsp_scanner_fail(&p->sc, p->sc.spot, "unexpected text after the end of the %s",
-                                  json_is_object(value) ? "outermost object" : "value");
+        status = dsp_lexer_fail(&p->sc, p->sc.spot, "unexpected text after the end of the %s",
+                                json_is_object(value) ? "outermost object" : "value");
     if (status == DSP_OK)
         *out = value;
     else
@@ -132,11 +132,11 @@ static enum dsp_status finish(struct parser *p, json_t *value, json_t **out)
 
 static enum dsp_status read_document(struct parser *p, json_t **out)
 {
-    DSP_TRY(dsp_scanner_skip(&p->sc));
+    DSP_TRY(dsp_lexer_skip(&p->sc));
     if (!*p->sc.next)
-        return dsp_scanner_fail(&p->sc, p->sc.spot, "the file is empty");
+        return dsp_lexer_fail(&p->sc, p->sc.spot, "the file is empty");
     if (*p->sc.next == '[')
-        return dsp_scanner_fail(&p->sc, p->sc.spot, "expected an object, not a list");
+        return dsp_lexer_fail(&p->sc, p->sc.spot, "expected an object, not a list");
     json_t *root;
     DSP_TRY(read_container(p, *p->sc.next == '{' ? '}' : '\0', &root));
     return finish(p, root, out);
@@ -148,7 +148,7 @@ enum dsp_status dsp_hjson_read(const char *name, const char *text, size_t size, 
     char plain_name[sizeof err->text]; /* A path is any bytes, but a place must be UTF-8. */
     dsp_text_escape(plain_name, sizeof plain_name, name);
     struct parser p = {0};
-    DSP_TRY(dsp_scanner_init(&p.sc, plain_name, text, size, err));
+    DSP_TRY(dsp_lexer_init(&p.sc, plain_name, text, size, err));
     p.places = json_pack("{ss}", "", plain_name);
     enum dsp_status status = read_document(&p, values);
     if (status == DSP_OK)
@@ -162,7 +162,7 @@ enum dsp_status dsp_hjson_read_value(const char *name, const char *text, json_t 
                                      struct dsp_error *err)
 {
     struct parser p = {0};
-    DSP_TRY(dsp_scanner_init(&p.sc, name, text, strlen(text), err));
+    DSP_TRY(dsp_lexer_init(&p.sc, name, text, strlen(text), err));
     if (strspn(text, "{[\"'") == 0) {
         *value = dsp_bare_value(text, strlen(text));
         return DSP_OK;

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "server/config/unread.h"
+#include "server/config/unknown_keys.h"
 
 #define SCALE_KEY "fp16.loss_scale"
 
@@ -63,7 +63,7 @@ static void ignore_dynamic_keys(struct dsp_settings *s, const char *reason, json
                                        "fp16.hysteresis", "fp16.consecutive_hysteresis",
                                        "fp16.min_loss_scale"};
     for (size_t i = 0; i < DSP_COUNT_OF(keys); i++)
-        dsp_unread_ignore(s, keys[i], reason, ignored);
+        dsp_unknown_keys_ignore(s, keys[i], reason, ignored);
 }
 
 static struct dsp_loss_scale read_loss_scale(struct dsp_settings *s, bool enabled, json_t *ignored)
@@ -71,7 +71,7 @@ static struct dsp_loss_scale read_loss_scale(struct dsp_settings *s, bool enable
     if (!json_is_object(dsp_settings_value(s, "fp16")))
         return enabled ? default_scale : (struct dsp_loss_scale){0};
     if (!enabled) {
-        dsp_unread_ignore(s, SCALE_KEY, DSP_FEATURE_IS_OFF, ignored);
+        dsp_unknown_keys_ignore(s, SCALE_KEY, DSP_FEATURE_IS_OFF, ignored);
         ignore_dynamic_keys(s, DSP_FEATURE_IS_OFF, ignored);
         return (struct dsp_loss_scale){0};
     }

@@ -62,7 +62,7 @@ static struct dsp_epoch_plan plan_epoch(const struct dsp_config *c, int64_t samp
     /* Any round past the epoch acts alike, and a smaller one cannot overflow. */
     int64_t round = DSP_MIN(c->batch_keys.micro_batch * workers, samples + 1);
     int64_t unit = c->boundary == DSP_BOUNDARY_SAMPLES ? 1 : round;
-    const struct dsp_stairs *schedule = &c->batch_schedule;
+    const struct dsp_piecewise *schedule = &c->batch_schedule;
     struct dsp_epoch_plan epoch = {.remainder = samples, .micro_steps = round > 0 ? 0 : -1};
     for (size_t next = 0; next <= schedule->count; next++) {
         int64_t size = unit * dsp_config_quota(c, epoch.steps + 1);

@@ -1,5 +1,6 @@
-/* A worker gets a number when it enquires, and a token when it joins. Every shard admits that token, and then
- * it is welcomed. Until the job is founded that happens to one worker at a time, and the others queue. */
+/* A worker gets a number when it enquires, and a credential when it joins. Every shard admits that
+ * credential, and then it is welcomed. Until the job is founded that happens to one worker at a time, and the
+ * others queue. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -11,10 +12,10 @@
 /* Its place. */
 
 /* One that is back gets its old number, if that is free. */
-static enum dsp_status choose_number(struct dsp_member *m, uint64_t former_token, struct dsp_error *err)
+static enum dsp_status choose_number(struct dsp_member *m, uint64_t former_credential, struct dsp_error *err)
 {
     struct dsp_member **workers = m->head->workers;
-    m->worker = dsp_token_worker(former_token);
+    m->worker = dsp_credential_worker(former_credential);
     if (m->worker < DSP_MAX_WORKERS && !workers[m->worker])
         return DSP_OK;
     for (m->worker = 0; m->worker < DSP_MAX_WORKERS; m->worker++)
@@ -23,18 +24,18 @@ static enum dsp_status choose_number(struct dsp_member *m, uint64_t former_token
     return dsp_fail(err, DSP_ERR_SYSTEM, "the job has %d workers, which is the limit", DSP_MAX_WORKERS);
 }
 
-enum dsp_status dsp_admission_enquire(struct dsp_member *m, const Dsp__Enquiry *enquiry,
+enum dsp_status dsp_admission_enquire(struct dsp_member *m, const Dsp__JobRequest *enquiry,
                                       struct dsp_error *err)
 {
     /* It may have noticed before we did that their connection was gone. */
     struct dsp_head *h = m->head;
-    struct dsp_member *former = dsp_member_of_token(h, enquiry->former_token);
+    struct dsp_member *former = dsp_member_of_token(h, enquiry->former_credential);
     if (former)
         dsp_member_dismiss(former, &(struct dsp_error){DSP_RELEASED, "it is joining again"});
-    DSP_TRY(choose_number(m, enquiry->former_token, err));
+    DSP_TRY(choose_number(m, enquiry->former_credential, err));
     h->workers[m->worker] = m;
     m->stage = DSP_STAGE_PREPARING;
-    m->watches = enquiry->watches;
+    m->watches = enquiry->can_be_main;
     dsp_watch_send_epoch(m); /* These go before the Job, with which the worker goes back to its caller. */
     dsp_watch_elect(h);
     return dsp_member_greet(m, enquiry->ucx, dsp_crew_is_near(h, enquiry->machine), err);
@@ -98,7 +99,7 @@ static enum dsp_status admit(struct dsp_member *m, const Dsp__Join *join, struct
     choose_name(m, join->name);
     dsp_text_escape(m->host, sizeof m->host, join->host);
     m->pid = join->pid;
-    m->token = dsp_token_make(dsp_secret_number(), (uint16_t)m->worker);
+    m->credential = dsp_credential_make(dsp_secret_number(), (uint16_t)m->worker);
     m->caps = choose_caps(&h->foundation.config, join);
     m->rewinds = join->rewinds;
     m->in_place = dsp_alloc(h->crew.count, sizeof *m->in_place);
@@ -107,14 +108,14 @@ static enum dsp_status admit(struct dsp_member *m, const Dsp__Join *join, struct
     Dsp__Admit order = DSP__ADMIT__INIT;
     order.ucx_address = join->ucx_address;
     order.region = h->setup.machine.id[0] ? join->region : NULL;
-    order.supplies = supplies_model(m);
-    dsp_crew_order_all(h, DSP_ORDER(ADMIT, admit, &order), (struct dsp_stamp){.token = m->token});
+    order.init_push = supplies_model(m);
+    dsp_crew_order_all(h, DSP_ORDER(ADMIT, admit, &order), (struct dsp_stamp){.credential = m->credential});
     return DSP_OK;
 }
 
 /* Its welcome. */
 
-size_t dsp_admission_routes(const struct dsp_member *m, Dsp__InPlace place)
+size_t dsp_admission_routes(const struct dsp_member *m, Dsp__DataPath place)
 {
     size_t count = 0;
     for (size_t shard = 0; shard < m->head->crew.count; shard++)
@@ -124,8 +125,8 @@ size_t dsp_admission_routes(const struct dsp_member *m, Dsp__InPlace place)
 
 static const char *describe_routes(const struct dsp_member *m)
 {
-    size_t all = m->head->crew.count, messages = dsp_admission_routes(m, DSP__IN_PLACE__NOWHERE);
-    size_t on_gpu = dsp_admission_routes(m, DSP__IN_PLACE__ON_GPU);
+    size_t all = m->head->crew.count, messages = dsp_admission_routes(m, DSP__DATA_PATH__MESSAGES);
+    size_t on_gpu = dsp_admission_routes(m, DSP__DATA_PATH__CUDA_IPC);
     if (on_gpu > 0)
         return on_gpu == all ? "from GPU to GPU" : "partly from GPU to GPU";
     return messages == 0 ? "in place" : messages < all ? "partly as messages" : "as messages";
@@ -135,21 +136,21 @@ static void welcome(struct dsp_member *m)
 {
     struct dsp_head *h = m->head;
     Dsp__Route *routes = dsp_alloc(h->crew.count, sizeof *routes);
-    Dsp__Welcome message = DSP__WELCOME__INIT;
+    Dsp__JoinReply message = DSP__JOIN_REPLY__INIT;
     message.name = m->name;
     message.n_routes = h->crew.count;
     message.routes = dsp_alloc(h->crew.count, sizeof(Dsp__Route *));
     for (size_t shard = 0; shard < h->crew.count; shard++) {
         dsp__route__init(message.routes[shard] = &routes[shard]);
         routes[shard].ucx_address = h->crew.seats[shard].enlistment->ucx_address;
-        routes[shard].in_place = m->in_place[shard];
+        routes[shard].data_path = m->in_place[shard];
     }
     message.send_lengths = m == h->founder;
     message.send_parameters = supplies_model(m);
     message.push_type = h->foundation.config.push_type;
     message.broadcast_type = h->foundation.config.broadcast_type;
     dsp_member_send_states(m);
-    dsp_member_send(m, DSP_FRAME(WELCOME, welcome, &message), 0, 0);
+    dsp_member_send(m, DSP_FRAME(JOIN_REPLY, join_reply, &message), 0, 0);
     free(message.routes);
     free(routes);
 
@@ -183,9 +184,9 @@ void dsp_admission_put_to_work(struct dsp_member *m)
 void dsp_admission_on_admitted(struct dsp_member *m, size_t shard, const Dsp__Admitted *answer)
 {
     struct dsp_head *h = m->head;
-    m->in_place[shard] = answer->in_place;
-    if (answer->remark[0] && !m->remark)
-        m->remark = dsp_strdup(answer->remark);
+    m->in_place[shard] = answer->data_path;
+    if (answer->fallback_reason[0] && !m->remark)
+        m->remark = dsp_strdup(answer->fallback_reason);
     if (++m->admissions_in < h->crew.count || !h->crew.holds_model)
         return;
     welcome(m);
@@ -213,8 +214,8 @@ static bool awaits_its_name(const struct dsp_head *h, const Dsp__Join *join)
 
 enum dsp_status dsp_admission_join(struct dsp_member *m, const Dsp__Join *join, struct dsp_error *err)
 {
-    if (join->pace)
-        dsp_watch_take_pace(m, join->pace);
+    if (join->flow_control)
+        dsp_watch_take_pace(m, join->flow_control);
     if (awaits_its_name(m->head, join))
         dsp_log("a worker at %s waits for the name %s, under which its state is kept", m->address.text,
                 join->name);

@@ -58,7 +58,7 @@ void dsp_changes_apply_quotas(struct dsp_head *h)
     for (size_t i = 0; i < h->changes.count; i++) {
         const struct dsp_change *c = &h->changes.items[i];
         if (c->kind == DSP_CHANGE_QUOTA && c->boundary == config->boundary)
-            dsp_stairs_add(&config->set_quotas, c->step, c->number);
+            dsp_piecewise_add(&config->set_quotas, c->step, c->number);
     }
 }
 

@@ -10,7 +10,7 @@
 
 /* Orders. */
 
-void dsp_crew_order(struct dsp_head *h, size_t shard, const Dsp__Order *order, struct dsp_stamp stamp)
+void dsp_crew_order(struct dsp_head *h, size_t shard, const Dsp__Command *order, struct dsp_stamp stamp)
 {
     const struct dsp_member *m = h->crew.seats[shard].member;
     stamp.incarnation = h->incarnation;
@@ -18,11 +18,11 @@ void dsp_crew_order(struct dsp_head *h, size_t shard, const Dsp__Order *order, s
         enum dsp_status status = dsp_shard_obey(h->crew.own, order, stamp, &(struct dsp_error){0});
         DSP_ASSERT(status == DSP_OK);
     } else if (m) {
-        dsp_channel_send(m->channel, DSP_FRAME(ORDER, order, (Dsp__Order *)order), &stamp);
+        dsp_channel_send(m->channel, DSP_FRAME(COMMAND, command, (Dsp__Command *)order), &stamp);
     }
 }
 
-void dsp_crew_order_all(struct dsp_head *h, const Dsp__Order *order, struct dsp_stamp stamp)
+void dsp_crew_order_all(struct dsp_head *h, const Dsp__Command *order, struct dsp_stamp stamp)
 {
     for (size_t shard = 0; shard < h->crew.count; shard++)
         dsp_crew_order(h, shard, order, stamp);
@@ -41,11 +41,12 @@ void dsp_crew_await(struct dsp_crew *c, Dsp__Notice__WhatCase notice, struct dsp
 
 static bool is_whole(const struct dsp_head *h, size_t shard, const Dsp__Notice *notice)
 {
-    struct dsp_store_shape shape = {h->crew.seats[shard].slice.count, .grain = h->foundation.layout.grain};
-    if (notice->what_case == DSP__NOTICE__WHAT_MEASURED)
-        return notice->measured->n_squares == dsp_store_norm_count(shape);
-    return notice->what_case != DSP__NOTICE__WHAT_WEIGHED ||
-           notice->weighed->n_squares == 2 * dsp_update_span_count(h, shard);
+    struct dsp_store_shape shape = {h->crew.seats[shard].slice.count,
+                                    .norm_block = h->foundation.layout.norm_block};
+    if (notice->what_case == DSP__NOTICE__WHAT_REDUCED)
+        return notice->reduced->n_squares == dsp_store_norm_count(shape);
+    return notice->what_case != DSP__NOTICE__WHAT_LAMB_NORMS ||
+           notice->lamb_norms->n_squares == 2 * dsp_update_span_count(h, shard);
 }
 
 /* Answers are kept until all are in, and so are added up in the shards' order. One that is not awaited is
@@ -66,16 +67,16 @@ static enum dsp_status take_answer(struct dsp_head *h, size_t shard, const Dsp__
     c->seats[shard].awaited = false;
     if (--c->due > 0)
         return DSP_OK;
-    if (what == DSP__NOTICE__WHAT_MEASURED)
+    if (what == DSP__NOTICE__WHAT_REDUCED)
         dsp_steps_on_measured(h);
-    else if (what == DSP__NOTICE__WHAT_WEIGHED)
+    else if (what == DSP__NOTICE__WHAT_LAMB_NORMS)
         dsp_update_on_weighed(h);
     else
         dsp_steps_on_updated(h);
     return DSP_OK;
 }
 
-static void dismiss_worker(struct dsp_member *m, size_t shard, const Dsp__Farewell *farewell)
+static void dismiss_worker(struct dsp_member *m, size_t shard, const Dsp__Reason *farewell)
 {
     struct dsp_error why;
     dsp_error_set(&why, farewell->code == DSP_ERR_LOST ? DSP_ERR_LOST : DSP_ERR_PROTOCOL, "%s",
@@ -86,14 +87,14 @@ static void dismiss_worker(struct dsp_member *m, size_t shard, const Dsp__Farewe
 }
 
 /* If it has died or left, its own connection will say so, after the reports that show what it was running. */
-static void on_cut_off(struct dsp_member *m, size_t shard, const Dsp__Farewell *farewell)
+static void on_cut_off(struct dsp_member *m, size_t shard, const Dsp__Reason *farewell)
 {
-    Dsp__Farewell word = *farewell;
+    Dsp__Reason word = *farewell;
     word.text = dsp_format("shard %zu lost it: %s", shard, farewell->text);
     if (m->stage == DSP_STAGE_ADMITTING)
         dismiss_worker(m, shard, farewell);
     else
-        dsp_member_send(m, DSP_FRAME(CUT_OFF, cut_off, &word), 0, 0);
+        dsp_member_send(m, DSP_FRAME(LINK_DOWN, link_down, &word), 0, 0);
     free(word.text);
 }
 
@@ -102,18 +103,18 @@ static enum dsp_status take_notice(struct dsp_head *h, size_t shard, const Dsp__
 {
     if (stamp.incarnation != h->incarnation)
         return DSP_OK;
-    struct dsp_member *m = dsp_member_of_token(h, stamp.token);
+    struct dsp_member *m = dsp_member_of_token(h, stamp.credential);
     Dsp__Notice__WhatCase what = notice->what_case;
     if (what == DSP__NOTICE__WHAT_ADMITTED && m && m->stage == DSP_STAGE_ADMITTING)
         dsp_admission_on_admitted(m, shard, notice->admitted);
     else if (what == DSP__NOTICE__WHAT_LOST && m)
         dismiss_worker(m, shard, notice->lost);
-    else if (what == DSP__NOTICE__WHAT_CUT_OFF && m)
-        on_cut_off(m, shard, notice->cut_off);
+    else if (what == DSP__NOTICE__WHAT_LINK_DOWN && m)
+        on_cut_off(m, shard, notice->link_down);
     else if (what == DSP__NOTICE__WHAT_PUSHED && m)
         dsp_steps_on_part(m, stamp);
-    else if (what == DSP__NOTICE__WHAT_PIECE)
-        return dsp_haul_on_piece(h, shard, notice->piece, err);
+    else if (what == DSP__NOTICE__WHAT_CHUNK)
+        return dsp_haul_on_piece(h, shard, notice->chunk, err);
     else
         return take_answer(h, shard, notice, stamp, err);
     return DSP_OK;
@@ -147,7 +148,7 @@ enum dsp_status dsp_crew_open(struct dsp_head *h, struct dsp_error *err)
 
     char host[DSP_NAME_SIZE] = "";
     gethostname(host, sizeof host - 1);
-    Dsp__Enlist own = DSP__ENLIST__INIT;
+    Dsp__ShardJoin own = DSP__SHARD_JOIN__INIT;
     own.ucx_address = dsp_shard_address(c->own);
     own.machine = h->setup.machine.id;
     own.host = host;
@@ -177,7 +178,7 @@ bool dsp_crew_is_near(const struct dsp_head *h, const char *machine)
 
 /* The others. */
 
-static enum dsp_status enlist(struct dsp_member *m, const Dsp__Enlist *e, struct dsp_error *err)
+static enum dsp_status enlist(struct dsp_member *m, const Dsp__ShardJoin *e, struct dsp_error *err)
 {
     struct dsp_head *h = m->head;
     m->stage = DSP_STAGE_SHARD;
@@ -229,8 +230,8 @@ enum dsp_status dsp_crew_frame(struct dsp_member *m, const Dsp__Frame *frame, st
 {
     struct dsp_head *h = m->head;
     Dsp__Frame__BodyCase kind = frame->body_case;
-    if (kind == DSP__FRAME__BODY_ENLIST && m->stage == DSP_STAGE_TRUSTED)
-        return enlist(m, frame->enlist, err);
+    if (kind == DSP__FRAME__BODY_SHARD_JOIN && m->stage == DSP_STAGE_TRUSTED)
+        return enlist(m, frame->shard_join, err);
     if (kind != DSP__FRAME__BODY_NOTICE && kind != DSP__FRAME__BODY_DRAIN)
         return dsp_fail(err, DSP_ERR_PROTOCOL, "it sent a frame of kind %d out of turn", kind);
     if (!m->seat)

@@ -96,7 +96,7 @@ static bool has_results(const struct dsp_head *h)
 
 static void remove_first_checkpoint(void *head)
 {
-    dsp_archive_remove(((struct dsp_head *)head)->setup.dir->checkpoints, 0);
+    dsp_checkpoint_dir_remove(((struct dsp_head *)head)->setup.dir->checkpoints, 0);
 }
 
 void dsp_head_on_last_save(struct dsp_head *h)

@@ -35,7 +35,7 @@ static void open_file(void *export)
 {
     struct export *x = export;
     const Dsp__Manifest *manifest = x->head->foundation.manifest;
-    const struct dsp_states *states = &x->head->states;
+    const struct dsp_user_states *states = &x->head->states;
     struct dsp_named_shape *shapes = dsp_alloc(manifest->n_tensors + states->count, sizeof *shapes);
     const char **types = dsp_alloc(manifest->n_tensors + states->count, sizeof *types);
     size_t count = 0;
@@ -45,10 +45,10 @@ static void open_file(void *export)
         types[count] = "F32";
     }
     for (size_t i = 0; i < states->count; i++) {
-        const Dsp__State *item = states->items[i];
+        const Dsp__UserState *item = states->items[i];
         shapes[count] = (struct dsp_named_shape){item->name, item->shape, (uint32_t)item->n_shape};
         types[count] = item->type;
-        count += dsp_state_is_buffer(item);
+        count += dsp_user_state_is_buffer(item);
     }
     x->begun = dsp_directory_make(x->directory, &x->error) == DSP_OK &&
                dsp_safetensors_create_typed(&x->file, x->weights, shapes, types, count, &x->error) == DSP_OK;
@@ -60,13 +60,13 @@ static void close_file(void *export)
 {
     struct export *x = export;
     const char *config = x->head->foundation.manifest->export_config;
-    const struct dsp_states *states = &x->head->states;
+    const struct dsp_user_states *states = &x->head->states;
     if (x->error.code != DSP_OK) {
         dsp_safetensors_discard(&x->file);
         return;
     }
     for (size_t i = 0; i < states->count; i++)
-        if (dsp_state_is_buffer(states->items[i]))
+        if (dsp_user_state_is_buffer(states->items[i]))
             dsp_safetensors_append_bytes(&x->file, states->items[i]->bytes.data, states->items[i]->bytes.len);
     if (dsp_safetensors_publish(&x->file, &x->error) == DSP_OK && config[0])
         dsp_file_write(x->config, 0666, config, &x->error);
@@ -93,7 +93,7 @@ static void on_opened(void *export)
     for (size_t i = 0; i < layout->tensor_count; i++)
         stretches[i] = (struct dsp_stretch){x->vector, layout->tensors[i]};
     char *saved = h->saving.step == h->progress.step
-                      ? dsp_archive_vectors_path(h->setup.dir->checkpoints, h->saving.step)
+                      ? dsp_checkpoint_dir_vectors_path(h->setup.dir->checkpoints, h->saving.step)
                       : NULL;
     dsp_haul_start(
         h, &(struct dsp_haul_request){stretches, layout->tensor_count, saved, &x->file, on_hauled, x});

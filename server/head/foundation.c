@@ -101,9 +101,9 @@ enum dsp_status dsp_foundation_take_model(struct dsp_foundation *f, const Dsp__M
     f->manifest = dsp_message_copy(manifest);
     DSP_TRY(read_groups(f, err));
     if (f->config.reproducible)
-        dsp_layout_cut_grains(&f->layout);
+        dsp_layout_cut_norm_blocks(&f->layout);
     f->shape = (struct dsp_store_shape){f->layout.count, .averaged = f->config.ema_decay > 0,
-                                        .grain = f->layout.grain};
+                                        .norm_block = f->layout.norm_block};
     f->segments = dsp_alloc(manifest->n_tensors, sizeof *f->segments);
     for (size_t i = 0; i < manifest->n_tensors; i++) {
         f->segments[i].group = &f->groups[manifest->tensors[i]->group];

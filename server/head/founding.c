@@ -35,7 +35,7 @@ enum dsp_status dsp_founding_lay(struct dsp_head *h, const Dsp__Join *join, stru
 {
     struct dsp_foundation *f = &h->foundation;
     dsp_foundation_free(f);
-    dsp_states_clear(&h->states);
+    dsp_user_states_clear(&h->states);
     DSP_TRY(dsp_foundation_take_data(f, join->data, err));
 
     /* A config that cannot be completed is at fault as much as the worker, and no later one will do better.
@@ -50,18 +50,18 @@ enum dsp_status dsp_founding_lay(struct dsp_head *h, const Dsp__Join *join, stru
     if (dsp_layout_most_shards(&f->layout) < h->crew.count)
         return dsp_fail(err, DSP_ERR_INPUT, "a model of %zu parameters is too small for %zu shards%s",
                         f->layout.parameter_count, h->crew.count,
-                        f->layout.grain ? ", or they are too many for a reproducible job" : "");
+                        f->layout.norm_block ? ", or they are too many for a reproducible job" : "");
     return DSP_OK;
 }
 
 static void found_shards(struct dsp_head *h)
 {
     const struct dsp_foundation *f = &h->foundation;
-    Dsp__Found order = DSP__FOUND__INIT;
+    Dsp__Init order = DSP__INIT__INIT;
     order.shard_count = (uint32_t)h->crew.count;
     order.total = f->layout.count;
     order.moments = f->shape.moments;
-    order.grain = f->layout.grain;
+    order.norm_block = f->layout.norm_block;
     order.averaged = f->shape.averaged;
     order.broadcast_type = f->config.broadcast_type;
 
@@ -72,7 +72,7 @@ static void found_shards(struct dsp_head *h)
         h->crew.seats[order.shard].slice = slice;
         order.offset = slice.offset;
         order.count = slice.count;
-        dsp_crew_order(h, order.shard, DSP_ORDER(FOUND, found, &order),
+        dsp_crew_order(h, order.shard, DSP_ORDER(INIT, init, &order),
                        (struct dsp_stamp){.step = h->progress.step});
     }
 }
@@ -91,7 +91,7 @@ static void on_restored(void *head, const struct dsp_error *failure)
 static void restore(struct dsp_head *h)
 {
     struct dsp_stretch vectors[DSP_VECTOR_COUNT];
-    char *path = dsp_archive_vectors_path(h->setup.dir->checkpoints, h->progress.step);
+    char *path = dsp_checkpoint_dir_vectors_path(h->setup.dir->checkpoints, h->progress.step);
     dsp_haul_start(h, &(struct dsp_haul_request){vectors, dsp_haul_list_vectors(h, vectors), path, NULL,
                                                  on_restored, h});
     free(path);
@@ -164,7 +164,7 @@ void dsp_founding_finish_if_whole(struct dsp_head *h)
     if (h->setup.resume)
         dsp_ledger_resume(&h->ledger, &h->setup.resume->position, h->resumed_scored, h->returning);
     h->returning = 0;
-    dsp_states_move(&h->states, &founder->states, NULL);
+    dsp_user_states_move(&h->states, &founder->states, NULL);
 
     h->founded = true;
     h->founder = NULL;

@@ -88,7 +88,7 @@ static void on_file_used(void *piece)
 static void use_shard(struct piece *p)
 {
     struct dsp_head *h = p->haul->head;
-    Dsp__Piece order = DSP__PIECE__INIT;
+    Dsp__Chunk order = DSP__CHUNK__INIT;
     order.vector = p->stretch.vector;
     order.offset = p->stretch.extent.offset - h->crew.seats[p->shard].slice.offset;
     order.count = p->stretch.extent.count;
@@ -114,7 +114,7 @@ bool dsp_haul_awaits(const struct dsp_head *h, size_t shard)
     return awaited_of(h->haul, shard) != NULL;
 }
 
-enum dsp_status dsp_haul_on_piece(struct dsp_head *h, size_t shard, const Dsp__Piece *piece,
+enum dsp_status dsp_haul_on_piece(struct dsp_head *h, size_t shard, const Dsp__Chunk *piece,
                                   struct dsp_error *err)
 {
     struct piece *p = awaited_of(h->haul, shard);

@@ -77,7 +77,7 @@ static void close_parts(struct dsp_head *h)
     if (h->founded)
         dsp_ledger_free(&h->ledger);
     dsp_foundation_free(&h->foundation);
-    dsp_states_clear(&h->states);
+    dsp_user_states_clear(&h->states);
     dsp_checkpoint_free(&h->reloaded);
     json_decref(h->last_workers);
     json_decref(h->record);

@@ -4,7 +4,7 @@
 
 #include "common/device.h"
 #include "proto/region.h"
-#include "server/checkpoint/archive.h"
+#include "server/checkpoint/directory.h"
 #include "server/job_dir.h"
 
 /* All of it is borrowed until dsp_head_run() returns. */

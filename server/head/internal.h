@@ -43,7 +43,7 @@ struct dsp_member {
         DSP_STAGE_SHARD,     /* Has enlisted. The later stages are a worker's. */
         DSP_STAGE_PREPARING, /* Has a number and the job, and is loading its model and data. */
         DSP_STAGE_QUEUED,    /* Has asked to join, while a shard is missing or the founder still busy. */
-        DSP_STAGE_ADMITTING, /* Has a token, which the shards are being told. */
+        DSP_STAGE_ADMITTING, /* Has a credential, which the shards are being told. */
         DSP_STAGE_FOUNDING,  /* Is supplying the parameters and the sample lengths. */
         DSP_STAGE_WORKING,   /* The ledger knows it. */
     } stage;
@@ -55,26 +55,26 @@ struct dsp_member {
 
     Dsp__Join *join; /* While queued. */
     uint32_t worker;
-    uint64_t token;
+    uint64_t credential;
     struct dsp_caps caps;
     bool rewinds, watches, hold;
     uint64_t epoch_told;
-    uint64_t epochs;        /* As in struct dsp_pace. */
-    Dsp__InPlace *in_place; /* By shard. */
-    char *remark;           /* On why some shard has no better way. */
+    uint64_t epochs;         /* As in struct dsp_pace. */
+    Dsp__DataPath *in_place; /* By shard. */
+    char *remark;            /* On why some shard has no better way. */
     size_t admissions_in;
     Dsp__Claim *early_claim; /* A founder's, from before there was a ledger to take it. */
 
     /* Of its push in this attempt: one part for each shard, and one for its state. */
     size_t parts_in;
-    struct dsp_states states;
-    struct dsp_states urgent; /* One that waits for no commit, while it arrives. */
+    struct dsp_user_states states;
+    struct dsp_user_states urgent; /* One that waits for no commit, while it arrives. */
 };
 
 /* The place of one shard. The first is the head's own, and has no member. */
 struct dsp_seat {
     struct dsp_member *member;
-    Dsp__Enlist *enlistment; /* NULL while it is empty. */
+    Dsp__ShardJoin *enlistment; /* NULL while it is empty. */
     struct dsp_extent slice;
     bool awaited;
     Dsp__Notice *answer; /* To the last order that all had to answer. */
@@ -153,7 +153,7 @@ struct dsp_head {
     struct dsp_foundation foundation;
     struct dsp_ledger ledger;
     bool telling;                   /* Its actions are being carried out, so it can take no event. */
-    struct dsp_states states;       /* The workers', as of the last commit. */
+    struct dsp_user_states states;  /* The workers', as of the last commit. */
     struct dsp_checkpoint reloaded; /* What `setup.resume` is after a rollback. */
     uint32_t returning;             /* The workers that it had when it rolled back. */
     bool resumed_scored;            /* The step that it resumes from has been validated. */
@@ -192,7 +192,7 @@ void dsp_members_on_connection(uv_stream_t *listener, int status);
 
 /* Each returns NULL if there is no such worker. */
 struct dsp_member *dsp_member_named(const struct dsp_head *h, const char *name);
-struct dsp_member *dsp_member_of_token(const struct dsp_head *h, uint64_t token);
+struct dsp_member *dsp_member_of_token(const struct dsp_head *h, uint64_t credential);
 
 /* The oldest that has got at least that far, or NULL. */
 struct dsp_member *dsp_member_at_least(const struct dsp_head *h, enum dsp_stage stage);
@@ -216,9 +216,9 @@ void dsp_member_claim(struct dsp_member *m, const Dsp__Claim *claim);
 /* crew.c */
 
 /* An order around one message, as with DSP_FRAME. */
-#define DSP_ORDER(KIND, field, message)                                                                    \
-    (&(Dsp__Order){PROTOBUF_C_MESSAGE_INIT(&dsp__order__descriptor), .what_case = DSP__ORDER__WHAT_##KIND, \
-                   .field = (message)})
+#define DSP_ORDER(KIND, field, message)                                  \
+    (&(Dsp__Command){PROTOBUF_C_MESSAGE_INIT(&dsp__command__descriptor), \
+                     .what_case = DSP__COMMAND__WHAT_##KIND, .field = (message)})
 
 enum dsp_status dsp_crew_open(struct dsp_head *h, struct dsp_error *err);
 void dsp_crew_close(struct dsp_crew *c); /* Takes a zeroed one. */
@@ -235,8 +235,8 @@ bool dsp_crew_is_leaving(const struct dsp_crew *c);
 bool dsp_crew_is_near(const struct dsp_head *h, const char *machine);
 
 /* These fill in the stamp's incarnation. An order to an empty seat is dropped. */
-void dsp_crew_order(struct dsp_head *h, size_t shard, const Dsp__Order *order, struct dsp_stamp stamp);
-void dsp_crew_order_all(struct dsp_head *h, const Dsp__Order *order, struct dsp_stamp stamp);
+void dsp_crew_order(struct dsp_head *h, size_t shard, const Dsp__Command *order, struct dsp_stamp stamp);
+void dsp_crew_order_all(struct dsp_head *h, const Dsp__Command *order, struct dsp_stamp stamp);
 
 /* From now on every shard owes this notice, and none owes an earlier one. */
 void dsp_crew_await(struct dsp_crew *c, Dsp__Notice__WhatCase notice, struct dsp_stamp stamp);
@@ -244,13 +244,13 @@ void dsp_crew_await(struct dsp_crew *c, Dsp__Notice__WhatCase notice, struct dsp
 /* admission.c */
 
 /* After a failure of either, dismiss the member. */
-enum dsp_status dsp_admission_enquire(struct dsp_member *m, const Dsp__Enquiry *enquiry,
+enum dsp_status dsp_admission_enquire(struct dsp_member *m, const Dsp__JobRequest *enquiry,
                                       struct dsp_error *err);
 enum dsp_status dsp_admission_join(struct dsp_member *m, const Dsp__Join *join, struct dsp_error *err);
 void dsp_admission_on_admitted(struct dsp_member *m, size_t shard, const Dsp__Admitted *answer);
 
 /* How many shards reach its vectors there. */
-size_t dsp_admission_routes(const struct dsp_member *m, Dsp__InPlace place);
+size_t dsp_admission_routes(const struct dsp_member *m, Dsp__DataPath place);
 
 void dsp_admission_put_to_work(struct dsp_member *m);
 
@@ -299,7 +299,7 @@ void dsp_watch_show(struct dsp_head *h, const json_t *record);
 void dsp_watch_save(const struct dsp_head *h, struct dsp_checkpoint *c);
 void dsp_watch_resume(struct dsp_head *h, const struct dsp_checkpoint *c);
 
-void dsp_watch_take_pace(struct dsp_member *m, const Dsp__Pace *pace);
+void dsp_watch_take_pace(struct dsp_member *m, const Dsp__FlowControl *pace);
 struct dsp_pace dsp_watch_pace(const struct dsp_member *m);
 void dsp_watch_set_epoch(struct dsp_head *h, uint64_t epoch);
 void dsp_watch_send_epoch(struct dsp_member *m);
@@ -325,7 +325,7 @@ void dsp_haul_start(struct dsp_head *h, const struct dsp_haul_request *request);
 
 /* Fails the haul with DSP_ERR_LOST, if there is one and it needs the shards. */
 void dsp_haul_abort(struct dsp_head *h, const char *why);
-enum dsp_status dsp_haul_on_piece(struct dsp_head *h, size_t shard, const Dsp__Piece *piece,
+enum dsp_status dsp_haul_on_piece(struct dsp_head *h, size_t shard, const Dsp__Chunk *piece,
                                   struct dsp_error *err);
 bool dsp_haul_awaits(const struct dsp_head *h, size_t shard);
 

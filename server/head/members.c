@@ -14,16 +14,17 @@ const struct dsp_error dsp_drained = {DSP_RELEASED, "it was drained"};
 
 void dsp_member_send(struct dsp_member *m, const Dsp__Frame *frame, uint64_t step, uint32_t attempt)
 {
-    dsp_channel_send(m->channel, frame, &(struct dsp_stamp){m->head->incarnation, step, attempt, m->token});
+    dsp_channel_send(m->channel, frame,
+                     &(struct dsp_stamp){m->head->incarnation, step, attempt, m->credential});
 }
 
 void dsp_member_send_states(struct dsp_member *m)
 {
-    const struct dsp_states *all = &m->head->states;
+    const struct dsp_user_states *all = &m->head->states;
     for (size_t i = 0; i < all->count; i++)
         if (!all->items[i]->own || strcmp(all->items[i]->owner, m->name) == 0)
-            dsp_state_send(m->channel, all->items[i],
-                           &(struct dsp_stamp){m->head->incarnation, .token = m->token});
+            dsp_user_state_send(m->channel, all->items[i],
+                                &(struct dsp_stamp){m->head->incarnation, .credential = m->credential});
 }
 
 struct dsp_member *dsp_member_named(const struct dsp_head *h, const char *name)
@@ -35,11 +36,11 @@ struct dsp_member *dsp_member_named(const struct dsp_head *h, const char *name)
     return NULL;
 }
 
-struct dsp_member *dsp_member_of_token(const struct dsp_head *h, uint64_t token)
+struct dsp_member *dsp_member_of_token(const struct dsp_head *h, uint64_t credential)
 {
-    size_t worker = dsp_token_worker(token);
+    size_t worker = dsp_credential_worker(credential);
     struct dsp_member *m = worker < DSP_MAX_WORKERS ? h->workers[worker] : NULL;
-    return m && token && m->token == token ? m : NULL;
+    return m && credential && m->credential == credential ? m : NULL;
 }
 
 struct dsp_member *dsp_member_at_least(const struct dsp_head *h, enum dsp_stage stage)
@@ -72,9 +73,9 @@ static void log_parting(const struct dsp_member *m, const struct dsp_error *why)
         (m->stage == DSP_STAGE_TRUSTED && why->code == DSP_ERR_LOST))
         return;
     const char *kind = m->seat ? "" : "worker ";
-    if ((m->seat || m->token) && why->code == DSP_RELEASED)
+    if ((m->seat || m->credential) && why->code == DSP_RELEASED)
         dsp_log("%s%s has left: %s", kind, m->name, why->text);
-    else if (m->seat || m->token)
+    else if (m->seat || m->credential)
         dsp_warn("lost %s%s: %s", kind, m->name, why->text);
     else if (m->stage >= DSP_STAGE_PREPARING)
         dsp_warn("a worker at %s did not join: %s", m->address.text, why->text);
@@ -106,9 +107,9 @@ static void forget(void *member, const struct dsp_error *why)
     h->stranger_count -= m->stage == DSP_STAGE_STRANGER;
     if (m->stage >= DSP_STAGE_PREPARING)
         h->workers[m->worker] = NULL;
-    if (m->token)
+    if (m->credential)
         dsp_crew_order_all(h, DSP_ORDER(REVOKE, revoke, &(Dsp__Empty)DSP__EMPTY__INIT),
-                           (struct dsp_stamp){.token = m->token});
+                           (struct dsp_stamp){.credential = m->credential});
     if (m == h->watch.main) {
         h->watch.main = NULL;
         h->watch.vacant = true;
@@ -128,14 +129,14 @@ static void forget(void *member, const struct dsp_error *why)
     }
     if (h->watch.vacant)
         dsp_watch_elect(h);
-    if (m->token) /* Its name is free. */
+    if (m->credential) /* Its name is free. */
         dsp_admission_go_on(h);
     dsp_head_exit_if_alone(h);
 
     dsp_message_free(m->join);
     dsp_message_free(m->early_claim);
-    dsp_states_clear(&m->states);
-    dsp_states_clear(&m->urgent);
+    dsp_user_states_clear(&m->states);
+    dsp_user_states_clear(&m->urgent);
     free(m->in_place);
     free(m->remark);
     free(m);
@@ -196,15 +197,16 @@ enum dsp_status dsp_member_greet(struct dsp_member *m, const char *ucx, bool sha
 }
 
 /* The lane reads the job's state once that has ended. */
-static enum dsp_status on_state(struct dsp_member *m, const Dsp__State *piece, struct dsp_stamp stamp,
+static enum dsp_status on_state(struct dsp_member *m, const Dsp__UserState *piece, struct dsp_stamp stamp,
                                 struct dsp_error *err)
 {
     if (!piece->at_once)
-        return dsp_steps_is_gathering(m->head, stamp) ? dsp_states_receive(&m->states, piece, m->name, err)
-                                                      : DSP_OK;
-    DSP_TRY(dsp_states_receive(&m->urgent, piece, m->name, err));
+        return dsp_steps_is_gathering(m->head, stamp)
+                   ? dsp_user_states_receive(&m->states, piece, m->name, err)
+                   : DSP_OK;
+    DSP_TRY(dsp_user_states_receive(&m->urgent, piece, m->name, err));
     if (m->head->state == DSP_HEAD_LIVE)
-        dsp_states_move(&m->head->states, &m->urgent, NULL);
+        dsp_user_states_move(&m->head->states, &m->urgent, NULL);
     return DSP_OK;
 }
 
@@ -262,22 +264,22 @@ static enum dsp_status take_frame(struct dsp_member *m, const Dsp__Frame *frame,
 {
     struct dsp_stamp stamp = dsp_frame_stamp(frame);
     if (m->stage >= DSP_STAGE_FOUNDING &&
-        (stamp.incarnation != m->head->incarnation || stamp.token != m->token))
+        (stamp.incarnation != m->head->incarnation || stamp.credential != m->credential))
         return dsp_fail(err, DSP_ERR_PROTOCOL, "it sent a frame with someone else's stamp");
 
     Dsp__Frame__BodyCase kind = frame->body_case;
-    if (m->stage == DSP_STAGE_SHARD || kind == DSP__FRAME__BODY_ENLIST)
+    if (m->stage == DSP_STAGE_SHARD || kind == DSP__FRAME__BODY_SHARD_JOIN)
         return dsp_crew_frame(m, frame, err);
-    if (kind == DSP__FRAME__BODY_STATE && m->stage >= DSP_STAGE_FOUNDING)
-        return on_state(m, frame->state, stamp, err);
+    if (kind == DSP__FRAME__BODY_USER_STATE && m->stage >= DSP_STAGE_FOUNDING)
+        return on_state(m, frame->user_state, stamp, err);
     if (kind == DSP__FRAME__BODY_REPORT && m->stage == DSP_STAGE_WORKING)
         return on_report(m, frame->report, err);
     if (kind == DSP__FRAME__BODY_LENGTHS && m->stage == DSP_STAGE_FOUNDING)
         return dsp_founding_lengths(m->head, frame->lengths, err);
     if (kind == DSP__FRAME__BODY_JOIN && m->stage == DSP_STAGE_PREPARING)
         return dsp_admission_join(m, frame->join, err);
-    if (kind == DSP__FRAME__BODY_ENQUIRY && m->stage == DSP_STAGE_TRUSTED)
-        return dsp_admission_enquire(m, frame->enquiry, err);
+    if (kind == DSP__FRAME__BODY_JOB_REQUEST && m->stage == DSP_STAGE_TRUSTED)
+        return dsp_admission_enquire(m, frame->job_request, err);
 
     if (kind == DSP__FRAME__BODY_CLAIM && m->stage == DSP_STAGE_WORKING)
         dsp_member_claim(m, frame->claim);
@@ -285,10 +287,10 @@ static enum dsp_status take_frame(struct dsp_member *m, const Dsp__Frame *frame,
         m->early_claim = dsp_message_copy(frame->claim);
     else if (kind == DSP__FRAME__BODY_PUSHED && m->stage >= DSP_STAGE_FOUNDING)
         dsp_steps_on_part(m, stamp);
-    else if (kind == DSP__FRAME__BODY_GIVE_BACK && m->stage == DSP_STAGE_WORKING)
+    else if (kind == DSP__FRAME__BODY_CANCEL_GUESS && m->stage == DSP_STAGE_WORKING)
         dsp_head_tell(m->head, (struct dsp_event){DSP_EVENT_GAVE_BACK, .worker = m->worker});
-    else if (kind == DSP__FRAME__BODY_PACE && m->stage >= DSP_STAGE_PREPARING)
-        dsp_watch_take_pace(m, frame->pace);
+    else if (kind == DSP__FRAME__BODY_FLOW_CONTROL && m->stage >= DSP_STAGE_PREPARING)
+        dsp_watch_take_pace(m, frame->flow_control);
     else if (kind == DSP__FRAME__BODY_DRAIN && m->stage >= DSP_STAGE_FOUNDING)
         dsp_member_drain(m);
     else if (kind == DSP__FRAME__BODY_NOT_FINITE && m->stage == DSP_STAGE_WORKING)

@@ -11,13 +11,13 @@ enum dsp_status dsp_head_resume(struct dsp_head *h, struct dsp_error *err)
 {
     const struct dsp_checkpoint *from = h->setup.resume;
     const struct dsp_position *p = &from->position;
-    DSP_TRY(dsp_founding_lay(h, from->founding, err));
+    DSP_TRY(dsp_founding_lay(h, from->spec, err));
     DSP_TRY(dsp_checkpoint_match(from, &h->foundation.config, err));
     for (size_t i = 0; i < h->foundation.layout.tensor_count; i++)
         h->foundation.segments[i].steps = from->tensor_steps[i];
     bool positions_saved = false;
     for (size_t i = 0; i < from->states.count; i++) {
-        dsp_states_put(&h->states, from->states.items[i]);
+        dsp_user_states_put(&h->states, from->states.items[i]);
         positions_saved |= from->states.items[i]->own;
     }
 
@@ -39,7 +39,7 @@ enum dsp_status dsp_head_resume(struct dsp_head *h, struct dsp_error *err)
                                         .epoch = p->cursor.epoch,
                                         .samples_in_epoch = p->cursor.position - p->cursor.window_left};
     dsp_log("resuming after step %" PRIu64, p->step);
-    if (from->founding->data->stream && !positions_saved)
+    if (from->spec->data->stream && !positions_saved)
         dsp_warn("streams cannot be rewound unless they save their state, so whatever they gave after that "
                  "step is lost");
     return DSP_OK;
@@ -56,10 +56,10 @@ static void read_checkpoint(void *reload)
 {
     struct reload *r = reload;
     struct dsp_checkpoint *c = &r->checkpoint;
-    if (dsp_archive_find(r->head->setup.dir->checkpoints, c, &r->error) != DSP_OK)
+    if (dsp_checkpoint_dir_find(r->head->setup.dir->checkpoints, c, &r->error) != DSP_OK)
         return;
     r->error.code = DSP_OK;
-    r->scored = dsp_journal_rewind(&r->head->journal, c->position.step, c->founding->data->n_sets);
+    r->scored = dsp_journal_rewind(&r->head->journal, c->position.step, c->spec->data->n_sets);
 }
 
 static void start_over(void *reload)
@@ -71,7 +71,7 @@ static void start_over(void *reload)
     h->ledger = (struct dsp_ledger){0};
     h->founded = false;
     h->state = DSP_HEAD_LIVE;
-    if (r->checkpoint.founding) {
+    if (r->checkpoint.spec) {
         dsp_checkpoint_free(&h->reloaded);
         h->reloaded = r->checkpoint;
         h->setup.resume = &h->reloaded;

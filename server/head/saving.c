@@ -83,8 +83,8 @@ static void commit_draft(void *context)
     if (save->begun && save->error.code != DSP_OK)
         dsp_safetensors_discard(&save->file);
     else if (save->begun && dsp_safetensors_publish(&save->file, &save->error) == DSP_OK)
-        dsp_archive_commit(root, &save->checkpoint, save->keep, &save->error);
-    dsp_archive_discard(root);
+        dsp_checkpoint_dir_commit(root, &save->checkpoint, save->keep, &save->error);
+    dsp_checkpoint_dir_discard(root);
 }
 
 static void on_hauled(void *context, const struct dsp_error *failure)
@@ -116,9 +116,9 @@ static void make_draft(void *context)
     for (size_t i = 0; i < save->vector_count; i++)
         shapes[i] = (struct dsp_named_shape){dsp_vector_names[save->vectors[i].vector],
                                              &save->vectors[i].extent.count, 1};
-    char *path = dsp_archive_draft_vectors_path(root);
+    char *path = dsp_checkpoint_dir_draft_vectors_path(root);
     save->begun =
-        dsp_archive_begin(root, &save->error) == DSP_OK &&
+        dsp_checkpoint_dir_begin(root, &save->error) == DSP_OK &&
         dsp_safetensors_create(&save->file, path, shapes, save->vector_count, &save->error) == DSP_OK;
     free(path);
 }
@@ -132,7 +132,7 @@ static struct dsp_checkpoint describe_job(const struct dsp_head *h)
         .samples = h->progress.samples,
         .losses = h->progress.losses,
         .workers = h->setup.workers,
-        .founding = dsp_foundation_summary(f),
+        .spec = dsp_foundation_summary(f),
         .settings = dsp_checkpoint_settings(&f->config),
         .tensor_steps = dsp_alloc(f->layout.tensor_count, sizeof *c.tensor_steps),
     };
@@ -140,7 +140,7 @@ static struct dsp_checkpoint describe_job(const struct dsp_head *h)
     for (size_t i = 0; i < f->layout.tensor_count; i++)
         c.tensor_steps[i] = f->segments[i].steps;
     for (size_t i = 0; i < h->states.count; i++)
-        dsp_states_put(&c.states, h->states.items[i]);
+        dsp_user_states_put(&c.states, h->states.items[i]);
     return c;
 }
 

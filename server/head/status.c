@@ -13,10 +13,10 @@ static json_t *limit_or_null(int64_t value, int64_t none)
 
 static const char *data_path(const struct dsp_member *m)
 {
-    static const char *const names[] = {[DSP__IN_PLACE__NOWHERE] = "messages",
-                                        [DSP__IN_PLACE__ON_HOST] = "in_place",
-                                        [DSP__IN_PLACE__ON_GPU] = "gpu"};
-    for (Dsp__InPlace place = 0; place < DSP_COUNT_OF(names); place++)
+    static const char *const names[] = {[DSP__DATA_PATH__MESSAGES] = "messages",
+                                        [DSP__DATA_PATH__SHARED_MEMORY] = "in_place",
+                                        [DSP__DATA_PATH__CUDA_IPC] = "gpu"};
+    for (Dsp__DataPath place = 0; place < DSP_COUNT_OF(names); place++)
         if (dsp_admission_routes(m, place) == m->head->crew.count)
             return names[place];
     return "mixed";

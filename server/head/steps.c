@@ -20,7 +20,7 @@ static void send_lease(struct dsp_member *m, const struct dsp_lease *lease)
     for (size_t i = 0; i < lease->samples.count; i++)
         message.samples[i] = lease->samples.items[i].id;
     dsp_channel_post(m->channel, DSP_FRAME(LEASE, lease, &message),
-                     &(struct dsp_stamp){m->head->incarnation, lease->step, .token = m->token});
+                     &(struct dsp_stamp){m->head->incarnation, lease->step, .credential = m->credential});
     free(message.samples);
 }
 
@@ -31,7 +31,7 @@ static void gather(struct dsp_head *h)
     for (size_t w = 0; w < h->ledger.account_count; w++) {
         if (h->workers[w]) {
             h->workers[w]->parts_in = 0;
-            dsp_states_clear(&h->workers[w]->states);
+            dsp_user_states_clear(&h->workers[w]->states);
         }
     }
 }
@@ -50,8 +50,8 @@ static void ask(struct dsp_head *h, const struct dsp_action *a)
 static void measure(struct dsp_head *h, const struct dsp_action *a)
 {
     struct dsp_stamp stamp = {.step = a->step, .attempt = a->attempt};
-    dsp_crew_await(&h->crew, DSP__NOTICE__WHAT_MEASURED, stamp);
-    dsp_crew_order_all(h, DSP_ORDER(MEASURE, measure, &(Dsp__Empty)DSP__EMPTY__INIT), stamp);
+    dsp_crew_await(&h->crew, DSP__NOTICE__WHAT_REDUCED, stamp);
+    dsp_crew_order_all(h, DSP_ORDER(REDUCE, reduce, &(Dsp__Empty)DSP__EMPTY__INIT), stamp);
 }
 
 static void commit(struct dsp_head *h)
@@ -61,7 +61,7 @@ static void commit(struct dsp_head *h)
     dsp_record_begin(h, lr);
     for (size_t w = c->worker_count; w-- > 0;) /* The lowest number has the last word. */
         if (h->workers[w])
-            dsp_states_move(&h->states, &h->workers[w]->states, NULL);
+            dsp_user_states_move(&h->states, &h->workers[w]->states, NULL);
 
     Dsp__Commit message = DSP__COMMIT__INIT;
     message.loss_scale = dsp_loss_scale_value(&h->ledger.loss_scale);
@@ -211,7 +211,7 @@ void dsp_steps_on_measured(struct dsp_head *h)
     struct dsp_event event = {DSP_EVENT_MEASURED, .step = h->crew.stamp.step,
                               .attempt = h->crew.stamp.attempt};
     for (size_t shard = 0; shard < h->crew.count; shard++) {
-        const Dsp__Norms *norms = h->crew.seats[shard].answer->measured;
+        const Dsp__Norms *norms = h->crew.seats[shard].answer->reduced;
         for (size_t i = 0; i < norms->n_squares; i++)
             event.squared_norm += norms->squares[i];
     }

@@ -27,13 +27,13 @@ static struct walk begin_walk(const struct dsp_head *h, size_t shard)
 
 static bool walk_on(struct walk *w)
 {
-    size_t grain = w->layout->grain, from = w->span.offset + w->span.count;
+    size_t norm_block = w->layout->norm_block, from = w->span.offset + w->span.count;
     for (; w->tensor < w->layout->tensor_count; w->tensor++) {
         struct dsp_extent part = overlap(w->layout->tensors[w->tensor], w->slice);
         size_t start = DSP_MAX(from, part.offset), end = part.offset + part.count;
         if (start < end) {
             w->span = (struct dsp_extent){
-                start, (grain ? DSP_MIN(end, dsp_round_up(start + 1, grain)) : end) - start};
+                start, (norm_block ? DSP_MIN(end, dsp_round_up(start + 1, norm_block)) : end) - start};
             return true;
         }
     }
@@ -48,24 +48,26 @@ size_t dsp_update_span_count(const struct dsp_head *h, size_t shard)
     return count;
 }
 
-static void order_pass(struct dsp_head *h, bool only_weigh)
+static void order_pass(struct dsp_head *h, bool only_lamb_norms)
 {
     const struct dsp_foundation *f = &h->foundation;
     const struct dsp_commit *c = &h->ledger.commit;
     struct dsp_stamp stamp = {.step = c->plan.step};
-    struct dsp_span *spans = dsp_alloc(f->layout.tensor_count + DSP_MAX_GRAINS, sizeof *spans);
+    struct dsp_span *spans = dsp_alloc(f->layout.tensor_count + DSP_MAX_NORM_BLOCKS, sizeof *spans);
     Dsp__Update update = DSP__UPDATE__INIT;
     update.scale = (float)c->scale;
     update.average_gain = c->verdict == DSP_VERDICT_APPLY ? (float)(1 - f->config.ema_decay) : 0;
 
-    dsp_crew_await(&h->crew, only_weigh ? DSP__NOTICE__WHAT_WEIGHED : DSP__NOTICE__WHAT_UPDATED, stamp);
+    dsp_crew_await(&h->crew, only_lamb_norms ? DSP__NOTICE__WHAT_LAMB_NORMS : DSP__NOTICE__WHAT_UPDATED,
+                   stamp);
     for (size_t shard = 0; shard < h->crew.count; shard++) {
         size_t count = 0;
         for (struct walk w = begin_walk(h, shard); walk_on(&w);)
             spans[count++] = (struct dsp_span){w.span.offset, w.span.count, f->segments[w.tensor].rule};
         update.spans = (ProtobufCBinaryData){count * sizeof *spans, (uint8_t *)spans};
         dsp_crew_order(h, shard,
-                       only_weigh ? DSP_ORDER(WEIGH, weigh, &update) : DSP_ORDER(UPDATE, update, &update),
+                       only_lamb_norms ? DSP_ORDER(LAMB_NORMS, lamb_norms, &update)
+                                       : DSP_ORDER(UPDATE, update, &update),
                        stamp);
     }
     free(spans);
@@ -112,7 +114,7 @@ double dsp_update_begin(struct dsp_head *h)
     dsp_changes_apply_rate(h, c->plan.step);
     for (size_t i = 0; i < f->layout.tensor_count; i++) {
         struct dsp_segment *segment = &f->segments[i];
-        segment->rule = (struct dsp_rule){.kind = DSP_RULE_HOLD};
+        segment->rule = (struct dsp_rule){.kind = DSP_RULE_KEEP};
         segment->norms = (struct dsp_norms){0};
         if (c->verdict == DSP_VERDICT_APPLY && c->used[i]) {
             struct dsp_optimizer now = settle_group(h, f->manifest->tensors[i]->group);
@@ -131,7 +133,7 @@ void dsp_update_on_weighed(struct dsp_head *h)
 {
     const struct dsp_foundation *f = &h->foundation;
     for (size_t shard = 0; shard < h->crew.count; shard++) {
-        const double *squares = h->crew.seats[shard].answer->weighed->squares;
+        const double *squares = h->crew.seats[shard].answer->lamb_norms->squares;
         for (struct walk w = begin_walk(h, shard); walk_on(&w);) {
             f->segments[w.tensor].norms.params += *squares++;
             f->segments[w.tensor].norms.direction += *squares++;

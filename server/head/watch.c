@@ -130,16 +130,16 @@ void dsp_watch_resume(struct dsp_head *h, const struct dsp_checkpoint *c)
     dsp_watch_show(h, c->unseen);
 }
 
-void dsp_watch_take_pace(struct dsp_member *m, const Dsp__Pace *pace)
+void dsp_watch_take_pace(struct dsp_member *m, const Dsp__FlowControl *pace)
 {
     struct dsp_watch *w = &m->head->watch;
     m->hold = pace->hold;
-    bool moved = m->epochs != pace->epochs;
-    m->epochs = pace->epochs;
+    bool moved = m->epochs != pace->epoch_limit;
+    m->epochs = pace->epoch_limit;
     if (moved && m == w->main)
         spread_epoch(m->head);
     while (m == w->main && json_array_size(w->unseen) > 0 &&
-           step_of(json_array_get(w->unseen, 0)) <= pace->seen)
+           step_of(json_array_get(w->unseen, 0)) <= pace->acked_step)
         json_array_remove(w->unseen, 0);
     tell_pace(m);
 }

@@ -33,7 +33,7 @@ static bool is_wanted(const struct dsp_peer *p, const struct dsp_packet *packet)
     if (!p->link)
         return false;
     if (p->supplying)
-        return packet->kind == DSP_PACKET_SUPPLY;
+        return packet->kind == DSP_PACKET_INIT_PUSH;
     return packet->kind == DSP_PACKET_PUSH && s->gathering && packet->stamp.step == s->attempt.step &&
            packet->stamp.attempt == s->attempt.attempt && !p->in_place.values;
 }
@@ -48,8 +48,8 @@ static void announce(struct dsp_peer *p, struct dsp_stamp stamp)
 static enum dsp_status write_parameters(struct dsp_errand *e, struct dsp_store *store, struct dsp_error *err)
 {
     const struct dsp_reach *r = &e->peer->reach;
-    return dsp_store_supply(store, e->extent, e->buffer ? e->buffer : r->params,
-                            r->place == DSP__IN_PLACE__ON_GPU, err);
+    return dsp_store_init_parameters(store, e->extent, e->buffer ? e->buffer : r->params,
+                                     r->place == DSP__DATA_PATH__CUDA_IPC, err);
 }
 
 static enum dsp_status add_chunk(struct dsp_errand *e, struct dsp_store *store, struct dsp_error *err)
@@ -134,11 +134,11 @@ enum dsp_status dsp_intake_packet(struct dsp_peer *p, const struct dsp_packet *p
     }
     if (p->supplying && packet->type != DSP_F32)
         return dsp_fail(err, DSP_ERR_PROTOCOL, "its initial parameters are not fp32");
-    if (!p->supplying && (packet->type == DSP_BINNED) != (p->shard->shape.grain > 0))
+    if (!p->supplying && (packet->type == DSP_BINNED) != (p->shard->shape.norm_block > 0))
         return dsp_fail(err, DSP_ERR_PROTOCOL, "the job takes no %s pushes", dsp_dtype_name(packet->type));
-    if (!p->reach.params == !payload.offer)
+    if (!p->reach.params == !payload.descriptor)
         return dsp_fail(err, DSP_ERR_PROTOCOL, "it did not use the data path that it was given");
-    if (payload.offer)
+    if (payload.descriptor)
         return take_chunk(p, packet, payload, err);
     take_in_place(p, packet);
     return DSP_OK;

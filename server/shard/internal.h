@@ -20,7 +20,7 @@
 struct dsp_peer {
     struct dsp_shard *shard;
     unsigned references;
-    uint64_t token;
+    uint64_t credential;
     struct dsp_link *link;  /* NULL once revoked. */
     struct dsp_reach reach; /* The lane opens it before the worker is welcomed, and closes it once revoked. */
     bool supplying;
@@ -95,7 +95,7 @@ struct dsp_shard {
 /* The most that a vector from a worker can have. */
 static inline size_t dsp_shard_most_chunks(const struct dsp_shard *s)
 {
-    return dsp_chunk_count(s->shape.count, s->shape.grain ? DSP_BINNED : DSP_F32);
+    return dsp_chunk_count(s->shape.count, s->shape.norm_block ? DSP_BINNED : DSP_F32);
 }
 
 /* A notice around one message, as with DSP_FRAME. */
@@ -114,8 +114,8 @@ dsp_packet_fn dsp_peers_packet;
 enum dsp_status dsp_peers_admit(struct dsp_shard *s, const Dsp__Admit *admit, struct dsp_stamp stamp,
                                 struct dsp_error *err);
 
-/* Returns NULL if that token is not admitted. */
-struct dsp_peer *dsp_peers_find(const struct dsp_shard *s, uint64_t token);
+/* Returns NULL if that credential is not admitted. */
+struct dsp_peer *dsp_peers_find(const struct dsp_shard *s, uint64_t credential);
 void dsp_peer_revoke(struct dsp_peer *p);
 
 /* Tells the head, which may revoke it at once. */
@@ -127,7 +127,7 @@ void dsp_peer_release(struct dsp_peer *p);
 /* passes.c */
 
 void dsp_pass_measure(struct dsp_shard *s, struct dsp_stamp stamp);
-enum dsp_status dsp_pass_update(struct dsp_shard *s, const Dsp__Update *order, bool only_weigh,
+enum dsp_status dsp_pass_update(struct dsp_shard *s, const Dsp__Update *order, bool only_lamb_norms,
                                 struct dsp_stamp stamp, struct dsp_error *err);
 
 /* errand.c */

@@ -8,7 +8,7 @@ static struct dsp_packet answer(const struct dsp_peer *p, uint64_t version)
 {
     return (struct dsp_packet){
         .kind = DSP_PACKET_VALUES,
-        .stamp = {.incarnation = p->shard->incarnation, .step = version, .token = p->token},
+        .stamp = {.incarnation = p->shard->incarnation, .step = version, .credential = p->credential},
         .type = p->type,
         .serial = p->serial,
         .shard = p->shard->index,
@@ -103,7 +103,7 @@ void dsp_outlet_serve(struct dsp_peer *p)
         return;
     struct dsp_shard *s = p->shard;
     struct dsp_packet packet = answer(p, s->version);
-    if (p->pull.held == s->version) {
+    if (p->pull.have_version == s->version) {
         dsp_link_notify(p->link, &packet);
     } else if (p->reach.params) {
         struct dsp_errand *e = dsp_errand_new(s, p, sizeof *e);

@@ -55,7 +55,7 @@ static void on_measured(struct dsp_errand *e)
     Dsp__Norms norms = DSP__NORMS__INIT;
     norms.n_squares = pass->norm_count;
     norms.squares = pass->squared_norms;
-    finish(pass, DSP_NOTICE(MEASURED, measured, &norms));
+    finish(pass, DSP_NOTICE(REDUCED, reduced, &norms));
 }
 
 void dsp_pass_measure(struct dsp_shard *s, struct dsp_stamp stamp)
@@ -90,7 +90,7 @@ static void on_weighed(struct dsp_errand *e)
     Dsp__Norms norms = DSP__NORMS__INIT;
     norms.n_squares = 2 * pass->update.span_count;
     norms.squares = (double *)pass->norms;
-    finish(pass, DSP_NOTICE(WEIGHED, weighed, &norms));
+    finish(pass, DSP_NOTICE(LAMB_NORMS, lamb_norms, &norms));
 }
 
 static void on_updated(struct dsp_errand *e)
@@ -118,7 +118,7 @@ static void announce_version(struct dsp_shard *s, struct dsp_stamp stamp)
     struct pass *pass = new_pass(s, stamp);
     dsp__updated__init(&pass->updated);
     pass->errand.extent.offset = s->offset;
-    dsp_errand_run(&pass->errand, s->shape.grain ? digest : NULL, on_digested);
+    dsp_errand_run(&pass->errand, s->shape.norm_block ? digest : NULL, on_digested);
 }
 
 static void make_next_version(struct dsp_shard *s, struct pass *pass)
@@ -155,7 +155,7 @@ static bool spans_fit(ProtobufCBinaryData bytes, struct dsp_store_shape shape)
     return bytes.len % sizeof *spans == 0;
 }
 
-enum dsp_status dsp_pass_update(struct dsp_shard *s, const Dsp__Update *order, bool only_weigh,
+enum dsp_status dsp_pass_update(struct dsp_shard *s, const Dsp__Update *order, bool only_lamb_norms,
                                 struct dsp_stamp stamp, struct dsp_error *err)
 {
     if (stamp.step != s->version + 1 || !spans_fit(order->spans, s->shape))
@@ -167,7 +167,7 @@ enum dsp_status dsp_pass_update(struct dsp_shard *s, const Dsp__Update *order, b
         .span_count = order->spans.len / sizeof(struct dsp_span),
         .average_gain = order->average_gain,
     };
-    if (only_weigh) {
+    if (only_lamb_norms) {
         pass->norms = dsp_alloc(pass->update.span_count, sizeof *pass->norms);
         dsp_errand_run(&pass->errand, update, on_weighed);
     } else {

@@ -1,5 +1,5 @@
 /* The workers that a shard takes packets from. The head welcomes one only after every shard has admitted it,
- * so a token that is not known here never will be. */
+ * so a credential that is not known here never will be. */
 #include <stdlib.h>
 
 #include "server/shard/internal.h"
@@ -18,11 +18,11 @@ void dsp_peer_release(struct dsp_peer *p)
     free(p);
 }
 
-struct dsp_peer *dsp_peers_find(const struct dsp_shard *s, uint64_t token)
+struct dsp_peer *dsp_peers_find(const struct dsp_shard *s, uint64_t credential)
 {
-    size_t worker = dsp_token_worker(token);
+    size_t worker = dsp_credential_worker(credential);
     struct dsp_peer *p = worker < s->peer_count ? s->peers[worker] : NULL;
-    return p && p->token == token ? p : NULL;
+    return p && p->credential == credential ? p : NULL;
 }
 
 static enum dsp_status close_reach(struct dsp_errand *e, DSP_UNUSED struct dsp_store *store,
@@ -35,7 +35,7 @@ static enum dsp_status close_reach(struct dsp_errand *e, DSP_UNUSED struct dsp_s
 /* All the work that will ever touch its vectors is on the lane by now. */
 void dsp_peer_revoke(struct dsp_peer *p)
 {
-    p->shard->peers[dsp_token_worker(p->token)] = NULL;
+    p->shard->peers[dsp_credential_worker(p->credential)] = NULL;
     dsp_link_close(p->link);
     p->link = NULL;
     p->shard->buffers_out -= p->buffers_out;
@@ -50,9 +50,9 @@ void dsp_shard_revoke_all(struct dsp_shard *s)
             dsp_peer_revoke(s->peers[w]);
 }
 
-static Dsp__Farewell explain(const struct dsp_error *why)
+static Dsp__Reason explain(const struct dsp_error *why)
 {
-    Dsp__Farewell farewell = DSP__FAREWELL__INIT;
+    Dsp__Reason farewell = DSP__REASON__INIT;
     farewell.code = why->code;
     farewell.text = (char *)why->text;
     return farewell;
@@ -60,22 +60,22 @@ static Dsp__Farewell explain(const struct dsp_error *why)
 
 static void tell_of_loss(struct dsp_shard *s, struct dsp_stamp stamp, const struct dsp_error *why)
 {
-    Dsp__Farewell farewell = explain(why);
+    Dsp__Reason farewell = explain(why);
     dsp_shard_notify(s, DSP_NOTICE(LOST, lost, &farewell), stamp);
 }
 
 void dsp_peer_cut_off(void *peer, const struct dsp_error *why)
 {
     const struct dsp_peer *p = peer;
-    Dsp__Farewell farewell = explain(why);
-    dsp_shard_notify(p->shard, DSP_NOTICE(CUT_OFF, cut_off, &farewell),
-                     (struct dsp_stamp){p->shard->incarnation, .token = p->token});
+    Dsp__Reason farewell = explain(why);
+    dsp_shard_notify(p->shard, DSP_NOTICE(LINK_DOWN, link_down, &farewell),
+                     (struct dsp_stamp){p->shard->incarnation, .credential = p->credential});
 }
 
 void dsp_peers_packet(void *shard, const struct dsp_packet *packet, struct dsp_payload payload)
 {
     struct dsp_shard *s = shard;
-    struct dsp_peer *p = dsp_peers_find(s, packet->stamp.token);
+    struct dsp_peer *p = dsp_peers_find(s, packet->stamp.credential);
     struct dsp_error err;
     if (!p || packet->stamp.incarnation != s->incarnation) {
         dsp_transport_decline(s->transport, payload);
@@ -97,7 +97,7 @@ struct admission {
     Dsp__Region *offer; /* NULL unless it is of this machine. */
     size_t total;
     bool binned;
-    Dsp__InPlace place;
+    Dsp__DataPath place;
     struct dsp_error refusal, remark;
 };
 
@@ -115,8 +115,8 @@ static void on_admission_done(struct dsp_errand *e)
 {
     struct admission *a = (struct admission *)e;
     Dsp__Admitted admitted = DSP__ADMITTED__INIT;
-    admitted.in_place = a->place;
-    admitted.remark = a->remark.text;
+    admitted.data_path = a->place;
+    admitted.fallback_reason = a->remark.text;
     if (e->peer)
         dsp_shard_notify(e->shard, DSP_NOTICE(ADMITTED, admitted, &admitted), e->packet.stamp);
     else
@@ -128,7 +128,7 @@ static void on_admission_done(struct dsp_errand *e)
 enum dsp_status dsp_peers_admit(struct dsp_shard *s, const Dsp__Admit *admit, struct dsp_stamp stamp,
                                 struct dsp_error *err)
 {
-    size_t worker = dsp_token_worker(stamp.token);
+    size_t worker = dsp_credential_worker(stamp.credential);
     s->peers = dsp_reserve(s->peers, &s->peer_capacity, worker + 1, sizeof(struct dsp_peer *));
     while (s->peer_count <= worker)
         s->peers[s->peer_count++] = NULL;
@@ -137,7 +137,8 @@ enum dsp_status dsp_peers_admit(struct dsp_shard *s, const Dsp__Admit *admit, st
 
     struct admission *a = dsp_errand_new(s, NULL, sizeof *a);
     struct dsp_peer *p = DSP_NEW(struct dsp_peer);
-    *p = (struct dsp_peer){.shard = s, .references = 1, .token = stamp.token, .supplying = admit->supplies};
+    *p = (struct dsp_peer){
+        .shard = s, .references = 1, .credential = stamp.credential, .supplying = admit->init_push};
     if (dsp_link_open(s->transport, admit->ucx_address, dsp_peer_cut_off, p, &p->link, &a->refusal) ==
         DSP_OK) {
         if (admit->region && dsp_machine_is(&s->setup.machine, admit->region->machine))
@@ -154,7 +155,7 @@ enum dsp_status dsp_peers_admit(struct dsp_shard *s, const Dsp__Admit *admit, st
     a->errand.packet.stamp = stamp;
     a->errand.extent = (struct dsp_extent){s->offset, s->shape.count};
     a->total = s->total;
-    a->binned = s->shape.grain > 0;
+    a->binned = s->shape.norm_block > 0;
     dsp_errand_run(&a->errand, a->offer ? open_reach : NULL, on_admission_done);
     return DSP_OK;
 }

@@ -14,26 +14,26 @@ static enum dsp_status attach(struct dsp_device *d, ProtobufCBinaryData bytes, s
     DSP_TRY(d->sharing->attach(d, &handle, out, err));
     uint64_t seen;
     d->ops->download(d, &seen, (const float *)*out + total, sizeof seen);
-    DSP_TRY(d->ops->drain(d, err));
+    DSP_TRY(d->ops->sync(d, err));
     if (seen != probe)
         return dsp_fail(err, DSP_ERR_DEVICE, "CUDA IPC does not show what the worker wrote");
     return DSP_OK;
 }
 
-static enum dsp_status open_on_gpu(struct dsp_reach *r, struct dsp_device *d, const Dsp__GpuOffer *offer,
+static enum dsp_status open_on_gpu(struct dsp_reach *r, struct dsp_device *d, const Dsp__GpuHandles *offer,
                                    size_t total, size_t offset, struct dsp_error *err)
 {
     if (!d->sharing)
         return dsp_fail(err, DSP_ERR_DEVICE, "the daemon is not on a GPU");
-    if (offer->excuse[0]) {
+    if (offer->failure[0]) {
         dsp_error_set(err, DSP_ERR_DEVICE, "the worker cannot offer its GPU: ");
         size_t used = strlen(err->text);
-        dsp_text_escape(err->text + used, sizeof err->text - used, offer->excuse);
+        dsp_text_escape(err->text + used, sizeof err->text - used, offer->failure);
         return DSP_ERR_DEVICE;
     }
-    DSP_TRY(attach(d, offer->inbox, total, offer->probe, &r->inbox, err));
+    DSP_TRY(attach(d, offer->staging, total, offer->probe, &r->inbox, err));
     DSP_TRY(attach(d, offer->gradient, total, offer->probe, &r->attached_gradient, err));
-    r->place = DSP__IN_PLACE__ON_GPU;
+    r->place = DSP__DATA_PATH__CUDA_IPC;
     r->params = (float *)r->inbox + offset;
     r->gradient = (const float *)r->attached_gradient + offset;
     return DSP_OK;
@@ -57,7 +57,7 @@ void dsp_reach_open(struct dsp_reach *r, struct dsp_device *d, const Dsp__Region
     dsp_reach_close(r, d);
     if (dsp_mapping_open(&r->mapping, offer, total, binned, slice.offset, remark) != DSP_OK)
         return;
-    r->place = DSP__IN_PLACE__ON_HOST;
+    r->place = DSP__DATA_PATH__SHARED_MEMORY;
     r->params = r->mapping.params;
     r->gradient = r->mapping.gradient;
     if (d->sharing)
@@ -72,7 +72,7 @@ void dsp_reach_close(struct dsp_reach *r, struct dsp_device *d)
         d->sharing->detach(d, r->attached_gradient);
     /* The worker may be dead, and a complaint about its memory must not be taken for the next step's. */
     if (r->inbox)
-        d->ops->drain(d, &(struct dsp_error){0});
+        d->ops->sync(d, &(struct dsp_error){0});
     if (r->pinned)
         d->sharing->unpin(d, r->params);
     dsp_mapping_close(&r->mapping);

@@ -6,7 +6,7 @@
 #include "proto/region.h"
 
 struct dsp_reach {
-    Dsp__InPlace place;
+    Dsp__DataPath place;
     float *params; /* The slice of each vector. NULL if the place is nowhere. */
     const void *gradient;
 

@@ -25,12 +25,13 @@ static enum dsp_status open_store(struct dsp_errand *e, struct dsp_store *store,
     return dsp_store_open(store, e->shard->setup.device, ((struct founding *)e)->shape, err);
 }
 
-static enum dsp_status found(struct dsp_shard *s, const Dsp__Found *order, struct dsp_stamp stamp,
+static enum dsp_status found(struct dsp_shard *s, const Dsp__Init *order, struct dsp_stamp stamp,
                              struct dsp_error *err)
 {
     if (order->total > DSP_MAX_PARAMETERS || order->offset >= order->total || order->count == 0 ||
         order->count > order->total - order->offset || order->moments > 2 ||
-        order->broadcast_type > DSP_F16 || (order->grain && order->count / order->grain > DSP_MAX_GRAINS))
+        order->broadcast_type > DSP_F16 ||
+        (order->norm_block && order->count / order->norm_block > DSP_MAX_NORM_BLOCKS))
         return dsp_fail(err, DSP_ERR_PROTOCOL, "no model has such a slice");
     if (order->shard_count > 1)
         dsp_log("shard %u of %u holds %s of the model's %s values", order->shard, order->shard_count,
@@ -43,7 +44,7 @@ static enum dsp_status found(struct dsp_shard *s, const Dsp__Found *order, struc
     s->index = (uint16_t)order->shard;
     s->total = order->total;
     s->offset = order->offset;
-    s->shape = (struct dsp_store_shape){order->count, order->moments, order->averaged, order->grain};
+    s->shape = (struct dsp_store_shape){order->count, order->moments, order->averaged, order->norm_block};
     s->broadcast_type = (enum dsp_dtype)order->broadcast_type;
     free(s->summed);
     s->summed = dsp_alloc(dsp_shard_most_chunks(s), 1);
@@ -73,16 +74,16 @@ static enum dsp_status carry(struct dsp_errand *e, struct dsp_store *store, stru
 static void on_carried(struct dsp_errand *e)
 {
     struct carriage *c = (struct carriage *)e;
-    Dsp__Piece piece = DSP__PIECE__INIT;
+    Dsp__Chunk piece = DSP__CHUNK__INIT;
     piece.vector = c->vector;
     piece.offset = e->extent.offset;
     piece.count = e->extent.count;
     piece.values = (ProtobufCBinaryData){c->writing ? 0 : piece.count * sizeof(float), (uint8_t *)c->values};
-    dsp_shard_notify(e->shard, DSP_NOTICE(PIECE, piece, &piece), e->packet.stamp);
+    dsp_shard_notify(e->shard, DSP_NOTICE(CHUNK, chunk, &piece), e->packet.stamp);
     dsp_errand_free(e);
 }
 
-static enum dsp_status move_piece(struct dsp_shard *s, const Dsp__Piece *piece, bool writing,
+static enum dsp_status move_piece(struct dsp_shard *s, const Dsp__Chunk *piece, bool writing,
                                   struct dsp_stamp stamp, struct dsp_error *err)
 {
     size_t size = piece->count * sizeof(float);
@@ -101,32 +102,32 @@ static enum dsp_status move_piece(struct dsp_shard *s, const Dsp__Piece *piece, 
     return DSP_OK;
 }
 
-enum dsp_status dsp_shard_obey(struct dsp_shard *s, const Dsp__Order *order, struct dsp_stamp stamp,
+enum dsp_status dsp_shard_obey(struct dsp_shard *s, const Dsp__Command *order, struct dsp_stamp stamp,
                                struct dsp_error *err)
 {
-    if (order->what_case == DSP__ORDER__WHAT_FOUND)
-        return found(s, order->found, stamp, err);
+    if (order->what_case == DSP__COMMAND__WHAT_INIT)
+        return found(s, order->init, stamp, err);
     if (stamp.incarnation != s->incarnation || s->incarnation == 0)
         return DSP_OK;
 
-    struct dsp_peer *p = dsp_peers_find(s, stamp.token);
+    struct dsp_peer *p = dsp_peers_find(s, stamp.credential);
     switch (order->what_case) {
-    case DSP__ORDER__WHAT_ADMIT:
+    case DSP__COMMAND__WHAT_ADMIT:
         return dsp_peers_admit(s, order->admit, stamp, err);
-    case DSP__ORDER__WHAT_REVOKE:
+    case DSP__COMMAND__WHAT_REVOKE:
         if (p)
             dsp_peer_revoke(p);
         return DSP_OK;
-    case DSP__ORDER__WHAT_MEASURE:
+    case DSP__COMMAND__WHAT_REDUCE:
         dsp_pass_measure(s, stamp);
         return DSP_OK;
-    case DSP__ORDER__WHAT_WEIGH:
-        return dsp_pass_update(s, order->weigh, true, stamp, err);
-    case DSP__ORDER__WHAT_UPDATE:
+    case DSP__COMMAND__WHAT_LAMB_NORMS:
+        return dsp_pass_update(s, order->lamb_norms, true, stamp, err);
+    case DSP__COMMAND__WHAT_UPDATE:
         return dsp_pass_update(s, order->update, false, stamp, err);
-    case DSP__ORDER__WHAT_READ:
+    case DSP__COMMAND__WHAT_READ:
         return move_piece(s, order->read, false, stamp, err);
-    case DSP__ORDER__WHAT_WRITE:
+    case DSP__COMMAND__WHAT_WRITE:
         return move_piece(s, order->write, true, stamp, err);
     default:
         return dsp_fail(err, DSP_ERR_PROTOCOL, "there is no order of kind %d", order->what_case);

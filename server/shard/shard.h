@@ -34,7 +34,7 @@ void dsp_shard_close(struct dsp_shard *s);
 ProtobufCBinaryData dsp_shard_address(const struct dsp_shard *s);
 
 /* Ignores an order of another incarnation, and fails for one that makes no sense. */
-enum dsp_status dsp_shard_obey(struct dsp_shard *s, const Dsp__Order *order, struct dsp_stamp stamp,
+enum dsp_status dsp_shard_obey(struct dsp_shard *s, const Dsp__Command *order, struct dsp_stamp stamp,
                                struct dsp_error *err);
 
 /* For a shard that has lost its head. */

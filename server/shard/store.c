@@ -18,12 +18,12 @@ enum dsp_status dsp_store_open(struct dsp_store *s, struct dsp_device *device, s
     for (enum dsp_vector v = 0; v < DSP_VECTOR_COUNT && status == DSP_OK; v++)
         if (dsp_store_has(shape, v))
             status = device->ops->alloc(device, shape.count * sizeof(float), (void **)&s->vectors[v], err);
-    if (status == DSP_OK && shape.grain)
+    if (status == DSP_OK && shape.norm_block)
         status = device->ops->alloc(device, shape.count * sizeof *s->bins, (void **)&s->bins, err);
     if (status != DSP_OK)
         return dsp_wrap(
             err, "the daemon needs %u bytes for each of %zu parameters; more --shards would share them",
-            4 * (2 + shape.moments + shape.averaged) + (shape.grain ? 16 : 0), shape.count);
+            4 * (2 + shape.moments + shape.averaged) + (shape.norm_block ? 16 : 0), shape.count);
     return DSP_OK;
 }
 
@@ -43,7 +43,7 @@ enum dsp_status dsp_store_put(struct dsp_store *s, enum dsp_vector vector, struc
 {
     s->device->ops->upload(s->device, s->vectors[vector] + extent.offset, values,
                            extent.count * sizeof(float));
-    return s->device->ops->drain(s->device, err);
+    return s->device->ops->sync(s->device, err);
 }
 
 enum dsp_status dsp_store_get(struct dsp_store *s, enum dsp_vector vector, struct dsp_extent extent,
@@ -51,11 +51,11 @@ enum dsp_status dsp_store_get(struct dsp_store *s, enum dsp_vector vector, struc
 {
     s->device->ops->download(s->device, values, s->vectors[vector] + extent.offset,
                              extent.count * sizeof(float));
-    return s->device->ops->drain(s->device, err);
+    return s->device->ops->sync(s->device, err);
 }
 
-enum dsp_status dsp_store_supply(struct dsp_store *s, struct dsp_extent extent, const float *values,
-                                 bool on_device, struct dsp_error *err)
+enum dsp_status dsp_store_init_parameters(struct dsp_store *s, struct dsp_extent extent, const float *values,
+                                          bool on_device, struct dsp_error *err)
 {
     struct dsp_device *d = s->device;
     float *params = s->vectors[DSP_VECTOR_PARAMETERS] + extent.offset;
@@ -63,7 +63,7 @@ enum dsp_status dsp_store_supply(struct dsp_store *s, struct dsp_extent extent, 
     (on_device ? d->ops->copy : d->ops->upload)(d, params, values, bytes);
     if (s->vectors[DSP_VECTOR_AVERAGE])
         d->ops->copy(d, s->vectors[DSP_VECTOR_AVERAGE] + extent.offset, params, bytes);
-    return d->ops->drain(d, err);
+    return d->ops->sync(d, err);
 }
 
 enum dsp_status dsp_store_read(struct dsp_store *s, struct dsp_extent extent, enum dsp_dtype type,
@@ -71,27 +71,27 @@ enum dsp_status dsp_store_read(struct dsp_store *s, struct dsp_extent extent, en
 {
     float *params = s->vectors[DSP_VECTOR_PARAMETERS] + extent.offset;
     if (widened) { /* That is the copy made by an update which changes nothing. */
-        struct dsp_update hold = {
+        struct dsp_update no_change = {
             .params = params,
-            .spans = &(struct dsp_span){.count = extent.count, .rule.kind = DSP_RULE_HOLD},
+            .spans = &(struct dsp_span){.count = extent.count, .rule.kind = DSP_RULE_KEEP},
             .span_count = 1,
             .copies = (float *[]){values},
             .copy_count = 1,
             .copy_type = type,
         };
-        s->device->ops->update(s->device, &hold);
+        s->device->ops->update(s->device, &no_change);
     } else {
         s->device->ops->download_as(s->device, values, type, params, extent.count);
     }
-    return s->device->ops->drain(s->device, err);
+    return s->device->ops->sync(s->device, err);
 }
 
-static void measure_grains(const struct dsp_store *s, double *squared_norms)
+static void reduce_norm_blocks(const struct dsp_store *s, double *squared_norms)
 {
-    for (size_t at = 0; at < s->shape.count; at += s->shape.grain) {
-        struct dsp_reduce grain = {s->sum + at, DSP_MIN(s->shape.grain, s->shape.count - at), .keep = true,
-                                   .squared_norm = squared_norms++};
-        s->device->ops->reduce(s->device, &grain);
+    for (size_t at = 0; at < s->shape.count; at += s->shape.norm_block) {
+        struct dsp_reduce block = {s->sum + at, DSP_MIN(s->shape.norm_block, s->shape.count - at),
+                                   .keep = true, .squared_norm = squared_norms++};
+        s->device->ops->reduce(s->device, &block);
     }
 }
 
@@ -107,17 +107,17 @@ enum dsp_status dsp_store_add(struct dsp_store *s, struct dsp_extent extent, boo
     else
         d->ops->reduce(d, &(struct dsp_reduce){sum, extent.count, keep, parts, part_count, squared_norms});
     if (s->bins && squared_norms)
-        measure_grains(s, squared_norms);
-    return d->ops->drain(d, err);
+        reduce_norm_blocks(s, squared_norms);
+    return d->ops->sync(d, err);
 }
 
 /* Taken together, the rounding of a span's norms could depend on the spans before it. */
-static void weigh_apart(struct dsp_device *d, struct dsp_update update, struct dsp_norms *norms)
+static void lamb_norms_apart(struct dsp_device *d, struct dsp_update update, struct dsp_norms *norms)
 {
     size_t count = update.span_count;
     update.span_count = 1;
     for (size_t i = 0; i < count; i++, update.spans++)
-        d->ops->weigh(d, &update, &norms[i]);
+        d->ops->lamb_norms(d, &update, &norms[i]);
 }
 
 enum dsp_status dsp_store_update(struct dsp_store *s, struct dsp_update update, struct dsp_norms *norms,
@@ -128,13 +128,13 @@ enum dsp_status dsp_store_update(struct dsp_store *s, struct dsp_update update, 
     update.moment2 = s->vectors[DSP_VECTOR_MOMENT2];
     update.average = update.average_gain > 0 ? s->vectors[DSP_VECTOR_AVERAGE] : NULL;
     update.sum = s->sum;
-    if (norms && s->shape.grain)
-        weigh_apart(s->device, update, norms);
+    if (norms && s->shape.norm_block)
+        lamb_norms_apart(s->device, update, norms);
     else if (norms)
-        s->device->ops->weigh(s->device, &update, norms);
+        s->device->ops->lamb_norms(s->device, &update, norms);
     else
         s->device->ops->update(s->device, &update);
-    return s->device->ops->drain(s->device, err);
+    return s->device->ops->sync(s->device, err);
 }
 
 enum dsp_status dsp_store_digest(struct dsp_store *s, size_t offset, uint64_t *digest, struct dsp_error *err)

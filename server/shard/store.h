@@ -20,13 +20,14 @@ struct dsp_store_shape {
     size_t count;
     unsigned moments;
     bool averaged;
-    size_t grain; /* 0 unless the job is reproducible: its sum is binned, and measured a grain at a time. */
+    size_t
+        norm_block; /* 0 unless the job is reproducible: its sum is binned, and normed a block at a time. */
 };
 
 /* How many squared norms a sum has. */
 static inline size_t dsp_store_norm_count(struct dsp_store_shape shape)
 {
-    return shape.grain ? dsp_ceil_div(shape.count, shape.grain) : 1;
+    return shape.norm_block ? dsp_ceil_div(shape.count, shape.norm_block) : 1;
 }
 
 bool dsp_store_has(struct dsp_store_shape shape, enum dsp_vector vector);
@@ -35,7 +36,7 @@ struct dsp_store {
     struct dsp_device *device;
     float *vectors[DSP_VECTOR_COUNT]; /* NULL for those that it does not have. */
     float *sum;
-    struct dsp_binned *bins; /* Only with a grain. */
+    struct dsp_binned *bins; /* Only in a reproducible job. */
     struct dsp_store_shape shape;
 };
 
@@ -51,8 +52,8 @@ enum dsp_status dsp_store_get(struct dsp_store *s, enum dsp_vector vector, struc
                               float *values, struct dsp_error *err);
 
 /* Sets the parameters, and starts their average there. `values` is host memory unless `on_device`. */
-enum dsp_status dsp_store_supply(struct dsp_store *s, struct dsp_extent extent, const float *values,
-                                 bool on_device, struct dsp_error *err);
+enum dsp_status dsp_store_init_parameters(struct dsp_store *s, struct dsp_extent extent, const float *values,
+                                          bool on_device, struct dsp_error *err);
 
 /* Gets the parameters rounded to `type`: as elements of that type or, if `widened`, as fp32. */
 enum dsp_status dsp_store_read(struct dsp_store *s, struct dsp_extent extent, enum dsp_dtype type,

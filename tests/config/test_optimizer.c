@@ -68,7 +68,7 @@ static float update(const struct dsp_optimizer *o, int nth, float p, float gradi
     struct dsp_rule rule = dsp_optimizer_rule(o, nth);
     assert_int_equal(dsp_optimizer_moments(o), dsp_rule_moments(rule.kind));
     if (rule.kind == DSP_RULE_LAMB) {
-        double d = dsp_rule_weigh(&rule, p, gradient, m, v);
+        double d = dsp_rule_lamb_moments(&rule, p, gradient, m, v);
         rule.rate *= dsp_optimizer_trust(o, (struct dsp_norms){(double)p * p, d * d});
     }
     return dsp_rule_apply(rule.kind, &rule, p, gradient, m, v);

@@ -81,13 +81,13 @@ static enum dsp_status exercise(struct dsp_device *d, struct dsp_error *err)
 
     d->ops->upload(d, params, ones, sizeof ones);
     d->ops->reduce(d, &(struct dsp_reduce){sum, COUNT, true, &part, 1, &squared_norm});
-    d->ops->weigh(d, &(struct dsp_update){params, m, v, sum, 1, &lamb, .span_count = 1}, &norms);
+    d->ops->lamb_norms(d, &(struct dsp_update){params, m, v, sum, 1, &lamb, .span_count = 1}, &norms);
     d->ops->update(d, &(struct dsp_update){params, NULL, NULL, sum, 1, &span, 1, (float *[]){copy}, 1,
                                            .copy_type = DSP_BF16});
     d->ops->download(d, got, params, sizeof got);
     d->ops->download_as(d, &half, DSP_F16, params, 1);
     d->ops->release(d, memory);
-    DSP_TRY(d->ops->drain(d, err));
+    DSP_TRY(d->ops->sync(d, err));
     DSP_ASSERT(squared_norm == 9 * COUNT && copy[COUNT - 1] == -2 && got[COUNT - 1] == -2 && half == 0xc000);
     DSP_ASSERT(norms.params == COUNT && norms.direction == 4 * COUNT);
     return DSP_OK;
@@ -183,7 +183,7 @@ static bool survives(void (*act)(struct dsp_device *d, float *memory))
 static void clear(struct dsp_device *d, float *memory)
 {
     d->ops->reduce(d, &(struct dsp_reduce){memory, .count = COUNT});
-    d->ops->drain(d, &(struct dsp_error){0});
+    d->ops->sync(d, &(struct dsp_error){0});
 }
 
 static void clear_and_touch(struct dsp_device *d, float *memory)
@@ -311,7 +311,7 @@ TEST(a_nan_is_passed_on)
         assert_ok(micro_batch(&score, &err), &err);
         d->ops->download(d, &gradient, w->slot->gradient, sizeof value);
         d->ops->upload(d, w->slot->values, &value, sizeof value);
-        assert_ok(d->ops->drain(d, &err), &err);
+        assert_ok(d->ops->sync(d, &err), &err);
         require(isnan(score.loss_sum) && score.correct == 0 && isnan(gradient), "a NaN in %s was lost",
                 w->name);
     }

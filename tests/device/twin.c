@@ -32,10 +32,10 @@ float random_float(void)
     return (float)(dsp_random(&state) >> 40) * 0x1p-23F - 1;
 }
 
-void drain(struct dsp_device *d)
+void sync_device(struct dsp_device *d)
 {
     struct dsp_error err;
-    assert_ok(d->ops->drain(d, &err), &err);
+    assert_ok(d->ops->sync(d, &err), &err);
 }
 
 static size_t bytes_with_guards(const struct twin *t)
@@ -67,14 +67,14 @@ void twin_free(struct twin *t)
 void twin_upload(const struct twin *t)
 {
     t->owner->ops->upload(t->owner, t->on_device - t->lead, t->want - t->lead, bytes_with_guards(t));
-    drain(t->owner);
+    sync_device(t->owner);
 }
 
 void twin_check(const struct twin *t, const char *name, double tolerance)
 {
     float *all = dsp_alloc(1, bytes_with_guards(t)), *got = all + t->lead;
     t->owner->ops->download(t->owner, all, t->on_device - t->lead, bytes_with_guards(t));
-    drain(t->owner);
+    sync_device(t->owner);
     for (ptrdiff_t i = -(ptrdiff_t)t->lead; i < (ptrdiff_t)(t->count + GUARD); i++) {
         bool inside = i >= 0 && (size_t)i < t->count;
         require(got[i] == t->want[i] || (inside && is_close(got[i], t->want[i], tolerance, tolerance)),

@@ -24,7 +24,7 @@ float plain_widen(uint16_t bits, enum dsp_dtype type);
 float plain_round(float x, enum dsp_dtype type); /* Takes DSP_F32 too. */
 
 /* Fails the test on a fault. */
-void drain(struct dsp_device *d);
+void sync_device(struct dsp_device *d);
 
 /* A vector on a device, and on the host what it should hold. Both start equal and random, and have guard
  * values on each side, which nothing may change. */

@@ -93,7 +93,7 @@ static void compare(const struct twin *from, enum dsp_dtype type, size_t skew, f
     wide = output_new(DSP_F32, from->count, skew);
     struct dsp_update hold = {
         .params = from->on_device,
-        .spans = &(struct dsp_span){.count = from->count, .rule.kind = DSP_RULE_HOLD},
+        .spans = &(struct dsp_span){.count = from->count, .rule.kind = DSP_RULE_KEEP},
         .span_count = 1,
         .copies = (float *[]){wide.values},
         .copy_count = 1,
@@ -101,7 +101,7 @@ static void compare(const struct twin *from, enum dsp_dtype type, size_t skew, f
     };
     device->ops->download_as(device, narrow.values, type, from->on_device, from->count);
     device->ops->update(device, &hold);
-    drain(device);
+    sync_device(device);
     output_check(narrow, "download_as", from->want, 1, type);
     output_check(wide, "a copy", from->want, 1, type);
 }

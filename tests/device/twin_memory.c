@@ -29,7 +29,7 @@ TEST(new_memory_is_aligned_and_zero_even_if_it_was_used_before)
         assert_int_equal((uintptr_t)memory % 64, 0);
         device->ops->download(device, got, memory, sizes[i]);
         device->ops->upload(device, memory, junk, sizes[i]);
-        drain(device);
+        sync_device(device);
         for (size_t at = 0; at < sizes[i]; at++)
             require(got[at] == 0, "byte %zu of %zu is %d", at, sizes[i], got[at]);
         device->ops->release(device, memory);
@@ -42,10 +42,10 @@ TEST(memory_may_be_released_unused)
 {
     device->ops->release(device, allocate(1000));
     device->ops->release(device, NULL);
-    drain(device);
+    sync_device(device);
 }
 
-/* Up and down again at an odd address, with no drain() between. */
+/* Up and down again at an odd address, with no sync() between. */
 TEST(bytes_come_back_as_they_went)
 {
     static const size_t sizes[] = {0, 1, MIB - 1, MIB, MIB + 1, 4 * MIB, 9 * MIB + 1};
@@ -55,7 +55,7 @@ TEST(bytes_come_back_as_they_went)
         char guard = got[size + 2];
         device->ops->upload(device, memory + 1, sent, size);
         device->ops->download(device, got, memory, size + 2);
-        drain(device);
+        sync_device(device);
         require(memcmp(got + 1, sent, size) == 0, "%zu bytes came back changed", size);
         require(got[0] == 0 && got[size + 1] == 0, "an upload of %zu bytes wrote outside them", size);
         require(got[size + 2] == guard, "a download of %zu bytes wrote past them", size + 2);

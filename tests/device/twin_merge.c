@@ -24,12 +24,12 @@ static float *add_up(const struct dsp_part *terms, size_t term_count, size_t cut
     device->ops->merge(device,
                        &(struct dsp_merge){bins, count, false, terms + cut, .part_count = term_count - cut});
     device->ops->download(device, carried, bins, count * sizeof *bins);
-    drain(device);
+    sync_device(device);
     device->ops->merge(device, &(struct dsp_merge){bins, count, false, terms, .part_count = cut});
     device->ops->merge(
         device, &(struct dsp_merge){bins, count, true, &(struct dsp_part){carried, DSP_BINNED, 1}, 1, sum});
     device->ops->download(device, result, sum, count * sizeof *sum);
-    drain(device);
+    sync_device(device);
     device->ops->release(device, bins);
     device->ops->release(device, sum);
     free(carried);

@@ -32,7 +32,7 @@ static double reduce(const struct twin *sum, bool keep, const struct dsp_part *p
     double squared_norm = -1;
     device->ops->reduce(
         device, &(struct dsp_reduce){sum->on_device, sum->count, keep, parts, part_count, &squared_norm});
-    drain(device);
+    sync_device(device);
     return squared_norm;
 }
 
@@ -138,7 +138,7 @@ TEST(every_16_bit_value_widens_exactly)
         struct dsp_part part = {values, type, 1};
         reduce(&sum, false, &part, 1);
         device->ops->download(device, got, sum.on_device, sizeof got);
-        drain(device);
+        sync_device(device);
         for (size_t i = 0; i < sum.count; i++) {
             float want = element(&part, i);
             require(isnan(want) ? isnan(got[i]) : got[i] == want, "%#zx of type %d became %a, not %a", i,

@@ -66,13 +66,13 @@ static struct outcome *train(struct dsp_device *d)
         d->ops->reduce(d, &(struct dsp_reduce){vectors[SUM], COUNT, false, parts, DSP_COUNT_OF(parts),
                                                &out->squared_norms[step]});
         struct dsp_norms norms[DSP_COUNT_OF(spans)];
-        d->ops->weigh(d, &update, norms);
+        d->ops->lamb_norms(d, &update, norms);
         d->ops->update(d, &update);
-        drain(d);
+        sync_device(d);
         out->lamb_norms[step] = norms[DSP_COUNT_OF(spans) - 1];
     }
     d->ops->download(d, out->bits, memory, sizeof out->bits);
-    drain(d);
+    sync_device(d);
     d->ops->release(d, memory);
     d->ops->close(d);
     return out;

@@ -135,7 +135,7 @@ int serve_as_peer(void)
         write(STDOUT_FILENO, &handle, sizeof handle) == sizeof handle && read(STDIN_FILENO, &done, 1) == 1;
 
     device->ops->download(device, params, (float *)memory + SHARED, sizeof params);
-    drain(device);
+    sync_device(device);
     for (size_t i = 0; i < SHARED; i++)
         right &= params[i] == -2 * gradient[i];
     device->ops->release(device, memory);
@@ -169,7 +169,7 @@ TEST(a_gradient_comes_from_another_process_and_parameters_go_back)
     assert_int_equal(device->sharing->attach(device, &handle, &theirs, &err),
                      DSP_ERR_DEVICE); /* It is gone. */
     device->ops->release(device, ours);
-    drain(device);
+    sync_device(device);
     close(to);
     close(from);
 }

@@ -1,4 +1,5 @@
-/* weigh() and update() against plain loops in double precision, written from device.h and not from rules.h.
+/* lamb_norms() and update() against plain loops in double precision, written from device.h and not from
+ * rules.h.
  */
 #include <stdlib.h>
 
@@ -26,7 +27,7 @@ static double plain_direction(const struct dsp_rule *r, double p, float *m, floa
     double g = SCALE * sum + r->l2 * p, old_m = *m;
     double new_m = r->beta1 * old_m + r->gain1 * g, new_v = (double)r->beta2 * *v + r->gain2 * g * g;
     switch (r->kind) {
-    case DSP_RULE_HOLD:
+    case DSP_RULE_KEEP:
     case DSP_RULE_SGD:
         break;
     case DSP_RULE_MOMENTUM:
@@ -69,7 +70,7 @@ static void tame(const struct dsp_span *s, struct vectors *x)
     }
 }
 
-/* Returns what weigh() should. */
+/* Returns what lamb_norms() should. */
 static struct dsp_norms plain_update(const struct dsp_span *s, struct vectors *x, bool averaged)
 {
     struct dsp_norms norms = {0};
@@ -78,7 +79,7 @@ static struct dsp_norms plain_update(const struct dsp_span *s, struct vectors *x
                d = plain_direction(&s->rule, p, &x->m.want[i], &x->v.want[i], x->sum.want[i]);
         if (s->rule.kind == DSP_RULE_LAMB)
             norms = (struct dsp_norms){norms.params + p * p, norms.direction + d * d};
-        if (s->rule.kind != DSP_RULE_HOLD)
+        if (s->rule.kind != DSP_RULE_KEEP)
             p = s->rule.shrink * p - s->rule.rate * d;
         x->p.want[i] = (float)p;
         if (averaged)
@@ -110,7 +111,7 @@ static void copy_check(struct copy c, const struct twin *params, const struct ds
     for (const struct dsp_span *s = u->spans; s < u->spans + u->span_count; s++) {
         device->ops->download(device, want.values + s->offset, u->params + s->offset,
                               s->count * sizeof(float));
-        drain(device);
+        sync_device(device);
         for (size_t i = s->offset; i < s->offset + s->count; i++)
             want.values[i] = plain_round(want.values[i], u->copy_type);
     }
@@ -134,9 +135,9 @@ static void compare_passes(const struct dsp_update *u, struct vectors *x)
 {
     struct dsp_norms *norms = dsp_alloc(u->span_count, sizeof *norms);
     memset(norms, 0xff, u->span_count * sizeof *norms);
-    device->ops->weigh(device, u, norms);
+    device->ops->lamb_norms(device, u, norms);
     device->ops->update(device, u);
-    drain(device);
+    sync_device(device);
     for (size_t i = 0; i < u->span_count; i++) {
         struct dsp_norms got = norms[i], want = plain_update(&u->spans[i], x, u->average != NULL);
         require(is_close(got.params, want.params, 1e-11, 0) &&
@@ -180,7 +181,7 @@ static void compare(struct trial t)
     };
     /* The device gets only the moments that some rule needs. */
     for (const struct dsp_span *s = t.spans; s < t.spans + t.span_count; s++) {
-        if (s->rule.kind != DSP_RULE_HOLD && s->rule.kind != DSP_RULE_SGD)
+        if (s->rule.kind != DSP_RULE_KEEP && s->rule.kind != DSP_RULE_SGD)
             u.moment1 = x.m.on_device;
         if (s->rule.kind == DSP_RULE_ADAM || s->rule.kind == DSP_RULE_LAMB)
             u.moment2 = x.v.on_device;
@@ -253,7 +254,7 @@ TEST(copies_longer_than_all_the_staging_buffers)
 {
     struct dsp_span span = {3, (5 << 18) + 1, random_rule(DSP_RULE_ADAM)};
     compare((struct trial){span.count + 6, &span, 1, .copy_count = 2});
-    span = (struct dsp_span){3, (1 << 21) + 9, random_rule(DSP_RULE_HOLD)};
+    span = (struct dsp_span){3, (1 << 21) + 9, random_rule(DSP_RULE_KEEP)};
     compare((struct trial){span.count + 6, &span, 1, .copy_count = 2, .copy_type = DSP_BF16});
 }
 
@@ -273,11 +274,11 @@ TEST(norms_leave_out_what_is_past_the_end)
                 v = twin_new(device, p.count, 0);
     struct dsp_span span = {0, p.count, {DSP_RULE_LAMB, .gain1 = 2, .gain2 = 1}};
     struct dsp_norms norms;
-    device->ops->weigh(
+    device->ops->lamb_norms(
         device,
         &(struct dsp_update){p.on_device, m.on_device, v.on_device, p.on_device, 1, &span, .span_count = 1},
         &norms);
-    drain(device);
+    sync_device(device);
     require(is_close(norms.direction, 4.0 * p.count, TOLERANCE, 0), "the squared norm is %g",
             norms.direction);
     twin_free(&v);
@@ -303,7 +304,7 @@ TEST(holding_does_not_read_the_sum)
     for (size_t i = 0; i < sum.count; i++)
         sum.want[i] = NAN;
     twin_upload(&sum);
-    struct dsp_span span = {0, p.count, random_rule(DSP_RULE_HOLD)};
+    struct dsp_span span = {0, p.count, random_rule(DSP_RULE_KEEP)};
     struct copy copy = copy_new(p.count, 0);
     struct dsp_update u = {p.on_device, NULL, NULL,         sum.on_device,  SCALE,
                            &span,       1,    &copy.values, .copy_count = 1};
@@ -331,7 +332,7 @@ TEST(a_model_sized_vector_is_covered_exactly_once)
     struct dsp_span span = {0, count, {DSP_RULE_SGD, .shrink = 2}};
     device->ops->update(device, &(struct dsp_update){params, NULL, NULL, params, 0, &span, .span_count = 1});
     device->ops->reduce(device, &(struct dsp_reduce){params, count, true, NULL, 0, &squared_norm});
-    drain(device);
+    sync_device(device);
     require(squared_norm == want, "the squared norm is %g, not %g", squared_norm, want);
     device->ops->release(device, memory);
 }

@@ -18,12 +18,12 @@ static void check_round_trip(struct dsp_checkpoint c)
     model.tensors = &(Dsp__Tensor *){&tensor};
     model.groups = &(char *){"{}"};
     Dsp__Data data = DSP__DATA__INIT;
-    data.stream = c.founding->data->stream;
-    data.sample_count = c.founding->data->sample_count;
+    data.stream = c.spec->data->stream;
+    data.sample_count = c.spec->data->sample_count;
     Dsp__Join founding = DSP__JOIN__INIT;
     founding.manifest = &model;
     founding.data = &data;
-    c.founding = &founding;
+    c.spec = &founding;
     c.settings = json_object();
 
     char *text = dsp_checkpoint_encode(&c);
@@ -44,7 +44,7 @@ void fuzz(struct fuzz_input in)
     struct dsp_error err = {0};
     if (fuzz_ok(dsp_checkpoint_decode(&c, text, &err), &err)) {
         DSP_ASSERT(c.workers > 0 && c.position.updates <= c.position.step);
-        check_cursor(&c.position.cursor, c.founding->data->sample_count);
+        check_cursor(&c.position.cursor, c.spec->data->sample_count);
         check_round_trip(c);
         dsp_checkpoint_free(&c);
     }

@@ -1,7 +1,7 @@
 /* The input is a safetensors file, such as a checkpoint's of workers' state; or its parts are the header and
  * the data, and the length is put right. */
 #include "common/safetensors.h"
-#include "server/checkpoint/states.h"
+#include "server/checkpoint/user_state_file.h"
 #include "tests/fuzz/fuzz.h"
 
 static struct fuzz_path assemble(struct fuzz_input in)
@@ -41,7 +41,7 @@ void fuzz(struct fuzz_input in)
         check_tensor(&file, &file.tensors[i]);
     dsp_safetensors_close(&file);
 
-    struct dsp_states states = {0};
-    fuzz_ok(dsp_states_read(&states, path.text, &err), &err);
-    dsp_states_clear(&states);
+    struct dsp_user_states states = {0};
+    fuzz_ok(dsp_user_states_read(&states, path.text, &err), &err);
+    dsp_user_states_clear(&states);
 }

@@ -4,7 +4,7 @@ fuzz_server = declare_dependency(
     'server',
     '../../server/checkpoint/curve.c',
     '../../server/checkpoint/manifest.c',
-    '../../server/checkpoint/states.c',
+    '../../server/checkpoint/user_state_file.c',
     '../../server/control.c',
     '../../server/head/change.c',
     '../../server/head/changes.c',

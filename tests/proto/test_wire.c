@@ -34,7 +34,7 @@ TEST(frames_survive_being_cut_anywhere)
         if (frame) {
             struct dsp_stamp stamp = dsp_frame_stamp(frame);
             assert_true(stamp.incarnation == 1 && stamp.step == 2 && stamp.attempt == 3 &&
-                        stamp.token == UINT64_MAX);
+                        stamp.credential == UINT64_MAX);
             assert_memory_equal(frame->lease->samples, lease.samples, 3 * sizeof(uint32_t));
             frames++;
         }
@@ -172,9 +172,9 @@ TEST(a_packet_header_round_trips_and_nothing_else_passes)
     dsp_packet_encode(&sent, bytes);
     assert_true(dsp_packet_decode(&got, bytes, DSP_PACKET_SIZE));
     assert_true(got.kind == DSP_PACKET_PUSH && got.shard == 9 && got.chunk == 5 && got.type == DSP_F16 &&
-                got.scale == 6.5F && got.serial == 7 && got.held == 8);
+                got.scale == 6.5F && got.serial == 7 && got.have_version == 8);
     assert_true(got.stamp.incarnation == 1 && got.stamp.step == 2 && got.stamp.attempt == 3 &&
-                got.stamp.token == 4);
+                got.stamp.credential == 4);
     assert_false(dsp_packet_decode(&got, bytes, DSP_PACKET_SIZE - 1));
     assert_false(dsp_packet_decode(&got, bytes, DSP_PACKET_SIZE + 1));
     for (int field = 0; field < 2; field++) {

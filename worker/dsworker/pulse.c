@@ -48,12 +48,10 @@ void dsp_pulse_start(struct dsp_pulse *p)
 {
     if (!dsp_service_open(&p->service))
         return;
-    sigset_t all, ours;
-    sigfillset(&all);
     sem_init(&p->stop, 0, 0);
-    pthread_sigmask(SIG_SETMASK, &all, &ours); /* Signals are for the trainer's thread. */
+    sigset_t before = dsp_signals_block();
     int fault = pthread_create(&p->thread, NULL, beat, p);
-    pthread_sigmask(SIG_SETMASK, &ours, NULL);
+    dsp_signals_restore(&before);
     p->beating = fault == 0;
     if (fault) {
         dsp_warn("systemd gets no reports: cannot start a thread: %s", strerror(fault));

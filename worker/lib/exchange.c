@@ -9,7 +9,7 @@ enum dsp_status dsp_exchange_open(struct dsp_worker *w,
                                   void (*broken)(void *route, const struct dsp_error *why),
                                   struct dsp_error *err)
 {
-    const Dsp__Welcome *welcome = w->welcome;
+    const Dsp__JoinReply *welcome = w->welcome;
     if ((welcome->push_type == DSP_BINNED) != w->job.reproducible)
         return dsp_fail(err, DSP_ERR_MISMATCH, "dsparam.reproducible has changed since this worker started");
     if (welcome->push_type > DSP_BINNED || welcome->broadcast_type > DSP_F16 || welcome->n_routes == 0 ||
@@ -20,8 +20,8 @@ enum dsp_status dsp_exchange_open(struct dsp_worker *w,
     for (size_t i = 0; i < welcome->n_routes; i++) {
         struct dsp_route *r = &w->routes[w->route_count++];
         *r = (struct dsp_route){w, dsp_layout_slice(&w->layout, i, welcome->n_routes),
-                                welcome->routes[i]->in_place, .version = DSP_NO_VERSION};
-        if (r->in_place > (w->gpu.inbox ? DSP__IN_PLACE__ON_GPU : DSP__IN_PLACE__ON_HOST))
+                                welcome->routes[i]->data_path, .version = DSP_NO_VERSION};
+        if (r->in_place > (w->gpu.inbox ? DSP__DATA_PATH__CUDA_IPC : DSP__DATA_PATH__SHARED_MEMORY))
             return dsp_fail(err, DSP_ERR_PROTOCOL, "shard %zu claims memory that it was not offered", i);
         if (dsp_link_open(w->transport, welcome->routes[i]->ucx_address, broken, r, &r->link, err) != DSP_OK)
             return dsp_wrap(err, "shard %zu", i);
@@ -101,7 +101,7 @@ static void on_sent(void *transfer, DSP_UNUSED bool ok)
 /* Puts a stretch of the upload where its route has it. If the GPU fails, the link is gone. */
 static void put(struct dsp_route *r, struct dsp_extent extent)
 {
-    if (r->upload.packet.kind == DSP_PACKET_SUPPLY)
+    if (r->upload.packet.kind == DSP_PACKET_INIT_PUSH)
         dsp_gpu_put_parameters(r->worker, r->in_place, extent);
     else
         dsp_gpu_put_gradient(r->worker, r->in_place, extent);
@@ -111,7 +111,7 @@ static const void *prepare_payload(const struct transfer *t)
 {
     const struct dsp_worker *w = t->route->worker;
     const struct dsp_packet *packet = &t->route->upload.packet;
-    bool supplying = packet->kind == DSP_PACKET_SUPPLY;
+    bool supplying = packet->kind == DSP_PACKET_INIT_PUSH;
     if (t->memory == UCS_MEMORY_TYPE_CUDA)
         return (supplying ? w->gpu.params : w->gpu.gradient) + t->extent.offset;
 
@@ -158,7 +158,7 @@ static void upload(struct dsp_route *r, struct dsp_packet packet)
 void dsp_exchange_supply(struct dsp_worker *w)
 {
     for (struct dsp_route *r = w->routes; r < w->routes + w->route_count; r++) {
-        upload(r, (struct dsp_packet){DSP_PACKET_SUPPLY, w->identity, .scale = 1});
+        upload(r, (struct dsp_packet){DSP_PACKET_INIT_PUSH, w->identity, .scale = 1});
         /* Or else it must compute with rounded values, like the others. */
         if (w->welcome->broadcast_type == DSP_F32)
             r->version = 0;
@@ -193,7 +193,7 @@ static bool fetch_slice(struct dsp_route *r, uint64_t wanted, bool exact)
         *d = (struct dsp_download){
             .asked = true, .wanted = wanted, .held = held, .type = type, .serial = d->serial + 1};
         struct dsp_packet pull = {DSP_PACKET_PULL, w->identity, .type = type, .serial = d->serial,
-                                  .held = held};
+                                  .have_version = held};
         pull.stamp.step = wanted;
         dsp_link_notify(r->link, &pull);
     }
@@ -249,11 +249,12 @@ void dsp_exchange_packet(void *worker, const struct dsp_packet *packet, struct d
     struct dsp_worker *w = worker;
     struct dsp_route *r = packet->shard < w->route_count ? &w->routes[packet->shard] : NULL;
     bool expected = r && r->link && r->download.asked && packet->kind == DSP_PACKET_VALUES &&
-                    packet->serial == r->download.serial && packet->stamp.token == w->identity.token &&
+                    packet->serial == r->download.serial &&
+                    packet->stamp.credential == w->identity.credential &&
                     packet->stamp.incarnation == w->identity.incarnation;
     if (!expected) {
         dsp_transport_decline(w->transport, payload);
-    } else if (!payload.offer) {
+    } else if (!payload.descriptor) {
         if (packet->stamp.step != r->download.held) /* Or else the shard has written nothing. */
             dsp_gpu_take_parameters(w, r->in_place, r->slice);
         r->version = packet->stamp.step;

@@ -29,12 +29,12 @@ enum dsp_status dsp_gpu_vectors_open(struct dsp_worker_gpu *g, uint32_t index,
     struct dsp_device *d = g->device;
     size_t count = layout->count;
     if (d->ops->alloc(d, count * sizeof(float), (void **)&g->params, err) != DSP_OK ||
-        (layout->grain && d->ops->alloc(d, count * sizeof *g->bins, (void **)&g->bins, err) != DSP_OK) ||
+        (layout->norm_block && d->ops->alloc(d, count * sizeof *g->bins, (void **)&g->bins, err) != DSP_OK) ||
         allocate_to_share(d, count, &g->gradient, err) != DSP_OK)
         return dsp_wrap(err, "making room for the parameters and their gradient");
     if (share && !g->bins)
         allocate_to_share(d, count, &g->inbox, &g->no_offer);
-    return d->ops->drain(d, err);
+    return d->ops->sync(d, err);
 }
 
 void dsp_gpu_withdraw(struct dsp_worker *w)
@@ -71,26 +71,26 @@ static enum dsp_status share(struct dsp_worker_gpu *g, size_t count, struct dsp_
     g->offer.probe = dsp_secret_number();
     d->ops->upload(d, g->inbox + count, &g->offer.probe, sizeof g->offer.probe);
     d->ops->upload(d, g->gradient + count, &g->offer.probe, sizeof g->offer.probe);
-    DSP_TRY(d->ops->drain(d, err));
+    DSP_TRY(d->ops->sync(d, err));
     DSP_TRY(d->sharing->share(d, g->inbox, &g->inbox_handle, err));
     DSP_TRY(d->sharing->share(d, g->gradient, &g->gradient_handle, err));
-    g->offer.inbox = (ProtobufCBinaryData){sizeof g->inbox_handle, g->inbox_handle.bytes};
+    g->offer.staging = (ProtobufCBinaryData){sizeof g->inbox_handle, g->inbox_handle.bytes};
     g->offer.gradient = (ProtobufCBinaryData){sizeof g->gradient_handle, g->gradient_handle.bytes};
     return DSP_OK;
 }
 
-Dsp__GpuOffer *dsp_gpu_offer(struct dsp_worker *w)
+Dsp__GpuHandles *dsp_gpu_offer(struct dsp_worker *w)
 {
     struct dsp_worker_gpu *g = &w->gpu;
     if (!g->device)
         return NULL;
-    dsp__gpu_offer__init(&g->offer);
+    dsp__gpu_handles__init(&g->offer);
     if (share(g, w->layout.count, &g->no_offer) != DSP_OK)
-        g->offer.excuse = g->no_offer.text;
+        g->offer.failure = g->no_offer.text;
     return &g->offer;
 }
 
-static bool has_route(const struct dsp_worker *w, Dsp__InPlace place)
+static bool has_route(const struct dsp_worker *w, Dsp__DataPath place)
 {
     for (size_t i = 0; i < w->route_count; i++)
         if (w->routes[i].in_place == place)
@@ -132,14 +132,14 @@ void dsp_gpu_settle(struct dsp_worker *w)
     struct dsp_worker_gpu *g = &w->gpu;
     if (!g->device || !w->channel)
         return;
-    if (!has_route(w, DSP__IN_PLACE__ON_GPU))
+    if (!has_route(w, DSP__DATA_PATH__CUDA_IPC))
         drop_inbox(g);
-    bool sends = has_route(w, DSP__IN_PLACE__NOWHERE);
+    bool sends = has_route(w, DSP__DATA_PATH__MESSAGES);
     if (sends && g->messages == DSP_UCX_UNTRIED)
         choose_messages(w);
     bool narrows = w->welcome->push_type != DSP_F32 || w->welcome->broadcast_type != DSP_F32;
     bool stages = sends && (g->messages == DSP_UCX_STAGED || narrows);
-    if (!g->pinned && (stages || has_route(w, DSP__IN_PLACE__ON_HOST)))
+    if (!g->pinned && (stages || has_route(w, DSP__DATA_PATH__SHARED_MEMORY)))
         pin_region(w);
 }
 
@@ -148,27 +148,27 @@ void dsp_gpu_settle(struct dsp_worker *w)
 static void finish(struct dsp_worker *w)
 {
     struct dsp_error err;
-    if (w->gpu.device->ops->drain(w->gpu.device, &err) != DSP_OK)
+    if (w->gpu.device->ops->sync(w->gpu.device, &err) != DSP_OK)
         dsp_worker_end(w, &err);
 }
 
-void dsp_gpu_put_parameters(struct dsp_worker *w, Dsp__InPlace place, struct dsp_extent extent)
+void dsp_gpu_put_parameters(struct dsp_worker *w, Dsp__DataPath place, struct dsp_extent extent)
 {
     struct dsp_device *d = w->gpu.device;
     if (!d)
         return;
     size_t at = extent.offset, bytes = extent.count * sizeof(float);
-    if (place == DSP__IN_PLACE__ON_GPU)
+    if (place == DSP__DATA_PATH__CUDA_IPC)
         d->ops->copy(d, w->gpu.inbox + at, w->gpu.params + at, bytes);
     else
         d->ops->download(d, w->region.params + at, w->gpu.params + at, bytes);
     finish(w);
 }
 
-void dsp_gpu_put_gradient(struct dsp_worker *w, Dsp__InPlace place, struct dsp_extent extent)
+void dsp_gpu_put_gradient(struct dsp_worker *w, Dsp__DataPath place, struct dsp_extent extent)
 {
     struct dsp_device *d = w->gpu.device;
-    if (!d || place == DSP__IN_PLACE__ON_GPU)
+    if (!d || place == DSP__DATA_PATH__CUDA_IPC)
         return;
     size_t at = extent.offset;
     if (w->gpu.bins)
@@ -178,13 +178,13 @@ void dsp_gpu_put_gradient(struct dsp_worker *w, Dsp__InPlace place, struct dsp_e
     finish(w);
 }
 
-void dsp_gpu_take_parameters(struct dsp_worker *w, Dsp__InPlace place, struct dsp_extent extent)
+void dsp_gpu_take_parameters(struct dsp_worker *w, Dsp__DataPath place, struct dsp_extent extent)
 {
     struct dsp_device *d = w->gpu.device;
     if (!d)
         return;
     size_t at = extent.offset, bytes = extent.count * sizeof(float);
-    if (place == DSP__IN_PLACE__ON_GPU)
+    if (place == DSP__DATA_PATH__CUDA_IPC)
         d->ops->copy(d, w->gpu.params + at, w->gpu.inbox + at, bytes);
     else
         d->ops->upload(d, w->gpu.params + at, w->region.params + at, bytes);

@@ -23,7 +23,7 @@ struct dsp_worker_gpu {
     struct dsp_binned *bins; /* Of a reproducible job. They always go through the region. */
     float *inbox;            /* Laid out like `params`. NULL unless it is on offer or in use. */
 
-    Dsp__GpuOffer offer;
+    Dsp__GpuHandles offer;
     struct dsp_memory_handle inbox_handle, gradient_handle;
     struct dsp_error no_offer;
 
@@ -39,7 +39,7 @@ enum dsp_status dsp_gpu_vectors_open(struct dsp_worker_gpu *g, uint32_t index,
 void dsp_gpu_vectors_close(struct dsp_worker *w);
 
 /* For a Join. It lives until the next call of one of these. NULL without a GPU. */
-Dsp__GpuOffer *dsp_gpu_offer(struct dsp_worker *w);
+Dsp__GpuHandles *dsp_gpu_offer(struct dsp_worker *w);
 
 /* Gets ready for the ways that the Welcome has chosen, and logs any that is slow. The session may end. */
 void dsp_gpu_settle(struct dsp_worker *w);
@@ -48,9 +48,9 @@ void dsp_gpu_settle(struct dsp_worker *w);
 void dsp_gpu_withdraw(struct dsp_worker *w);
 
 /* Each copies a stretch between the caller's vector and the place where a route of that kind has it. */
-void dsp_gpu_put_parameters(struct dsp_worker *w, Dsp__InPlace place, struct dsp_extent extent);
-void dsp_gpu_put_gradient(struct dsp_worker *w, Dsp__InPlace place, struct dsp_extent extent);
-void dsp_gpu_take_parameters(struct dsp_worker *w, Dsp__InPlace place, struct dsp_extent extent);
+void dsp_gpu_put_parameters(struct dsp_worker *w, Dsp__DataPath place, struct dsp_extent extent);
+void dsp_gpu_put_gradient(struct dsp_worker *w, Dsp__DataPath place, struct dsp_extent extent);
+void dsp_gpu_take_parameters(struct dsp_worker *w, Dsp__DataPath place, struct dsp_extent extent);
 
 /* Only with a GPU. Returns false if it was asked to `check`, and the gradient was not finite. */
 bool dsp_gpu_clear_gradient(struct dsp_worker *w, bool check);

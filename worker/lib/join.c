@@ -113,8 +113,8 @@ static enum dsp_status reconnect(struct dsp_worker *w, struct dsp_error *err)
     }
     dsp_message_free(w->welcome);
     w->welcome = NULL;
-    dsp_states_clear(&w->state.arriving);
-    dsp_states_clear(&w->state.bequest);
+    dsp_user_states_clear(&w->state.arriving);
+    dsp_user_states_clear(&w->state.bequest);
     dsp_steps_forget(w);
     dsp_steering_forget(w);
     return dsp_session_open(w, w->reconnect_s, err);
@@ -132,10 +132,10 @@ static enum dsp_status ask_to_join(struct dsp_worker *w, struct dsp_error *err)
     Dsp__Join join = *w->application;
     join.name = w->name;
     join.ucx_address = dsp_transport_address(w->transport);
-    Dsp__Pace pace = dsp_steering_pace(w);
-    join.pace = &pace;
+    Dsp__FlowControl pace = dsp_steering_pace(w);
+    join.flow_control = &pace;
     join.rewinds = w->state.has_own;
-    Dsp__Region offer = w->region.offer;
+    Dsp__Region offer = w->region.handle;
     offer.machine = w->machine.id;
     offer.gpu = w->may_share && !w->job.reproducible ? dsp_gpu_offer(w) : NULL;
     join.region = w->may_share ? &offer : NULL;

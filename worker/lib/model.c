@@ -75,7 +75,7 @@ static enum dsp_status declare(struct dsp_worker *w, const struct dsp_model *giv
     DSP_TRY(check_model(&model, err));
     DSP_TRY(make_manifest(w, &model, err));
     if (w->job.reproducible)
-        dsp_layout_cut_grains(&w->layout);
+        dsp_layout_cut_norm_blocks(&w->layout);
     w->config_offer = dsp_strdup(model.config_offer ? model.config_offer : "");
 
     if (make_buffers(w, model.gpu, err) != DSP_OK) {

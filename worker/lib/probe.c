@@ -76,10 +76,10 @@ static enum dsp_status compare(struct dsp_worker *w, struct probe *p, char *sent
     for (size_t i = 0; i < BYTES; i++)
         sent[i] = (char)(1 + i % 127);
     d->ops->upload(d, p->from, sent, BYTES);
-    DSP_TRY(d->ops->drain(d, err));
+    DSP_TRY(d->ops->sync(d, err));
     DSP_TRY(send_to_self(w, p, err));
     d->ops->download(d, received, p->to, BYTES);
-    DSP_TRY(d->ops->drain(d, err));
+    DSP_TRY(d->ops->sync(d, err));
     if (memcmp(sent, received, BYTES) != 0)
         return dsp_fail(err, DSP_ERR_SYSTEM, "UCX spoilt a trial transfer from the GPU");
     return DSP_OK;

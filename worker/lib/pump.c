@@ -46,12 +46,9 @@ enum dsp_status dsp_pump_start(struct dsp_pump *p, struct dsp_error *err)
     uv_prepare_init(&p->loop, &p->before_sleep);
     uv_mutex_init(&p->lock);
 
-    /* The thread inherits a full mask, so that the program's signals never land on it. */
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
+    sigset_t before = dsp_signals_block();
     fault = uv_thread_create(&p->thread, run_between_calls, p);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    dsp_signals_restore(&before);
     if (!fault)
         return DSP_OK;
 

@@ -26,9 +26,9 @@ static void on_closed(void *worker, const struct dsp_error *why)
     if (why->code != DSP_DONE && why->code != DSP_ERR_TRAINING && why->code != DSP_RELEASED)
         dsp_error_prefix(&err, "the head at %s", w->head.text);
     w->channel = NULL;
-    if (dsp_may_pass(why->code) && w->draining)
+    if (dsp_is_transient(why->code) && w->draining)
         dsp_worker_end(w, &(struct dsp_error){DSP_RELEASED, "it was leaving when the head went"});
-    else if (dsp_may_pass(why->code))
+    else if (dsp_is_transient(why->code))
         dsp_session_close(w, &err);
     else
         dsp_worker_turn_back(w, &err);
@@ -63,12 +63,12 @@ void dsp_worker_send(struct dsp_worker *w, const Dsp__Frame *frame, uint64_t ste
 static void on_opened(void *worker)
 {
     struct dsp_worker *w = worker;
-    Dsp__Enquiry enquiry = DSP__ENQUIRY__INIT;
+    Dsp__JobRequest enquiry = DSP__JOB_REQUEST__INIT;
     enquiry.ucx = (char *)dsp_ucx_signature();
     enquiry.machine = w->machine.id;
-    enquiry.former_token = w->identity.token;
-    enquiry.watches = w->watch.offered;
-    dsp_channel_send(w->channel, DSP_FRAME(ENQUIRY, enquiry, &enquiry), NULL);
+    enquiry.former_credential = w->identity.credential;
+    enquiry.can_be_main = w->watch.offered;
+    dsp_channel_send(w->channel, DSP_FRAME(JOB_REQUEST, job_request, &enquiry), NULL);
 }
 
 /* The caller has built its model from the first head's config, so a later head's only sets the pace. */
@@ -98,7 +98,7 @@ static void take_job(struct dsp_worker *w, const Dsp__Job *message)
 
 static enum dsp_status take_welcome(struct dsp_worker *w, const Dsp__Frame *frame, struct dsp_error *err)
 {
-    w->welcome = dsp_message_copy(frame->welcome);
+    w->welcome = dsp_message_copy(frame->join_reply);
     w->identity = dsp_frame_stamp(frame);
     if (!w->welcome->send_parameters)
         DSP_TRY(dsp_state_match(w, err));
@@ -113,11 +113,11 @@ static void on_frame(void *worker, const Dsp__Frame *frame)
     enum dsp_status status = DSP_OK;
     if (dsp_steering_frame(w, frame))
         return;
-    if (frame->body_case == DSP__FRAME__BODY_STATE)
-        status = dsp_states_receive(&w->state.arriving, frame->state, "", &err);
+    if (frame->body_case == DSP__FRAME__BODY_USER_STATE)
+        status = dsp_user_states_receive(&w->state.arriving, frame->user_state, "", &err);
     else if (w->welcome)
         status = dsp_steps_frame(w, frame, &err);
-    else if (frame->body_case == DSP__FRAME__BODY_WELCOME && w->transport)
+    else if (frame->body_case == DSP__FRAME__BODY_JOIN_REPLY && w->transport)
         status = take_welcome(w, frame, &err);
     else if (frame->body_case == DSP__FRAME__BODY_JOB && !w->greeted)
         take_job(w, frame->job);
@@ -186,8 +186,8 @@ enum dsp_status dsp_session_open(struct dsp_worker *w, double timeout_s, struct 
             status = try_head(w, DSP_MAX(deadline - dsp_now_s(), 1), &why);
         if (status == DSP_OK)
             return DSP_OK;
-        if (!dsp_may_pass(status) || dsp_now_s() >= deadline) {
-            if (dsp_may_pass(status))
+        if (!dsp_is_transient(status) || dsp_now_s() >= deadline) {
+            if (dsp_is_transient(status))
                 dsp_error_set(&why, DSP_ERR_TIMEOUT, "gave up waiting for the head after %g s: %s", timeout_s,
                               why.text);
             dsp_worker_turn_back(w, &why);

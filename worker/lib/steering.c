@@ -4,19 +4,19 @@
 
 #include "worker/lib/worker.h"
 
-Dsp__Pace dsp_steering_pace(const struct dsp_worker *w)
+Dsp__FlowControl dsp_steering_pace(const struct dsp_worker *w)
 {
-    Dsp__Pace pace = DSP__PACE__INIT;
-    pace.seen = w->watch.seen;
+    Dsp__FlowControl pace = DSP__FLOW_CONTROL__INIT;
+    pace.acked_step = w->watch.seen;
     pace.hold = w->watch.hold;
-    pace.epochs = w->watch.epochs;
+    pace.epoch_limit = w->watch.epochs;
     return pace;
 }
 
 static void send_pace(struct dsp_worker *w)
 {
-    Dsp__Pace pace = dsp_steering_pace(w);
-    dsp_worker_send(w, DSP_FRAME(PACE, pace, &pace), 0);
+    Dsp__FlowControl pace = dsp_steering_pace(w);
+    dsp_worker_send(w, DSP_FRAME(FLOW_CONTROL, flow_control, &pace), 0);
 }
 
 bool dsp_steering_frame(struct dsp_worker *w, const Dsp__Frame *frame)

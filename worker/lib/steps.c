@@ -42,7 +42,7 @@ enum dsp_status dsp_steps_frame(struct dsp_worker *w, const Dsp__Frame *frame, s
 {
     struct dsp_stamp stamp = dsp_frame_stamp(frame);
     Dsp__Frame__BodyCase kind = frame->body_case;
-    if (stamp.incarnation != w->identity.incarnation || stamp.token != w->identity.token)
+    if (stamp.incarnation != w->identity.incarnation || stamp.credential != w->identity.credential)
         return dsp_fail(err, DSP_ERR_PROTOCOL, "the head sent a frame with someone else's stamp");
 
     if (kind == DSP__FRAME__BODY_LEASE && is_runnable(frame->lease, stamp.step)) {
@@ -64,8 +64,8 @@ enum dsp_status dsp_steps_frame(struct dsp_worker *w, const Dsp__Frame *frame, s
     } else if (kind == DSP__FRAME__BODY_DRAIN) {
         w->draining = true;
         eventfd_write(w->wake_fd, 1);
-    } else if (kind == DSP__FRAME__BODY_CUT_OFF) {
-        dsp_error_set(&w->link_error, DSP_RELEASED, "%s", frame->cut_off->text);
+    } else if (kind == DSP__FRAME__BODY_LINK_DOWN) {
+        dsp_error_set(&w->link_error, DSP_RELEASED, "%s", frame->link_down->text);
         dsp_session_close(w, &w->link_error);
     } else if (kind == DSP__FRAME__BODY_FINISH) {
         w->finishing = true;

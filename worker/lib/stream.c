@@ -14,7 +14,7 @@ void dsp_stream_renew_claim(struct dsp_worker *w)
 static void give_back(struct dsp_worker *w)
 {
     uv_timer_stop(&w->expiry);
-    dsp_worker_send(w, DSP_EMPTY_FRAME(GIVE_BACK, give_back), w->running.step);
+    dsp_worker_send(w, DSP_EMPTY_FRAME(CANCEL_GUESS, cancel_guess), w->running.step);
     dsp_message_free(w->running.lease);
     w->running.lease = NULL;
 }

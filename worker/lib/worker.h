@@ -22,8 +22,8 @@
 #include "proto/layout.h"
 #include "proto/locator.h"
 #include "proto/region.h"
-#include "proto/state.h"
 #include "proto/transport.h"
+#include "proto/user_state.h"
 #include "worker/lib/gpu.h"
 #include "worker/lib/pump.h"
 
@@ -46,7 +46,7 @@ struct dsp_download {
 struct dsp_route {
     struct dsp_worker *worker;
     struct dsp_extent slice;
-    Dsp__InPlace in_place;
+    Dsp__DataPath in_place;
     struct dsp_link *link; /* NULL once the session is over. */
     struct dsp_upload upload;
     struct dsp_download download;
@@ -54,13 +54,13 @@ struct dsp_route {
 };
 
 struct dsp_worker_states {
-    bool used, has_own;         /* By the caller, ever. */
-    struct dsp_states initial;  /* As set before joining. */
-    struct dsp_states arriving; /* From the head, ahead of a Welcome or the finish. */
-    struct dsp_states bequest;  /* The shared blobs that came with the main worker's role. */
-    struct dsp_states settled;  /* The job's, in place of `initial`. */
-    struct dsp_states staged;   /* Set since the last report. */
-    struct dsp_states changed;  /* To go with the next push. */
+    bool used, has_own;              /* By the caller, ever. */
+    struct dsp_user_states initial;  /* As set before joining. */
+    struct dsp_user_states arriving; /* From the head, ahead of a Welcome or the finish. */
+    struct dsp_user_states bequest;  /* The shared blobs that came with the main worker's role. */
+    struct dsp_user_states settled;  /* The job's, in place of `initial`. */
+    struct dsp_user_states staged;   /* Set since the last report. */
+    struct dsp_user_states changed;  /* To go with the next push. */
 };
 
 /* What the gradient buffer holds. */
@@ -131,7 +131,7 @@ struct dsp_worker {
     struct dsp_machine machine;
     struct dsp_region region;
     struct dsp_worker_gpu gpu;
-    Dsp__Welcome *welcome;
+    Dsp__JoinReply *welcome;
     struct dsp_route *routes; /* By shard. */
     size_t route_count;
     struct dsp_error link_error;
@@ -217,7 +217,7 @@ void dsp_stream_on_lease(struct dsp_worker *w); /* The running one is the claim'
 /* Takes a frame that may come at any time. Returns false for any other. */
 bool dsp_steering_frame(struct dsp_worker *w, const Dsp__Frame *frame);
 void dsp_steering_forget(struct dsp_worker *w); /* Of a session that is over. */
-Dsp__Pace dsp_steering_pace(const struct dsp_worker *w);
+Dsp__FlowControl dsp_steering_pace(const struct dsp_worker *w);
 
 /* Makes the oldest record the one `shown`; and tells the head that the caller is done with that. */
 void dsp_steering_show(struct dsp_worker *w);

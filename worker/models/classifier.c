@@ -63,7 +63,7 @@ enum dsp_status dsp_classifier_score(const struct dsp_classifier *c, struct dsp_
         size_t count = DSP_MIN(PIECE, c->layer.rows - first);
         d->ops->download(d, losses, c->losses + first, count * sizeof *losses);
         d->ops->download(d, hits, c->hits + first, count * sizeof *hits);
-        DSP_TRY(d->ops->drain(d, err));
+        DSP_TRY(d->ops->sync(d, err));
         for (size_t i = 0; i < count; i++) {
             score->loss_sum += losses[i];
             score->correct += hits[i];
@@ -78,5 +78,5 @@ enum dsp_status dsp_classifier_predict(const struct dsp_classifier *c, struct ds
     struct dsp_linear slice = slice_of(c, row, 1);
     d->layers->linear(d, &slice, NULL, c->logits);
     d->ops->download(d, logits, c->logits, slice.outputs * sizeof *logits);
-    return d->ops->drain(d, err);
+    return d->ops->sync(d, err);
 }

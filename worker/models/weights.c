@@ -72,7 +72,7 @@ static enum dsp_status upload(struct dsp_device *d, float *to, const float *piec
                               struct dsp_error *err)
 {
     d->ops->upload(d, to, piece, count * sizeof *piece);
-    return d->ops->drain(d, err);
+    return d->ops->sync(d, err);
 }
 
 /* Box and Muller's method. Writes an even number of values, so perhaps one more than `count`. */

@@ -51,7 +51,7 @@ static ucs_status_ptr_t send_from(ucp_ep_h endpoint, unsigned id, const void *he
     return REAL(ucp_am_send_nbx)(endpoint, id, header, header_size, buffer, size, &param);
 }
 
-static ucs_status_ptr_t receive_into(ucp_worker_h worker, void *offer, void *buffer, size_t size,
+static ucs_status_ptr_t receive_into(ucp_worker_h worker, void *descriptor, void *buffer, size_t size,
                                      const ucp_request_param_t *given)
 {
     ucp_request_param_t param = *given;
@@ -59,7 +59,7 @@ static ucs_status_ptr_t receive_into(ucp_worker_h worker, void *offer, void *buf
     const char *quirk = getenv("DSPARAM_EMULATED_QUIRK");
     if (place != buffer && quirk && strstr(quirk, "lossy-ucx"))
         place = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    return REAL(ucp_am_recv_data_nbx)(worker, offer, place, size, &param);
+    return REAL(ucp_am_recv_data_nbx)(worker, descriptor, place, size, &param);
 }
 
 static void *find(const char *name)

@@ -11,7 +11,7 @@
 #include "proto/ucx.h"
 #include "tests/sim/world/kernel.h"
 
-/* What an offer's secret points to. */
+/* What a handle's secret points to. */
 struct backing {
     const struct sim_process *owner;
     float *alias; /* NULL once the owner has let go. */
@@ -24,10 +24,10 @@ enum dsp_status dsp_machine_identify(struct dsp_machine *m, DSP_UNUSED const cha
     return DSP_OK;
 }
 
-static struct backing *backing_of(const Dsp__Region *offer)
+static struct backing *backing_of(const Dsp__Region *handle)
 {
     void *backing;
-    memcpy(&backing, &offer->secret, sizeof backing);
+    memcpy(&backing, &handle->secret, sizeof backing);
     return backing;
 }
 
@@ -42,20 +42,20 @@ static void back(struct dsp_region *r, bool binned)
     struct backing *b = DSP_NEW(struct backing);
     *b = (struct backing){sim_self(), mremap(r->params, 0, size, MREMAP_MAYMOVE)};
     DSP_ASSERT(r->params != MAP_FAILED && b->alias != MAP_FAILED);
-    r->offer.secret = (uintptr_t)b;
+    r->handle.secret = (uintptr_t)b;
 }
 
 enum dsp_status dsp_region_create(struct dsp_region *r, size_t count, bool binned, DSP_UNUSED bool share,
                                   DSP_UNUSED struct dsp_error *err)
 {
-    *r = (struct dsp_region){.count = count, .offer = DSP__REGION__INIT};
+    *r = (struct dsp_region){.count = count, .handle = DSP__REGION__INIT};
     back(r, binned);
     return DSP_OK;
 }
 
 enum dsp_status dsp_region_renew(struct dsp_region *r, DSP_UNUSED struct dsp_error *err)
 {
-    struct backing *old = backing_of(&r->offer);
+    struct backing *old = backing_of(&r->handle);
     back(r, r->bins);
     memcpy(r->params, old->alias, r->count * sizeof(float));
     old->alias = NULL;
@@ -65,16 +65,16 @@ enum dsp_status dsp_region_renew(struct dsp_region *r, DSP_UNUSED struct dsp_err
 void dsp_region_destroy(struct dsp_region *r)
 {
     if (r->params) {
-        backing_of(&r->offer)->alias = NULL;
+        backing_of(&r->handle)->alias = NULL;
         munmap(r->params, dsp_region_size(r->count, r->bins));
     }
     *r = (struct dsp_region){0};
 }
 
-enum dsp_status dsp_mapping_open(struct dsp_mapping *m, const Dsp__Region *offer, size_t count, bool binned,
+enum dsp_status dsp_mapping_open(struct dsp_mapping *m, const Dsp__Region *handle, size_t count, bool binned,
                                  size_t offset, struct dsp_error *err)
 {
-    struct backing *b = backing_of(offer);
+    struct backing *b = backing_of(handle);
     SIM_CHECK(b->owner->machine == sim_self()->machine, "it mapped memory on another machine");
     if (!b->alias || !b->owner->alive || sim_one_in(16))
         return dsp_fail(err, DSP_ERR_SYSTEM, "the daemon cannot map the worker's memory");

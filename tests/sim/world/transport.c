@@ -212,7 +212,7 @@ static void on_payload_asked(void *message)
 void dsp_transport_receive(DSP_UNUSED struct dsp_transport *t, struct dsp_payload payload, void *buffer,
                            DSP_UNUSED ucs_memory_type_t memory, dsp_transfer_fn *done, void *context)
 {
-    struct message *m = payload.offer;
+    struct message *m = payload.descriptor;
     m->to = buffer;
     begin(&m->receive, done, context);
     sim_at(sim_wire_arrival_s(&m->receive.link->out), on_payload_asked, m);
@@ -220,7 +220,7 @@ void dsp_transport_receive(DSP_UNUSED struct dsp_transport *t, struct dsp_payloa
 
 void dsp_transport_decline(DSP_UNUSED struct dsp_transport *t, struct dsp_payload payload)
 {
-    struct message *m = payload.offer;
+    struct message *m = payload.descriptor;
     if (m && !m->receive.link->down)
         sim_at(sim_wire_arrival_s(&m->receive.link->out), on_payload_taken, m);
 }

@@ -38,7 +38,7 @@ static void sum_parts(struct dsp_trial *t, const size_t shape[3])
     d->ops->reduce(d, &(struct dsp_reduce){sum + skew, count, true, parts, .part_count = 1});
     d->ops->download_as(d, host, t->type, sum + skew, count);
     d->ops->reduce(d, &(struct dsp_reduce){sum + skew, count, true, parts, 2, &squared_norm});
-    d->ops->drain(d, &t->fault);
+    d->ops->sync(d, &t->fault);
     free(host);
     t->tolerance = 1e-6;
     dsp_trial_copy(t, "squared norm", &(float){(float)squared_norm}, 1);
@@ -69,9 +69,9 @@ static void apply_rules(struct dsp_trial *t, const size_t shape[3])
     struct dsp_norms norms[KINDS] = {0};
     for (int step = 0; step < 2 && ready(t); step++) {
         struct dsp_device *d = t->device;
-        d->ops->weigh(d, &u, norms);
+        d->ops->lamb_norms(d, &u, norms);
         d->ops->update(d, &u);
-        d->ops->drain(d, &t->fault);
+        d->ops->sync(d, &t->fault);
     }
     t->tolerance = 1e-6;
     dsp_trial_copy(t, "norms",

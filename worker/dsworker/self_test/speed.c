@@ -30,7 +30,7 @@ static void copy(const struct bench *b)
 static void sum(const struct bench *b)
 {
     struct dsp_part parts[] = {{b->b, DSP_F32, 1}, {b->c, DSP_F32, 1}};
-    static double squared_norm; /* Borrowed until the drain. */
+    static double squared_norm; /* Borrowed until the sync. */
     b->device->ops->reduce(b->device, &(struct dsp_reduce){b->a, b->count, false, parts, 2, &squared_norm});
 }
 
@@ -43,7 +43,7 @@ static void update(const struct bench *b)
     struct dsp_update u = {b->a, b->b, b->c, b->d, 1, &span, .span_count = 1};
     static struct dsp_norms norms;
     if (b->kind == DSP_RULE_LAMB)
-        b->device->ops->weigh(b->device, &u, &norms);
+        b->device->ops->lamb_norms(b->device, &u, &norms);
     b->device->ops->update(b->device, &u);
 }
 
@@ -115,7 +115,7 @@ static enum dsp_status time_kernel(struct bench *b, const struct kernel *k, doub
         double start_s = dsp_now_s();
         for (unsigned i = 0; i < runs; i++)
             k->run(b);
-        DSP_TRY(b->device->ops->drain(b->device, err));
+        DSP_TRY(b->device->ops->sync(b->device, err));
         *seconds = (dsp_now_s() - start_s) / runs;
         if (runs > 1 && *seconds * runs >= TIMING_S)
             return DSP_OK;
@@ -137,7 +137,7 @@ static enum dsp_status resize(struct bench *b, size_t rows, struct dsp_error *er
     d->ops->upload(d, a, first, sizeof first);
     for (size_t done = WIDTH; done < 4 * count; done *= 2)
         d->ops->copy(d, a + done, a, DSP_MIN(done, 4 * count - done) * sizeof *a);
-    return d->ops->drain(d, err);
+    return d->ops->sync(d, err);
 }
 
 static enum dsp_status print_kernels(struct bench *b, struct dsp_error *err)

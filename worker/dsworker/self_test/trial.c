@@ -28,7 +28,7 @@ void *dsp_trial_copy(struct dsp_trial *t, const char *name, const void *values, 
     float *host = memset(dsp_alloc(guarded_bytes(count), 1), GUARD_BYTE, guarded_bytes(count));
     memcpy(host + GUARD, values, count * sizeof *host);
     d->ops->upload(d, memory, host, guarded_bytes(count));
-    enum dsp_status status = d->ops->drain(d, &t->fault);
+    enum dsp_status status = d->ops->sync(d, &t->fault);
     free(host);
     return status == DSP_OK ? (float *)memory + GUARD : NULL;
 }
@@ -52,7 +52,7 @@ static float *fetch(struct dsp_trial *t, size_t index)
     const struct dsp_trial_buffer *b = &t->buffers[index];
     float *host = dsp_alloc(guarded_bytes(b->count), 1);
     t->device->ops->download(t->device, host, b->memory, guarded_bytes(b->count));
-    t->device->ops->drain(t->device, &t->fault);
+    t->device->ops->sync(t->device, &t->fault);
     return host;
 }
 
@@ -86,7 +86,7 @@ enum dsp_status dsp_trial_compare(dsp_trial_fn *run, const size_t shape[3], enum
         t->precision = t->device->mixes_precision ? type : DSP_F32;
         t->tolerance = DEFAULT_TOLERANCE;
         run(t, shape);
-        t->device->ops->drain(t->device, &t->fault);
+        t->device->ops->sync(t->device, &t->fault);
     }
 
     enum dsp_status status = DSP_OK;

@@ -1,4 +1,4 @@
-#include "server/checkpoint/states.h"
+#include "server/checkpoint/user_state_file.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -8,13 +8,14 @@
 #define BUFFER "buffer:"
 #define BLOB "blob:"
 
-enum dsp_status dsp_states_write(const struct dsp_states *s, const char *path, struct dsp_error *err)
+enum dsp_status dsp_user_states_write(const struct dsp_user_states *s, const char *path,
+                                      struct dsp_error *err)
 {
     struct dsp_named_shape *shapes = dsp_alloc(s->count, sizeof *shapes);
     const char **types = dsp_alloc(s->count, sizeof *types);
     for (size_t i = 0; i < s->count; i++) {
-        const Dsp__State *item = s->items[i];
-        bool buffer = dsp_state_is_buffer(item);
+        const Dsp__UserState *item = s->items[i];
+        bool buffer = dsp_user_state_is_buffer(item);
         shapes[i].name =
             dsp_format("%s%s%s%s", buffer ? BUFFER : BLOB, item->name, item->own ? "@" : "", item->owner);
         shapes[i].shape = buffer ? item->shape : &item->bytes.len;
@@ -34,9 +35,10 @@ enum dsp_status dsp_states_write(const struct dsp_states *s, const char *path, s
     return dsp_safetensors_publish(&file, err);
 }
 
-static enum dsp_status read_item(struct dsp_states *s, struct dsp_stored_tensor *t, struct dsp_error *err)
+static enum dsp_status read_item(struct dsp_user_states *s, struct dsp_stored_tensor *t,
+                                 struct dsp_error *err)
 {
-    Dsp__State item = DSP__STATE__INIT;
+    Dsp__UserState item = DSP__USER_STATE__INIT;
     if (strncmp(t->name, BUFFER, strlen(BUFFER)) == 0 && t->type[0]) {
         item.type = t->type;
         item.shape = t->shape;
@@ -49,14 +51,14 @@ static enum dsp_status read_item(struct dsp_states *s, struct dsp_stored_tensor 
     item.own = rest != NULL;
     item.owner = rest ? rest : "";
     item.bytes = (ProtobufCBinaryData){t->count * dsp_safetensors_type_size(t->type), (uint8_t *)t->bytes};
-    enum dsp_status status = dsp_state_check(&item, err);
+    enum dsp_status status = dsp_user_state_check(&item, err);
     if (status == DSP_OK)
-        dsp_states_put(s, &item);
+        dsp_user_states_put(s, &item);
     free(name);
     return status;
 }
 
-enum dsp_status dsp_states_read(struct dsp_states *s, const char *path, struct dsp_error *err)
+enum dsp_status dsp_user_states_read(struct dsp_user_states *s, const char *path, struct dsp_error *err)
 {
     struct dsp_safetensors file;
     DSP_TRY(dsp_safetensors_open(&file, path, err));

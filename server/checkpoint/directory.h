@@ -9,22 +9,22 @@
 #define DSP_VECTORS_FILE "vectors.safetensors"
 
 /* `root` is the directory of checkpoints throughout. Release a path with free(). */
-char *dsp_archive_vectors_path(const char *root, uint64_t step);
-char *dsp_archive_draft_vectors_path(const char *root);
+char *dsp_checkpoint_dir_vectors_path(const char *root, uint64_t step);
+char *dsp_checkpoint_dir_draft_vectors_path(const char *root);
 
 /* Leaves an empty draft, for the vectors to be written in. */
-enum dsp_status dsp_archive_begin(const char *root, struct dsp_error *err);
+enum dsp_status dsp_checkpoint_dir_begin(const char *root, struct dsp_error *err);
 
 /* Adds the workers' state, the manifest and the checksums to the draft, and names it. Only then removes all
  * but the newest `keep`. */
-enum dsp_status dsp_archive_commit(const char *root, const struct dsp_checkpoint *c, size_t keep,
-                                   struct dsp_error *err);
+enum dsp_status dsp_checkpoint_dir_commit(const char *root, const struct dsp_checkpoint *c, size_t keep,
+                                          struct dsp_error *err);
 
-void dsp_archive_discard(const char *root); /* The draft. */
-void dsp_archive_remove(const char *root, uint64_t step);
+void dsp_checkpoint_dir_discard(const char *root); /* The draft. */
+void dsp_checkpoint_dir_remove(const char *root, uint64_t step);
 
-bool dsp_archive_is_empty(const char *root);
+bool dsp_checkpoint_dir_is_empty(const char *root);
 
 /* Reads the newest checkpoint whose checksums hold. Newer ones are named in the log, and renamed so that they
  * are neither used nor removed. Fails, and renames nothing, if there is no such checkpoint. */
-enum dsp_status dsp_archive_find(const char *root, struct dsp_checkpoint *out, struct dsp_error *err);
+enum dsp_status dsp_checkpoint_dir_find(const char *root, struct dsp_checkpoint *out, struct dsp_error *err);

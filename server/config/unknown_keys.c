@@ -1,4 +1,4 @@
-#include "server/config/unread.h"
+#include "server/config/unknown_keys.h"
 
 #include <ctype.h>
 #include <fnmatch.h>
@@ -207,13 +207,13 @@ static void review_members(struct dsp_settings *s, const char *section, json_t *
         dsp_settings_refuse_unknown(s, section);
 }
 
-void dsp_unread_ignore(struct dsp_settings *s, const char *key, const char *reason, json_t *ignored)
+void dsp_unknown_keys_ignore(struct dsp_settings *s, const char *key, const char *reason, json_t *ignored)
 {
     if (dsp_settings_value(s, key))
         json_object_set_new(ignored, key, json_string(reason));
 }
 
-void dsp_unread_review(struct dsp_settings *s, json_t *ignored)
+void dsp_unknown_keys_review(struct dsp_settings *s, json_t *ignored)
 {
     /* A misspelling of one of these should be told the key that it is nearest to, like any other. */
     for (size_t i = 0; i < DSP_COUNT_OF(unsupported); i++)

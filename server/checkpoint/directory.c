@@ -1,4 +1,4 @@
-#include "server/checkpoint/archive.h"
+#include "server/checkpoint/directory.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -12,7 +12,7 @@
 
 #include "common/file.h"
 #include "common/log.h"
-#include "server/checkpoint/states.h"
+#include "server/checkpoint/user_state_file.h"
 
 #define DRAFT "draft"
 #define MANIFEST_FILE "manifest.json"
@@ -28,12 +28,12 @@ static char *step_path(const char *root, uint64_t step)
     return dsp_format("%s/step-%" PRIu64, root, step);
 }
 
-char *dsp_archive_vectors_path(const char *root, uint64_t step)
+char *dsp_checkpoint_dir_vectors_path(const char *root, uint64_t step)
 {
     return dsp_format("%s/step-%" PRIu64 "/" DSP_VECTORS_FILE, root, step);
 }
 
-char *dsp_archive_draft_vectors_path(const char *root)
+char *dsp_checkpoint_dir_draft_vectors_path(const char *root)
 {
     return dsp_format("%s/" DRAFT "/" DSP_VECTORS_FILE, root);
 }
@@ -68,7 +68,7 @@ static uint64_t *list_steps(const char *root, size_t *count)
     return steps;
 }
 
-bool dsp_archive_is_empty(const char *root)
+bool dsp_checkpoint_dir_is_empty(const char *root)
 {
     size_t count;
     free(list_steps(root, &count));
@@ -154,7 +154,7 @@ static enum dsp_status check_sum(const char *directory, const char *name, const 
 
 /* Writing. */
 
-void dsp_archive_discard(const char *root)
+void dsp_checkpoint_dir_discard(const char *root)
 {
     char *path = dsp_format("%s/" DRAFT, root);
     DIR *directory = opendir(path);
@@ -167,18 +167,18 @@ void dsp_archive_discard(const char *root)
 }
 
 /* It becomes the draft first, so that no half of it is ever seen under its name. */
-void dsp_archive_remove(const char *root, uint64_t step)
+void dsp_checkpoint_dir_remove(const char *root, uint64_t step)
 {
     char *path = step_path(root, step), *draft = dsp_format("%s/" DRAFT, root);
     if (rename(path, draft) == 0)
-        dsp_archive_discard(root);
+        dsp_checkpoint_dir_discard(root);
     free(draft);
     free(path);
 }
 
-enum dsp_status dsp_archive_begin(const char *root, struct dsp_error *err)
+enum dsp_status dsp_checkpoint_dir_begin(const char *root, struct dsp_error *err)
 {
-    dsp_archive_discard(root);
+    dsp_checkpoint_dir_discard(root);
     char *draft = dsp_format("%s/" DRAFT, root);
     enum dsp_status status = dsp_directory_make(draft, err);
     dsp_directory_sync_entry(root);
@@ -196,13 +196,13 @@ static enum dsp_status seal(const char *draft, const char *path, const char *man
     return DSP_OK;
 }
 
-enum dsp_status dsp_archive_commit(const char *root, const struct dsp_checkpoint *c, size_t keep,
-                                   struct dsp_error *err)
+enum dsp_status dsp_checkpoint_dir_commit(const char *root, const struct dsp_checkpoint *c, size_t keep,
+                                          struct dsp_error *err)
 {
     char *draft = dsp_format("%s/" DRAFT, root), *path = step_path(root, c->position.step);
     char *manifest = dsp_checkpoint_encode(c);
     char *states = dsp_format("%s/" STATES_FILE, draft);
-    enum dsp_status status = dsp_states_write(&c->states, states, err);
+    enum dsp_status status = dsp_user_states_write(&c->states, states, err);
     if (status == DSP_OK)
         status = seal(draft, path, manifest, err);
     free(states);
@@ -214,7 +214,7 @@ enum dsp_status dsp_archive_commit(const char *root, const struct dsp_checkpoint
     size_t count;
     uint64_t *steps = list_steps(root, &count);
     for (size_t i = keep; i < count; i++)
-        dsp_archive_remove(root, steps[i]);
+        dsp_checkpoint_dir_remove(root, steps[i]);
     free(steps);
     return DSP_OK;
 }
@@ -227,7 +227,7 @@ static enum dsp_status read_rest(const char *directory, const char *sums, struct
     DSP_TRY(check_sum(directory, DSP_VECTORS_FILE, sums, err));
     DSP_TRY(check_sum(directory, STATES_FILE, sums, err));
     char *path = dsp_format("%s/" STATES_FILE, directory);
-    enum dsp_status status = dsp_states_read(&out->states, path, err);
+    enum dsp_status status = dsp_user_states_read(&out->states, path, err);
     free(path);
     return status;
 }
@@ -274,7 +274,7 @@ static void set_aside(const char *root, uint64_t step)
     free(path);
 }
 
-enum dsp_status dsp_archive_find(const char *root, struct dsp_checkpoint *out, struct dsp_error *err)
+enum dsp_status dsp_checkpoint_dir_find(const char *root, struct dsp_checkpoint *out, struct dsp_error *err)
 {
     size_t count, tried = 0;
     uint64_t *steps = list_steps(root, &count);

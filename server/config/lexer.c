@@ -1,4 +1,4 @@
-#include "server/config/scanner.h"
+#include "server/config/lexer.h"
 
 #include <ctype.h>
 #include <stdlib.h>
@@ -31,7 +31,7 @@ static const char *past_blanks(const char *text)
     return text;
 }
 
-static void move_to(struct dsp_scanner *sc, const char *target)
+static void move_to(struct dsp_lexer *sc, const char *target)
 {
     for (; sc->next < target; sc->next++) {
         if (*sc->next == '\n' || (*sc->next == '\r' && sc->next[1] != '\n'))
@@ -41,14 +41,14 @@ static void move_to(struct dsp_scanner *sc, const char *target)
     }
 }
 
-enum dsp_status dsp_scanner_init(struct dsp_scanner *sc, const char *name, const char *text, size_t size,
-                                 struct dsp_error *err)
+enum dsp_status dsp_lexer_init(struct dsp_lexer *sc, const char *name, const char *text, size_t size,
+                               struct dsp_error *err)
 {
     const char *end = text + size;
-    *sc = (struct dsp_scanner){.name = name, .next = text, .spot = {1, 1}, .err = err};
+    *sc = (struct dsp_lexer){.name = name, .next = text, .spot = {1, 1}, .err = err};
     bool marked = starts_with(text, "\xff\xfe") || starts_with(text, "\xfe\xff");
     if (marked || (size >= 4 && (text[0] ? !text[1] && !text[3] : text[1] && !text[2])))
-        return dsp_scanner_fail(sc, sc->spot, "the text is UTF-16 or UTF-32; save it as UTF-8");
+        return dsp_lexer_fail(sc, sc->spot, "the text is UTF-16 or UTF-32; save it as UTF-8");
     while (starts_with(sc->next, BOM))
         sc->next += strlen(BOM);
 
@@ -59,43 +59,43 @@ enum dsp_status dsp_scanner_init(struct dsp_scanner *sc, const char *name, const
         return DSP_OK;
     move_to(sc, bad);
     if (!*bad)
-        return dsp_scanner_fail(sc, sc->spot, "a NUL byte; this is not a text file");
-    return dsp_scanner_fail(sc, sc->spot, "the byte 0x%02x is not UTF-8; save the file as UTF-8",
-                            (unsigned char)*bad);
+        return dsp_lexer_fail(sc, sc->spot, "a NUL byte; this is not a text file");
+    return dsp_lexer_fail(sc, sc->spot, "the byte 0x%02x is not UTF-8; save the file as UTF-8",
+                          (unsigned char)*bad);
 }
 
-bool dsp_scanner_take(struct dsp_scanner *sc, char c)
+bool dsp_lexer_take(struct dsp_lexer *sc, char c)
 {
     bool found = *sc->next == c;
     move_to(sc, sc->next + found);
     return found;
 }
 
-enum dsp_status dsp_scanner_skip(struct dsp_scanner *sc)
+enum dsp_status dsp_lexer_skip(struct dsp_lexer *sc)
 {
     for (;;) {
         move_to(sc, past_blanks(sc->next));
         if (starts_with(sc->next, "/*")) {
             const char *end = strstr(sc->next + 2, "*/");
             if (!end)
-                return dsp_scanner_fail(sc, sc->spot, "this comment is never closed");
+                return dsp_lexer_fail(sc, sc->spot, "this comment is never closed");
             move_to(sc, end + 2);
         } else if (at_comment(sc->next)) {
             move_to(sc, sc->next + strcspn(sc->next, "\r\n"));
-        } else if (!dsp_scanner_take(sc, '\n') && !dsp_scanner_take(sc, '\r')) {
+        } else if (!dsp_lexer_take(sc, '\n') && !dsp_lexer_take(sc, '\r')) {
             return DSP_OK;
         }
     }
 }
 
 /* Rewrites the string as JSON would have it, and leaves the escapes to Jansson. */
-static enum dsp_status read_quoted(struct dsp_scanner *sc, json_t **out)
+static enum dsp_status read_quoted(struct dsp_lexer *sc, json_t **out)
 {
     const char *end = sc->next + 1;
     while (*end != *sc->next && !at_line_end(end))
         end += *end == '\\' && !at_line_end(end + 1) ? 2 : 1;
     if (at_line_end(end))
-        return dsp_scanner_fail(sc, sc->spot, "this string is not closed on its line");
+        return dsp_lexer_fail(sc, sc->spot, "this string is not closed on its line");
 
     char *json = dsp_alloc((size_t)(end - sc->next) + 1, 2), *to = stpcpy(json, "\"");
     for (const char *from = sc->next + 1; from < end; from++) {
@@ -110,19 +110,19 @@ static enum dsp_status read_quoted(struct dsp_scanner *sc, json_t **out)
     *out = json_loads(json, JSON_DECODE_ANY, &fault);
     free(json);
     if (!*out && json_error_code(&fault) == json_error_null_character)
-        return dsp_scanner_fail(sc, sc->spot, "a string cannot hold a NUL");
+        return dsp_lexer_fail(sc, sc->spot, "a string cannot hold a NUL");
     if (!*out)
-        return dsp_scanner_fail(sc, sc->spot, "bad string: %s", fault.text);
+        return dsp_lexer_fail(sc, sc->spot, "bad string: %s", fault.text);
     move_to(sc, end + 1);
     return DSP_OK;
 }
 
 /* Lines lose the indentation of the opening quotes, and the string its first and last line break. */
-static enum dsp_status read_multiline(struct dsp_scanner *sc, json_t **out)
+static enum dsp_status read_multiline(struct dsp_lexer *sc, json_t **out)
 {
     const char *from = past_blanks(sc->next + 3), *end = strstr(from, "'''");
     if (!end)
-        return dsp_scanner_fail(sc, sc->spot, "this string is never closed");
+        return dsp_lexer_fail(sc, sc->spot, "this string is never closed");
     char *text = dsp_alloc((size_t)(end - from) + 1, 1), *to = text;
     for (unsigned indent = 0; from < end; from++) {
         if (*from == '\r' || (indent > 0 && isblank((unsigned char)*from) && indent--))
@@ -139,10 +139,10 @@ static enum dsp_status read_multiline(struct dsp_scanner *sc, json_t **out)
 }
 
 /* A bare word that began with a curly quote would silently be another key, or another value. */
-static enum dsp_status refuse_curly_quote(struct dsp_scanner *sc)
+static enum dsp_status refuse_curly_quote(struct dsp_lexer *sc)
 {
     if (starts_with(sc->next, "\xe2\x80") && (sc->next[2] & 0xf8) == 0x98)
-        return dsp_scanner_fail(sc, sc->spot, "a curly quote; use a straight one");
+        return dsp_lexer_fail(sc, sc->spot, "a curly quote; use a straight one");
     return DSP_OK;
 }
 
@@ -151,14 +151,14 @@ static size_t bare_key_size(const char *text)
     return strcspn(text, " \t\r\n,:[]{}\"'");
 }
 
-enum dsp_status dsp_scanner_key(struct dsp_scanner *sc, json_t **out)
+enum dsp_status dsp_lexer_key(struct dsp_lexer *sc, json_t **out)
 {
     if (*sc->next == '"' || *sc->next == '\'')
         return read_quoted(sc, out);
     DSP_TRY(refuse_curly_quote(sc));
     size_t size = bare_key_size(sc->next);
     if (size == 0)
-        return dsp_scanner_fail(sc, sc->spot, "expected a key, not '%c'", *sc->next);
+        return dsp_lexer_fail(sc, sc->spot, "expected a key, not '%c'", *sc->next);
     *out = json_stringn(sc->next, size);
     move_to(sc, sc->next + size);
     return DSP_OK;
@@ -204,7 +204,7 @@ static const char *bare_string_end(const char *text, bool in_list)
     return end;
 }
 
-static enum dsp_status read_bare(struct dsp_scanner *sc, bool in_list, json_t **out)
+static enum dsp_status read_bare(struct dsp_lexer *sc, bool in_list, json_t **out)
 {
     DSP_TRY(refuse_curly_quote(sc));
     const char *end = sc->next + strcspn(sc->next, " \t\r\n,]}#/"), *after = past_blanks(end);
@@ -213,7 +213,7 @@ static enum dsp_status read_bare(struct dsp_scanner *sc, bool in_list, json_t **
         json_decref(value);
         end = bare_string_end(sc->next, in_list);
         if (memmem(sc->next, (size_t)(end - sc->next), "\":", 2))
-            return dsp_scanner_fail(sc, sc->spot, "a comma or a quote is missing near this value");
+            return dsp_lexer_fail(sc, sc->spot, "a comma or a quote is missing near this value");
         value = dsp_bare_value(sc->next, (size_t)(end - sc->next));
     }
     *out = value;
@@ -221,12 +221,12 @@ static enum dsp_status read_bare(struct dsp_scanner *sc, bool in_list, json_t **
     return DSP_OK;
 }
 
-enum dsp_status dsp_scanner_scalar(struct dsp_scanner *sc, bool in_list, json_t **out)
+enum dsp_status dsp_lexer_scalar(struct dsp_lexer *sc, bool in_list, json_t **out)
 {
     if (!*sc->next)
-        return dsp_scanner_fail(sc, sc->spot, "expected a value, not the end of the text");
+        return dsp_lexer_fail(sc, sc->spot, "expected a value, not the end of the text");
     if (strchr(",:]}", *sc->next))
-        return dsp_scanner_fail(sc, sc->spot, "expected a value, not '%c'", *sc->next);
+        return dsp_lexer_fail(sc, sc->spot, "expected a value, not '%c'", *sc->next);
     if (starts_with(sc->next, "'''"))
         return read_multiline(sc, out);
     return *sc->next == '"' || *sc->next == '\'' ? read_quoted(sc, out) : read_bare(sc, in_list, out);

@@ -1,4 +1,4 @@
-#include "proto/state.h"
+#include "proto/user_state.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -8,17 +8,17 @@
 
 #define PIECE_BYTES (DSP_FRAME_LIMIT / 2)
 
-void dsp_states_clear(struct dsp_states *s)
+void dsp_user_states_clear(struct dsp_user_states *s)
 {
     for (size_t i = 0; i < s->count; i++)
         dsp_message_free(s->items[i]);
     dsp_message_free(s->partial);
     free(s->items);
-    *s = (struct dsp_states){0};
+    *s = (struct dsp_user_states){0};
 }
 
 /* Gives the place where the item is, or else where it would go. */
-static bool locate(const struct dsp_states *s, const char *name, const char *owner, size_t *place)
+static bool locate(const struct dsp_user_states *s, const char *name, const char *owner, size_t *place)
 {
     for (size_t low = 0, high = s->count;;) {
         *place = (low + high) / 2;
@@ -33,30 +33,32 @@ static bool locate(const struct dsp_states *s, const char *name, const char *own
     }
 }
 
-const Dsp__State *dsp_states_find(const struct dsp_states *s, const char *name, const char *owner)
+const Dsp__UserState *dsp_user_states_find(const struct dsp_user_states *s, const char *name,
+                                           const char *owner)
 {
     size_t place;
     return locate(s, name, owner, &place) ? s->items[place] : NULL;
 }
 
-static void adopt(struct dsp_states *s, Dsp__State *item)
+static void adopt(struct dsp_user_states *s, Dsp__UserState *item)
 {
     size_t place;
     if (locate(s, item->name, item->owner, &place)) {
         dsp_message_free(s->items[place]);
     } else {
-        s->items = dsp_reserve(s->items, &s->capacity, s->count + 1, sizeof(Dsp__State *));
-        memmove(s->items + place + 1, s->items + place, (s->count++ - place) * sizeof(Dsp__State *));
+        s->items = dsp_reserve(s->items, &s->capacity, s->count + 1, sizeof(Dsp__UserState *));
+        memmove(s->items + place + 1, s->items + place, (s->count++ - place) * sizeof(Dsp__UserState *));
     }
     s->items[place] = item;
 }
 
-void dsp_states_put(struct dsp_states *s, const Dsp__State *item)
+void dsp_user_states_put(struct dsp_user_states *s, const Dsp__UserState *item)
 {
     adopt(s, dsp_message_copy(item));
 }
 
-void dsp_states_move(struct dsp_states *to, struct dsp_states *from, bool (*chosen)(const Dsp__State *item))
+void dsp_user_states_move(struct dsp_user_states *to, struct dsp_user_states *from,
+                          bool (*chosen)(const Dsp__UserState *item))
 {
     size_t kept = 0;
     for (size_t i = 0; i < from->count; i++) {
@@ -68,7 +70,7 @@ void dsp_states_move(struct dsp_states *to, struct dsp_states *from, bool (*chos
     from->count = kept;
 }
 
-static enum dsp_status find_fault(const Dsp__State *item, struct dsp_error *err)
+static enum dsp_status find_fault(const Dsp__UserState *item, struct dsp_error *err)
 {
     if (!item->name[0] || strlen(item->name) > 1024 || !dsp_text_is_plain(item->name) ||
         strchr(item->name, '@') || strcmp(item->name, "__metadata__") == 0)
@@ -76,7 +78,7 @@ static enum dsp_status find_fault(const Dsp__State *item, struct dsp_error *err)
                         "a name is 1 to 1024 bytes of plain text, without an @, and not __metadata__");
     if (item->bytes.len > DSP_MAX_STATE_BYTES)
         return dsp_fail(err, DSP_ERR_INPUT, "it has more than %d bytes", DSP_MAX_STATE_BYTES);
-    if (!dsp_state_is_buffer(item))
+    if (!dsp_user_state_is_buffer(item))
         return item->n_shape ? dsp_fail(err, DSP_ERR_INPUT, "it has a shape and no type") : DSP_OK;
 
     double size = (double)dsp_safetensors_type_size(item->type);
@@ -96,7 +98,7 @@ static enum dsp_status find_fault(const Dsp__State *item, struct dsp_error *err)
     return DSP_OK;
 }
 
-enum dsp_status dsp_state_check(const Dsp__State *item, struct dsp_error *err)
+enum dsp_status dsp_user_state_check(const Dsp__UserState *item, struct dsp_error *err)
 {
     return find_fault(item, err) == DSP_OK ? DSP_OK : dsp_wrap(err, "the state '%.200s'", item->name);
 }
@@ -113,10 +115,10 @@ static enum dsp_status extend(ProtobufCBinaryData *bytes, ProtobufCBinaryData mo
     return DSP_OK;
 }
 
-enum dsp_status dsp_states_receive(struct dsp_states *s, const Dsp__State *piece, const char *owner,
-                                   struct dsp_error *err)
+enum dsp_status dsp_user_states_receive(struct dsp_user_states *s, const Dsp__UserState *piece,
+                                        const char *owner, struct dsp_error *err)
 {
-    Dsp__State first = *piece;
+    Dsp__UserState first = *piece;
     first.owner = (char *)(first.own ? owner : "");
     first.more = first.at_once = false;
     if (s->partial)
@@ -126,19 +128,20 @@ enum dsp_status dsp_states_receive(struct dsp_states *s, const Dsp__State *piece
     if (piece->more)
         return DSP_OK;
 
-    DSP_TRY(dsp_state_check(s->partial, err));
+    DSP_TRY(dsp_user_state_check(s->partial, err));
     adopt(s, s->partial);
     s->partial = NULL;
     return DSP_OK;
 }
 
-void dsp_state_send(struct dsp_channel *channel, const Dsp__State *item, const struct dsp_stamp *stamp)
+void dsp_user_state_send(struct dsp_channel *channel, const Dsp__UserState *item,
+                         const struct dsp_stamp *stamp)
 {
-    Dsp__State piece = *item;
+    Dsp__UserState piece = *item;
     for (size_t left = item->bytes.len;; left -= PIECE_BYTES, piece.bytes.data += PIECE_BYTES) {
         piece.more = left > PIECE_BYTES;
         piece.bytes.len = DSP_MIN(left, PIECE_BYTES);
-        dsp_channel_send(channel, DSP_FRAME(STATE, state, &piece), stamp);
+        dsp_channel_send(channel, DSP_FRAME(USER_STATE, user_state, &piece), stamp);
         if (!piece.more)
             return;
     }

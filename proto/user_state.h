@@ -1,0 +1,41 @@
+/* Workers' state: a model's buffers, and blobs that only the worker understands. Both ends keep sets of them.
+ */
+#pragma once
+
+#include "proto/channel.h"
+
+/* Start it zeroed. It owns its items, of which no two have the same name and owner. */
+struct dsp_user_states {
+    Dsp__UserState **items; /* Sorted by owner, then name. */
+    size_t count, capacity;
+    Dsp__UserState *partial; /* Of which more is to come. */
+};
+
+/* Leaves it empty, and fit for use. */
+void dsp_user_states_clear(struct dsp_user_states *s);
+
+/* Returns NULL if there is none. `owner` is "" except at the head. */
+const Dsp__UserState *dsp_user_states_find(const struct dsp_user_states *s, const char *name,
+                                           const char *owner);
+
+/* Copies the item, in place of any like it. */
+void dsp_user_states_put(struct dsp_user_states *s, const Dsp__UserState *item);
+
+/* Likewise moves every item of `from` that `chosen` is true of, or all if that is NULL. */
+void dsp_user_states_move(struct dsp_user_states *to, struct dsp_user_states *from,
+                          bool (*chosen)(const Dsp__UserState *item));
+
+/* Takes what dsp_user_state_send() sent, a frame at a time. Items that are a worker's own get this `owner`.
+ */
+enum dsp_status dsp_user_states_receive(struct dsp_user_states *s, const Dsp__UserState *piece,
+                                        const char *owner, struct dsp_error *err);
+void dsp_user_state_send(struct dsp_channel *channel, const Dsp__UserState *item,
+                         const struct dsp_stamp *stamp);
+
+/* `item` may come from anywhere. Fails with DSP_ERR_INPUT. */
+enum dsp_status dsp_user_state_check(const Dsp__UserState *item, struct dsp_error *err);
+
+static inline bool dsp_user_state_is_buffer(const Dsp__UserState *item)
+{
+    return item->type[0];
+}
