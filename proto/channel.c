@@ -1,8 +1,14 @@
+/* A control connection. It runs the handshake, cuts the incoming bytes into frames, and exchanges heartbeats.
+ *
+ * Everything that is sent goes through one queue, which keeps it in order. An encoded frame passes straight
+ * on to libuv. A frame source stays in the queue and is asked for its next frame only when the socket has
+ * caught up, so that sending a gigabyte costs neither a gigabyte of memory nor a stall of the event loop. */
 #include "proto/channel.h"
 
 #include <sodium.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/queue.h>
 #include <unistd.h>
 
 #include "proto/loop.h"
@@ -14,22 +20,32 @@
  * not wake up and blame its peers. */
 #define BEATS_PER_SILENCE 4
 
+/* An entry of the send queue: either a source, or encoded frames that leave in one write. */
+struct output {
+    TAILQ_ENTRY(output) next;
+    struct dsp_frame_source *source;
+    uint8_t *bytes;
+    size_t size, capacity;
+    uv_write_t write;
+};
+
 struct dsp_channel {
     uv_tcp_t tcp;
-    uv_timer_t timer, postman;
+    uv_timer_t timer; /* Times the handshake, then the heartbeats, then the close. */
+    uv_timer_t flush_timer;
     uv_connect_t connect;
     uv_shutdown_t shutdown;
     int open_handles;
 
     struct dsp_handshake handshake;
     struct dsp_decoder decoder;
-    uint8_t *posted; /* Frames that wait for the postman. */
-    size_t posted_size, posted_capacity;
+    TAILQ_HEAD(outputs, output) queue;
+    size_t unwritten; /* Bytes that libuv has been given and the socket has not taken. */
     double silence_s;
     int silent_beats;
     int start_fault;
 
-    const struct dsp_channel_events *events; /* NULL once the owner has let go. */
+    const struct dsp_channel_events *events; /* NULL once the channel is closing. */
     void *owner;
 };
 
@@ -38,13 +54,24 @@ static uv_stream_t *stream_of(struct dsp_channel *c)
     return (uv_stream_t *)&c->tcp;
 }
 
+static void free_output(struct output *o)
+{
+    if (o->source)
+        o->source->release(o->source);
+    free(o->bytes);
+    free(o);
+}
+
 static void on_handle_closed(uv_handle_t *handle)
 {
     struct dsp_channel *c = handle->data;
     if (--c->open_handles > 0)
         return;
     dsp_decoder_free(&c->decoder);
-    free(c->posted);
+    for (struct output *o = TAILQ_FIRST(&c->queue), *after; o; o = after) {
+        after = TAILQ_NEXT(o, next);
+        free_output(o);
+    }
     sodium_memzero(&c->handshake, sizeof c->handshake);
     free(c);
 }
@@ -56,64 +83,123 @@ static void destroy(struct dsp_channel *c)
         return;
     uv_close((uv_handle_t *)&c->tcp, on_handle_closed);
     uv_close((uv_handle_t *)&c->timer, on_handle_closed);
-    uv_close((uv_handle_t *)&c->postman, on_handle_closed);
+    uv_close((uv_handle_t *)&c->flush_timer, on_handle_closed);
 }
 
-static void send_posted(uv_timer_t *postman)
-{
-    struct dsp_channel *c = postman->data;
-    if (c->posted)
-        dsp_socket_write(stream_of(c), c->posted, c->posted_size);
-    c->posted = NULL;
-    c->posted_size = c->posted_capacity = 0;
-}
-
-void dsp_channel_post(struct dsp_channel *c, const Dsp__Frame *frame, const struct dsp_stamp *stamp)
-{
-    size_t size;
-    uint8_t *bytes = dsp_frame_encode(frame, stamp, &size);
-    if (!c->posted)
-        uv_timer_start(&c->postman, send_posted, 0, 0);
-    c->posted = dsp_reserve(c->posted, &c->posted_capacity, c->posted_size + size, 1);
-    memcpy(c->posted + c->posted_size, bytes, size);
-    c->posted_size += size;
-    free(bytes);
-}
-
-void dsp_channel_send(struct dsp_channel *c, const Dsp__Frame *frame, const struct dsp_stamp *stamp)
-{
-    size_t size;
-    uint8_t *bytes = dsp_frame_encode(frame, stamp, &size);
-    send_posted(&c->postman);
-    dsp_socket_write(stream_of(c), bytes, size);
-}
+/* Sending. */
 
 static void on_lingered(uv_timer_t *timer)
 {
     destroy(timer->data);
 }
 
-/* Reading goes on to the peer's end of file: closing with bytes unread would reset the connection, and could
- * take the farewell with it. A peer without the key runs that risk, or a crowd could hold every descriptor.
- */
-void dsp_channel_close(struct dsp_channel *c, const struct dsp_error *why)
+static void flush(struct dsp_channel *c);
+
+/* The bytes of a failed write stay counted, so a source soon stops encoding. The failure is left for the
+ * reading side to notice, since what the peer said before it went away is usually the better explanation. */
+static void on_written(uv_write_t *request, int status)
 {
-    Dsp__Reason farewell = DSP__REASON__INIT;
-    farewell.code = why->code;
-    farewell.text = (char *)why->text;
-    dsp_channel_send(c, DSP_FRAME(CLOSE, close, &farewell), NULL);
-    c->events = NULL;
-    if (c->handshake.state == DSP_AUTHENTICATED && uv_shutdown(&c->shutdown, stream_of(c), NULL) == 0)
+    struct dsp_channel *c = request->data;
+    struct output *o = DSP_OWNER_OF(request, struct output, write);
+    c->unwritten -= status == 0 ? o->size : 0;
+    free_output(o);
+    if (status != 0 || TAILQ_EMPTY(&c->queue) || uv_is_closing((uv_handle_t *)&c->tcp))
+        return;
+    if (!c->events)
         uv_timer_start(&c->timer, on_lingered, LINGER_MS, 0);
-    else
+    flush(c);
+}
+
+/* Gives libuv the queue's entries, up to a source that has to wait. After the last entry of a channel that is
+ * closing, it shuts the sending side. */
+static void flush(struct dsp_channel *c)
+{
+    for (struct output *o; (o = TAILQ_FIRST(&c->queue));) {
+        if (o->source && c->unwritten >= DSP_CHANNEL_WINDOW)
+            return;
+        struct output *ready = o->source ? DSP_NEW(struct output) : o;
+        bool more = o->source && o->source->encode_next(o->source, &ready->bytes, &ready->size);
+        if (!more)
+            TAILQ_REMOVE(&c->queue, o, next);
+        if (!more && o != ready)
+            free_output(o);
+
+        uv_buf_t buffer = {.base = (char *)ready->bytes, .len = ready->size};
+        ready->write.data = c;
+        c->unwritten += ready->size;
+        if (uv_write(&ready->write, stream_of(c), &buffer, 1, on_written) != 0)
+            free_output(ready);
+    }
+    if (!c->events &&
+        (c->handshake.state != DSP_AUTHENTICATED || uv_shutdown(&c->shutdown, stream_of(c), NULL) != 0))
         destroy(c);
 }
 
-/* Ends the channel from our side, and tells the owner. */
-static void end(struct dsp_channel *c, const struct dsp_error *why, bool tell_peer)
+static void on_flush_due(uv_timer_t *timer)
+{
+    struct dsp_channel *c = timer->data;
+    if (!TAILQ_EMPTY(&c->queue))
+        flush(c);
+}
+
+static void enqueue(struct dsp_channel *c, const Dsp__Frame *frame, const struct dsp_stamp *stamp)
+{
+    size_t size;
+    uint8_t *bytes = dsp_frame_encode(frame, stamp, &size);
+    struct output *o = TAILQ_LAST(&c->queue, outputs);
+    if (o && !o->source) {
+        o->bytes = dsp_reserve(o->bytes, &o->capacity, o->size + size, 1);
+        memcpy(o->bytes + o->size, bytes, size);
+        o->size += size;
+        free(bytes);
+    } else {
+        o = DSP_NEW(struct output);
+        *o = (struct output){.bytes = bytes, .size = size, .capacity = size};
+        TAILQ_INSERT_TAIL(&c->queue, o, next);
+    }
+}
+
+void dsp_channel_post(struct dsp_channel *c, const Dsp__Frame *frame, const struct dsp_stamp *stamp)
+{
+    if (TAILQ_EMPTY(&c->queue))
+        uv_timer_start(&c->flush_timer, on_flush_due, 0, 0);
+    enqueue(c, frame, stamp);
+}
+
+void dsp_channel_send(struct dsp_channel *c, const Dsp__Frame *frame, const struct dsp_stamp *stamp)
+{
+    enqueue(c, frame, stamp);
+    flush(c);
+}
+
+void dsp_channel_send_source(struct dsp_channel *c, struct dsp_frame_source *source)
+{
+    struct output *o = DSP_NEW(struct output);
+    o->source = source;
+    TAILQ_INSERT_TAIL(&c->queue, o, next);
+    flush(c);
+}
+
+/* Closing. */
+
+/* The channel reads on to the peer's end of file, because closing with bytes unread would reset the
+ * connection and could lose the Close frame. A peer without the key is not waited for, or a crowd of such
+ * peers could use up every descriptor. */
+void dsp_channel_close(struct dsp_channel *c, const struct dsp_error *why)
+{
+    Dsp__Reason reason = DSP__REASON__INIT;
+    reason.code = why->code;
+    reason.text = (char *)why->text;
+    c->events = NULL;
+    uv_timer_start(&c->timer, on_lingered, LINGER_MS, 0);
+    dsp_channel_send(c, DSP_FRAME(CLOSE, close, &reason), NULL);
+}
+
+/* Ends the channel from our side, and reports that to the owner. */
+static void end(struct dsp_channel *c, const struct dsp_error *why, bool send_reason)
 {
     const struct dsp_channel_events *events = c->events;
-    if (events && tell_peer)
+    if (events && send_reason)
         dsp_channel_close(c, why);
     else
         destroy(c);
@@ -129,18 +215,20 @@ static void end_with_errno(struct dsp_channel *c, int status)
     end(c, &why, false);
 }
 
-static void take_farewell(struct dsp_channel *c, const Dsp__Reason *farewell)
+/* Receiving. */
+
+static void take_close(struct dsp_channel *c, const Dsp__Reason *reason)
 {
-    bool known = farewell->code > DSP_OK && farewell->code <= DSP_RELEASED;
+    bool known = reason->code > DSP_OK && reason->code <= DSP_RELEASED;
     struct dsp_error why;
-    dsp_error_set(&why, known ? (enum dsp_status)farewell->code : DSP_ERR_LOST, "%s", farewell->text);
+    dsp_error_set(&why, known ? (enum dsp_status)reason->code : DSP_ERR_LOST, "%s", reason->text);
     end(c, &why, false);
 }
 
 static enum dsp_status take_frame(struct dsp_channel *c, const Dsp__Frame *frame, struct dsp_error *err)
 {
     if (frame->body_case == DSP__FRAME__BODY_CLOSE) {
-        take_farewell(c, frame->close);
+        take_close(c, frame->close);
     } else if (c->handshake.state != DSP_AUTHENTICATED) {
         DSP_TRY(dsp_handshake_receive(&c->handshake, frame, err));
         if (c->handshake.state == DSP_AUTHENTICATED && c->events->opened)
@@ -154,17 +242,17 @@ static enum dsp_status take_frame(struct dsp_channel *c, const Dsp__Frame *frame
 static void take_frames(struct dsp_channel *c)
 {
     while (c->events) {
-        bool trusted = c->handshake.state == DSP_AUTHENTICATED;
+        bool authenticated = c->handshake.state == DSP_AUTHENTICATED;
         Dsp__Frame *frame;
         struct dsp_error err;
         enum dsp_status status = dsp_decoder_next(
-            &c->decoder, trusted ? DSP_FRAME_LIMIT : DSP_HANDSHAKE_FRAME_LIMIT, &frame, &err);
+            &c->decoder, authenticated ? DSP_FRAME_LIMIT : DSP_HANDSHAKE_FRAME_LIMIT, &frame, &err);
         if (status == DSP_OK && !frame)
             return;
         if (status == DSP_OK)
             status = take_frame(c, frame, &err);
         dsp_message_free(frame);
-        if (status == DSP_ERR_PROTOCOL && !trusted)
+        if (status == DSP_ERR_PROTOCOL && !authenticated)
             dsp_error_prefix(&err, "this is not the dsparam protocol");
         if (status != DSP_OK)
             end(c, &err, true);
@@ -189,6 +277,8 @@ static void on_read(uv_stream_t *stream, ssize_t count, DSP_UNUSED const uv_buf_
     }
 }
 
+/* Heartbeats. */
+
 static void on_beat(uv_timer_t *timer)
 {
     struct dsp_channel *c = timer->data;
@@ -207,6 +297,8 @@ void dsp_channel_keep_alive(struct dsp_channel *c, double silence_s)
     c->silence_s = silence_s;
     uv_timer_start(&c->timer, on_beat, beat_ms, beat_ms);
 }
+
+/* Opening. */
 
 static void on_start_failed(uv_timer_t *timer)
 {
@@ -237,11 +329,12 @@ static struct dsp_channel *create(uv_loop_t *loop, bool is_client, const struct 
     c->events = events;
     c->owner = owner;
     c->open_handles = 3;
-    c->tcp.data = c->timer.data = c->postman.data = c->connect.data = c;
+    TAILQ_INIT(&c->queue);
+    c->tcp.data = c->timer.data = c->flush_timer.data = c->connect.data = c;
     uv_tcp_init(loop, &c->tcp);
     uv_tcp_nodelay(&c->tcp, 1);
     uv_timer_init(loop, &c->timer);
-    uv_timer_init(loop, &c->postman);
+    uv_timer_init(loop, &c->flush_timer);
     uv_update_time(loop); /* The caller may have kept the loop waiting. */
     uv_timer_start(&c->timer, on_handshake_late, HANDSHAKE_MS, 0);
     return c;

@@ -15,7 +15,7 @@ struct dsp_channel_events {
     void (*opened)(void *owner);
     /* `frame` is borrowed for the call. */
     void (*frame)(void *owner, const Dsp__Frame *frame);
-    /* The channel is gone and must not be used again. `why` is the peer's farewell, if it gave one. */
+    /* The channel is gone and must not be used again. `why` is the peer's reason, if it gave one. */
     void (*closed)(void *owner, const struct dsp_error *why);
 };
 
@@ -26,23 +26,37 @@ struct dsp_channel *dsp_channel_connect(uv_loop_t *loop, const union dsp_address
                                         const struct dsp_key *key, const struct dsp_channel_events *events,
                                         void *owner);
 
-/* Between the head and a dsctl that waits for the job's end. */
+/* The silence that is allowed between the head and a client that waits for a reply. */
 #define DSP_CLIENT_SILENCE_S 60
 
-/* From now on, send heartbeats, and close with DSP_ERR_TIMEOUT if the peer is silent for this long. */
+/* Starts heartbeats. The channel closes with DSP_ERR_TIMEOUT if the peer is silent for this long. */
 void dsp_channel_keep_alive(struct dsp_channel *c, double silence_s);
 
 /* Copies the frame and returns at once. `stamp` may be NULL. */
 void dsp_channel_send(struct dsp_channel *c, const Dsp__Frame *frame, const struct dsp_stamp *stamp);
 
-/* The same, but it leaves with the next frame that is sent, or as the loop comes round. Many then cost one
- * write, and wake the peer once. */
+/* The same, but it leaves with the next frame that is sent, or as the loop comes round. Many frames then cost
+ * one write, and wake the peer once. */
 void dsp_channel_post(struct dsp_channel *c, const Dsp__Frame *frame, const struct dsp_stamp *stamp);
 
-/* Tells the peer why, and closes once what was sent has left, or within a second. No event follows. */
+/* A run of frames that are encoded one at a time. The channel asks for the next only while fewer than
+ * DSP_CHANNEL_WINDOW bytes wait for the socket. Neither function may call the channel. */
+#define DSP_CHANNEL_WINDOW (1 << 20)
+struct dsp_frame_source {
+    /* Gives the bytes of one frame, from dsp_frame_encode(). Returns whether another follows. */
+    bool (*encode_next)(struct dsp_frame_source *source, uint8_t **bytes, size_t *size);
+    /* Called once: after the last frame, or when the channel ends before that. */
+    void (*release)(struct dsp_frame_source *source);
+};
+
+/* Takes over `source`. Whatever is sent later, and the close, stay behind its last frame. */
+void dsp_channel_send_source(struct dsp_channel *c, struct dsp_frame_source *source);
+
+/* Sends the peer the reason, and closes once everything has left, or once a second passes in which the queue
+ * does not advance. No event follows. */
 void dsp_channel_close(struct dsp_channel *c, const struct dsp_error *why);
 
-/* In a forked child: lets go of the socket, which would otherwise hide the parent's death from the peer. */
+/* Closes the socket in a forked child, where it would otherwise hide the parent's death from the peer. */
 void dsp_channel_disown(const struct dsp_channel *c);
 
 union dsp_address dsp_channel_local_address(const struct dsp_channel *c);

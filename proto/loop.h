@@ -4,7 +4,7 @@
 #include <uv.h>
 
 /* Queues `bytes`, which came from malloc(), and frees them when sent. A failure is left for the reading side
- * to notice, since what the peer said before it went away is usually the better explanation. */
+ * to notice, since what the peer sent before it went away is usually the better explanation. */
 void dsp_socket_write(uv_stream_t *socket, void *bytes, size_t size);
 
 /* A callback for uv_close(), for an object that embeds one handle and is that handle's `data`. */

@@ -1,3 +1,7 @@
+/* Packets and their payloads over UCX, on a libuv loop. UCX has no thread of its own: the loop polls its
+ * wake-up descriptor, and an idle handle calls its progress function for as long as it has work. UCX's
+ * callbacks only queue events, which are delivered after UCX has returned, because not all of them may call
+ * back into it. */
 #include "proto/transport.h"
 
 #include <stdlib.h>
@@ -7,7 +11,6 @@
 #define PROGRESS_CALLS_PER_TURN 16 /* Then the rest of the loop gets a turn. */
 #define CLOSE_DEADLINE_S 2.0
 
-/* UCX's callbacks only queue these, because UCX may not be re-entered from all of them. */
 struct event {
     STAILQ_ENTRY(event) next;
     enum { ARRIVED, COMPLETED, BROKE } kind;
@@ -34,23 +37,23 @@ struct dsp_transport {
     int open_handles;
 
     STAILQ_HEAD(, event) events;
-    LIST_HEAD(, dsp_link) lingering; /* Closed, but with sends under way. */
-    size_t pending;                  /* Requests whose COMPLETED has not been delivered. */
-    dsp_packet_fn *on_packet;        /* NULL while closing. */
+    LIST_HEAD(, dsp_link) closing_links; /* Closed by their owners, with sends under way. */
+    size_t pending;                      /* Requests whose COMPLETED has not been delivered. */
+    dsp_packet_fn *on_packet;            /* NULL while closing. */
     void *owner;
 };
 
 struct dsp_link {
     struct dsp_transport *transport;
     ucp_ep_h endpoint;
-    void (*broken)(void *owner, const struct dsp_error *why); /* NULL once it lingers. */
+    void (*broken)(void *owner, const struct dsp_error *why); /* NULL once the owner has closed the link. */
     void *owner;
-    size_t sends; /* Whose COMPLETED has not been delivered. */
-    bool failed, drained;
+    size_t sends; /* Those whose COMPLETED has not been delivered. */
+    bool failed, flushed;
     LIST_ENTRY(dsp_link) next;
 };
 
-static void wind_up(struct dsp_link *link);
+static void finish_closing(struct dsp_link *link);
 
 static void fail(struct dsp_link *link, ucs_status_t status)
 {
@@ -77,7 +80,7 @@ static void deliver(struct dsp_transport *t, const struct event *e)
         if (e->link && e->status != UCS_OK)
             fail(e->link, e->status);
         if (e->link && --e->link->sends == 0 && !e->link->broken)
-            wind_up(e->link);
+            finish_closing(e->link);
         if (e->done)
             e->done(e->context, e->status == UCS_OK);
         break;
@@ -103,12 +106,12 @@ static bool progress(struct dsp_transport *t)
 static void on_idle(uv_idle_t *idle);
 
 /* After any call into UCX it must be progressed, and armed again, before the loop may sleep. */
-static void stay_awake(struct dsp_transport *t)
+static void schedule_progress(struct dsp_transport *t)
 {
     uv_idle_start(&t->idle, on_idle);
 }
 
-static void take_turn(struct dsp_transport *t)
+static void progress_until_idle(struct dsp_transport *t)
 {
     for (int i = 0; i < PROGRESS_CALLS_PER_TURN; i++) {
         if (!progress(t) && dsp_ucp.worker_arm(t->worker) == UCS_OK) {
@@ -116,17 +119,17 @@ static void take_turn(struct dsp_transport *t)
             return;
         }
     }
-    stay_awake(t);
+    schedule_progress(t);
 }
 
 static void on_idle(uv_idle_t *idle)
 {
-    take_turn(idle->data);
+    progress_until_idle(idle->data);
 }
 
 static void on_readable(uv_poll_t *poll, DSP_UNUSED int status, DSP_UNUSED int events)
 {
-    take_turn(poll->data);
+    progress_until_idle(poll->data);
 }
 
 static struct event *new_event(struct dsp_transport *t, int kind)
@@ -177,7 +180,7 @@ static ucp_request_param_t begin_request(struct dsp_transport *t, uint32_t flags
     e->done = done;
     e->context = context;
     t->pending++;
-    stay_awake(t);
+    schedule_progress(t);
     return (ucp_request_param_t){
         .op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FIELD_FLAGS,
         .flags = flags,
@@ -214,7 +217,7 @@ void dsp_transport_decline(struct dsp_transport *t, struct dsp_payload payload)
     if (!payload.descriptor)
         return;
     dsp_ucp.am_data_release(t->worker, payload.descriptor);
-    stay_awake(t);
+    schedule_progress(t);
 }
 
 void dsp_link_send(struct dsp_link *link, const struct dsp_packet *packet, const void *payload, size_t size,
@@ -263,7 +266,7 @@ enum dsp_status dsp_link_open(struct dsp_transport *t, ProtobufCBinaryData addre
         .err_mode = UCP_ERR_HANDLING_MODE_PEER,
         .err_handler = {on_endpoint_error, link},
     };
-    stay_awake(t);
+    schedule_progress(t);
     enum dsp_status status =
         dsp_ucx_check(dsp_ucp.ep_create(t->worker, &params, &link->endpoint), "reach the peer", err);
     if (status == DSP_OK)
@@ -282,14 +285,14 @@ static void close_endpoint(struct dsp_link *link)
     link->endpoint = NULL;
 }
 
-/* An endpoint that is closed with bytes unsent keeps its TCP socket. If that turns writable just as the
- * peer's goodbye arrives, as when a partition heals, UCX frees it and then uses it. A send may be complete
- * while UCX still holds its last segment, but the next cannot be. So the last is a packet of no kind, which
- * peers drop. */
-static void wind_up(struct dsp_link *link)
+/* A link is flushed before its endpoint is closed. An endpoint that is closed with bytes unsent keeps its TCP
+ * socket, and if that turns writable just as the peer's disconnect arrives, as when a partition heals, UCX
+ * frees it and then uses it. UCX may report a send complete while its last segment is still buffered, but it
+ * cannot complete the send after that one. So the flush is one more packet, of no kind, which peers drop. */
+static void finish_closing(struct dsp_link *link)
 {
-    if (link->endpoint && !link->failed && !link->drained) {
-        link->drained = true;
+    if (link->endpoint && !link->failed && !link->flushed) {
+        link->flushed = true;
         dsp_link_notify(link, &(struct dsp_packet){0});
         return;
     }
@@ -305,9 +308,9 @@ static void wind_up(struct dsp_link *link)
 void dsp_link_close(struct dsp_link *link)
 {
     link->broken = NULL;
-    LIST_INSERT_HEAD(&link->transport->lingering, link, next);
+    LIST_INSERT_HEAD(&link->transport->closing_links, link, next);
     if (link->sends == 0)
-        wind_up(link);
+        finish_closing(link);
 }
 
 static enum dsp_status start_worker(struct dsp_transport *t, ucp_context_h context, int *fd,
@@ -358,7 +361,7 @@ enum dsp_status dsp_transport_open(uv_loop_t *loop, ucp_context_h context, dsp_p
     t->poll.data = t->idle.data = t;
     uv_idle_init(loop, &t->idle);
     uv_poll_start(&t->poll, UV_READABLE, on_readable);
-    stay_awake(t);
+    schedule_progress(t);
     *out = t;
     return DSP_OK;
 }
@@ -374,10 +377,10 @@ void dsp_transport_close(struct dsp_transport *t)
 {
     t->on_packet = NULL;
     double deadline = dsp_now_s() + CLOSE_DEADLINE_S;
-    while (progress(t) && dsp_now_s() < deadline) /* Goodbyes that have come are read first. */
+    while (progress(t) && dsp_now_s() < deadline) /* Reads peers' disconnects first. */
         continue;
     struct dsp_link *link;
-    LIST_FOREACH(link, &t->lingering, next)
+    LIST_FOREACH(link, &t->closing_links, next)
         close_endpoint(link);
     deadline = dsp_now_s() + CLOSE_DEADLINE_S;
     while ((progress(t) || t->pending > 0) && dsp_now_s() < deadline)

@@ -14,7 +14,7 @@
 struct dsp_transport;
 struct dsp_link;
 
-/* Bytes that a sender has on offer. Each must be received or declined, now or later. */
+/* Bytes that wait at their sender. Each payload must be received or declined, now or later. */
 struct dsp_payload {
     void *descriptor; /* NULL if the packet came alone. */
     size_t size;
@@ -25,7 +25,7 @@ typedef void dsp_packet_fn(void *owner, const struct dsp_packet *packet, struct 
 /* Called exactly once, whatever happens. Until then the transfer's buffer is borrowed. */
 typedef void dsp_transfer_fn(void *context, bool ok);
 
-/* `context` is borrowed until close. Packets may come from anyone: their tokens say from whom. */
+/* `context` is borrowed until close. Packets may come from anyone: their credentials say from whom. */
 enum dsp_status dsp_transport_open(uv_loop_t *loop, ucp_context_h context, dsp_packet_fn *on_packet,
                                    void *owner, struct dsp_transport **out, struct dsp_error *err);
 

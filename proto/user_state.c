@@ -1,18 +1,63 @@
+/* Sets of user state, and its way over a channel. An item may be a gigabyte, and at the head the job, a
+ * checkpoint and every joining worker need it at once. So a stored item never changes, and they all refer to
+ * one copy of it, which the last of them frees. */
 #include "proto/user_state.h"
 
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "common/safetensors.h"
 #include "common/text.h"
 
-#define PIECE_BYTES (DSP_FRAME_LIMIT / 2)
+#define PIECE_BYTES DSP_CHANNEL_WINDOW
+
+struct stored {
+    Dsp__UserState item;
+    atomic_size_t references;
+    size_t capacity; /* Of its bytes, while they arrive. */
+};
+
+static struct stored *stored_of(const Dsp__UserState *item)
+{
+    return DSP_OWNER_OF(item, struct stored, item);
+}
+
+/* Returns a copy that has one reference. */
+static Dsp__UserState *store(const Dsp__UserState *item)
+{
+    struct stored *s = DSP_NEW(struct stored);
+    *s = (struct stored){*item, 1, item->bytes.len};
+    s->item.base = (ProtobufCMessage)PROTOBUF_C_MESSAGE_INIT(&dsp__user_state__descriptor);
+    s->item.name = dsp_strdup(item->name);
+    s->item.type = dsp_strdup(item->type);
+    s->item.owner = dsp_strdup(item->owner);
+    s->item.shape = dsp_duplicate(item->shape, item->n_shape * sizeof *item->shape);
+    s->item.bytes.data = dsp_duplicate(item->bytes.data, item->bytes.len);
+    return &s->item;
+}
+
+static Dsp__UserState *ref(const Dsp__UserState *item)
+{
+    size_t before = atomic_fetch_add(&stored_of(item)->references, 1);
+    DSP_ASSERT(before > 0);
+    return &stored_of(item)->item;
+}
+
+static void unref(Dsp__UserState *item)
+{
+    if (!item || atomic_fetch_sub(&stored_of(item)->references, 1) > 1)
+        return;
+    void *parts[] = {item->name, item->type, item->owner, item->shape, item->bytes.data, stored_of(item)};
+    for (size_t i = 0; i < DSP_COUNT_OF(parts); i++)
+        free(parts[i]);
+}
 
 void dsp_user_states_clear(struct dsp_user_states *s)
 {
     for (size_t i = 0; i < s->count; i++)
-        dsp_message_free(s->items[i]);
-    dsp_message_free(s->partial);
+        unref(s->items[i]);
+    unref(s->partial);
     free(s->items);
     *s = (struct dsp_user_states){0};
 }
@@ -40,21 +85,28 @@ const Dsp__UserState *dsp_user_states_find(const struct dsp_user_states *s, cons
     return locate(s, name, owner, &place) ? s->items[place] : NULL;
 }
 
-static void adopt(struct dsp_user_states *s, Dsp__UserState *item)
+/* Takes over a reference to the item. */
+static Dsp__UserState *adopt(struct dsp_user_states *s, Dsp__UserState *item)
 {
     size_t place;
     if (locate(s, item->name, item->owner, &place)) {
-        dsp_message_free(s->items[place]);
+        unref(s->items[place]);
     } else {
         s->items = dsp_reserve(s->items, &s->capacity, s->count + 1, sizeof(Dsp__UserState *));
         memmove(s->items + place + 1, s->items + place, (s->count++ - place) * sizeof(Dsp__UserState *));
     }
-    s->items[place] = item;
+    return s->items[place] = item;
 }
 
-void dsp_user_states_put(struct dsp_user_states *s, const Dsp__UserState *item)
+const Dsp__UserState *dsp_user_states_put(struct dsp_user_states *s, const Dsp__UserState *item)
 {
-    adopt(s, dsp_message_copy(item));
+    return adopt(s, store(item));
+}
+
+void dsp_user_states_share(struct dsp_user_states *to, const struct dsp_user_states *from)
+{
+    for (size_t i = 0; i < from->count; i++)
+        adopt(to, ref(from->items[i]));
 }
 
 void dsp_user_states_move(struct dsp_user_states *to, struct dsp_user_states *from,
@@ -88,7 +140,7 @@ static enum dsp_status find_fault(const Dsp__UserState *item, struct dsp_error *
                         DSP_MAX_RANK);
     for (size_t i = 0; i < item->n_shape; i++) {
         size *= (double)item->shape[i];
-        /* A 0 among the sizes would hide it, until a checkpoint could not be read back. */
+        /* A later 0 would hide a huge dimension, and the checkpoint could then not be read back. */
         if (item->shape[i] > DSP_MAX_STATE_BYTES || size > DSP_MAX_STATE_BYTES)
             return dsp_fail(err, DSP_ERR_INPUT, "its shape has an impossible size");
     }
@@ -103,15 +155,23 @@ enum dsp_status dsp_user_state_check(const Dsp__UserState *item, struct dsp_erro
     return find_fault(item, err) == DSP_OK ? DSP_OK : dsp_wrap(err, "the state '%.200s'", item->name);
 }
 
-static enum dsp_status extend(ProtobufCBinaryData *bytes, ProtobufCBinaryData more, struct dsp_error *err)
+/* The capacity doubles, so each byte moves a bounded number of times. The spare pages are never touched. */
+static enum dsp_status extend(struct stored *s, ProtobufCBinaryData more, struct dsp_error *err)
 {
-    uint8_t *data =
-        bytes->len <= DSP_MAX_STATE_BYTES ? realloc(bytes->data, bytes->len + more.len + 1) : NULL;
-    if (!data)
-        return dsp_fail(err, DSP_ERR_MEMORY, "there is no room for a state of over %zu bytes", bytes->len);
+    ProtobufCBinaryData *bytes = &s->item.bytes;
+    size_t size = bytes->len + more.len;
+    if (size > s->capacity) {
+        size_t capacity = DSP_MAX(size, DSP_MIN(2 * s->capacity, DSP_MAX_STATE_BYTES));
+        uint8_t *data = bytes->len <= DSP_MAX_STATE_BYTES ? realloc(bytes->data, capacity) : NULL;
+        if (!data)
+            return dsp_fail(err, DSP_ERR_MEMORY, "there is no room for a state of over %zu bytes",
+                            bytes->len);
+        bytes->data = data;
+        s->capacity = capacity;
+    }
     if (more.len > 0)
-        memcpy(data + bytes->len, more.data, more.len);
-    *bytes = (ProtobufCBinaryData){bytes->len + more.len, data};
+        memcpy(bytes->data + bytes->len, more.data, more.len);
+    bytes->len = size;
     return DSP_OK;
 }
 
@@ -122,9 +182,9 @@ enum dsp_status dsp_user_states_receive(struct dsp_user_states *s, const Dsp__Us
     first.owner = (char *)(first.own ? owner : "");
     first.more = first.at_once = false;
     if (s->partial)
-        DSP_TRY(extend(&s->partial->bytes, piece->bytes, err));
+        DSP_TRY(extend(stored_of(s->partial), piece->bytes, err));
     else
-        s->partial = dsp_message_copy(&first);
+        s->partial = store(&first);
     if (piece->more)
         return DSP_OK;
 
@@ -134,15 +194,36 @@ enum dsp_status dsp_user_states_receive(struct dsp_user_states *s, const Dsp__Us
     return DSP_OK;
 }
 
+struct sender {
+    struct dsp_frame_source source;
+    Dsp__UserState *item;
+    size_t sent;
+    struct dsp_stamp stamp;
+};
+
+static bool encode_piece(struct dsp_frame_source *source, uint8_t **bytes, size_t *size)
+{
+    struct sender *s = DSP_OWNER_OF(source, struct sender, source);
+    Dsp__UserState piece = *s->item;
+    size_t left = piece.bytes.len - s->sent;
+    piece.more = left > PIECE_BYTES;
+    piece.bytes = (ProtobufCBinaryData){DSP_MIN(left, PIECE_BYTES), piece.bytes.data + s->sent};
+    s->sent += piece.bytes.len;
+    *bytes = dsp_frame_encode(DSP_FRAME(USER_STATE, user_state, &piece), &s->stamp, size);
+    return piece.more;
+}
+
+static void release_sender(struct dsp_frame_source *source)
+{
+    struct sender *s = DSP_OWNER_OF(source, struct sender, source);
+    unref(s->item);
+    free(s);
+}
+
 void dsp_user_state_send(struct dsp_channel *channel, const Dsp__UserState *item,
                          const struct dsp_stamp *stamp)
 {
-    Dsp__UserState piece = *item;
-    for (size_t left = item->bytes.len;; left -= PIECE_BYTES, piece.bytes.data += PIECE_BYTES) {
-        piece.more = left > PIECE_BYTES;
-        piece.bytes.len = DSP_MIN(left, PIECE_BYTES);
-        dsp_channel_send(channel, DSP_FRAME(USER_STATE, user_state, &piece), stamp);
-        if (!piece.more)
-            return;
-    }
+    struct sender *s = DSP_NEW(struct sender);
+    *s = (struct sender){{encode_piece, release_sender}, ref(item), 0, *stamp};
+    dsp_channel_send_source(channel, &s->source);
 }

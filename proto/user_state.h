@@ -1,14 +1,16 @@
-/* Workers' state: a model's buffers, and blobs that only the worker understands. Both ends keep sets of them.
- */
+/* User state: a model's buffers, and blobs that only the worker understands. Both ends keep sets of them.
+ *
+ * A stored item is one that a set has taken in. It is immutable, and lives for as long as any set or channel
+ * refers to it. Sets that share items may be used and cleared on different threads. */
 #pragma once
 
 #include "proto/channel.h"
 
-/* Start it zeroed. It owns its items, of which no two have the same name and owner. */
+/* Start it zeroed. It has a reference to each of its items, of which no two have the same name and owner. */
 struct dsp_user_states {
     Dsp__UserState **items; /* Sorted by owner, then name. */
     size_t count, capacity;
-    Dsp__UserState *partial; /* Of which more is to come. */
+    Dsp__UserState *partial; /* The item that is arriving, between its first and last pieces. */
 };
 
 /* Leaves it empty, and fit for use. */
@@ -18,8 +20,11 @@ void dsp_user_states_clear(struct dsp_user_states *s);
 const Dsp__UserState *dsp_user_states_find(const struct dsp_user_states *s, const char *name,
                                            const char *owner);
 
-/* Copies the item, in place of any like it. */
-void dsp_user_states_put(struct dsp_user_states *s, const Dsp__UserState *item);
+/* Stores a copy of the item, which replaces any of the same name and owner. Returns the stored item. */
+const Dsp__UserState *dsp_user_states_put(struct dsp_user_states *s, const Dsp__UserState *item);
+
+/* Likewise adds every item of `from`, but by reference: no bytes are copied. */
+void dsp_user_states_share(struct dsp_user_states *to, const struct dsp_user_states *from);
 
 /* Likewise moves every item of `from` that `chosen` is true of, or all if that is NULL. */
 void dsp_user_states_move(struct dsp_user_states *to, struct dsp_user_states *from,
@@ -29,6 +34,9 @@ void dsp_user_states_move(struct dsp_user_states *to, struct dsp_user_states *fr
  */
 enum dsp_status dsp_user_states_receive(struct dsp_user_states *s, const Dsp__UserState *piece,
                                         const char *owner, struct dsp_error *err);
+
+/* Sends a stored item, and returns at once. The channel keeps a reference, and encodes one piece at a time as
+ * the one before leaves. Later frames stay behind the last piece. */
 void dsp_user_state_send(struct dsp_channel *channel, const Dsp__UserState *item,
                          const struct dsp_stamp *stamp);
 

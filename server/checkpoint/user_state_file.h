@@ -1,4 +1,4 @@
-/* Workers' state as a safetensors file. Its keys are "buffer:NAME", "blob:NAME" and, for a worker's own blob,
+/* User state as a safetensors file. Its keys are "buffer:NAME", "blob:NAME" and, for a worker's own blob,
  * "blob:NAME@WORKER". */
 #pragma once
 

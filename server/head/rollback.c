@@ -16,10 +16,9 @@ enum dsp_status dsp_head_resume(struct dsp_head *h, struct dsp_error *err)
     for (size_t i = 0; i < h->foundation.layout.tensor_count; i++)
         h->foundation.segments[i].steps = from->tensor_steps[i];
     bool positions_saved = false;
-    for (size_t i = 0; i < from->states.count; i++) {
-        dsp_user_states_put(&h->states, from->states.items[i]);
+    dsp_user_states_share(&h->states, &from->states);
+    for (size_t i = 0; i < from->states.count; i++)
         positions_saved |= from->states.items[i]->own;
-    }
 
     json_decref(h->rates);
     h->rates = json_deep_copy(from->rates);

@@ -139,8 +139,7 @@ static struct dsp_checkpoint describe_job(const struct dsp_head *h)
     dsp_watch_save(h, &c);
     for (size_t i = 0; i < f->layout.tensor_count; i++)
         c.tensor_steps[i] = f->segments[i].steps;
-    for (size_t i = 0; i < h->states.count; i++)
-        dsp_user_states_put(&c.states, h->states.items[i]);
+    dsp_user_states_share(&c.states, &h->states);
     return c;
 }
 

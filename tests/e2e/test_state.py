@@ -1,8 +1,12 @@
 """What a model has besides trained tensors: buffers, frozen tensors, and workers' own state."""
 
+import contextlib
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
-from scripted import MISMATCH, RESTORED, Failure, Worker, constant, run_together, sgd
+from scripted import MISMATCH, RESTORED, Failure, Worker, constant, run_together, sgd, together
 
 
 def normed(job, name="", mean=(0, 0, 0), **fields):
@@ -84,6 +88,33 @@ def test_a_blob_larger_than_a_frame_survives_a_restart(make_job):
     job.daemon("--set=dsparam.max_steps=2")
     with Worker(job).declare({"p": 1}).join([1] * 9) as worker:
         assert np.array_equal(worker.get_state("table", np.uint32), blob)
+
+
+def peak_bytes(process):
+    return 1024 * int(re.search(r"VmHWM:\s+(\d+) kB", Path(f"/proc/{process.pid}/status").read_text())[1])
+
+
+def test_the_head_keeps_one_copy_of_a_blob_through_a_checkpoint_and_several_joins(make_job):
+    job, blob = make_job(sgd(1, steps=9)), np.arange(24 << 20, dtype=np.uint32)
+    # AddressSanitizer would keep freed memory resident.
+    daemon = job.listening(env={"ASAN_OPTIONS": "intercept_tls_get_addr=0:quarantine_size_mb=1"})
+    with contextlib.ExitStack() as stack:
+        first = stack.enter_context(Worker(job)).declare({"p": 1}).join([1] * 99)
+        first.next()
+        first.set_state("table", blob)
+        assert first.next_after_reporting()[0] == 2
+        # Receiving the blob may have left a peak above one copy, which would hide a second.
+        Path(f"/proc/{daemon.pid}/clear_refs").write_text("5")
+        with_one_copy = peak_bytes(daemon)
+
+        assert job.dsctl("checkpoint").exits(0).out == "Step 1 is saved.\n"
+        after_checkpoint = peak_bytes(daemon) - with_one_copy
+        joiners = [stack.enter_context(Worker(job)).declare({"p": 1}) for _ in range(3)]
+        together([(joiner.join, [1] * 99) for joiner in joiners])
+        after_joins = peak_bytes(daemon) - with_one_copy
+        print(f"The peak rose by {after_checkpoint >> 20} MiB, then by {after_joins >> 20} MiB in all.")
+        assert after_checkpoint < blob.nbytes / 2 and after_joins < blob.nbytes / 2
+        assert all(np.array_equal(joiner.get_state("table", np.uint32), blob) for joiner in joiners)
 
 
 def test_a_stream_with_its_own_state_is_rewound_and_loses_nothing(make_job):

@@ -48,10 +48,10 @@ static enum dsp_status stage_item(struct dsp_worker *w, const Dsp__UserState *it
             "the buffer '%s' has changed, which a reproducible job cannot have: its value would depend on "
             "which worker ran which micro-batch",
             item->name);
+    if (changed)
+        item = dsp_user_states_put(item->at_once ? &w->state.settled : &w->state.staged, item);
     if (changed && item->at_once && w->channel)
         dsp_user_state_send(w->channel, item, &w->identity);
-    if (changed)
-        dsp_user_states_put(item->at_once ? &w->state.settled : &w->state.staged, item);
     return DSP_OK;
 }
 
