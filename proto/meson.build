@@ -15,6 +15,7 @@ proto = declare_dependency(
     'data.c',
     'frame.c',
     'handshake.c',
+    'job_state.c',
     'layout.c',
     'locator.c',
     'loop.c',

@@ -12,8 +12,8 @@
 #include <unistd.h>
 
 #include "common/log.h"
-#include "server/ctl/client.h"
-#include "server/ctl/metrics.h"
+#include "server/client.h"
+#include "server/monitor/metrics.h"
 
 #define CLIENT_LIMIT 32U
 #define CLIENT_IDLE_S 10U

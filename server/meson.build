@@ -70,13 +70,14 @@ daemon_sources = files(
   'tensorboard.c',
 ) + [events]
 
-ctl = declare_dependency(
-  link_with: static_library('ctl', 'ctl/client.c', 'ctl/metrics.c', 'ctl/view.c', dependencies: proto),
+client = declare_dependency(
+  link_with: static_library('client', 'client.c', 'monitor/metrics.c', dependencies: proto),
   dependencies: proto,
 )
+ctl = declare_dependency(link_with: static_library('ctl', 'ctl/view.c', dependencies: client), dependencies: client)
 dsparamd_parts = declare_dependency(
   sources: [daemon_sources, files('beacon.c', 'control.c', 'exporter.c')],
-  dependencies: [ctl, ledger, proto, cpu, microhttpd],
+  dependencies: [client, ledger, proto, cpu, microhttpd],
 )
 dsctl_parts = declare_dependency(
   sources: files(

@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "common/text.h"
-#include "server/ctl/client.h"
+#include "server/client.h"
 #include "server/ctl/view.h"
 
 #define LABEL_COLUMNS 7   /* Left of the bars and the chart. */
@@ -49,11 +49,12 @@ static struct dsp_short_text percent(const json_t *object, const char *key)
 
 static void draw_state(const struct dsp_dashboard *d, struct dsp_canvas *c)
 {
-    const char *state = d->trouble[0] ? "no answer" : dsp_field_text(d->status, "state");
+    enum dsp_job_state state = d->trouble[0] ? DSP_JOB_UNKNOWN : dsp_job_state_of(d->status);
+    const char *label = d->trouble[0] ? "no answer" : dsp_field_text(d->status, "state");
     const char *detail = d->trouble[0] ? d->trouble : dsp_field_text(d->status, "detail");
-    bool good = strcmp(state, "running") == 0 || strcmp(state, "finished") == 0;
-    bool bad = d->trouble[0] || strcmp(state, "failed") == 0;
-    dsp_canvas_put(c, good ? DSP_GREEN ";7" : bad ? DSP_RED ";7" : DSP_YELLOW ";7", " %s ", state);
+    bool good = state == DSP_JOB_RUNNING || state == DSP_JOB_FINISHED;
+    bool bad = d->trouble[0] || state == DSP_JOB_FAILED;
+    dsp_canvas_put(c, good ? DSP_GREEN ";7" : bad ? DSP_RED ";7" : DSP_YELLOW ";7", " %s ", label);
     dsp_canvas_put(c, DSP_PLAIN, " %s", detail);
 
     const json_t *awaited = json_object_get(d->status, "waiting_for");

@@ -9,12 +9,12 @@
 #include "common/cli.h"
 #include "common/log.h"
 #include "common/text.h"
-#include "server/ctl/client.h"
+#include "server/client.h"
 #include "server/ctl/diff.h"
-#include "server/ctl/metrics.h"
 #include "server/ctl/plan.h"
 #include "server/ctl/top.h"
 #include "server/ctl/view.h"
+#include "server/monitor/metrics.h"
 
 #define STATUS_FORMAT JSON_REAL_PRECISION(15)
 #define STATUS_TIMEOUT_S 10
@@ -77,7 +77,7 @@ static enum dsp_status await_end(const struct arguments *a, const char *command,
     if (a->json)
         print_json(last, STATUS_FORMAT);
     enum dsp_status status = DSP_OK;
-    if (strcmp(dsp_field_text(last, "state"), "finished") != 0)
+    if (dsp_job_state_of(last) != DSP_JOB_FINISHED)
         status =
             dsp_fail(err, DSP_ERR_TRAINING, "the job has not finished: %s", dsp_field_text(last, "detail"));
     json_decref(last);

@@ -8,7 +8,7 @@
  * the job goes, and fails only if the job cannot go on, so that Slurm may end every node when one fails. */
 #pragma once
 
-#include "server/ctl/client.h"
+#include "server/client.h"
 #include "server/ctl/launch.h"
 #include "server/ctl/screen.h"
 

@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 #include "common/log.h"
-#include "server/ctl/client.h"
+#include "server/client.h"
 
 #define ERASE_LINE "\r\033[K"
 
@@ -69,8 +69,7 @@ void dsp_screen_progress(struct dsp_screen *s, const json_t *status)
     double step = dsp_field_number(status, "step"), now_s = dsp_now_s();
     if (!(step > 0))
         return;
-    const char *state = dsp_field_text(status, "state");
-    bool ended = strcmp(state, "finished") == 0 || strcmp(state, "failed") == 0;
+    bool ended = dsp_job_state_is_final(dsp_job_state_of(status));
     double left_s = seconds_left(s, dsp_field_number(status, "done"), now_s);
     unsigned columns = ended ? 0 : terminal_columns();
     struct dsp_progress_line line = dsp_view_progress(status, ended ? NAN : left_s, columns);

@@ -1,7 +1,7 @@
 /* `dsctl top`. */
 #pragma once
 
-#include "server/ctl/client.h"
+#include "server/client.h"
 
 /* Shows the job until the user quits, whether or not a head answers. Off a terminal, prints one frame.
  * Threads that may be waiting for the head are left running, so the program should exit next. */

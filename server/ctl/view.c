@@ -6,7 +6,7 @@
 #include <wchar.h>
 
 #include "common/text.h"
-#include "server/ctl/client.h"
+#include "server/client.h"
 
 #define WIDEST_BAR 30
 
@@ -105,13 +105,13 @@ static void print_workers(FILE *out, const json_t *status, const json_t *awaited
 
 void dsp_view_table(FILE *out, const json_t *status)
 {
-    const char *state = dsp_field_text(status, "state");
+    enum dsp_job_state state = dsp_job_state_of(status);
     struct cell detail = plain(status, "detail");
-    bool will_pause = json_is_true(json_object_get(status, "paused")) && strcmp(state, "waiting") == 0;
+    bool will_pause = json_is_true(json_object_get(status, "paused")) && state == DSP_JOB_WAITING;
     fprintf(out, "State:      %s%s%s%s\n", plain(status, "state").text, detail.text[0] ? ": " : "",
             detail.text, will_pause ? " (and it is paused)" : "");
     fprintf(out, "Committed:  %s\n", dsp_view_progress(status, NAN, 0).text);
-    if (strcmp(state, "finished") != 0 && strcmp(state, "failed") != 0)
+    if (!dsp_job_state_is_final(state))
         fprintf(out, "This step:  %s of %s %s\n", whole(status, "progress").text, whole(status, "quota").text,
                 plain(status, "boundary").text);
     struct cell trouble = plain(status, "checkpoint_error");

@@ -1,4 +1,4 @@
-#include "server/ctl/client.h"
+#include "server/client.h"
 
 #include <errno.h>
 #include <math.h>

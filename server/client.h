@@ -1,6 +1,7 @@
 /* Asking a head one question, for dsctl and dsrun. */
 #pragma once
 
+#include "proto/job_state.h"
 #include "proto/locator.h"
 
 /* Either a control socket's path, or a completed locator. */

@@ -1,9 +1,9 @@
-#include "server/ctl/metrics.h"
+#include "server/monitor/metrics.h"
 
 #include <math.h>
 #include <string.h>
 
-#include "server/ctl/client.h"
+#include "server/client.h"
 
 struct metric {
     const char *name; /* That of a counter ends in _total. */
@@ -80,11 +80,9 @@ static double value_of(const json_t *object, const char *field)
 
 static void print_state(FILE *out, const json_t *status)
 {
-    static const char *const states[] = {"waiting", "running", "paused", "finished", "failed"};
     print_heading(out, "state", "1 for the state that the job is in.");
-    for (size_t i = 0; i < DSP_COUNT_OF(states); i++)
-        print_sample(out, "state", "state", states[i],
-                     strcmp(dsp_field_text(status, "state"), states[i]) == 0);
+    for (enum dsp_job_state state = DSP_JOB_WAITING; state <= DSP_JOB_FAILED; state++)
+        print_sample(out, "state", "state", dsp_job_state_names[state], state == dsp_job_state_of(status));
 }
 
 /* Says of each worker whether it is in the set, which this takes over. */
