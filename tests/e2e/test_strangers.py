@@ -115,7 +115,7 @@ def test_no_kind_of_frame_changes_a_running_job(make_job):
     frames = [frame(kind) for kind in KINDS] + [frame("request", field(1, text)) for text in requests]
     for opening in (b"", HELLO, HELLO + frame("proof", field(1, bytes(32))), HELLO + overheard_proof(job)):
         for sent in frames:
-            assert set(answers(job, opening + sent + STOP)) <= {"hello", "farewell"}
+            assert set(answers(job, opening + sent + STOP)) <= {"hello", "close"}
 
     status = job.status()
     assert (status["state"], [worker["name"] for worker in status["workers"]]) == ("running", ["worker-0"])
@@ -158,5 +158,5 @@ def test_large_frames_and_trickles_take_little_memory(make_job, crowd):
     for _ in range(11):  # To one byte short of the frame.
         for client in tricklers:
             offer(client, bytes(93))
-    assert answers(job, STOP) == ["farewell"]
+    assert answers(job, STOP) == ["close"]
     assert peak_memory(daemon) - before < 32 << 20  # The large frames alone come to 128 MiB.
