@@ -227,6 +227,32 @@ def test_groups_never_share_a_micro_batch(make_job):
     assert engine.micro_steps > 6 and toy.distance(toy.exported(job), toy.one_process(job)) < 1e-5
 
 
+def test_a_loop_may_be_left_before_or_after_a_backward_and_no_sample_is_lost_or_repeated(make_job):
+    job, groups = make_job(toy.config(max_steps=4)), torch.arange(40) % 3
+    job.daemon()
+    engine = start(job)
+    indices = next(engine.batches(toy.LENGTHS, groups))
+    while again := next(engine.batches(toy.LENGTHS, groups), None):
+        assert engine.micro_steps > 0 or again == indices
+        tokens = toy.batch_of(again)
+        engine.backward(engine(tokens), weight=toy.targets(tokens))
+    assert engine.finished and toy.distance(toy.exported(job), toy.one_process(job)) < 1e-5
+
+
+def test_a_loop_that_is_left_after_running_out_of_memory_counts_the_next_batch_in_full(make_job):
+    job = make_job(sgd(2))
+    job.daemon()
+    engine = dsparam.initialize(scalar(), job_dir=job.dir, micro_batch=2)
+    next(engine.batches(2))
+    with engine.survive_out_of_memory():
+        engine.backward(engine(torch.ones(1)).sum())
+        raise MemoryError
+    for _ in engine.batches(2):
+        engine.backward(engine(torch.ones(1)).sum())
+        engine.step()
+    assert job.steps[0]["weight"] == 2 and engine.weight.item() == -1
+
+
 def test_batch_norm_reaches_a_late_joiner_and_the_export(make_job):
     def make():
         return nn.Sequential(nn.BatchNorm1d(2))

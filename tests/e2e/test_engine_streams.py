@@ -178,6 +178,16 @@ def test_passes_of_a_stream_with_copies_of_the_model_and_two_losses_a_batch(make
     assert [step["samples"] for step in job.steps] == [2] * 6 and engine.weight.item() == -18
 
 
+def test_a_second_forward_pass_before_a_step_brings_samples_of_its_own(make_job):
+    job, rows = make_job(sgd(None, None)), torch.eye(2)
+    job.daemon()
+    engine = dsparam.initialize(counter(2), job_dir=job.dir)
+    engine.backward(engine(rows[:1]).mean())
+    engine.backward(engine(rows[1:].expand(3, -1)).mean())
+    engine.finish()
+    assert [step["samples"] for step in job.steps] == [4] and engine.weight.tolist() == [[-0.25, -0.75]]
+
+
 def test_a_stream_that_runs_out_of_memory_loses_that_batch_alone(make_job):
     job = make_job(sgd(None, None))
     job.daemon()

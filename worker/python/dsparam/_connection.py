@@ -1,4 +1,4 @@
-"""Finding a job."""
+"""Connects to a job, which lets a script read its config and status before it declares a model."""
 
 import contextlib
 import os
@@ -21,18 +21,19 @@ class Connection:
         name: str | None = None,
         connect_timeout_s: float | None = None,
     ) -> None:
-        with unless_ended():
+        with exit_if_ended():
             self.worker = Worker(job_dir, server, key_file, name, connect_timeout_s)
         self.config: dict[str, Any] = self.worker.config
 
     def status(self) -> dict[str, Any]:
         """As `dsctl status --json`."""
-        with unless_ended():
+        with exit_if_ended():
             return self.worker.request(cmd="status")
 
 
 @contextlib.contextmanager
-def unless_ended() -> Iterator[None]:
+def exit_if_ended() -> Iterator[None]:
+    """A worker that comes after the job's end has nothing to do, so it exits with status 0."""
     try:
         yield
     except DsparamError as error:

@@ -1,4 +1,8 @@
-"""Leased data: turning the job's leases into micro-batches."""
+"""The loop over leased data, in which the job chooses each micro-batch's samples.
+
+A lease is normally one micro-batch. If its samples belong to several of the user's groups, such as image
+resolutions, it is run as one part for each group and reported after the last.
+"""
 
 import contextlib
 import zlib
@@ -9,10 +13,10 @@ from typing import Any, TypeVar
 import numpy as np
 from torch import Tensor
 
-from ._chance import reseed
 from ._library import DsparamError, whole
 from ._loader import Part, Prefetcher
-from ._member import Member
+from ._member import Member, Source
+from ._rng import reseed
 from ._worker import Batch
 from .batching import as_lengths
 
@@ -36,13 +40,11 @@ class Passes(Iterator[T]):
 
 
 class Leases:
-    """A lease with samples of several groups is run in parts, and reported after the last."""
-
     def __init__(self, member: Member) -> None:
         self._member = member
-        self._lengths_mark = 0
+        self._lengths_crc = 0
         self.part = Part((), None)
-        self.parts: deque[Part] = deque()  # What is left of the lease, after that.
+        self.parts: deque[Part] = deque()  # These are the lease's parts that come after `part`.
 
     def _split(self, batch: Batch, groups: Groups) -> list[Part]:
         parts: dict[Any, list[int]] = {}
@@ -62,35 +64,41 @@ class Leases:
                 "this worker has joined with a stream, since its model ran with gradients before there "
                 "was a lease; put such a call under torch.no_grad()"
             )
-        mark = zlib.crc32(lengths.data)
-        if not member.joined:
+        crc = zlib.crc32(lengths.data)
+        if not member.source:
             member.join(
+                Source.LEASES,
                 lengths=lengths.ctypes.data,
                 sample_count=len(lengths),
                 fingerprint=whole("fingerprint", fingerprint, 2**64),
             )
-            self._lengths_mark = mark
-        elif mark != self._lengths_mark:
+            self._lengths_crc = crc
+        elif crc != self._lengths_crc:
             raise ValueError("these are not the lengths that the worker joined with; a job has one data set")
 
-    def take(self, groups: Groups, step: Callable[[], None]) -> Iterator[list[int]]:
-        member = self._member
+    def iterate(self, groups: Groups, step: Callable[[], None]) -> Iterator[list[int]]:
+        member, current = self._member, self._member.micro_batch
         while True:
-            if member.in_hand and member.batch:  # An earlier loop was left with this one in hand.
-                if member.backed:
-                    step()
-                else:
-                    self.parts.appendleft(self.part)
-            member.advance()
-            if not member.batch:
+            # The user may have left an earlier loop in the middle of a micro-batch.
+            if current.has_gradient:
+                step()
+            elif current.started and current.batch:
+                self.parts.appendleft(self.part)
+                current.stop()
+            member.wait_for_batch()
+            if not current.batch:
                 return
             if not self.parts:
-                self.parts.extend(self._split(member.batch, groups))
-            self.part, member.in_hand = self.parts.popleft(), True
+                self.parts.extend(self._split(current.batch, groups))
+            self.part = self.parts.popleft()
+            current.start()
             reseed(self.part.seed)
             yield list(self.part.indices)
-            if member.in_hand:  # One that was passed over counts as having no targets.
+            if current.started:  # The loop has not called step(). Without a backward(), it has no targets.
                 step()
+
+    def drop_parts(self) -> None:
+        self.parts.clear()
 
     def load_ahead(self, batches: Iterator[list[int]], groups: Groups, ahead: Prefetcher) -> Iterator[Any]:
         with contextlib.closing(ahead):

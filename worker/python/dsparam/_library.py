@@ -7,9 +7,8 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
-NATIVE = (
-    Path(__file__).parent / "native"
-)  # In a wheel: the programs and libraries, laid out as they were built.
+# A wheel has the programs and libraries here, laid out as they were built.
+NATIVE = Path(__file__).parent / "native"
 
 _PACKAGES = {
     "libuv": "libuv1",
@@ -155,7 +154,7 @@ def array(kind: Any, items: Any) -> Any:
 
 
 def whole(what: str, value: Any, limit: int = 2**32) -> int:
-    """ctypes would wrap a number around in silence. None is 0, which asks for the default."""
+    """Checks the range, since ctypes would silently wrap a number around. None is 0, the default."""
     if value is not None and not (0 <= value < limit and value == int(value)):
         raise ValueError(f"{what} must be a whole number from 0 to {limit - 1}, not {value!r}")
     return int(value or 0)
@@ -182,7 +181,7 @@ def load() -> c.CDLL:
 
 
 def call(function: str, *args: Any) -> None:
-    """For a function whose last argument is its error."""
+    """Calls a function whose last argument is its error, and raises that error."""
     error = Error()
     if getattr(load(), function)(*args, c.byref(error)) != Status.OK:
         raise DsparamError(error.text.decode(errors="replace"), error.code)

@@ -1,4 +1,8 @@
-"""Loading leased samples ahead, in a DataLoader's processes."""
+"""Loads leased samples, either on the spot or ahead of time in a DataLoader's processes.
+
+The job chooses the samples only shortly before they are needed, so no sampler can list them in advance.
+Prefetcher sends each process the indices as the leases arrive.
+"""
 
 import os
 import queue
@@ -9,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
-from ._chance import reseed
+from ._rng import reseed
 
 Collate = Callable[[list[Any]], Any]
 
@@ -32,8 +36,7 @@ def fetch(dataset: Any, part: Part, collate_fn: Collate | None) -> Any:
 
 
 class _Requests(IterableDataset[Any]):
-    """A DataLoader reads its sampler ahead, and leases cannot be. So each process waits for requests
-    instead."""
+    """Runs in each of a DataLoader's processes, and loads the parts that arrive on that process's queue."""
 
     def __init__(self, dataset: Any, collate_fn: Collate | None, queues: list[Any]) -> None:
         self.dataset, self.collate_fn, self.queues = dataset, collate_fn, queues
@@ -56,8 +59,7 @@ def _unchanged(batch: Any) -> Any:
 
 
 class Prefetcher:
-    """A DataLoader takes its processes' results in turn, so requests that are dealt in turn come back in
-    order."""
+    """Sends requests round-robin. A DataLoader collects results likewise, so they come back in order."""
 
     def __init__(
         self, dataset: Any, collate_fn: Collate | None, num_workers: int, seed: int, **options: Any
@@ -85,9 +87,8 @@ class Prefetcher:
         while wanted[0] not in self._ready:
             self._ready[self._pending.popleft()] = next(self._results)
         batch = self._ready.pop(wanted[0])
-        self._ready = {
-            key: value for key, value in self._ready.items() if key in wanted
-        }  # Leases can be taken back.
+        # The job may have taken back leases that were loaded already.
+        self._ready = {key: value for key, value in self._ready.items() if key in wanted}
         return batch
 
     def close(self) -> None:

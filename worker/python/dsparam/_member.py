@@ -1,112 +1,129 @@
-"""A model's membership of a job: joining, taking batches, and all the news that comes between them."""
+"""A model's membership of a job, from joining it to leaving it.
 
+The library delivers everything through dsp_worker_next(): micro-batches, step records for the main worker,
+the ends of epochs, rollbacks and the job's end. Member applies each of them to the model, the optimizer and
+the user state, so that the engine and its two kinds of loop see only micro-batches. It runs on the caller's
+thread. Others read its fields, and only its methods write them.
+"""
+
+import contextlib
 import ctypes as c
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from enum import Enum, auto
 from typing import Any
 
 import numpy as np
-from torch.optim import Optimizer
 
 from . import _library as lib
-from ._chance import reseed
-from ._connection import unless_ended
+from . import _rng
+from ._connection import exit_if_ended
 from ._library import DsparamError, Kind, Status, array, sized
-from ._optimizer import Schedule, rates_of
-from ._state import States
+from ._micro_batch import MicroBatch
+from ._optimizer import LearningRates
 from ._tensors import Tensors
+from ._user_state import UserState
 from ._worker import Batch, Worker, log
 
 Record = dict[str, Any]
 
 
-@dataclass
-class Tally:
-    """Of the batch in hand."""
+class MemberState(Enum):
+    DECLARED = auto()  # The model is declared, and the worker has not said what data it has.
+    JOINED = auto()
+    STOPPING = auto()  # The head has accepted this worker's request to stop the job.
+    FINISHED = auto()  # The job has ended, and the model has its final parameters.
+    LEFT = auto()  # The worker has left a job that goes on without it.
 
-    weight: float = 0
-    loss_sum: Any = 0.0
-    samples: int = 0
-    tokens: int = 0
+
+_S = MemberState
+_MOVES = {
+    _S.DECLARED: {_S.JOINED, _S.STOPPING, _S.FINISHED, _S.LEFT},
+    _S.JOINED: {_S.STOPPING, _S.FINISHED, _S.LEFT},
+    _S.STOPPING: {_S.STOPPING, _S.FINISHED, _S.LEFT},
+    _S.FINISHED: set(),
+    _S.LEFT: set(),
+}
+
+
+class Source(Enum):
+    """Where a worker's samples come from. It is fixed on joining, and outlasts the job."""
+
+    LEASES = auto()
+    STREAM = auto()
 
 
 class Member:
-    def __init__(
-        self,
-        worker: Worker,
-        tensors: Tensors,
-        optimizer: Optimizer | None,
-        schedule: Schedule | None,
-        caps: dict[str, Any],
-    ) -> None:
-        self.worker, self.tensors, self.optimizer, self._schedule, self.caps = (
-            worker,
-            tensors,
-            optimizer,
-            schedule,
-            caps,
-        )
-        self.states = States(worker)
-        self.callbacks: list[Callable[[Record], object]] = []
-        self.joined = self.streams = self.stopped = self.done = self.finished = False
-        self.batch: Batch | None = None
-        self.tally = Tally()
-        self.in_hand = False  # A micro-batch has begun, and has not had its step().
-        self.backed = False  # It has had its backward().
-        self.restores = self.holds = 0
+    def __init__(self, worker: Worker, tensors: Tensors, rates: LearningRates, caps: dict[str, Any]) -> None:
+        self.worker, self.tensors, self.rates, self.caps = worker, tensors, rates, caps
+        self.user_state, self.micro_batch = UserState(worker), MicroBatch()
+        self.state = _S.DECLARED
+        self.source: Source | None = None
+        self.restores = 0  # This counts the times that the worker has rejoined and reloaded its user state.
+        self.in_epoch_loop = self.in_callback = False
         self.last_rate = 0.0
-        self.in_callback = self.restarts_loader = self.by_epochs = False
+        self._callbacks: list[Callable[[Record], object]] = []
+        self._has_main_role = False  # It is the main worker, and has loaded its predecessor's user state.
+        self._loader_restarts = False
+        self._holds = 0
         self._epoch_limit: int | None = None
-        self._leads = False  # It is the main worker, and has its predecessor's state.
-        self._version: int | None = None
+        self._loaded_step: int | None = None
         self._unanswered: list[tuple[int, Record]] = []
-        self._first_rates = rates_of(optimizer) if optimizer else []
-        self._rates, self._by_hand = self._first_rates, False  # As the job is known to have them.
 
-    # Coming and going.
+    # Joining and leaving.
 
-    def join(self, **data: Any) -> None:
-        self.tensors.offer()
-        with unless_ended():
-            self.worker.wait("join", c.byref(sized(lib.Data, **self.caps, **data)))
-        self.joined, self.streams = True, bool(data.get("stream"))
+    def _move(self, state: MemberState) -> None:
+        assert state in _MOVES[self.state], f"a worker cannot go from {self.state.name} to {state.name}"
+        assert state is not _S.JOINED or self.source
+        self.state = state
+
+    @property
+    def done(self) -> bool:
+        return self.state in (_S.FINISHED, _S.LEFT)
+
+    @property
+    def streams(self) -> bool:
+        return self.source is Source.STREAM
+
+    def join(self, source: Source, **data: Any) -> None:
+        self.tensors.write_initial_values()
+        fields = sized(lib.Data, **self.caps, **data, stream=source is Source.STREAM)
+        with exit_if_ended():
+            self.worker.call_blocking("join", c.byref(fields))
+        self.source = source
+        if self.state is _S.DECLARED:  # A stop that came before the join still holds.
+            self._move(_S.JOINED)
         self._restore()
 
     def _restore(self) -> None:
-        self._version = None
-        self._leads = self.worker.standing().main
-        self.tensors.take_buffers()
-        self.states.load(own=True)
-        self._load_shared()
-
-    def _load_shared(self) -> None:
-        self.states.load(own=False)
+        self._loaded_step = None
+        self._has_main_role = self.worker.standing().main
+        self.tensors.load_buffers()
+        self.user_state.load(per_worker=True)
+        self.user_state.load(per_worker=False)
         self._load_rates()
 
-    def _load_rates(self) -> None:
-        if self.optimizer and (status := self.request(cmd="status")):
-            self._by_hand = bool(status["rates"])
-            self._show_rates(status["rates"] or self._first_rates)
-
     def _end(self, why: DsparamError) -> None:
-        self.done, self.finished, self.batch = True, why.code == Status.DONE, None
-        if self.finished:
-            self.tensors.take_parameters()
-            self.tensors.take_buffers()
-            if not self._leads:
-                self.states.load(own=False)
+        if self.done:  # A signal handler may have closed the engine during the call that failed.
+            return
+        self._move(_S.FINISHED if why.code == Status.DONE else _S.LEFT)
+        self.micro_batch.clear()
+        if self.state is _S.FINISHED:
+            self.tensors.load_parameters()
+            self.tensors.load_buffers()
+            if not self._has_main_role:
+                self.user_state.load(per_worker=False)
         else:
             log.warning("dsparam: leaving the job: %s", why)
         self.tensors.release()
 
     def leave(self, why: str) -> None:
         if not self.done:
-            self.worker.ask("abandon", why.encode())
+            self.worker.call_unchecked("abandon", why.encode())
             self._end(DsparamError(why, Status.RELEASED))
 
-    def attempt(self, call: Callable[..., Any], *args: Any, **options: Any) -> Any:
-        """Makes a call of the worker's that may find the job over, which is no failure."""
+    def try_call(self, call: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        """Makes a call that reaches the library. If the job has ended, has rolled back or has lost its head,
+        this deals with that and returns None."""
         if self.done:
             return None
         try:
@@ -117,7 +134,7 @@ class Member:
             elif error.code == Status.RESTORED:
                 self.restores += 1
                 self._restore()
-                if self.states.has_own and not self.restarts_loader:
+                if self.user_state.has_per_worker and not self._loader_restarts:
                     log.warning(
                         "dsparam: the stream's loader has been rewound. Unless its running iterator follows, "
                         "batches are lost: iterate with engine.stream(loader)"
@@ -130,141 +147,160 @@ class Member:
                 raise
             return None
 
-    def request(self, **request: Any) -> Record | None:
-        answer: Record | None = self.attempt(self.worker.request, **request)
-        return answer
+    def expect_rewinds(self) -> None:
+        """Notes that the caller restarts its loader after a rollback, and so needs no warning of one."""
+        self._loader_restarts = True
 
-    def steer(self, **request: Any) -> None:
-        """If the head is lost, it is asked again once the job is back at this step."""
-        step, status = self.worker.standing().step, self.request(**request)
-        if not status:
-            self._unanswered.append((step, request))
-        elif request["cmd"] == "stop":
-            self.stopped = True
-        elif request["cmd"] == "set":
-            self._by_hand = True
-            self._show_rates(status["rates"])
+    # Micro-batches.
 
-    def steer_again(self, step: float) -> None:
-        due = [request for at, request in self._unanswered if at <= step]
-        self._unanswered = [(at, request) for at, request in self._unanswered if at > step]
-        for request in due:
-            self.steer(**request)
-
-    # Batches.
-
-    def take_parameters(self) -> None:
+    def _load_parameters(self) -> None:
         step = self.worker.standing().step
-        if step != self._version:
-            self._version = step
-            self.tensors.take_parameters()
+        if step != self._loaded_step:
+            self._loaded_step = step
+            self.tensors.load_parameters()
 
-    def step_seed(self) -> int | None:
-        """In a reproducible job, for what is done between steps: a validation may decide the next rate."""
+    def _step_seed(self) -> int | None:
+        """A reproducible job seeds the code between steps too, since a validation may decide the rate."""
         if not self.worker.reproducible:
             return None
         entropy = [self.worker.seed, self.worker.standing().step]
         return int(np.random.SeedSequence(entropy).generate_state(1)[0])
 
-    def enter_epoch(self, epoch: int | None) -> None:
-        """None lifts the limit."""
-        self._epoch_limit = epoch
-        self.worker.ask("enter_epoch", lib.u64(2**64 - 1 if epoch is None else epoch))
-
-    def advance(self) -> None:
-        """Waits for a batch. There is none after the epoch's end, the job's, or the rewinding of a stream."""
-        if self._epoch_limit is not None and not self.by_epochs:
+    def wait_for_batch(self) -> None:
+        """Returns without one at the end of the epoch or of the job, and after a stream has been rewound."""
+        if self._epoch_limit is not None and not self.in_epoch_loop:
             self.enter_epoch(None)
-        while not self.done and not self.batch:
+        while not self.done and not self.micro_batch.batch:
             self.tensors.synchronize()  # The library may be about to write the parameters.
-            batch: Batch | None = self.attempt(self.worker.next)
+            batch: Batch | None = self.try_call(self.worker.next)
             if not batch:
-                if self.streams and self.states.has_own:
+                if self.streams and self.user_state.has_per_worker:
                     return
                 continue
-            self.take_parameters()
+            self._load_parameters()
             if batch.kind in (Kind.EPOCH_END, Kind.RECORD):
-                reseed(self.step_seed())
+                _rng.reseed(self._step_seed())
+                self._take_main_role_if_elected()
             if batch.kind == Kind.EPOCH_END:
-                self._lead_if_elected()
                 return
             if batch.kind == Kind.RECORD:
-                self._show(batch.record)
+                self._run_callbacks(batch.record)
             else:
-                self._begin(batch)
+                self.micro_batch.assign(batch)
+                self.tensors.clear_used()
+                self.rates.follow_schedule(batch.update)
             if self._unanswered:
-                self.steer_again(self.worker.standing().step)
-
-    def _begin(self, batch: Batch) -> None:
-        self.batch, self.tally = batch, Tally()
-        self.tensors.clear_used()
-        if self._schedule and not self._by_hand:
-            self._show_rates(self._schedule.at(batch.update)[0])
+                self.resend_requests(self.worker.standing().step)
 
     def report(self) -> None:
-        assert self.batch
-        tally, update = self.tally, self.batch.update
+        current = self.micro_batch
+        assert current.batch
         result = sized(
             lib.Result,
-            weight=tally.weight,
-            loss_sum=float(tally.loss_sum),
+            weight=current.weight,
+            loss_sum=float(current.loss_sum),
             used=c.addressof(self.tensors.used),
-            samples=tally.samples,
-            tokens=tally.tokens,
+            samples=current.samples,
+            tokens=current.tokens,
         )
-        if self._schedule:
-            result.rates, result.momenta = (array(lib.real, values) for values in self._schedule.at(update))
-        self.tensors.recall_gradients()
+        if schedule := self.rates.schedule:
+            result.rates, result.momenta = (array(lib.real, one) for one in schedule.at(current.batch.update))
+        self.tensors.unbind_grads()
         self.tensors.synchronize()
-        self.attempt(self.tensors.send_buffers)
-        self.attempt(self.states.save, own=True)
-        self.attempt(self.worker.call, "report", c.byref(result))
-        self.batch = None
+        self.try_call(self.tensors.send_buffers)
+        self.try_call(self.user_state.save, per_worker=True)
+        self.try_call(self.worker.call, "report", c.byref(result))
+        current.clear()
 
-    def run_out_of_memory(self) -> None:
-        self.tensors.recall_gradients()
+    def report_out_of_memory(self) -> None:
+        self.tensors.unbind_grads()
         self.tensors.synchronize()
-        self.attempt(self.worker.call, "out_of_memory")
-        self.batch = None
+        self.try_call(self.worker.call, "out_of_memory")
+        (self.micro_batch.clear if self.streams else self.micro_batch.drop)()
 
-    # The main worker's part.
+    # Epoch limits and holds, which keep the job from committing.
 
-    def _lead_if_elected(self) -> None:
-        if not self._leads and self.worker.standing().main:
-            self._leads = True
-            self._load_shared()
+    def enter_epoch(self, epoch: int | None) -> None:
+        """Takes no lease past this epoch. None lifts the limit."""
+        self._epoch_limit = epoch
+        self.worker.call_unchecked("enter_epoch", lib.u64(2**64 - 1 if epoch is None else epoch))
 
-    def _follow_operator(self, rate: float) -> None:
-        """A scheduler that is stepped by hand goes on from an operator's rate, as it would after a resume."""
-        if not self.optimizer or self._schedule or self.worker.config.get("scheduler"):
-            return
-        if rates_of(self.optimizer) == self._rates and not math.isclose(rate, self._rates[0]):
+    @contextlib.contextmanager
+    def epoch_loop(self) -> Iterator[None]:
+        """Afterwards the epoch limit stays until the next batch is asked for. If an exception has ended the
+        loop, other workers must not pass the end of an epoch that this one has not dealt with."""
+        self.in_epoch_loop = True
+        try:
+            yield
+        finally:
+            self.in_epoch_loop = False
+
+    @contextlib.contextmanager
+    def hold(self) -> Iterator[None]:
+        self._holds += 1
+        try:
+            self.try_call(self.worker.call_blocking, "hold", c.c_bool(True))
+            if self.source and not self.micro_batch.batch:
+                self._load_parameters()
+            with _rng.fork(self._step_seed(), self.tensors.device):
+                yield
+            self.publish()
+        finally:
+            self._holds -= 1
+            if self._holds == 0:
+                self.try_call(self.worker.call, "hold", c.c_bool(False))
+
+    # Requests to the head.
+
+    def request(self, **request: Any) -> None:
+        """If the head is lost before it replies, the request is resent when the job is back at this step."""
+        step, status = self.worker.standing().step, self.try_call(self.worker.request, **request)
+        if not status:
+            self._unanswered.append((step, request))
+        elif request["cmd"] == "stop" and not self.done:
+            self._move(_S.STOPPING)
+        elif request["cmd"] == "set":
+            self.rates.load(status["rates"])
+
+    def resend_requests(self, step: float) -> None:
+        due = [request for at, request in self._unanswered if at <= step]
+        self._unanswered = [(at, request) for at, request in self._unanswered if at > step]
+        for request in due:
+            self.request(**request)
+
+    def set_rates(self, rates: float | list[float]) -> None:
+        self.request(cmd="set", key="optimizer.params.lr", value=rates)
+
+    def _load_rates(self) -> None:
+        if self.rates.optimizer and (status := self.try_call(self.worker.request, cmd="status")):
+            self.rates.load(status["rates"])
+
+    # The main role.
+
+    def add_callback(self, callback: Callable[[Record], object]) -> None:
+        self._callbacks.append(callback)
+
+    def _take_main_role_if_elected(self) -> None:
+        if not self._has_main_role and self.worker.standing().main:
+            self._has_main_role = True
+            self.user_state.load(per_worker=False)
             self._load_rates()
 
-    def _show(self, record: Record) -> None:
-        self._lead_if_elected()
-        self._follow_operator(record["lr"])
+    def _run_callbacks(self, record: Record) -> None:
+        # A scheduler that the user steps goes on from an operator's rate, as it would after a resume.
+        if not self.worker.config.get("scheduler") and self.rates.changed_by_operator(record["lr"]):
+            self._load_rates()
         self.in_callback, self.last_rate = True, record["lr"]
         try:
-            for callback in self.callbacks:
+            for callback in self._callbacks:
                 callback(record)
         finally:
             self.in_callback = False
         self.publish()
 
     def publish(self) -> None:
-        """Gives the job whatever the main worker has changed in its shared state, or in the optimizer's
-        rates."""
-        if not self._leads:
-            return
-        self.attempt(self.states.save, own=False)
-        if self.optimizer and not self._schedule and rates_of(self.optimizer) != self._rates:
-            self.set_rates(rates_of(self.optimizer))
-
-    def set_rates(self, rates: float | list[float]) -> None:
-        self.steer(cmd="set", key="optimizer.params.lr", value=rates)
-
-    def _show_rates(self, rates: list[float]) -> None:
-        self._rates = rates
-        for group, rate in zip(self.optimizer.param_groups if self.optimizer else [], rates, strict=False):
-            group["lr"] = rate
+        """On the main worker, sends the job any change to the shared user state or the optimizer's rates."""
+        if self._has_main_role:
+            self.try_call(self.user_state.save, per_worker=False)
+            if rates := self.rates.changed_by_user():
+                self.set_rates(rates)

@@ -1,6 +1,11 @@
-"""A torch optimizer and its schedule, in the daemon's terms. The optimizer itself never takes a step."""
+"""Translates a torch optimizer and its scheduler into the daemon's terms.
+
+The daemon makes every update, so the optimizer never takes a step. It only supplies its type and options, and
+carries the learning rates between the user's code and the job.
+"""
 
 import copy
+import math
 import warnings
 from typing import Any
 
@@ -51,8 +56,8 @@ def describe(optimizer: Optimizer, scheduled: bool) -> tuple[str, list[dict[str,
 
 
 class Schedule:
-    """Works out a scheduler's values at any update, on a copy, so that joining late and rolling back are
-    exact."""
+    """Works out a scheduler's values at any update. It steps a copy, so that it can start over after a
+    rollback."""
 
     def __init__(self, scheduler: Any, optimizer: Optimizer) -> None:
         if isinstance(scheduler, ReduceLROnPlateau):
@@ -83,3 +88,38 @@ class Schedule:
         return rates_of(self._now.optimizer), [
             float(g["betas"][0] if "betas" in g else g.get("momentum", 0)) for g in groups
         ]
+
+
+class LearningRates:
+    """Keeps the optimizer's rates equal to the job's, and notices when either side has changed them."""
+
+    def __init__(self, optimizer: Optimizer | None, schedule: Schedule | None) -> None:
+        self.optimizer, self.schedule = optimizer, schedule
+        self._initial = self._known = rates_of(optimizer) if optimizer else []
+        self._overridden = False  # A `set` request has replaced the schedule.
+
+    def _write(self, rates: list[float]) -> None:
+        self._known = rates
+        for group, rate in zip(self.optimizer.param_groups if self.optimizer else [], rates, strict=False):
+            group["lr"] = rate
+
+    def load(self, override: list[float] | None) -> None:
+        """Takes the `rates` of the job's status."""
+        self._overridden = bool(override)
+        self._write(override or self._initial)
+
+    def follow_schedule(self, update: int) -> None:
+        if self.schedule and not self._overridden:
+            self._write(self.schedule.at(update)[0])
+
+    def changed_by_user(self) -> list[float] | None:
+        """Returns the optimizer's rates if there is no schedule and the user's code has changed them."""
+        if self.optimizer and not self.schedule and rates_of(self.optimizer) != self._known:
+            return rates_of(self.optimizer)
+        return None
+
+    def changed_by_operator(self, rate: float) -> bool:
+        """Whether a step's `rate` shows a change that came from neither a schedule nor the user's code."""
+        if not self.optimizer or self.schedule or self.changed_by_user():
+            return False
+        return not math.isclose(rate, self._known[0])

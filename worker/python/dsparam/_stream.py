@@ -1,5 +1,9 @@
-"""A stream, whose loop is the user's. Its place in the step is taken before the batch is read, and confirmed
-as the forward pass begins: that is the last moment at which the parameters can change."""
+"""The loop over a stream, in which the user's code reads its own batches.
+
+The engine does not see a batch until the model runs on it. So step() claims room in the job's step for the
+next batch, guessing its size, and a forward hook confirms that claim. If the claim has expired meanwhile, the
+hook makes a new one, since the start of the forward pass is the last moment at which parameters may change.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
@@ -8,13 +12,14 @@ import torch
 from torch import nn
 
 from ._library import DsparamError
-from ._member import Member
+from ._member import Member, Source
+from ._micro_batch import BatchState
 
 T = TypeVar("T")
 
 
 class _Hook:
-    """A forward hook that a copy or a pickle of the model has only the shell of."""
+    """A forward hook that does nothing in a copy or a pickle of the model."""
 
     def __init__(self, call: Callable[[tuple[Any, ...]], None] | None = None) -> None:
         self._call = call
@@ -29,13 +34,11 @@ class _Hook:
 
 class Stream:
     def __init__(self, member: Member, model: nn.Module) -> None:
-        self._member = member
+        self._member, self._current = member, member.micro_batch
         self._hooks = [
             module.register_forward_pre_hook(_Hook(self._on_forward)) for module in model.modules()
         ]
         self._sees_forward = False
-        self.forwarded = False  # The model has run since the last backward().
-        self.stale = False  # The batch in hand was read before the stream was rewound.
 
     def remove_hooks(self) -> None:
         while self._hooks:
@@ -46,50 +49,52 @@ class Stream:
             return
         # Reentrant checkpointing runs a training pass with gradients off.
         if torch.is_grad_enabled() or any(getattr(one, "requires_grad", False) for one in inputs):
-            self.forwarded = self._sees_forward = True
-            if not self._member.in_hand:
-                self.begin()
+            self._sees_forward = True
+            self._current.on_forward()
+            if not self._current.started:
+                self._start()
 
     def join(self) -> None:
-        if not self._member.joined and not self._member.done:
-            self._member.join(stream=True)
+        if not self._member.source and not self._member.done:
+            self._member.join(Source.STREAM)
 
     def _confirm(self) -> bool:
-        return bool(self._member.batch and self._member.worker.ask("confirm"))
+        return bool(self._current.batch and self._member.worker.call_unchecked("confirm"))
 
-    def take_place(self) -> None:
+    def claim(self) -> None:
         member = self._member
-        while not member.batch and not member.done:
-            member.attempt(member.worker.call, "guess")
-            member.advance()
-        if not self._sees_forward:  # Nothing would say when it is too late to change the parameters.
+        while not self._current.batch and not member.done:
+            member.try_call(member.worker.call, "guess")
+            member.wait_for_batch()
+        if not self._sees_forward:  # No hook has fired so far, so none can be relied on to confirm it.
             self._confirm()
 
     def _was_rewound(self, restores: int) -> bool:
-        return self._member.restores != restores and self._member.states.has_own
+        return self._member.restores != restores and self._member.user_state.has_per_worker
 
-    def begin(self) -> None:
+    def _start(self) -> None:
         member, restores = self._member, self._member.restores
         self.join()
         while not member.done and not self._confirm():
-            member.batch = None
-            self.take_place()
-        member.in_hand, self.stale = True, self._was_rewound(restores)
+            self._current.clear()
+            self.claim()
+        if self._current.state is BatchState.ASSIGNED:
+            self._current.start(stale=self._was_rewound(restores))
 
-    def begin_late(self) -> None:
-        """For a loss that has been computed already."""
+    def start_after_forward(self) -> None:
+        """Starts a micro-batch whose loss was computed without any forward hook's firing."""
         tensors = self._member.tensors
-        before = None if self._confirm() else tensors.summary()
-        self.begin()
-        if before and not self._member.done and before != tensors.summary():
+        before = None if self._confirm() else tensors.checksums()
+        self._start()
+        if before and not self._member.done and before != tensors.checksums():
             raise DsparamError(
                 "the loss was computed without calling the model, from parameters that are not the job's; "
                 "pass stream=True to dsparam.initialize()"
             )
 
-    def follow(self, loader: Iterable[T], to_the_end: bool) -> Iterator[T]:
+    def iterate(self, loader: Iterable[T], to_the_end: bool) -> Iterator[T]:
         member = self._member
-        member.restarts_loader = True
+        member.expect_rewinds()
         self.join()
         while not member.done:
             restores = member.restores
@@ -105,6 +110,6 @@ class Stream:
     def end(self) -> None:
         """Returns at the job's end, or if the stream is rewound first."""
         member = self._member
-        member.attempt(member.worker.call, "end_stream", None)
-        member.batch, member.in_hand = None, False
-        member.advance()
+        member.try_call(member.worker.call, "end_stream", None)
+        self._current.clear()
+        member.wait_for_batch()

@@ -1,4 +1,9 @@
-"""Binds a model's tensors to the library's buffers."""
+"""Binds a model's tensors to the library's buffers.
+
+An fp32 parameter becomes a view of the buffer that the daemon updates, and during a backward pass its `grad`
+is a view of the worker's gradient sum, so neither is copied. Parameters of other types are copied to and from
+those fp32 buffers. The model's own buffers, such as BatchNorm's statistics, travel as user state.
+"""
 
 import ctypes as c
 import json
@@ -61,7 +66,7 @@ def _view(worker: Worker, address: int, like: Tensor) -> Tensor:
 
 
 def _export_config(model: nn.Module) -> bytes | None:
-    """A Hugging Face model's, so that from_pretrained() loads the export."""
+    """Returns a Hugging Face model's config, so that from_pretrained() can load the export."""
     to_json = getattr(getattr(model, "config", None), "to_json_string", None)
     if not to_json:
         return None
@@ -84,7 +89,7 @@ class _Trained:
 
 class Tensors:
     def __init__(self, model: nn.Module, optimizer: Optimizer | None) -> None:
-        self._model: nn.Module = getattr(model, "_orig_mod", model)  # Of torch.compile.
+        self._model: nn.Module = getattr(model, "_orig_mod", model)  # This unwraps torch.compile.
         named = dict(self._model.named_parameters())
         self._group_of = {id(p): 0 for p in named.values()}
         if optimizer:
@@ -114,7 +119,7 @@ class Tensors:
         self._buffers = {name: (0, -1) for name, _ in self._model.named_buffers() if name in saved}
         self._trained: list[_Trained] = []
         self._hooks: list[Any] = []
-        self._counting = threading.Event()
+        self._in_backward = threading.Event()
         self.used = (c.c_bool * len(self._named))()
 
     def declare(self, worker: Worker, groups: list[dict[str, Any]], offer: dict[str, Any]) -> None:
@@ -146,17 +151,17 @@ class Tensors:
 
     def _bind(self, index: int, name: str, p: nn.Parameter) -> None:
         values, gradient = (
-            _view(self._worker, self._worker.ask(which, lib.size_t(index)), p)
+            _view(self._worker, self._worker.call_unchecked(which, lib.size_t(index)), p)
             for which in ("parameters", "gradient")
         )
         if p.dtype == torch.float32:
             p.data = values.copy_(p.detach())
         p.grad = None
         self._trained.append(_Trained(name, p, values, gradient))
-        used, counting = self.used, self._counting
+        used, in_backward = self.used, self._in_backward
 
         def on_gradient(parameter: Tensor) -> None:
-            if not counting.is_set() or parameter.grad is None:
+            if not in_backward.is_set() or parameter.grad is None:
                 return
             used[index] = True
             if parameter.dtype != torch.float32:
@@ -166,22 +171,22 @@ class Tensors:
         self._hooks.append(p.register_post_accumulate_grad_hook(on_gradient))  # type: ignore[no-untyped-call]
 
     def release(self) -> None:
-        """The model keeps its values, and is an ordinary model again."""
-        self.recall_gradients()
+        """Makes the model an ordinary one again, with the values that it has."""
+        self.unbind_grads()
         while self._hooks:
             self._hooks.pop().remove()
 
     # Between the model and the job.
 
-    def offer(self) -> None:
-        """Before joining: the model's values, in case this worker is the first."""
+    def write_initial_values(self) -> None:
+        """Comes before joining, since the first worker's values become the job's."""
         for t in self._trained:
             if t.parameter.dtype != torch.float32:
                 t.values.copy_(t.parameter.detach())
         self.send_buffers()
         self.synchronize()
 
-    def take_parameters(self) -> None:
+    def load_parameters(self) -> None:
         for t in self._trained:
             if t.parameter.dtype != torch.float32:
                 t.parameter.data.copy_(t.values)
@@ -189,17 +194,17 @@ class Tensors:
     def send_buffers(self) -> None:
         for name, last in self._buffers.items():
             buffer = self._model.get_buffer(name)
-            mark = (id(buffer), 0 if buffer.is_inference() else buffer._version)
-            if buffer.numel() > _SMALL_BUFFER and mark == last:
+            version = (id(buffer), 0 if buffer.is_inference() else buffer._version)
+            if buffer.numel() > _SMALL_BUFFER and version == last:
                 continue
             if buffer.dtype not in _TYPES:
                 raise ValueError(f"the buffer {name} is {buffer.dtype}, which cannot be saved")
-            self._buffers[name], content = mark, _bytes_of(buffer)
+            self._buffers[name], content = version, _bytes_of(buffer)
             self._worker.set_buffer(
                 name, content.data_ptr(), content.numel(), _TYPES[buffer.dtype], buffer.shape
             )
 
-    def take_buffers(self) -> None:
+    def load_buffers(self) -> None:
         for name in self._buffers:
             buffer = self._model.get_buffer(name)
             if content := self._worker.get_state(name):
@@ -209,13 +214,13 @@ class Tensors:
         if self.device.type == "cuda":
             torch.cuda.current_stream(self.device).synchronize()
 
-    def summary(self) -> list[float]:
-        """Enough to tell whether the parameters have changed."""
+    def checksums(self) -> list[float]:
+        """Returns each parameter's sum, which is enough to tell whether they have changed."""
         return [float(t.parameter.detach().sum(dtype=torch.float64)) for t in self._trained]
 
-    # Gradients. They are lent for a backward pass only, so that no zero_grad() or clipping can spoil the sum.
+    # Gradients. `p.grad` is the sum only during a backward pass, so that zero_grad() cannot spoil it.
 
-    def _lend_gradients(self) -> None:
+    def _bind_grads(self) -> None:
         for t in self._trained:
             if t.parameter.dtype != torch.float32:
                 t.parameter.grad = None
@@ -226,24 +231,24 @@ class Tensors:
                 )
             t.parameter.grad = t.gradient
 
-    def recall_gradients(self) -> None:
+    def unbind_grads(self) -> None:
         for t in self._trained:
             t.parameter.grad = None
         for p in self._frozen:
             p.grad = None
 
     def backward(self, loss: Tensor, **options: Any) -> None:
-        self._lend_gradients()
-        self._counting.set()
+        self._bind_grads()
+        self._in_backward.set()
         try:
             loss.backward(**options)  # type: ignore[no-untyped-call]
         finally:
-            self._counting.clear()
-            self.recall_gradients()
+            self._in_backward.clear()
+            self.unbind_grads()
 
     @property
     def in_backward(self) -> bool:
-        return self._counting.is_set()
+        return self._in_backward.is_set()
 
     def has_stray_gradient(self) -> bool:
         return any(t.parameter.grad is not None for t in self._trained)

@@ -1,4 +1,8 @@
-"""A worker of libdsparam's, made safe for Python: for Ctrl-C, fork() and the garbage collector."""
+"""Wraps a struct dsp_worker so that it is safe in Python.
+
+Calls that block run on a helper thread, so that Ctrl-C can interrupt them. A forked child, such as a
+DataLoader's, closes its copy of the connection. The buffers stay mapped until no tensor refers to them.
+"""
 
 import ctypes as c
 import json
@@ -19,7 +23,7 @@ log = logging.getLogger("dsparam")
 
 @dataclass
 class Batch:
-    """A struct dsp_batch that outlives the next call."""
+    """A copy of a struct dsp_batch, which stays valid after the library's next call."""
 
     kind: Kind
     samples: list[int]
@@ -43,9 +47,8 @@ class Batch:
         )
 
 
-class _Waiter:
-    """Makes the calls that block on a thread of its own, since Python handles signals only between its own
-    steps."""
+class _CallThread:
+    """Makes blocking calls on a thread of its own, since Python runs no signal handler during a C call."""
 
     def __init__(self) -> None:
         self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -59,7 +62,7 @@ class _Waiter:
             del one
 
     def call(self, cancel: Callable[[], bool], function: str, *args: Any) -> None:
-        """On an interruption, `cancel` says whether the call will now return."""
+        """If a signal interrupts the wait, this calls `cancel`, which says whether the call will return."""
         done, failures = threading.Event(), []
 
         def run() -> None:
@@ -83,13 +86,13 @@ class _Waiter:
 _workers: "weakref.WeakSet[Worker]" = weakref.WeakSet()
 
 
-def _disown_all() -> None:
+def _after_fork() -> None:
     for worker in _workers:
         lib.load().dsp_worker_disown(worker.handle)
     _workers.clear()
 
 
-os.register_at_fork(after_in_child=_disown_all)
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def _close(handle: c.c_void_p, pid: int) -> None:
@@ -119,7 +122,7 @@ class Worker:
         name: str | None,
         timeout_s: float | None,
     ) -> None:
-        self.handle, self._waiter = c.c_void_p(), _Waiter()
+        self.handle, self._thread = c.c_void_p(), _CallThread()
         options = sized(
             lib.Options,
             job_dir=_path(job_dir),
@@ -130,7 +133,7 @@ class Worker:
             log=_LOG,
             watches=True,
         )
-        self._waiter.call(lambda: False, "dsp_worker_connect", c.byref(options), c.byref(self.handle))
+        self._thread.call(lambda: False, "dsp_worker_connect", c.byref(options), c.byref(self.handle))
         weakref.finalize(self, _close, self.handle, os.getpid()).atexit = False
         _workers.add(self)
         job = lib.load().dsp_worker_job(self.handle).contents
@@ -142,16 +145,16 @@ class Worker:
     def call(self, verb: str, *args: Any) -> None:
         lib.call(f"dsp_worker_{verb}", self.handle, *args)
 
-    def wait(self, verb: str, *args: Any) -> None:
-        """For a call that may block. If it is interrupted, the worker leaves the job."""
-        self._waiter.call(self._cancel, f"dsp_worker_{verb}", self.handle, *args)
+    def call_blocking(self, verb: str, *args: Any) -> None:
+        """Makes a call that may block. If it is interrupted, the worker leaves the job."""
+        self._thread.call(self._cancel, f"dsp_worker_{verb}", self.handle, *args)
 
-    def ask(self, verb: str, *args: Any) -> Any:
-        """For a call that cannot fail."""
+    def call_unchecked(self, verb: str, *args: Any) -> Any:
+        """Makes a call that cannot fail, and returns its result."""
         return getattr(lib.load(), f"dsp_worker_{verb}")(self.handle, *args)
 
     def _cancel(self) -> bool:
-        self.ask("cancel")
+        self.call_unchecked("cancel")
         return True
 
     def standing(self) -> Any:
@@ -161,31 +164,31 @@ class Worker:
 
     def next(self) -> Batch:
         batch = sized(lib.Batch)
-        (self.call if self.ask("is_ready") else self.wait)("next", c.byref(batch))
+        (self.call if self.call_unchecked("is_ready") else self.call_blocking)("next", c.byref(batch))
         return Batch.of(batch)
 
     def upcoming(self) -> Iterator[Batch]:
         batch, nth = sized(lib.Batch), 0
-        while self.ask("peek", lib.size_t(nth), c.byref(batch)):
+        while self.call_unchecked("peek", lib.size_t(nth), c.byref(batch)):
             yield Batch.of(batch)
             nth += 1
 
     def request(self, **request: Any) -> dict[str, Any]:
         reply = lib.text()
-        self.wait("request", json.dumps(request, allow_nan=False).encode(), c.byref(reply))
+        self.call_blocking("request", json.dumps(request, allow_nan=False).encode(), c.byref(reply))
         answer: dict[str, Any] = json.loads(reply.value or b"{}")
         if "error" in answer:
             raise DsparamError(answer["error"], Status.SYSTEM)
         return answer
 
-    def set_blob(self, name: str, value: bytes, own: bool) -> None:
+    def set_blob(self, name: str, value: bytes, per_worker: bool) -> None:
         state = sized(
             lib.State,
             name=name.encode(),
             bytes=c.cast(lib.text(value), lib.address),
             byte_count=len(value),
-            own=own,
-            at_once=not own,
+            own=per_worker,
+            at_once=not per_worker,
         )
         self.call("set_state", c.byref(state))
 
@@ -203,5 +206,5 @@ class Worker:
 
     def get_state(self, name: str) -> bytes | None:
         size = lib.size_t()
-        found = self.ask("get_state", name.encode(), c.byref(size))
+        found = self.call_unchecked("get_state", name.encode(), c.byref(size))
         return None if found is None else c.string_at(found, size.value)

@@ -75,7 +75,7 @@ class MaxTokensSampler:
         self.lengths, self.shuffle, self.seed, self.epoch = as_lengths(lengths), shuffle, seed, 0
         if max_tokens:  # Sorting would hide which it is.
             batch_by_size(self.lengths, max_tokens)
-        self._places = batch_by_size(
+        self._sorted_batches = batch_by_size(
             np.sort(self.lengths), max_tokens, max_sentences, required_batch_size_multiple
         )
 
@@ -83,13 +83,13 @@ class MaxTokensSampler:
         self.epoch = epoch
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._sorted_batches)
 
     def __iter__(self) -> Iterator[list[int]]:
-        dice = np.random.default_rng([self.seed, self.epoch])
+        rng = np.random.default_rng([self.seed, self.epoch])
         self.epoch += 1
-        order = dice.permutation if self.shuffle else np.arange
+        order = rng.permutation if self.shuffle else np.arange
         samples = order(len(self.lengths))
         samples = samples[np.argsort(self.lengths[samples], kind="stable")]
         for batch in order(len(self)):
-            yield samples[self._places[batch]].tolist()
+            yield samples[self._sorted_batches[batch]].tolist()

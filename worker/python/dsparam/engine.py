@@ -1,8 +1,12 @@
-"""The training loop's side of a worker. docs/python.md is the manual."""
+"""The API that a training loop calls: initialize() and Engine. docs/python.md is the manual.
+
+Engine checks the user's arguments and sequences the calls. Leases and Stream run the two kinds of loop,
+Member deals with the job, MicroBatch records how far the current micro-batch has got, and Tensors binds the
+model to the library's buffers.
+"""
 
 import atexit
 import contextlib
-import ctypes as c
 import itertools
 import math
 import os
@@ -15,16 +19,17 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from . import _chance, _optimizer
+from . import _optimizer, _rng
 from ._connection import Connection as Connection
-from ._connection import unless_ended
+from ._connection import exit_if_ended
 from ._leases import Leases, Passes
 from ._library import DsparamError, whole
 from ._loader import Collate, Prefetcher, fetch
-from ._member import Member, Record
-from ._state import Stateful
+from ._member import Member, MemberState, Record
+from ._micro_batch import BatchState
 from ._stream import Stream
 from ._tensors import Tensors
+from ._user_state import Stateful
 
 T = TypeVar("T")
 
@@ -64,15 +69,16 @@ def initialize(
     tensors = Tensors(model, optimizer)
     worker = (connection or Connection(job_dir, server, key_file, name, connect_timeout_s)).worker
     if worker.reproducible:
-        _chance.pin(tensors.device)
-    with unless_ended():
+        _rng.make_deterministic(tensors.device)
+    with exit_if_ended():
         if schedule and worker.config.get("scheduler"):
             raise ValueError('there is an lr_scheduler, and a "scheduler" in the config: keep one')
         offered = dict((offer(worker.config) if callable(offer) else offer) or {})
         if optimizer:
             offered["optimizer"] = {"type": kind, "params": groups[0]}
         tensors.declare(worker, groups, offered)
-    return Engine(model, Member(worker, tensors, optimizer, schedule, caps), offered, stream)
+    member = Member(worker, tensors, _optimizer.LearningRates(optimizer, schedule), caps)
+    return Engine(model, member, offered, stream)
 
 
 def _leading_dimension(value: Any) -> int | None:
@@ -101,26 +107,26 @@ class Engine:
 
     def __init__(self, model: nn.Module, member: Member, offer: Mapping[str, Any], stream: bool) -> None:
         self.module = model
-        self.optimizer = member.optimizer
+        self.optimizer = member.rates.optimizer
         self.device: torch.device = member.tensors.device
         self.config: dict[str, Any] = member.worker.config
         self.micro_steps = 0
-        self._member, self._worker = member, member.worker
+        self._member, self._worker, self._current = member, member.worker, member.micro_batch
         self._dtype = _precision(self.config, offer)
         self._leases, self._stream = Leases(member), Stream(member, model)
-        self._inputs: int | None = None  # The leading dimension of the last that `engine(...)` was given.
+        self._last_rows: int | None = None  # `engine(...)` notes its input's leading dimension here.
         self._at_boundary = False
         atexit.register(self._on_exit, os.getpid())
         if stream:
             self._stream.join()
-            self._stream.take_place()
+            self._stream.claim()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "module":
             raise AttributeError(name)
         return getattr(self.module, name)
 
-    # Where things stand.
+    # Progress.
 
     @property
     def done(self) -> bool:
@@ -130,7 +136,7 @@ class Engine:
     @property
     def finished(self) -> bool:
         """The job has ended, and the model holds its final parameters."""
-        return self._member.finished
+        return self._member.state is MemberState.FINISHED
 
     @property
     def global_steps(self) -> int:
@@ -157,13 +163,13 @@ class Engine:
 
     @property
     def indices(self) -> list[int]:
-        """Those of the leased micro-batch in hand."""
+        """The sample indices of the current leased micro-batch."""
         return list(self._leases.part.indices)
 
     @property
     def max_length(self) -> int | None:
         """With a curriculum, the length to cut this micro-batch's samples to."""
-        return self._member.batch.max_length if self._member.batch else None
+        return self._current.batch.max_length if self._current.batch else None
 
     def is_gradient_accumulation_boundary(self) -> bool:
         """Whether the last `step` ended a global step."""
@@ -187,7 +193,7 @@ class Engine:
         """
         self._leases.join(lengths, groups, fingerprint)
         self._stream.remove_hooks()
-        return Passes(lambda: self._leases.take(groups, self.step))
+        return Passes(lambda: self._leases.iterate(groups, self.step))
 
     def loader(
         self,
@@ -219,8 +225,7 @@ class Engine:
         main worker has gone on to it. With a stream, these are only this worker's passes."""
         ours = self.config.get("dsparam") or {}
         stream_epochs = float(ours.get("epochs") or (math.inf if ours.get("max_steps") else 1))
-        self._member.by_epochs = True
-        try:
+        with self._member.epoch_loop():
             for passes in itertools.count():
                 self._member.publish()
                 if self.done or (self._member.streams and passes >= stream_epochs):
@@ -228,17 +233,13 @@ class Engine:
                 epoch, micro_steps = self.epoch, self.micro_steps
                 self._member.enter_epoch(epoch)
                 yield passes if self._member.streams else epoch
-                if self.micro_steps == micro_steps and (self._member.streams or not self._member.joined):
+                if self.micro_steps == micro_steps and (self._member.streams or not self._member.source):
                     return
-        finally:
-            # The limit stays until the next batch is asked for. If an exception has ended the loop, others
-            # must not be let past an epoch's end that this worker has left undone.
-            self._member.by_epochs = False
 
     def stream(self, loader: Iterable[T]) -> Iterator[T]:
         """Yields a registered loader's batches, and then, outside `epochs`, waits for the job's end. Unlike a
         plain loop, it starts over from the loader's restored position whenever the job rolls back."""
-        return self._stream.follow(loader, to_the_end=not self._member.by_epochs)
+        return self._stream.iterate(loader, to_the_end=not self._member.in_epoch_loop)
 
     # A micro-batch.
 
@@ -248,7 +249,7 @@ class Engine:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled():
-            self._inputs = _leading_dimension((args, kwargs))
+            self._last_rows = _leading_dimension((args, kwargs))
         with self.autocast():
             return self.module(*args, **kwargs)
 
@@ -265,48 +266,51 @@ class Engine:
         """Adds the gradient of `loss`, which is a mean over `weight` terms, such as target tokens. `weight`
         defaults to `samples`. Only a stream need give `samples` and `tokens`. `options` are those of
         Tensor.backward()."""
-        member = self._member
-        if member.joined and not member.streams and not member.in_hand and not self.done:
-            raise DsparamError("backward() comes between taking a micro-batch and step()")
-        if not member.in_hand and not self.done:
-            self._stream.begin_late()
-        if self.done or self._stream.stale or not member.batch:
+        member, current = self._member, self._current
+        if not current.started and not self.done:
+            if member.source and not member.streams:
+                raise DsparamError("backward() comes between taking a micro-batch and step()")
+            self._stream.start_after_forward()
+        if self.done or not (batch := current.batch) or current.state is BatchState.STALE:
             return loss
 
         # A second loss of the same samples adds to their gradient, and not to their count.
-        again = member.backed and samples is None and not self._stream.forwarded
+        again = current.state is BatchState.BACKWARD and samples is None
         default = (
-            len(self.indices) or self._inputs or member.caps["micro_batch"] or self._worker.micro_batch or 1
+            len(self.indices)
+            or self._last_rows
+            or member.caps["micro_batch"]
+            or self._worker.micro_batch
+            or 1
         )
         samples = whole("samples", default if samples is None else int(samples))
         counted = weight is not None or not again
         weight = float(samples if weight is None else weight)
         if not 0 <= weight < math.inf:
             raise ValueError(f"weight counts the terms of the loss, so it cannot be {weight}")
-        if not again:
-            member.tally.samples += samples
-            member.tally.tokens += whole("tokens", samples if tokens is None else int(tokens), 2**64)
-        member.backed, self._stream.forwarded = True, False
+        if again:
+            samples = tokens = 0
+        current.on_backward(samples, whole("tokens", samples if tokens is None else int(tokens), 2**64))
         if weight > 0:  # The mean of nothing is NaN.
             with contextlib.nullcontext() if member.streams else self.survive_out_of_memory():
-                member.tensors.backward(loss.float() * (weight * member.batch.loss_scale), **options)
-                member.tally.weight += weight if counted else 0
-                member.tally.loss_sum += loss.detach().double() * weight
+                member.tensors.backward(loss.float() * (weight * batch.loss_scale), **options)
+                current.add_loss(weight if counted else 0, loss.detach().double() * weight)
         return loss
 
     def step(self) -> None:
         """Ends a micro-batch. At the end of a global step, it waits for the new parameters."""
-        member, before = self._member, self.global_steps
-        if not member.backed and not self.done and member.tensors.has_stray_gradient():
+        member, current, before = self._member, self._current, self.global_steps
+        if not current.has_gradient and not self.done and member.tensors.has_stray_gradient():
             raise DsparamError("a gradient has come from loss.backward(); call engine.backward(loss)")
-        in_hand, member.in_hand, member.backed, self._inputs = member.in_hand, False, False, None
-        if not in_hand or self.done or self._stream.stale:
-            self._stream.stale = False
+        counts = current.started and current.state is not BatchState.STALE
+        current.stop()
+        self._last_rows = None
+        if not counts or self.done:
             return
         self.micro_steps += 1
-        if member.batch and not self._leases.parts:
+        if current.batch and not self._leases.parts:
             member.report()
-        (self._stream.take_place if member.streams else member.advance)()
+        (self._stream.claim if member.streams else member.wait_for_batch)()
         self._at_boundary = self.global_steps != before
 
     @contextlib.contextmanager
@@ -317,21 +321,19 @@ class Engine:
             yield
             return
         except (RuntimeError, MemoryError) as error:
-            if not _is_out_of_memory(error) or not self._member.batch:
+            if not _is_out_of_memory(error) or not self._current.batch:
                 raise
-        self._leases.parts.clear()
-        if self._member.streams:
-            self._member.in_hand = self._member.backed = False
-        self._member.run_out_of_memory()
+        self._leases.drop_parts()
+        self._member.report_out_of_memory()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 
-    # Steering.
+    # Callbacks and requests.
 
     def on_step(self, callback: Callable[[Record], T]) -> Callable[[Record], T]:
         """On the main worker, `callback` gets every committed step's line of steps.jsonl. The model holds
         that step's parameters, and the next is not committed until it returns."""
-        self._member.callbacks.append(callback)
+        self._member.add_callback(callback)
         return callback
 
     def register_state(self, name: str, holder: Stateful, per_worker: bool | None = None) -> None:
@@ -342,7 +344,8 @@ class Engine:
         """
         if per_worker is None:
             per_worker = isinstance(holder, Iterable) and not isinstance(holder, nn.Module)
-        self._member.attempt(self._member.states.add, name, holder, per_worker, self._member.joined)
+        member = self._member
+        member.try_call(member.user_state.add, name, holder, per_worker, joined=member.source is not None)
         if per_worker:
             self._stream.join()
 
@@ -353,52 +356,42 @@ class Engine:
     def checkpoint(self) -> None:
         """Returns once the last committed step is on disk."""
         self._member.publish()
-        self._member.steer(cmd="checkpoint")
+        self._member.request(cmd="checkpoint")
 
     def stop(self) -> None:
         """Ends the job at its last committed step, and returns once the model is exported."""
         self._member.publish()
-        self._member.steer(cmd="stop")
-        if self._member.stopped and not self._member.in_callback:
+        self._member.request(cmd="stop")
+        if self._member.state is MemberState.STOPPING and not self._member.in_callback:
             self.finish()
 
     @contextlib.contextmanager
     def hold(self) -> Iterator[None]:
         """Inside, no step is committed, and this worker may take as long as it likes."""
-        member = self._member
-        member.holds += 1
-        try:
-            member.attempt(self._worker.wait, "hold", c.c_bool(True))
-            if member.joined and not member.batch:
-                member.take_parameters()
-            with _chance.apart(member.step_seed(), self.device):
-                yield
-            member.publish()
-        finally:
-            member.holds -= 1
-            if member.holds == 0:
-                member.attempt(self._worker.call, "hold", c.c_bool(False))
+        with self._member.hold():
+            yield
 
     def drain(self) -> None:
         """Leaves the job once this worker's work is committed; `done` then says so. Safe in a signal
         handler."""
-        self._worker.ask("drain")
+        self._worker.call_unchecked("drain")
 
-    # The end.
+    # Leaving the job.
 
     def finish(self) -> None:
         """Ends this worker's stream, if it has one, and waits for the job's end and the final parameters."""
         member = self._member
         self._stream.join()
-        if member.streams and member.backed:
+        if member.streams and self._current.has_gradient:
             self.step()
         if not member.streams:
             member.enter_epoch(None)
-            member.advance()
-            member.steer_again(math.inf)
-            while member.stopped and member.batch:  # Leases from before the stop.
+            member.wait_for_batch()
+            member.resend_requests(math.inf)
+            # Leases from before the stop are reported unrun, so that the wait can reach the job's end.
+            while member.state is MemberState.STOPPING and self._current.batch:
                 member.report()
-                member.advance()
+                member.wait_for_batch()
             member.leave("its loop ended before the job did; engine.stop() would end the job")
         while not self.done:
             self._stream.end()
@@ -417,6 +410,6 @@ class Engine:
         self.close()
 
     def _on_exit(self, pid: int) -> None:
-        """A DeepSpeed script has no finish(), and its last step must not go with it."""
+        """A DeepSpeed script never calls finish(), and without one its last step would be lost."""
         if os.getpid() == pid and self._member.streams and not hasattr(sys, "last_value"):
             self.finish()

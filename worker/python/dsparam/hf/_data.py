@@ -1,4 +1,4 @@
-"""What the job needs to know of Hugging Face's data: lengths, targets, and a worker's share of a stream."""
+"""What the job needs to know of Hugging Face's data: lengths, targets, and a worker's split of a stream."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -20,10 +20,10 @@ def _config_has(model: nn.Module, key: str) -> bool:
 
 def shifts_labels(model: Any, smoothed: bool) -> bool:
     """Whether the loss pairs each position with the next one's label, so that the first is no target."""
-    model = model.get_base_model() if hasattr(model, "get_base_model") else model  # Of peft.
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model  # This unwraps peft.
     if _config_has(model, "is_encoder_decoder"):
         return False
-    if _config_has(model, "decoder_layers") and not smoothed:  # The lone decoders of BART and its kin.
+    if _config_has(model, "decoder_layers") and not smoothed:  # BART-like decoders do not shift.
         return False
     names = {kind.__name__ for kind in type(model).__mro__}
     return not names.isdisjoint(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()) or getattr(
@@ -31,7 +31,7 @@ def shifts_labels(model: Any, smoothed: bool) -> bool:
     ) in ("ForCausalLM", "ForConditionalGeneration")
 
 
-class Ruler:
+class LengthReader:
     """Measures samples. As in fairseq, a pair of sentences is as long as the longer one."""
 
     def __init__(self, model: nn.Module, column: str) -> None:
@@ -51,7 +51,7 @@ class Ruler:
     def lengths(self, dataset: Any) -> Any:
         if self._column in getattr(dataset, "column_names", ()):
             return np.fromiter(dataset[self._column], np.uint32)
-        if not self.can_measure(dataset[0]):  # Spares decoding every image.
+        if not self.can_measure(dataset[0]):  # This avoids decoding every image.
             return np.ones(len(dataset), np.uint32)
         return np.fromiter((self.length(dataset[i]) for i in range(len(dataset))), np.uint32)
 
@@ -60,17 +60,17 @@ def _unchanged(sample: Any) -> Any:
     return sample
 
 
-class Share:
+class StreamSplit:
     """Every `count`th sample of an iterable data set, pass after pass, in micro-batches that fit the caps.
 
-    The state has the share's number too, since a resumed job numbers its workers as they happen to come.
+    Its state_dict() has the split's number too, since a resumed job numbers its workers as they arrive.
     """
 
     def __init__(
         self,
         dataset: Any,
         collate: Collate,
-        ruler: Ruler,
+        reader: LengthReader,
         *,
         number: int,
         count: int,
@@ -79,7 +79,7 @@ class Share:
         loader_options: Mapping[str, Any],
     ) -> None:
         self._samples = DataLoader(dataset, batch_size=None, collate_fn=_unchanged, **loader_options)
-        self._dataset, self._collate, self._ruler = dataset, collate, ruler
+        self._dataset, self._collate, self._reader = dataset, collate, reader
         self._number, self._count = number, count
         self._max_samples, self._max_tokens = max_samples, max_tokens
         self._passes = self._taken = 0
@@ -107,9 +107,9 @@ class Share:
         samples: list[Any] = []
         lengths: list[int] = []
         for sample in source:
-            if self._max_tokens < np.inf and not self._ruler.can_measure(sample):
+            if self._max_tokens < np.inf and not self._reader.can_measure(sample):
                 raise ValueError("max_tokens_per_batch needs samples with input_ids or a length column")
-            length = self._ruler.length(sample)
+            length = self._reader.length(sample)
             if length > self._max_tokens:
                 raise ValueError(
                     f"a sample of {length} tokens is past max_tokens_per_batch, {self._max_tokens}"

@@ -62,12 +62,12 @@ def check(args: TrainingArguments, streams: bool) -> None:
 
 
 def _number(value: Any) -> int | None:
-    """A config may spell one as a string."""
+    """A config may spell a number as a string."""
     return None if value is None or str(value).lower() == "auto" else int(float(value))
 
 
 def _is_default(args: TrainingArguments, name: str) -> bool:
-    """If so, it cannot be told from no choice."""
+    """An argument at its default may never have been given, so the config may override it."""
     return bool(getattr(args, name) == args.__dataclass_fields__[name].default)
 
 
@@ -162,7 +162,8 @@ class Plan:
         return bool(self._config.get("scheduler"))
 
     def check_quota(self, quota: int) -> None:
-        """Only the first worker's offer counts. One that had other steps in mind has another schedule."""
+        """Only the first worker's offer counts. A worker that planned other steps would have another
+        schedule, so it is refused."""
         if self._has_fixed_quota and quota != self._quota:
             key = "dsparam.train_batch_tokens" if self._boundary == "tokens" else "train_batch_size"
             raise ValueError(

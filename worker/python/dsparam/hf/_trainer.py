@@ -18,8 +18,8 @@ from .._library import whole
 from .._loader import Collate
 from ..engine import Connection, Engine, initialize
 from . import _plan
-from ._conductor import Conductor
-from ._data import IGNORED_LABEL, Ruler, Share, shifts_labels
+from ._callbacks import CallbackDriver
+from ._data import IGNORED_LABEL, LengthReader, StreamSplit, shifts_labels
 
 _ANY_COUNT = 2**32 - 1
 _UNCALLED_METHODS = {
@@ -49,7 +49,7 @@ class Trainer(transformers.Trainer):
     length, in place of `per_device_train_batch_size`. `connection` names a job other than the environment's.
     """
 
-    engine: Engine | None = None  # From train() on.
+    engine: Engine | None = None  # train() sets it.
 
     def __init__(
         self,
@@ -109,14 +109,14 @@ class Trainer(transformers.Trainer):
             if not os.path.isdir(path) or get_last_checkpoint(os.path.dirname(path)) not in (None, path):  # type: ignore[no-untyped-call]
                 raise ValueError(f"resume_from_checkpoint is {path}, but a job resumes from its latest only")
 
-    def _check_lengths(self, ruler: Ruler, dataset: Any, plan: _plan.Plan) -> None:
+    def _check_lengths(self, reader: LengthReader, dataset: Any, plan: _plan.Plan) -> None:
         needs = {
             "max_tokens_per_batch, or a token budget in the config,": plan.counts_tokens,
             "group_by_length": _plan.sampling(self.args) == "group_by_length",
             "include_num_input_tokens_seen": self.args.include_num_input_tokens_seen != "no",
         }
         for name, needed in needs.items():
-            if needed and not ruler.can_measure(dataset[0]):
+            if needed and not reader.can_measure(dataset[0]):
                 raise ValueError(f"{name} needs samples with input_ids or {self.args.length_column_name}")
 
     def _initialize(self, connection: Connection, plan: _plan.Plan) -> Engine:
@@ -150,9 +150,11 @@ class Trainer(transformers.Trainer):
     ) -> TrainOutput:
         args = self.args
         dataset: Any = self.train_dataset
-        model = self.model_wrapped = self.accelerator.prepare_model(self.model)  # Autocast and torch.compile.
-        ruler = Ruler(model, args.length_column_name)
-        lengths = None if self._streams else ruler.lengths(dataset)
+        model = self.model_wrapped = self.accelerator.prepare_model(
+            self.model
+        )  # This adds autocast and compile.
+        reader = LengthReader(model, args.length_column_name)
+        lengths = None if self._streams else reader.lengths(dataset)
         collate = self._get_collator_with_removed_columns(self.data_collator, "training")
 
         connection = self._connection or Connection()
@@ -160,27 +162,27 @@ class Trainer(transformers.Trainer):
         self._check_resume(status["step"])
         # A reproducible job needs max_tokens whatever its data, so there it does not imply lengths.
         by_samples = (
-            connection.worker.reproducible and lengths is not None and not ruler.can_measure(dataset[0])
+            connection.worker.reproducible and lengths is not None and not reader.can_measure(dataset[0])
         )
         plan = _plan.Plan(
             args, connection.config, status["workers_planned"], lengths, self.max_tokens_per_batch, by_samples
         )
         if lengths is not None:
-            self._check_lengths(ruler, dataset, plan)
+            self._check_lengths(reader, dataset, plan)
         with self._initialize(connection, plan) as engine:
             self.engine = engine
-            conductor = self._conductor = Conductor(self, engine, plan, ignore_keys_for_eval)
-            # With the step, so that a replacement does not repeat its predecessor's dropout.
+            driver = self._driver = CallbackDriver(self, engine, plan, ignore_keys_for_eval)
+            # The seed includes the step, so that a replacement does not repeat its predecessor's dropout.
             entropy = [args.seed, engine.worker_index, status["step"]]
             set_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
             if lengths is None:
-                self._run_stream(engine, plan, collate, ruler)
+                self._run_stream(engine, plan, collate, reader)
             else:
                 self._run_leases(engine, plan, collate, lengths, connection)
             engine.finish()
         if self.neftune_noise_alpha is not None:
             self.neftune_hook_handle.remove()
-        output = conductor.finish()
+        output = driver.finish()
         self._memory_tracker.stop_and_update_metrics(output.metrics)  # type: ignore[no-untyped-call]
         self.is_in_train = False
         return output
@@ -204,7 +206,7 @@ class Trainer(transformers.Trainer):
         for count, _ in enumerate(engine.epochs()):
             batches = engine.loader(self.train_dataset, lengths, collate_fn=collate, **self._loader_options())
             if count == 0:  # It has just joined.
-                self._conductor.start()
+                self._driver.start()
             for inputs in batches:
                 if not checked:  # Before a first lease, the status may lack even this worker's own offer.
                     plan.check_quota(connection.status()["quota_planned"])
@@ -213,26 +215,26 @@ class Trainer(transformers.Trainer):
                     self._backward(engine, inputs)
                 engine.step()
             if not engine.done:
-                self._conductor.end_epoch()
+                self._driver.end_epoch()
 
-    def _run_stream(self, engine: Engine, plan: _plan.Plan, collate: Collate, ruler: Ruler) -> None:
+    def _run_stream(self, engine: Engine, plan: _plan.Plan, collate: Collate, reader: LengthReader) -> None:
         if engine.worker_index >= plan.workers:
             raise ValueError(
                 f"the iterable data set is shared among {plan.workers} workers, who are all here"
             )
-        share = Share(
+        split = StreamSplit(
             self.train_dataset,
             collate,
-            ruler,
+            reader,
             number=engine.worker_index,
             count=plan.workers,
             max_samples=math.inf if plan.max_tokens else self.args.per_device_train_batch_size,
             max_tokens=plan.max_tokens or math.inf,
             loader_options=self._loader_options(),
         )
-        engine.register_state("trainer.share", share)
-        self._conductor.start()
-        for inputs, lengths in engine.stream(share):
+        engine.register_state("trainer.share", split)  # Checkpoints have it under this name.
+        self._driver.start()
+        for inputs, lengths in engine.stream(split):
             self._backward(engine, inputs, samples=len(lengths), tokens=sum(lengths))
             engine.step()
 
@@ -241,7 +243,7 @@ class Trainer(transformers.Trainer):
         model.train()
         inputs = self._prepare_inputs(inputs)
         targets = self.count_targets(inputs)
-        # To the loss, a micro-batch is a whole batch: it is a mean, whoever does the dividing.
+        # The engine wants the mean over this micro-batch, so a loss that takes a divisor gets its targets.
         divides = targets is not None and (self.model_accepts_loss_kwargs or self.compute_loss_func)
         divisor = torch.tensor(targets, device=self.args.device) if divides else None
         with self.compute_loss_context_manager():
@@ -250,7 +252,7 @@ class Trainer(transformers.Trainer):
         if (every := self.args.torch_empty_cache_steps) and engine.global_steps % every == 0:
             torch.cuda.empty_cache()
 
-    # Who writes.
+    # Only the main worker writes files.
 
     def is_world_process_zero(self) -> bool:
         """Whether this is the main worker. Before train(), every worker is."""
@@ -264,8 +266,8 @@ class Trainer(transformers.Trainer):
             super().save_model(*args, **kwargs)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        """The daemon has their state."""
-        self._conductor.note_save()
+        """Saves neither, since the job's checkpoint has them."""
+        self._driver.note_save()
 
 
 class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):

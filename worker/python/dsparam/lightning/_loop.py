@@ -60,7 +60,7 @@ def _options_of(optimizer: torch.optim.Optimizer) -> dict[tuple[int, str], Any]:
     }
 
 
-class _Muted(DummyLogger):
+class _MutedLogger(DummyLogger):
     """Stands for a logger on any worker but the main one, so that they open no run of their own."""
 
     def __init__(self, logger: Logger) -> None:
@@ -73,12 +73,12 @@ class _Muted(DummyLogger):
 
 
 @dataclass
-class _Ledger:
-    """What the main worker's successor needs, and a resumed job."""
+class _SharedProgress:
+    """User state for the next main worker, and for a resumed job. Checkpoints have these field names."""
 
-    holders: dict[str, Any] = field(default_factory=dict)  # Callbacks and schedulers.
-    epochs: int = 0  # Those whose end has been dealt with.
-    step: int = 0  # At which the last of them ended.
+    holders: dict[str, Any] = field(default_factory=dict)  # These are callbacks and schedulers.
+    epochs: int = 0  # This many epochs have had their end hooks run by a main worker.
+    step: int = 0  # The last of them ended at this step.
 
     def state_dict(self) -> dict[str, Any]:
         return vars(self) | {"holders": {key: holder.state_dict() for key, holder in self.holders.items()}}
@@ -100,21 +100,21 @@ class _Repeatable:
 
 class JobLoop(_FitLoop):
     """Every worker runs micro-batches and their hooks. All that follows a global step is the main worker's,
-    and is done in `_on_step`: the next commit waits for that, and a successor is shown the step again."""
+    and is done in `_on_step`: the next commit waits for that, and a successor gets the record again."""
 
     engine: Engine
 
     def __init__(self, stock: _FitLoop, strategy: "DsparamStrategy") -> None:
         vars(self).update(vars(stock))  # It has the Trainer's limits and data by now.
-        self._strategy, self._ledger = strategy, _Ledger()
+        self._strategy, self._shared = strategy, _SharedProgress()
         self._loggers = self.trainer.loggers
-        self.trainer.loggers = [_Muted(logger) for logger in self._loggers]
-        self._leads = self._has_new_metrics = False
-        self._epoch: int | None = None  # The one whose start hooks have run, and whose end hooks have not.
+        self.trainer.loggers = [_MutedLogger(logger) for logger in self._loggers]
+        self._runs_main_hooks = self._has_new_metrics = False
+        self._epoch: int | None = None  # This epoch's start hooks have run, and its end hooks have not.
         self._batch_index = 0
         self._stream_ended = False
         self._validated_step = -1
-        self._unfinished: tuple[Any, Any, int] | None = None  # Arguments for on_train_batch_end.
+        self._batch_end_args: tuple[Any, Any, int] | None = None  # on_train_batch_end is due.
 
     # Setting up.
 
@@ -122,14 +122,14 @@ class JobLoop(_FitLoop):
         """Comes before configure_optimizers, which may ask how long the job is."""
         self._connection = Connection(**self._strategy.options)
         self._status = self._connection.status()
-        self._under_way = self._status["state"] in ("running", "paused")  # Another worker's offer holds.
+        self._job_running = self._status["state"] in ("running", "paused")  # Another's offer applies.
         theirs = self._connection.config.get("dsparam") or {}
         steps, epochs = (
             int(float(theirs[key])) if _is_given(theirs.get(key)) else -1 for key in ("max_steps", "epochs")
         )
         if (self.max_steps, self.max_epochs) == (-1, _DEFAULT_EPOCHS) and (steps, epochs) != (-1, -1):
             self.max_epochs = -1
-        self._told = {"max_steps": self.max_steps, "epochs": self.max_epochs}
+        self._trainer_limits = {"max_steps": self.max_steps, "epochs": self.max_epochs}
         if self.max_steps == -1:
             self.epoch_loop.max_steps = steps
         if self.max_epochs == -1:
@@ -175,22 +175,22 @@ class JobLoop(_FitLoop):
 
         # A schedule that depends on the step alone is worked out by every worker. The main one steps others.
         configs = trainer.lr_scheduler_configs
-        self._steps_by_hand = is_overridden("lr_scheduler_step", module) or [
+        self._steps_schedulers = is_overridden("lr_scheduler_step", module) or [
             (config.interval, config.frequency, config.reduce_on_plateau) for config in configs
         ] != [("step", 1, False)]
         optimizer = trainer.optimizers[0] if trainer.optimizers else None
         if not isinstance(optimizer, torch.optim.Optimizer) or not optimizer.param_groups:
-            optimizer = None  # Lightning's stand-in for none: the config names it.
+            optimizer = None  # It is Lightning's placeholder, so the config names the optimizer.
         self._optimizer, self._options = optimizer, _options_of(optimizer) if optimizer else {}
 
-        # The engine takes a stream's place in the step when any of the model's modules is called. Calling
-        # this one settles the parameters before training_step, which may use them in any way.
-        self._gate = module.dsparam_gate = torch.nn.Identity()
+        # The engine confirms a stream's claim when any of the model's modules is called. Calling
+        # this one brings the parameters up to date before training_step, which may use them in any way.
+        self._forward_trigger = module.dsparam_gate = torch.nn.Identity()
         try:
             self.engine = strategy.engine = initialize(
                 module,
                 optimizer,
-                None if self._steps_by_hand else configs[0].scheduler,
+                None if self._steps_schedulers else configs[0].scheduler,
                 max_tokens=strategy.max_tokens,
                 micro_batch=self._loader.batch_size if self._leased else None,
                 offer=self._offered,
@@ -201,23 +201,24 @@ class JobLoop(_FitLoop):
 
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
             if not isinstance(callback, callbacks.Timer):  # A successor's clock has been running already.
-                self._ledger.holders[callback.state_key] = callback
-        if self._steps_by_hand:
-            self._ledger.holders |= {f"scheduler {i}": config.scheduler for i, config in enumerate(configs)}
-        self.engine.register_state("lightning", self._ledger)
+                self._shared.holders[callback.state_key] = callback
+        if self._steps_schedulers:
+            self._shared.holders |= {f"scheduler {i}": config.scheduler for i, config in enumerate(configs)}
+        self.engine.register_state("lightning", self._shared)
         self.engine.on_step(self._on_step)
-        self._take_role(self.engine.is_main)
-        if trainer.progress_bar_callback and not self._leads:
+        self._set_rank(self.engine.is_main)
+        if trainer.progress_bar_callback and not self._runs_main_hooks:
             trainer.progress_bar_callback.disable()
 
-    def _take_role(self, leads: bool) -> None:
-        self._leads = leads
-        rank_zero_only.rank = int(not leads)  # type: ignore[attr-defined]
-        if leads:
+    def _set_rank(self, is_main: bool) -> None:
+        """Gives the main worker Lightning's rank 0, and with it the loggers and the end-of-step hooks."""
+        self._runs_main_hooks = is_main
+        rank_zero_only.rank = int(not is_main)  # type: ignore[attr-defined]
+        if is_main:
             self.trainer.loggers = self._loggers
 
     def _offer(self, config: dict[str, Any]) -> dict[str, Any]:
-        """What the Trainer was told is offered, so that a conflict fails. Its defaults only fill gaps."""
+        """Offers the Trainer's explicit arguments, so that a conflict fails. Its defaults only fill gaps."""
         trainer, theirs = self.trainer, config.get("dsparam") or {}
         ours = self._offer_limits(theirs)
         offer = self._offer_step_size(config) | {
@@ -237,11 +238,11 @@ class JobLoop(_FitLoop):
         return offer
 
     def _offer_limits(self, theirs: dict[str, Any]) -> dict[str, Any]:
-        ours: dict[str, Any] = {key: limit for key, limit in self._told.items() if limit != -1}
+        ours: dict[str, Any] = {key: limit for key, limit in self._trainer_limits.items() if limit != -1}
         if not self._leased and not _is_given(theirs.get("epochs")):
             ours.pop("epochs", None)  # Streams count their own passes.
         for key, limit in ours.items():
-            if self._under_way and self._status[key] != limit:
+            if self._job_running and self._status[key] != limit:
                 raise MisconfigurationException(
                     f"dsparam.{key} is {self._status[key]} in this job, and the Trainer has {limit}"
                 )
@@ -279,7 +280,7 @@ class JobLoop(_FitLoop):
         varies = keys.get("train_batch_tokens") or keys.get("batch_schedule")
         if varies or keys.get("boundary") == "micro_steps":
             return None
-        if self._under_way:
+        if self._job_running:
             return int(self._status["quota_planned"])
         total: Any = keys.get("train_batch_size")
         return int(float(total)) if _is_given(total) else self._by_deepspeeds_rule(keys)
@@ -291,8 +292,8 @@ class JobLoop(_FitLoop):
         self._leave_on_sigterm()
         with engine.hold():  # A resumed job may have an epoch's end to deal with before its next step.
             self._join()
-            self._take_role(engine.is_main)
-            self._count(engine.global_steps, engine.epoch if self._leased else self._ledger.epochs)
+            self._set_rank(engine.is_main)
+            self._set_counters(engine.global_steps, engine.epoch if self._leased else self._shared.epochs)
             # A script's one seed would give all workers the same dropout, and a resumed job the same again.
             torch.manual_seed((torch.initial_seed() + engine.seed + engine.global_steps) % 2**63)
             trainer._last_val_time = time.monotonic()  # type: ignore[attr-defined]
@@ -304,7 +305,7 @@ class JobLoop(_FitLoop):
             self._run_leases()
         else:
             for batch in engine.stream(_Repeatable(self._passes)):
-                self._gate(batch)
+                self._forward_trigger(batch)
                 self._train_on(batch)
         engine.finish()
         if self._epoch is not None:  # A stream's last pass lasts until the job's end; a limit cuts one short.
@@ -336,7 +337,7 @@ class JobLoop(_FitLoop):
         if holders:
             self.engine.register_state("stream", holders[0], per_worker=True)
         else:
-            self._gate(None)
+            self._forward_trigger(None)
 
     def _run_leases(self) -> None:
         engine, loader = self.engine, self._loader
@@ -351,7 +352,7 @@ class JobLoop(_FitLoop):
                 self._end_epoch(self._epoch, complete=engine.epoch > self._epoch)
 
     def _passes(self) -> Iterator[Any]:
-        epoch = self._ledger.epochs
+        epoch = self._shared.epochs
         while True:
             self._enter_epoch(epoch)
             self._stream_ended, empty = False, True
@@ -366,7 +367,7 @@ class JobLoop(_FitLoop):
                 return
             epoch += 1
 
-    def _count(self, step: int, epoch: int | None = None) -> None:
+    def _set_counters(self, step: int, epoch: int | None = None) -> None:
         """Sets the counters behind trainer.global_step, trainer.current_epoch and the loggers' x axis."""
         steps = self.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total
         steps.ready = steps.completed = self.epoch_loop._batches_that_stepped = step
@@ -380,11 +381,11 @@ class JobLoop(_FitLoop):
         return call._call_lightning_module_hook(self.trainer, name, *args)
 
     def _enter_epoch(self, epoch: int) -> None:
-        if self._leased and self._leads and self._ledger.epochs < epoch:
+        if self._leased and self._runs_main_hooks and self._shared.epochs < epoch:
             self._end_epoch(epoch - 1, complete=True)
         if epoch != self._epoch and not self.engine.done and not self._stopping:
             self._epoch, self._batch_index = epoch, 0
-            self._count(self.engine.global_steps, epoch)
+            self._set_counters(self.engine.global_steps, epoch)
             call._call_callback_hooks(self.trainer, "on_train_epoch_start")
             call._call_lightning_module_hook(self.trainer, "on_train_epoch_start")
 
@@ -392,7 +393,7 @@ class JobLoop(_FitLoop):
         trainer, engine, index = self.trainer, self.engine, self._batch_index
         if engine.done:
             return
-        self._count(engine.global_steps)
+        self._set_counters(engine.global_steps)
         self._batch_index += 1
         if batch is not None:  # As in Lightning, a collate_fn may drop a batch.
             batch = trainer.precision_plugin.convert_input(batch)
@@ -403,13 +404,13 @@ class JobLoop(_FitLoop):
             if call._call_lightning_module_hook(trainer, "on_train_batch_start", batch, index) == -1:
                 raise refuse("-1 from on_train_batch_start", "one worker cannot end the job's epoch")
             with engine.survive_out_of_memory() if self._leased else contextlib.nullcontext():
-                self._unfinished = (self._learn(batch, index), batch, index)
+                self._batch_end_args = (self._forward_backward(batch, index), batch, index)
         engine.step()
-        self._count(engine.global_steps)
+        self._set_counters(engine.global_steps)
         self._end_batch()
         self._stop_if_asked()
 
-    def _learn(self, batch: Any, index: int) -> dict[str, Any]:
+    def _forward_backward(self, batch: Any, index: int) -> dict[str, Any]:
         arguments = self.epoch_loop._build_kwargs(OrderedDict(), batch, index).values()
         result = call._call_strategy_hook(self.trainer, "training_step", *arguments)
         if result is None:
@@ -426,34 +427,34 @@ class JobLoop(_FitLoop):
 
     def _end_batch(self) -> None:
         """As in Lightning, this comes after the update, if the batch led to one, and before validation."""
-        if self._unfinished:
-            arguments, self._unfinished, self._has_new_metrics = self._unfinished, None, True
+        if self._batch_end_args:
+            arguments, self._batch_end_args, self._has_new_metrics = self._batch_end_args, None, True
             self._hook("on_train_batch_end", *arguments)
             self.trainer._logger_connector.on_batch_end()
 
     def _end_epoch(self, epoch: int, complete: bool) -> None:
-        trainer, logs, ledger = self.trainer, self.trainer._logger_connector, self._ledger
-        leads = self._leads and self.engine.is_main and ledger.epochs <= epoch
-        with self.engine.hold() if leads else contextlib.nullcontext():
+        trainer, logs, shared = self.trainer, self.trainer._logger_connector, self._shared
+        is_main = self._runs_main_hooks and self.engine.is_main and shared.epochs <= epoch
+        with self.engine.hold() if is_main else contextlib.nullcontext():
             step = self.engine.global_steps
-            self._count(step, epoch)
+            self._set_counters(step, epoch)
             self.epoch_loop._batches_that_stepped = max(step - 1, 0)  # Lightning logs a step under its index.
-            if leads:
-                self._place(step, last=complete)
+            if is_main:
+                self._set_batch_progress(step, last=complete)
                 if complete:
                     self._step_schedulers("epoch", plateau=False)
                 self._validate_if_due()
             logs.epoch_end_reached()
             self.epoch_progress.increment_processed()
             self._hook("on_train_epoch_end")
-            if leads:
+            if is_main:
                 call._call_callback_hooks(trainer, "on_train_epoch_end", monitoring_callbacks=True)
             logs.on_epoch_end()
-            if leads and complete:
+            if is_main and complete:
                 self._step_schedulers("epoch", plateau=True)
-                ledger.epochs, ledger.step = epoch + 1, step
+                shared.epochs, shared.step = epoch + 1, step
             logs.update_train_epoch_metrics()
-            self._count(step, epoch + 1)
+            self._set_counters(step, epoch + 1)
             if self._epoch == epoch:
                 self._epoch = None
             self._stop_if_asked()
@@ -470,12 +471,12 @@ class JobLoop(_FitLoop):
 
     def _on_step(self, record: Record) -> None:
         trainer, step = self.trainer, record["step"]
-        if not self._leads:
-            self._take_role(True)
-        self._count(step, record["epoch"] if self._leased else None)
+        if not self._runs_main_hooks:
+            self._set_rank(True)
+        self._set_counters(step, record["epoch"] if self._leased else None)
         self._end_batch()
         last = record.get("ends_epoch", False)
-        self._place(step, last)
+        self._set_batch_progress(step, last)
         self.epoch_loop._batches_that_stepped = step - 1
         self._log(record)
         if not record["skipped"]:
@@ -486,15 +487,15 @@ class JobLoop(_FitLoop):
         )
         self._validate_if_due()
         self._step_schedulers("step", plateau=True)
-        self._count(step)
+        self._set_counters(step)
         if last:
             self._end_epoch(record["epoch"], complete=True)
         self._stop_if_asked()
 
-    def _place(self, step: int, last: bool) -> None:
+    def _set_batch_progress(self, step: int, last: bool) -> None:
         """Lightning's intervals count batches. They get those of one process that made the same steps."""
         progress, each = self.epoch_loop.batch_progress, self.trainer.accumulate_grad_batches
-        progress.total.ready, progress.current.ready = step * each, (step - self._ledger.step) * each
+        progress.total.ready, progress.current.ready = step * each, (step - self._shared.step) * each
         progress.is_last_batch = last
 
     def _log(self, record: Record) -> None:
@@ -513,7 +514,7 @@ class JobLoop(_FitLoop):
             self._has_new_metrics = False
 
     def _step_schedulers(self, interval: str, plateau: bool) -> None:
-        if not self._steps_by_hand or not self._optimizer:
+        if not self._steps_schedulers or not self._optimizer:
             return
         self.epoch_loop.update_lr_schedulers(interval, plateau)
         for key, value in _options_of(self._optimizer).items():

@@ -34,7 +34,7 @@ class DsparamStrategy(SingleDeviceStrategy):
         self.lengths, self.max_tokens, self.options = lengths, max_tokens, options
         size: Any = logging_batch_size_per_gpu
         self.logging_batch_size = 0 if size == "auto" else whole("logging_batch_size_per_gpu", size)
-        self.engine: Engine | None = None  # From on_fit_start on.
+        self.engine: Engine | None = None  # It is set before on_fit_start.
         self.parallel_devices: list[torch.device] = []  # The Trainer fills in these two.
         self.num_nodes = 1
 

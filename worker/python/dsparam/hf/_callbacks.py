@@ -1,4 +1,9 @@
-"""The main worker's part: turns the job's steps into a trainer's events, logs, evaluations and saves."""
+"""Drives a Hugging Face trainer's callbacks from the job's step records, on the main worker.
+
+The stock loop fires its events, logs, evaluates and saves as it counts its own steps. Here only the job knows
+when a step or an epoch has ended. The counters are registered as user state, so that another worker can take
+over the main role, or a resumed job go on, with the same numbers.
+"""
 
 import math
 import time
@@ -19,11 +24,11 @@ from ._plan import Plan
 
 @dataclass
 class _Progress:
-    """What a stock trainer keeps in its loop's variables, and a successor needs."""
+    """The stock loop keeps these in local variables. The next main worker needs them too."""
 
     open_epoch: int | None = None
     steps_in_epoch: int = 0
-    loss_sum: float = 0  # This and the next are since the last log.
+    loss_sum: float = 0  # This and loss_steps count from the last log.
     loss_steps: int = 0
     total_loss_sum: float = 0
     total_loss_steps: int = 0
@@ -34,18 +39,18 @@ class _Progress:
 
 
 @dataclass
-class _Holder:
+class _StateDictAdapter:
     state_dict: Callable[[], Any]
     load_state_dict: Callable[[Any], None]
 
 
-class Conductor:
+class CallbackDriver:
     def __init__(
         self, trainer: transformers.Trainer, engine: Engine, plan: Plan, ignore_keys: list[str] | None
     ) -> None:
         self._trainer, self._engine, self._plan, self._ignore_keys = trainer, engine, plan, ignore_keys
         self._progress = _Progress()
-        self._leads = self._saved = False
+        self._saved = False
         self._flos_per_token = trainer.floating_point_ops({"input_ids": torch.empty(1)})
         callbacks = trainer.callback_handler.callbacks
         self._stateful: list[Any] = [c for c in callbacks if isinstance(c, ExportableState)]
@@ -58,18 +63,18 @@ class Conductor:
         )
         state.compute_steps(trainer.args, plan.steps)  # type: ignore[no-untyped-call]
         state.is_local_process_zero = state.is_world_process_zero = False
-        engine.register_state("trainer", _Holder(self._dump, self._load))
-        # Apart, since it is long and seldom changes, and what has not changed is not sent.
+        engine.register_state("trainer", _StateDictAdapter(self._dump, self._load))
+        # The history is long and seldom changes. As a blob of its own, it is sent only when it does.
         engine.register_state(
             "trainer.log_history",
-            _Holder(lambda: state.log_history, lambda history: setattr(state, "log_history", history)),
+            _StateDictAdapter(
+                lambda: state.log_history, lambda history: setattr(state, "log_history", history)
+            ),
         )
         engine.on_step(self._on_step)
 
-    # What outlives a main worker. The rest of TrainerState follows from the arguments, which a resume may
-    # change.
-
-    _KEPT = (
+    # The rest of TrainerState is not saved, since it follows from the arguments, which a resume may change.
+    _SAVED_FIELDS = (
         "epoch",
         "global_step",
         "num_input_tokens_seen",
@@ -81,7 +86,7 @@ class Conductor:
 
     def _dump(self) -> dict[str, Any]:
         return {
-            "state": {key: getattr(self._trainer.state, key) for key in self._KEPT},
+            "state": {key: getattr(self._trainer.state, key) for key in self._SAVED_FIELDS},
             "progress": vars(self._progress),
             "callbacks": [(type(c).__name__, c.state()["attributes"]) for c in self._stateful],
         }
@@ -102,25 +107,26 @@ class Conductor:
             trainer.args, trainer.state, trainer.control
         )
 
-    def _lead(self) -> None:
-        if not self._leads:
-            state = self._trainer.state
-            self._leads = state.is_local_process_zero = state.is_world_process_zero = True
+    def _begin_training(self) -> None:
+        """Fires on_train_begin when this worker first acts as the main one, which may be in mid-job."""
+        state = self._trainer.state
+        if not state.is_world_process_zero:
+            state.is_local_process_zero = state.is_world_process_zero = True
             self._fire("on_train_begin")
 
     def start(self) -> None:
-        """Once the worker has joined."""
+        """Call this once the worker has joined."""
         if not self._engine.is_main:
             return
         with self._engine.hold():  # A tracker may be slow to start.
-            self._lead()
+            self._begin_training()
             if self._trainer.args.eval_on_start:
                 self._trainer.evaluate(ignore_keys=self._ignore_keys)
         if self._progress.open_epoch != self._engine.epoch:  # It resumes from an epoch's last step.
             self.end_epoch()
 
     def _on_step(self, record: Record) -> None:
-        self._lead()
+        self._begin_training()
         if self._progress.open_epoch != record["epoch"]:
             if self._progress.open_epoch is not None:  # A predecessor was lost before it could end that one.
                 self._trainer.state.global_step = record["step"]
@@ -131,7 +137,7 @@ class Conductor:
         self._fire("on_optimizer_step")
         self._count(record)
         self._fire("on_step_end")
-        self._obey()
+        self._apply_control()
 
     def _count(self, record: Record) -> None:
         state, progress, plan = self._trainer.state, self._progress, self._plan
@@ -146,8 +152,8 @@ class Conductor:
             progress.total_loss_sum += loss
             progress.total_loss_steps += 1
         state.global_step = record["step"]
-        share = 1.0 if record.get("ends_epoch") else min(1, progress.steps_in_epoch / plan.steps_per_epoch)
-        state.epoch = record["epoch"] + share
+        fraction = 1.0 if record.get("ends_epoch") else min(1, progress.steps_in_epoch / plan.steps_per_epoch)
+        state.epoch = record["epoch"] + fraction
         state.total_flos += self._flos_per_token * record["tokens"]
         if self._trainer.args.include_num_input_tokens_seen != "no":
             state.num_input_tokens_seen += record["tokens"]
@@ -155,13 +161,14 @@ class Conductor:
         state.max_steps = plan.limit or max(plan.steps, state.global_step + 1)
 
     def end_epoch(self) -> None:
-        if not (self._leads and self._engine.is_main) or self._progress.open_epoch is None:
+        began = self._trainer.state.is_world_process_zero
+        if not (began and self._engine.is_main) or self._progress.open_epoch is None:
             return
         self._progress.open_epoch = None
         self._fire("on_epoch_end")
-        self._obey()
+        self._apply_control()
 
-    def _obey(self) -> None:
+    def _apply_control(self) -> None:
         """Does what the callbacks have asked for."""
         trainer, engine = self._trainer, self._engine
         if trainer.control.should_log:
@@ -186,7 +193,7 @@ class Conductor:
                 self._ignore_keys,
                 time.time(),
             )
-            if self._saved:  # Only now, so that it has whatever the callbacks made of the save.
+            if self._saved:  # The checkpoint comes last, so that it has the callbacks' changes from on_save.
                 self._engine.checkpoint()
 
     def note_save(self) -> None:
@@ -203,11 +210,11 @@ class Conductor:
             )
 
     def finish(self) -> TrainOutput:
-        """Once the worker has left the job."""
+        """Call this once the worker has left the job."""
         trainer, progress, state = self._trainer, self._progress, self._trainer.state
         state.global_step = self._engine.global_steps
         if self._engine.is_main:
-            self._lead()
+            self._begin_training()
             self._end_last_step()
             self.end_epoch()
         loss = progress.total_loss_sum / max(progress.total_loss_steps, 1)
@@ -223,7 +230,7 @@ class Conductor:
         return TrainOutput(state.global_step, loss, metrics)
 
     def _end_last_step(self) -> None:
-        """The stock flow evaluates and saves the last step. That it was the last may be known only now."""
+        """The stock flow evaluates and saves the last step. Only the job's end may show which that was."""
         trainer, state, control = self._trainer, self._trainer.state, self._trainer.control
         if control.should_training_stop or state.global_step == 0:
             return
@@ -233,4 +240,4 @@ class Conductor:
             args.eval_strategy == "steps" and step % state.eval_steps != 0 and args.eval_delay <= step
         )
         control.should_save = args.save_strategy == "steps" and step % (state.save_steps or math.inf) != 0
-        self._obey()
+        self._apply_control()

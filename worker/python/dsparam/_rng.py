@@ -1,4 +1,7 @@
-"""What a reproducible job asks of the process: that nothing but a micro-batch's seed decide its gradient."""
+"""Seeding for a reproducible job, in which a micro-batch must give the same gradient on any worker.
+
+A seed of None means that the job is not reproducible, and leaves the generators alone.
+"""
 
 import contextlib
 import os
@@ -9,7 +12,7 @@ import numpy as np
 import torch
 
 
-def pin(device: torch.device) -> None:
+def make_deterministic(device: torch.device) -> None:
     """torch's sums round differently on another number of threads, and some of CUDA's on every run."""
     torch.set_num_threads(1)
     if device.type == "cuda":
@@ -25,16 +28,16 @@ def reseed(seed: int | None) -> None:
 
 
 @contextlib.contextmanager
-def apart(seed: int | None, device: torch.device) -> Iterator[None]:
-    """What is drawn inside depends on `seed` alone, and has no bearing on what is drawn afterwards."""
+def fork(seed: int | None, device: torch.device) -> Iterator[None]:
+    """Seeds Python's, NumPy's and torch's generators for the block, and restores them afterwards."""
     if seed is None:
         yield
         return
-    pythons, numpys = random.getstate(), np.random.get_state()
+    python_rng, numpy_rng = random.getstate(), np.random.get_state()
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         reseed(seed)
         try:
             yield
         finally:
-            random.setstate(pythons)
-            np.random.set_state(numpys)
+            random.setstate(python_rng)
+            np.random.set_state(numpy_rng)

@@ -1,0 +1,68 @@
+"""User state: objects with a state_dict(), which the job saves as blobs and restores after a fault.
+
+Shared user state, such as an early-stopping counter, is written by the main worker. Per-worker user state is
+a stream's position, and is committed with that worker's batches.
+"""
+
+import io
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from ._worker import Worker
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+def _dump(obj: Stateful) -> bytes:
+    file = io.BytesIO()
+    torch.save(obj.state_dict(), file)
+    return file.getvalue()
+
+
+@dataclass
+class _Entry:
+    obj: Stateful
+    per_worker: bool
+    initial: bytes
+
+
+class UserState:
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._entries: dict[str, _Entry] = {}
+
+    @property
+    def has_per_worker(self) -> bool:
+        return any(entry.per_worker for entry in self._entries.values())
+
+    def add(self, name: str, obj: Stateful, per_worker: bool, joined: bool) -> None:
+        if name in self._entries:
+            raise ValueError(f"a state named {name!r} is registered already")
+        entry = _Entry(obj, per_worker, _dump(obj))
+        self._entries[name] = entry
+        if joined:
+            self._load(name)
+        if per_worker or not joined:
+            self._worker.set_blob(name, _dump(obj), per_worker)
+
+    def _load(self, name: str) -> None:
+        entry = self._entries[name]
+        content = self._worker.get_state(name) or entry.initial
+        if content != _dump(entry.obj):
+            # It is a pickle, from someone with the job's key or from its directory. Both are trusted.
+            entry.obj.load_state_dict(torch.load(io.BytesIO(content), map_location="cpu", weights_only=False))
+
+    def load(self, per_worker: bool) -> None:
+        for name, entry in self._entries.items():
+            if entry.per_worker == per_worker:
+                self._load(name)
+
+    def save(self, per_worker: bool) -> None:
+        for name, entry in self._entries.items():
+            if entry.per_worker == per_worker:
+                self._worker.set_blob(name, _dump(entry.obj), per_worker)
