@@ -2,13 +2,13 @@ dsworker_parts = declare_dependency(
   sources: files(
     'declare.c',
     'main.c',
-    'pulse.c',
     'sample.c',
     'self_test/cases.c',
     'self_test/self_test.c',
     'self_test/speed.c',
     'self_test/trial.c',
     'train.c',
+    'watchdog.c',
   ),
   dependencies: [cpu, libdsparam, models],
 )

@@ -9,7 +9,7 @@
 #include "common/text.h"
 #include "worker/data/stream.h"
 #include "worker/dsworker/declare.h"
-#include "worker/dsworker/pulse.h"
+#include "worker/dsworker/watchdog.h"
 #include "worker/models/pause.h"
 
 /* With no cap at all: enough rows for fast matrix products, and little memory. */
@@ -27,7 +27,7 @@ struct trainer {
     enum { STREAM_OVER, STREAM_TO_READ, STREAM_CLAIMED } stream; /* Without one, it is over from the start. */
     uint64_t micro_steps, tokens;
     double busy_s;
-    struct dsp_pulse pulse;
+    struct dsp_worker_watchdog watchdog;
 };
 
 /* The head has the last word on the worker's name, and by then libdsparam's thread may be logging. */
@@ -140,7 +140,7 @@ static enum dsp_status join(struct trainer *t, struct dsp_error *err)
     DSP_TRY(join_with_data(t, err));
 
     t->joined = true;
-    t->pulse.phase = DSP_PULSE_WAITING;
+    t->watchdog.phase = DSP_WATCHDOG_WAITING;
     t->stream = task->stream ? STREAM_TO_READ : STREAM_OVER;
     log_as(dsp_worker_name(t->worker));
     char *data = task->stream ? dsp_format("the stream %s", task->stream->reader.path)
@@ -207,8 +207,8 @@ static enum dsp_status next_batch(struct trainer *t, struct dsp_task_batch *out,
         DSP_TRY(read_stream(t, err));
     struct dsp_batch batch = {.size = sizeof batch};
     DSP_TRY(dsp_worker_next(t->worker, &batch, err));
-    t->pulse.step = batch.step;
-    t->pulse.phase = DSP_PULSE_COMPUTING;
+    t->watchdog.step = batch.step;
+    t->watchdog.phase = DSP_WATCHDOG_COMPUTING;
     bool claimed = batch.kind == DSP_BATCH_CLAIMED && t->stream == STREAM_CLAIMED;
     *out = (struct dsp_task_batch){
         .pass = {.learn = batch.kind != DSP_BATCH_VALIDATION, .loss_scale = (float)batch.loss_scale},
@@ -231,8 +231,8 @@ static enum dsp_status micro_step(struct trainer *t, struct dsp_error *err)
     DSP_TRY(t->task->ops->run(t->task, &batch, &found, err));
     double took_s = (dsp_now_s() - start_s) * t->options->slowdown;
     dsp_pause_until(start_s + took_s);
-    t->pulse.batches_run++;
-    t->pulse.phase = DSP_PULSE_WAITING;
+    t->watchdog.batches_run++;
+    t->watchdog.phase = DSP_WATCHDOG_WAITING;
     if (batch.pass.learn) {
         t->micro_steps++;
         t->tokens += tokens;
@@ -275,7 +275,7 @@ static enum dsp_status work(struct trainer *t, struct dsp_error *err)
     if (options.name)
         log_as(options.name);
     DSP_TRY(dsp_worker_connect(&options, &t->worker, err));
-    t->pulse.phase = DSP_PULSE_JOINING;
+    t->watchdog.phase = DSP_WATCHDOG_JOINING;
     DSP_TRY(dsp_declare_task(t->worker, t->options->stream, t->device, &t->task, err));
     DSP_TRY(join(t, err));
     drain_on_sigterm(t->worker);
@@ -301,9 +301,9 @@ enum dsp_status dsp_train(const struct dsp_train_options *options, struct dsp_de
                           struct dsp_error *err)
 {
     struct trainer t = {.options = options, .device = d};
-    dsp_pulse_start(&t.pulse);
+    dsp_worker_watchdog_start(&t.watchdog);
     enum dsp_status status = work(&t, err);
-    dsp_pulse_stop(&t.pulse, status == DSP_DONE ? "the job has ended" : err->text);
+    dsp_worker_watchdog_stop(&t.watchdog, status == DSP_DONE ? "the job has ended" : err->text);
     signal(SIGTERM, SIG_IGN); /* The worker is about to be freed, and the process to exit. */
     if (status == DSP_RELEASED)
         dsp_log("leaving the job: %s", err->text);
