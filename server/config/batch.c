@@ -13,6 +13,11 @@
 
 const char *const dsp_boundary_names[] = {"tokens", "samples", "micro_steps", NULL};
 
+int64_t dsp_boundary_max_quota(enum dsp_boundary boundary)
+{
+    return boundary == DSP_BOUNDARY_TOKENS ? DSP_MAX_STEP_TOKENS : DSP_MAX_STEP_SAMPLES;
+}
+
 static const char *const size_keys[] = {"train_batch_size", "batch.train_batch_size", NULL};
 static const char *const micro_keys[] = {"train_micro_batch_size_per_gpu",
                                          "batch.train_micro_batch_size_per_gpu", "train_step_batch_size",

@@ -248,11 +248,6 @@ int64_t dsp_config_quota(const struct dsp_config *c, uint64_t step)
     return set > 0 ? set : dsp_piecewise_at(&c->batch_schedule, step, c->quota);
 }
 
-int64_t dsp_boundary_max_quota(enum dsp_boundary boundary)
-{
-    return boundary == DSP_BOUNDARY_TOKENS ? DSP_MAX_STEP_TOKENS : DSP_MAX_STEP_SAMPLES;
-}
-
 uint32_t dsp_config_max_length(const struct dsp_config *c, uint64_t step)
 {
     if (c->curriculum.kind == DSP_CURRICULUM_NONE)
