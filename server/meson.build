@@ -93,6 +93,14 @@ dsctl_parts = declare_dependency(
   dependencies: [ctl, config],
 )
 dsrun_parts = declare_dependency(
-  sources: files('ctl/child.c', 'ctl/dsrun.c', 'ctl/exits.c', 'ctl/launch.c', 'ctl/roll.c', 'ctl/screen.c'),
+  sources: files(
+    'ctl/child.c',
+    'ctl/dsrun.c',
+    'ctl/launch.c',
+    'ctl/processes.c',
+    'ctl/progress_bar.c',
+    'ctl/status_poll.c',
+    'ctl/supervisor.c',
+  ),
   dependencies: ctl,
 )

@@ -1,3 +1,5 @@
+/* dsrun's options, and the command line and environment of each process that it starts. What the user leaves
+ * out comes from the machine (its GPUs and cores) or from Slurm's variables. */
 #include "server/ctl/launch.h"
 
 #include <limits.h>
@@ -46,7 +48,7 @@ static uint32_t count_items(const char *list)
     return count;
 }
 
-/* The item of a comma-separated list, counting round and round. Release it with free(). */
+/* The item of a comma-separated list, wrapping round at its end. Release it with free(). */
 static char *nth_item(const char *list, size_t index)
 {
     const char *item = list;
@@ -57,7 +59,7 @@ static char *nth_item(const char *list, size_t index)
     return dsp_format("%.*s", (int)strcspn(item, ","), item);
 }
 
-/* The one that was built with us, if it is there; or else PATH will have to find it. */
+/* Prefers the program that lies beside dsrun, and otherwise leaves it to PATH. */
 static char *find_program(const char *name)
 {
     char *directory = dsp_program_directory();
@@ -77,19 +79,6 @@ static enum dsp_status start(const struct dsp_launch *l, struct strings *argv, s
     free_strings(argv);
     free_strings(settings);
     return status;
-}
-
-uint32_t dsp_launch_shard(const struct dsp_launch *l, size_t nth)
-{
-    return l->node + (uint32_t)(nth - l->follows) * l->nodes;
-}
-
-size_t dsp_launch_annex_count(const struct dsp_launch *l)
-{
-    size_t count = 0;
-    while (!l->joins && dsp_launch_shard(l, count + 1) < l->shards)
-        count++;
-    return count;
 }
 
 enum dsp_status dsp_launch_daemon(const struct dsp_launch *l, uint32_t shard, struct dsp_child *child,
@@ -113,7 +102,7 @@ enum dsp_status dsp_launch_daemon(const struct dsp_launch *l, uint32_t shard, st
 }
 
 /* A stream's position is kept under its worker's name, so a node's names must not change when Slurm runs the
- * job again on other hosts. Those that join are told apart by where they come from. */
+ * job again on other hosts. Workers that --join adds are named after their host. */
 static char *name_setting(const struct dsp_launch *l, uint32_t index)
 {
     if (l->nodes > 1)
@@ -152,7 +141,7 @@ enum dsp_status dsp_launch_worker(const struct dsp_launch *l, uint32_t index, st
         add(&settings, dsp_format("CUDA_VISIBLE_DEVICES=%s", gpu));
         free(gpu);
     }
-    if (!getenv("OMP_NUM_THREADS")) /* Or each worker's framework would take every core. */
+    if (!getenv("OMP_NUM_THREADS")) /* Without it, each worker's framework takes every core. */
         add(&settings, dsp_format("OMP_NUM_THREADS=%u", l->threads));
     return start(l, &argv, &settings, child, err);
 }
@@ -169,14 +158,14 @@ static enum dsp_status count_caps(const char *list, uint32_t *count, struct dsp_
     return DSP_OK;
 }
 
-/* Slurm's word goes first, since a Python worker can use GPUs that a build without CUDA does not see. */
+/* Slurm's variables go first, since a Python worker can use GPUs that a build without CUDA does not see. */
 static int count_gpus(void)
 {
     const char *given = getenv("SLURM_GPUS_ON_NODE"), *visible = getenv("CUDA_VISIBLE_DEVICES");
     return given && visible && visible[0] ? (int)count_items(visible) : dsp_device_gpu_count();
 }
 
-static enum dsp_status settle_role(struct dsp_launch *l, struct dsp_error *err)
+static enum dsp_status resolve_role(struct dsp_launch *l, struct dsp_error *err)
 {
     if (l->joins && (l->config || l->overrides.count || l->shards || l->listen || l->metrics || l->nodes ||
                      l->node != NOT_GIVEN))
@@ -202,7 +191,7 @@ static enum dsp_status settle_role(struct dsp_launch *l, struct dsp_error *err)
     return DSP_OK;
 }
 
-static enum dsp_status settle_defaults(struct dsp_launch *l, struct dsp_error *err)
+static enum dsp_status resolve_defaults(struct dsp_launch *l, struct dsp_error *err)
 {
     uint32_t caps = 0;
     if (l->max_tokens && l->command.count > 0)
@@ -268,14 +257,14 @@ enum dsp_status dsp_launch_parse(struct dsp_launch *l, int argc, char **argv, st
         .operands = &l->command,
     };
     DSP_TRY(dsp_cli_parse(&program, argc, argv, err));
-    DSP_TRY(settle_role(l, err));
+    DSP_TRY(resolve_role(l, err));
     if (!job_dir || !job_dir[0] || (!l->config && !l->joins))
         return dsp_fail(err, DSP_ERR_INPUT, "%s; see --help",
                         l->joins ? "--join needs --job-dir" : "--job-dir and --config are both needed");
     char *here = job_dir[0] == '/' ? NULL : getcwd(NULL, 0);
     l->job_dir = here ? dsp_format("%s/%s", here, job_dir) : dsp_strdup(job_dir);
     free(here);
-    return settle_defaults(l, err);
+    return resolve_defaults(l, err);
 }
 
 void dsp_launch_free(struct dsp_launch *l)

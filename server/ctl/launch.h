@@ -19,11 +19,7 @@ struct dsp_launch {
 enum dsp_status dsp_launch_parse(struct dsp_launch *l, int argc, char **argv, struct dsp_error *err);
 void dsp_launch_free(struct dsp_launch *l);
 
-/* Shards are dealt round the nodes. This is how many this node has besides any head, and the number of each,
- * from 1. The 0th is the head. */
-size_t dsp_launch_annex_count(const struct dsp_launch *l);
-uint32_t dsp_launch_shard(const struct dsp_launch *l, size_t nth);
-
+/* Each starts one process. Shard 0's daemon is the head, and `index` counts this node's workers. */
 enum dsp_status dsp_launch_daemon(const struct dsp_launch *l, uint32_t shard, struct dsp_child *child,
                                   struct dsp_error *err);
 enum dsp_status dsp_launch_worker(const struct dsp_launch *l, uint32_t index, struct dsp_child *child,

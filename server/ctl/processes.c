@@ -1,0 +1,68 @@
+#include "server/ctl/processes.h"
+
+#include <stdio.h>
+
+static void add(struct dsp_processes *t, enum dsp_process_role role, uint32_t number, const char *kind)
+{
+    struct dsp_process *p = &t->items[t->count++];
+    *p = (struct dsp_process){.role = role, .number = number, .name = "dsparamd", .child.errors = -1};
+    if (role != DSP_PROCESS_HEAD)
+        snprintf(p->name, sizeof p->name, "%s %u", kind, number);
+}
+
+/* Shards are assigned to the nodes in rotation, and shard 0 is the head's. */
+struct dsp_processes dsp_processes_make(const struct dsp_launch *launch)
+{
+    struct dsp_processes t = {launch, .items = dsp_alloc(launch->shards + launch->workers, sizeof *t.items)};
+    for (uint32_t shard = launch->node; !launch->joins && shard < launch->shards; shard += launch->nodes)
+        add(&t, shard ? DSP_PROCESS_SHARD : DSP_PROCESS_HEAD, shard, "shard");
+    for (uint32_t worker = 0; worker < launch->workers; worker++)
+        add(&t, DSP_PROCESS_WORKER, worker, "worker");
+    return t;
+}
+
+enum dsp_status dsp_processes_start(struct dsp_processes *t, struct dsp_process *p, struct dsp_error *err)
+{
+    DSP_ASSERT(p->child.pid == 0);
+    dsp_child_close(&p->child);
+    p->dropped_s = p->joined_pid = 0;
+    return p->role == DSP_PROCESS_WORKER ? dsp_launch_worker(t->launch, p->number, &p->child, err)
+                                         : dsp_launch_daemon(t->launch, p->number, &p->child, err);
+}
+
+size_t dsp_processes_running(const struct dsp_processes *t, unsigned roles)
+{
+    size_t count = 0;
+    for (const struct dsp_process *p = t->items; p < t->items + t->count; p++)
+        count += (p->role & roles) && p->child.pid;
+    return count;
+}
+
+void dsp_processes_signal(const struct dsp_processes *t, unsigned roles, int number)
+{
+    for (const struct dsp_process *p = t->items; p < t->items + t->count; p++)
+        if (p->role & roles)
+            dsp_child_signal(&p->child, number);
+}
+
+void dsp_processes_expect_rejoin(struct dsp_processes *t, unsigned roles)
+{
+    for (struct dsp_process *p = t->items; p < t->items + t->count; p++)
+        if (p->role & roles)
+            p->dropped_s = p->joined_pid = 0;
+}
+
+void dsp_processes_terminate(struct dsp_processes *t)
+{
+    if (!t->next_signal)
+        t->next_signal = SIGTERM;
+}
+
+void dsp_processes_send_due_signals(struct dsp_processes *t)
+{
+    if (!t->next_signal || dsp_now_s() < t->next_signal_s)
+        return;
+    dsp_processes_signal(t, DSP_PROCESS_BUT_HEAD, t->next_signal);
+    t->next_signal = SIGKILL;
+    t->next_signal_s = dsp_now_s() + DSP_GRACE_S;
+}

@@ -1,0 +1,50 @@
+/* The processes that dsrun keeps on this node: any head, its shard servers and its workers. The table starts,
+ * counts and signals them by role. The supervisor decides when. */
+#pragma once
+
+#include "server/ctl/launch.h"
+
+#define DSP_GRACE_S 5 /* Between SIGTERM and SIGKILL. */
+
+/* Roles are bits, so that a call can name several. */
+enum dsp_process_role {
+    DSP_PROCESS_HEAD = 1,
+    DSP_PROCESS_SHARD = 2,
+    DSP_PROCESS_WORKER = 4,
+    DSP_PROCESS_BUT_HEAD = DSP_PROCESS_SHARD | DSP_PROCESS_WORKER,
+    DSP_PROCESS_ANY = DSP_PROCESS_HEAD | DSP_PROCESS_BUT_HEAD,
+};
+
+struct dsp_process {
+    enum dsp_process_role role;
+    uint32_t number; /* Of the shard in the job, or of the worker on this node. */
+    char name[32];   /* For messages. */
+    struct dsp_child child;
+    uint32_t restarts;
+    pid_t joined_pid; /* The process of its group that the job lists; 0 until it has been seen there. */
+    double dropped_s; /* When the job ceased to list that process; 0 if it has not. */
+};
+
+struct dsp_processes {
+    const struct dsp_launch *launch;
+    struct dsp_process *items; /* Daemons first, by shard. Release it with free(). */
+    size_t count;
+    int next_signal; /* 0 until dsp_processes_terminate(). */
+    double next_signal_s;
+};
+
+/* Makes an entry for each process that `launch` asks of this node, and starts none. `launch` is borrowed. */
+struct dsp_processes dsp_processes_make(const struct dsp_launch *launch);
+
+/* Starts a process that is not running, for the first time or again. */
+enum dsp_status dsp_processes_start(struct dsp_processes *t, struct dsp_process *p, struct dsp_error *err);
+
+size_t dsp_processes_running(const struct dsp_processes *t, unsigned roles);
+void dsp_processes_signal(const struct dsp_processes *t, unsigned roles, int number);
+
+/* Marks them as yet to join, so that their absence from the job does not count as having been dropped. */
+void dsp_processes_expect_rejoin(struct dsp_processes *t, unsigned roles);
+
+/* Has all but the head sent SIGTERM, and later SIGKILL, by dsp_processes_send_due_signals(). */
+void dsp_processes_terminate(struct dsp_processes *t);
+void dsp_processes_send_due_signals(struct dsp_processes *t);

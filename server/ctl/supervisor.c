@@ -1,0 +1,293 @@
+/* The life of one run of dsrun. Three kinds of event move it: a status from the head, a signal, and the exit
+ * of a process. An exit means nothing by itself, since a worker exits both when it crashes and when the job
+ * finishes, so every exit is judged against a status that was asked for after it. */
+#include "server/ctl/supervisor.h"
+
+#include <stdlib.h>
+#include <sysexits.h>
+
+#include "common/fsm.h"
+#include "common/log.h"
+
+#define STALL_S 2
+#define EXIT_BAD_INPUT 2
+
+#define TO_AN_END (DSP_TO(DSP_RUN_INTERRUPTED) | DSP_TO(DSP_RUN_ENDED) | DSP_TO(DSP_RUN_FAILED))
+static const struct dsp_fsm_state moves[] = {
+    [DSP_RUN_AWAITING_HEAD] = {"awaiting the head", DSP_TO(DSP_RUN_STARTING) | TO_AN_END},
+    [DSP_RUN_STARTING] = {"starting", DSP_TO(DSP_RUN_TRAINING) | TO_AN_END},
+    [DSP_RUN_TRAINING] = {"training", TO_AN_END},
+    [DSP_RUN_INTERRUPTED] = {"interrupted", DSP_TO(DSP_RUN_ENDED) | DSP_TO(DSP_RUN_FAILED)},
+    /* A follower's processes may outlast the job, and join its next run. */
+    [DSP_RUN_ENDED] = {"ended", DSP_TO(DSP_RUN_TRAINING) | DSP_TO(DSP_RUN_FAILED)},
+    [DSP_RUN_FAILED] = {"failed", 0},
+};
+
+static bool is_follower(const struct dsp_supervisor *s)
+{
+    return s->processes.launch->follows;
+}
+
+static bool runs_head(const struct dsp_supervisor *s)
+{
+    return dsp_processes_running(&s->processes, DSP_PROCESS_HEAD) > 0;
+}
+
+static bool is_ending(const struct dsp_supervisor *s)
+{
+    return DSP_TO(s->state) & TO_AN_END;
+}
+
+/* The job's end changes nothing once the run has failed. */
+static void end(struct dsp_supervisor *s)
+{
+    if (s->state != DSP_RUN_ENDED && s->state != DSP_RUN_FAILED)
+        DSP_FSM_MOVE(moves, s->state, DSP_RUN_ENDED);
+}
+
+/* The first failure decides the exit status. */
+static void fail(struct dsp_supervisor *s, int exit_status)
+{
+    if (s->state == DSP_RUN_FAILED)
+        return;
+    DSP_FSM_MOVE(moves, s->state, DSP_RUN_FAILED);
+    s->exit_status = exit_status;
+}
+
+/* A head gets the time to save the job, and the others are ended when it exits. */
+static void give_up(struct dsp_supervisor *s, int exit_status, const char *why)
+{
+    dsp_progress_bar_clear(&s->bar);
+    dsp_log("giving up: %s", why);
+    s->muted = s->state == DSP_RUN_AWAITING_HEAD || s->state == DSP_RUN_STARTING;
+    fail(s, exit_status);
+    dsp_processes_signal(&s->processes, DSP_PROCESS_HEAD, SIGTERM);
+    if (!runs_head(s))
+        dsp_processes_terminate(&s->processes);
+}
+
+static void start(struct dsp_supervisor *s, struct dsp_process *p)
+{
+    struct dsp_error err;
+    s->progress_s = dsp_now_s();
+    if (dsp_processes_start(&s->processes, p, &err) != DSP_OK) {
+        give_up(s, 1, err.text);
+    } else if (p->role == DSP_PROCESS_HEAD) {
+        s->poll.head_pid = p->child.pid;
+        dsp_processes_expect_rejoin(&s->processes, DSP_PROCESS_ANY);
+    }
+}
+
+static void start_all(struct dsp_supervisor *s, unsigned roles)
+{
+    for (size_t i = 0; i < s->processes.count && !is_ending(s); i++)
+        if (s->processes.items[i].role & roles)
+            start(s, &s->processes.items[i]);
+}
+
+void dsp_supervisor_open(struct dsp_supervisor *s, const struct dsp_launch *launch)
+{
+    *s = (struct dsp_supervisor){.processes = dsp_processes_make(launch)};
+    s->poll = dsp_status_poll_make(&s->processes);
+    start_all(s, DSP_PROCESS_HEAD);
+}
+
+void dsp_supervisor_close(struct dsp_supervisor *s)
+{
+    dsp_progress_bar_clear(&s->bar);
+    free(s->processes.items);
+}
+
+bool dsp_supervisor_is_done(const struct dsp_supervisor *s)
+{
+    return s->state != DSP_RUN_AWAITING_HEAD && dsp_processes_running(&s->processes, DSP_PROCESS_ANY) == 0;
+}
+
+/* Statuses. */
+
+/* A job is stalled when it waits for a worker that nobody is going to start. Other nodes may yet restart
+ * theirs. */
+static void give_up_if_stalled(struct dsp_supervisor *s, const json_t *status)
+{
+    double patience_s = s->processes.launch->nodes > 1 ? DSP_CONNECT_TIMEOUT_S : STALL_S;
+    if (dsp_job_state_of(status) != DSP_JOB_WAITING || s->poll.join_is_pending ||
+        json_array_size(json_object_get(status, "waiting_for")) > 0)
+        s->progress_s = dsp_now_s();
+    else if (dsp_now_s() > s->progress_s + patience_s)
+        give_up(s, 1, dsp_field_text(status, "detail"));
+}
+
+static void on_final_status(struct dsp_supervisor *s, const json_t *status)
+{
+    if (is_follower(s) && dsp_job_state_of(status) == DSP_JOB_FAILED && s->state != DSP_RUN_FAILED)
+        give_up(s, 1, dsp_field_text(status, "detail"));
+    else if (is_follower(s) && s->state == DSP_RUN_AWAITING_HEAD)
+        dsp_log("the job has already ended");
+    end(s);
+}
+
+void dsp_supervisor_poll(struct dsp_supervisor *s)
+{
+    json_t *status = dsp_status_poll_run(&s->poll);
+    enum dsp_job_state job = dsp_job_state_of(status);
+    bool has_ended = dsp_job_state_is_final(job), trains = job == DSP_JOB_RUNNING || job == DSP_JOB_PAUSED;
+
+    /* A follower's processes can wait for a head by themselves, but would believe an earlier run's end. */
+    bool may_start = is_follower(s) ? s->poll.doubt_until_s == 0 : status && runs_head(s);
+    if (s->state == DSP_RUN_AWAITING_HEAD && may_start && !has_ended) {
+        DSP_FSM_MOVE(moves, s->state, DSP_RUN_STARTING);
+        start_all(s, DSP_PROCESS_BUT_HEAD);
+    }
+    if (trains && (s->state == DSP_RUN_STARTING || (s->state == DSP_RUN_ENDED && s->signal_count == 0)))
+        DSP_FSM_MOVE(moves, s->state, DSP_RUN_TRAINING);
+    if (status && s->state == DSP_RUN_TRAINING && runs_head(s))
+        give_up_if_stalled(s, status);
+
+    bool has_begun = s->state == DSP_RUN_TRAINING || is_ending(s) || has_ended;
+    if (status && has_begun && !s->muted && s->processes.launch->node == 0)
+        dsp_progress_bar_update(&s->bar, status);
+    if (has_ended)
+        on_final_status(s, status);
+    json_decref(status);
+}
+
+/* Signals. */
+
+/* The job goes on without a follower's workers, but has to be saved before a shard leaves. Slurm sends its
+ * SIGTERM to every process, and the same signal again would cut that save short, so shards get SIGINT. */
+static void leave_job(struct dsp_supervisor *s)
+{
+    dsp_status_poll_drain_workers(&s->poll);
+    dsp_processes_signal(&s->processes, DSP_PROCESS_SHARD, SIGINT);
+}
+
+/* The first signal lets the head save the job. The second is for when that hangs. */
+void dsp_supervisor_on_signal(struct dsp_supervisor *s, int number)
+{
+    if (s->signal_count++ > 0)
+        dsp_processes_signal(&s->processes, DSP_PROCESS_ANY, SIGKILL);
+    dsp_processes_signal(&s->processes, DSP_PROCESS_HEAD, number == SIGINT ? SIGINT : SIGTERM);
+    if (!is_ending(s)) {
+        DSP_FSM_MOVE(moves, s->state, DSP_RUN_INTERRUPTED);
+        if (is_follower(s))
+            leave_job(s);
+    } else if (s->state == DSP_RUN_ENDED || !runs_head(s)) {
+        dsp_processes_terminate(&s->processes);
+    }
+}
+
+/* Exits. */
+
+struct exit_text {
+    char text[128];
+};
+
+static struct exit_text describe_exit(const struct dsp_process *p, const char *suffix)
+{
+    struct exit_text out;
+    snprintf(out.text, sizeof out.text, "%s %s %d%s", p->name,
+             p->child.status < 0 ? "was killed by signal" : "exited with status", abs(p->child.status),
+             suffix);
+    return out;
+}
+
+static void give_up_on(struct dsp_supervisor *s, const struct dsp_process *p, const char *suffix)
+{
+    give_up(s, p->child.status == EXIT_BAD_INPUT ? EXIT_BAD_INPUT : 1, describe_exit(p, suffix).text);
+}
+
+/* Such a process has waited for the head for as long as the config allows. */
+static bool lost_its_head(const struct dsp_supervisor *s, const struct dsp_process *p)
+{
+    return is_follower(s) && !s->poll.head_is_reachable && p->child.status == 1;
+}
+
+static bool may_restart(const struct dsp_supervisor *s, const struct dsp_process *p)
+{
+    int status = p->child.status;
+    if (s->state != DSP_RUN_TRAINING || status == 0 || p->restarts == s->processes.launch->restarts ||
+        lost_its_head(s, p))
+        return false;
+    /* Bad input would only be bad again, and a stream that does not rewind would start over. */
+    if (p->role == DSP_PROCESS_WORKER)
+        return status != EXIT_BAD_INPUT && (!s->poll.streams || s->poll.streams_rewind);
+    return p->role == DSP_PROCESS_SHARD || status < 0; /* A head that exits by itself has ended the job. */
+}
+
+static void on_head_gone(struct dsp_supervisor *s, const struct dsp_process *head)
+{
+    int status = head->child.status;
+    if (status < 0)
+        dsp_warn("%s", describe_exit(head, "").text);
+    if (status != 0) {
+        fail(s, status < 0 ? 1 : status);
+        s->muted = true; /* Every worker would only repeat the head's error. */
+        dsp_processes_terminate(&s->processes);
+    }
+    end(s);
+    for (size_t i = 0; i < s->processes.count; i++)
+        if (s->processes.items[i].dropped_s > 0)
+            dsp_child_signal(&s->processes.items[i].child, SIGKILL);
+    s->reminder_s = dsp_now_s() + DSP_GRACE_S;
+}
+
+static void on_shard_gone(struct dsp_supervisor *s, const struct dsp_process *p)
+{
+    if (p->child.status != 0 && is_follower(s) && s->signal_count > 0)
+        fail(s, EX_TEMPFAIL);
+    else if (p->child.status != 0 && !is_ending(s))
+        give_up_on(s, p, "");
+}
+
+static void on_worker_gone(struct dsp_supervisor *s, const struct dsp_process *p)
+{
+    /* A command that fails after the job's end fails the run, but the other commands may finish. */
+    if (s->state == DSP_RUN_ENDED && p->child.status != 0 && p->dropped_s == 0)
+        s->exit_status = 1;
+    /* A follower's worker exits 0 when it is drained, or sees an end that the file system does not show yet.
+     */
+    if (is_ending(s) || (p->child.status == 0 && is_follower(s)))
+        return;
+
+    size_t others = dsp_processes_running(&s->processes, DSP_PROCESS_WORKER);
+    if (s->state != DSP_RUN_TRAINING)
+        give_up_on(s, p, ", before training began");
+    else if (others > 0)
+        dsp_warn("%s; the other %zu go on", describe_exit(p, "").text, others);
+    else if (s->processes.launch->nodes > 1 && !lost_its_head(s, p))
+        dsp_warn("%s, and none is left on this node; the other nodes go on", describe_exit(p, "").text);
+    else
+        give_up_on(s, p, ", and none is left");
+}
+
+void dsp_supervisor_on_exit(struct dsp_supervisor *s, struct dsp_process *p)
+{
+    dsp_supervisor_poll(s);
+    dsp_progress_bar_clear(&s->bar);
+    if (p->role == DSP_PROCESS_SHARD) /* The job rolls back, which disconnects every worker. */
+        dsp_processes_expect_rejoin(&s->processes, DSP_PROCESS_WORKER);
+
+    if (may_restart(s, p)) {
+        dsp_warn("%s; restart %u of %u", describe_exit(p, "").text, ++p->restarts,
+                 s->processes.launch->restarts);
+        start(s, p);
+    } else if (p->role == DSP_PROCESS_HEAD) {
+        on_head_gone(s, p);
+    } else if (p->role == DSP_PROCESS_SHARD) {
+        on_shard_gone(s, p);
+    } else {
+        on_worker_gone(s, p);
+    }
+}
+
+void dsp_supervisor_check_deadlines(struct dsp_supervisor *s)
+{
+    if (s->reminder_s > 0 && dsp_now_s() >= s->reminder_s && !s->processes.next_signal) {
+        size_t workers = dsp_processes_running(&s->processes, DSP_PROCESS_WORKER);
+        dsp_processes_signal(&s->processes, DSP_PROCESS_SHARD, SIGKILL);
+        if (workers > 0)
+            dsp_log("the job has ended; waiting for %zu of the workers' commands to exit", workers);
+        s->reminder_s = 0;
+    }
+    dsp_processes_send_due_signals(&s->processes);
+}
