@@ -1,3 +1,9 @@
+/* A blocking client of the head. Each call makes its own connection, over the control socket or the
+ * authenticated endpoint, so threads may call at once.
+ *
+ * A head may exit as soon as its job ends, so a client that asked for the status and then connected again to
+ * wait could miss the end. dsp_client_wait() sends both requests in one write. The head reads them together,
+ * and so has the wait before the client has the status. */
 #include "server/client.h"
 
 #include <errno.h>
@@ -10,6 +16,16 @@
 #include "common/file.h"
 #include "proto/channel.h"
 #include "proto/loop.h"
+
+#define STATUS_REQUEST "{\"cmd\":\"status\",\"losses\":true}\n"
+
+struct call {
+    const char *request; /* One line. */
+    double timeout_s;
+    dsp_status_fn *on_status; /* Unless it is NULL, STATUS_REQUEST goes first, and this gets its reply. */
+    void *context;
+    json_t **reply;
+};
 
 const char *dsp_field_text(const json_t *object, const char *key)
 {
@@ -46,99 +62,126 @@ static enum dsp_status parse_reply(const char *text, json_t **reply, struct dsp_
     return code;
 }
 
+static enum dsp_status take_first_status(const struct call *call, const char *text, struct dsp_error *err)
+{
+    json_t *status = NULL;
+    DSP_TRY(parse_reply(text, &status, err));
+    call->on_status(call->context, status);
+    return DSP_OK;
+}
+
 /* Over the control socket. */
 
-static enum dsp_status converse(FILE *socket, const char *path, const char *request, double timeout_s,
-                                json_t **reply, struct dsp_error *err)
+static enum dsp_status read_reply(FILE *socket, const char *path, const struct call *call, bool is_last,
+                                  struct dsp_error *err)
 {
-    int fd = fileno(socket);
-    if (isfinite(timeout_s)) {
-        struct timeval limit = {(time_t)timeout_s, (suseconds_t)(1e6 * fmod(timeout_s, 1))};
-        setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof limit);
-        setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof limit);
-    }
-    int fault = dsp_local_socket_attach(fd, path, false);
-    if (fault || (fault = dsp_write_all(fd, request, strlen(request))))
-        return dsp_fail(err, DSP_ERR_LOST, "no daemon answers at %s: %s", path, strerror(fault));
-
     char *line = NULL;
     size_t capacity = 0;
     enum dsp_status status;
     errno = 0;
     if (getline(&line, &capacity, socket) > 0)
-        status = parse_reply(line, reply, err);
+        status = is_last ? parse_reply(line, call->reply, err) : take_first_status(call, line, err);
     else if (errno == EAGAIN)
-        status = dsp_fail(err, DSP_ERR_TIMEOUT, "the daemon at %s has not answered in %g s", path, timeout_s);
+        status = dsp_fail(err, DSP_ERR_TIMEOUT, "the daemon at %s has not answered in %g s", path,
+                          call->timeout_s);
     else
         status = dsp_fail(err, DSP_ERR_LOST, "the daemon at %s went away without answering", path);
     free(line);
     return status;
 }
 
-static enum dsp_status ask_socket(const char *path, const char *request, double timeout_s, json_t **reply,
-                                  struct dsp_error *err)
+static enum dsp_status converse(FILE *socket, const char *path, const struct call *call,
+                                struct dsp_error *err)
+{
+    int fd = fileno(socket);
+    if (isfinite(call->timeout_s)) {
+        struct timeval limit = {(time_t)call->timeout_s, (suseconds_t)(1e6 * fmod(call->timeout_s, 1))};
+        setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof limit);
+        setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof limit);
+    }
+    char *lines = dsp_format("%s%s", call->on_status ? STATUS_REQUEST : "", call->request);
+    int fault = dsp_local_socket_attach(fd, path, false);
+    fault = fault ? fault : dsp_write_all(fd, lines, strlen(lines));
+    free(lines);
+    if (fault)
+        return dsp_fail(err, DSP_ERR_LOST, "no daemon answers at %s: %s", path, strerror(fault));
+    if (call->on_status)
+        DSP_TRY(read_reply(socket, path, call, false, err));
+    return read_reply(socket, path, call, true, err);
+}
+
+static enum dsp_status ask_socket(const char *path, const struct call *call, struct dsp_error *err)
 {
     int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
     FILE *stream = fd < 0 ? NULL : fdopen(fd, "r");
     if (!stream)
         return dsp_fail(err, DSP_ERR_SYSTEM, "cannot make a socket: %m");
-    enum dsp_status status = converse(stream, path, request, timeout_s, reply, err);
+    enum dsp_status status = converse(stream, path, call, err);
     fclose(stream);
     return status;
 }
 
 /* Over the authenticated endpoint. */
 
-struct call {
+struct connection {
+    struct call call; /* Its `on_status` is cleared once that has been called. */
     struct dsp_channel *channel;
     uv_timer_t timer;
-    const char *request;
-    json_t **reply;
     struct dsp_error error;
 };
 
-static void on_opened(void *owner)
+static void post_request(struct connection *c, const char *text)
 {
-    struct call *call = owner;
     Dsp__Json request = DSP__JSON__INIT;
-    request.text = (char *)call->request;
-    dsp_channel_send(call->channel, DSP_FRAME(REQUEST, request, &request), NULL);
-    dsp_channel_keep_alive(call->channel, DSP_CLIENT_SILENCE_S);
+    request.text = (char *)text;
+    dsp_channel_post(c->channel, DSP_FRAME(REQUEST, request, &request), NULL);
 }
 
-static void hang_up(struct call *call)
+static void on_opened(void *owner)
 {
-    dsp_channel_close(call->channel, &(struct dsp_error){DSP_DONE, ""});
-    uv_close((uv_handle_t *)&call->timer, NULL);
+    struct connection *c = owner;
+    if (c->call.on_status)
+        post_request(c, STATUS_REQUEST);
+    post_request(c, c->call.request);
+    dsp_channel_keep_alive(c->channel, DSP_CLIENT_SILENCE_S);
+}
+
+static void hang_up(struct connection *c)
+{
+    dsp_channel_close(c->channel, &(struct dsp_error){DSP_DONE, ""});
+    uv_close((uv_handle_t *)&c->timer, NULL);
 }
 
 static void on_frame(void *owner, const Dsp__Frame *frame)
 {
-    struct call *call = owner;
-    parse_reply(frame->body_case == DSP__FRAME__BODY_REPLY ? frame->reply->text : "", call->reply,
-                &call->error);
-    hang_up(call);
+    struct connection *c = owner;
+    const char *text = frame->body_case == DSP__FRAME__BODY_REPLY ? frame->reply->text : "";
+    if (!c->call.on_status)
+        parse_reply(text, c->call.reply, &c->error);
+    if (!c->call.on_status || take_first_status(&c->call, text, &c->error) != DSP_OK)
+        hang_up(c);
+    c->call.on_status = NULL;
 }
 
+/* A head that exits closes with the job's outcome. To a client with no reply, that is only a lost head. */
 static void on_closed(void *owner, const struct dsp_error *why)
 {
-    struct call *call = owner;
-    call->error = *why;
-    if (why->code == DSP_DONE ||
-        why->code == DSP_ERR_TRAINING) /* It exited under us; its directory says how. */
-        call->error.code = DSP_ERR_LOST;
-    uv_close((uv_handle_t *)&call->timer, NULL);
+    struct connection *c = owner;
+    c->error = *why;
+    if (why->code == DSP_DONE || why->code == DSP_ERR_TRAINING)
+        c->error.code = DSP_ERR_LOST;
+    uv_close((uv_handle_t *)&c->timer, NULL);
 }
 
 static void on_late(uv_timer_t *timer)
 {
-    struct call *call = timer->data;
-    dsp_error_set(&call->error, DSP_ERR_TIMEOUT, "it has not answered in time");
-    hang_up(call);
+    struct connection *c = timer->data;
+    dsp_error_set(&c->error, DSP_ERR_TIMEOUT, "it has not answered in time");
+    hang_up(c);
 }
 
-static enum dsp_status ask_endpoint(const struct dsp_locator *job, const char *request, double timeout_s,
-                                    json_t **reply, struct dsp_error *err)
+static enum dsp_status ask_endpoint(const struct dsp_locator *job, const struct call *call,
+                                    struct dsp_error *err)
 {
     static const struct dsp_channel_events events = {on_opened, on_frame, on_closed};
     union dsp_address address;
@@ -148,47 +191,50 @@ static enum dsp_status ask_endpoint(const struct dsp_locator *job, const char *r
     if (uv_loop_init(&loop) != 0)
         return dsp_fail(err, DSP_ERR_SYSTEM, "cannot make an event loop");
 
-    struct call call = {.request = request, .reply = reply};
-    uv_timer_init(&loop, &call.timer);
-    call.timer.data = &call;
-    uv_timer_start(&call.timer, on_late, dsp_milliseconds(timeout_s), 0);
-    call.channel = dsp_channel_connect(&loop, &address, &key, &events, &call);
+    struct connection c = {.call = *call};
+    uv_timer_init(&loop, &c.timer);
+    c.timer.data = &c;
+    uv_timer_start(&c.timer, on_late, dsp_milliseconds(call->timeout_s), 0);
+    c.channel = dsp_channel_connect(&loop, &address, &key, &events, &c);
     uv_run(&loop, UV_RUN_DEFAULT);
     uv_loop_close(&loop);
-    if (call.error.code == DSP_OK)
+    if (c.error.code == DSP_OK)
         return DSP_OK;
-    *err = call.error;
+    *err = c.error;
     return dsp_wrap(err, "the head at %s", dsp_address_text(&address).text);
 }
 
-static enum dsp_status ask_directory(const struct dsp_target *target, const char *request, double timeout_s,
-                                     json_t **reply, struct dsp_error *err)
+/* The last status is on disk before anyone hears of the job's end, and a new head removes it before it
+ * listens. So it also answers for a head that has ended its job and is slow to exit. */
+static enum dsp_status ask_directory(const struct dsp_target *target, const struct call *call,
+                                     struct dsp_error *err)
 {
     const struct dsp_locator *job = &target->job;
     char *path = dsp_format("%s/" DSP_CONTROL_FILE, job->job_dir);
-    enum dsp_status status = ask_socket(path, request, timeout_s, reply, err);
+    enum dsp_status status = ask_socket(path, call, err);
     free(path);
     if (status == DSP_ERR_LOST)
-        status = ask_endpoint(job, request, timeout_s, reply, err);
+        status = ask_endpoint(job, call, err);
+    if (dsp_is_transient(status) && !target->must_be_live && (*call->reply = dsp_locator_last_status(job)))
+        return DSP_OK;
     if (status != DSP_ERR_LOST)
         return status;
-    if (target->must_be_live)
-        return dsp_wrap(err, "no job is running in %s", job->job_dir);
-    *reply = dsp_locator_last_status(job);
-    return *reply ? DSP_OK : dsp_wrap(err, "no job is running in %s, and none has ended there", job->job_dir);
+    return dsp_wrap(err, "no job is running in %s%s", job->job_dir,
+                    target->must_be_live ? "" : ", and none has ended there");
+}
+
+static enum dsp_status ask(const struct dsp_target *target, const struct call *call, struct dsp_error *err)
+{
+    if (target->control)
+        return ask_socket(target->control, call, err);
+    return target->job.job_dir ? ask_directory(target, call, err) : ask_endpoint(&target->job, call, err);
 }
 
 enum dsp_status dsp_client_send(const struct dsp_target *target, json_t *request, double timeout_s,
                                 json_t **reply, struct dsp_error *err)
 {
     char *text = json_dumps(request, JSON_COMPACT), *line = dsp_format("%s\n", text);
-    enum dsp_status status;
-    if (target->control)
-        status = ask_socket(target->control, line, timeout_s, reply, err);
-    else if (target->job.job_dir)
-        status = ask_directory(target, line, timeout_s, reply, err);
-    else
-        status = ask_endpoint(&target->job, line, timeout_s, reply, err);
+    enum dsp_status status = ask(target, &(struct call){line, timeout_s, .reply = reply}, err);
     free(line);
     free(text);
     json_decref(request);
@@ -199,4 +245,10 @@ enum dsp_status dsp_client_ask(const struct dsp_target *target, const char *comm
                                json_t **reply, struct dsp_error *err)
 {
     return dsp_client_send(target, json_pack("{ss}", "cmd", command), timeout_s, reply, err);
+}
+
+enum dsp_status dsp_client_wait(const struct dsp_target *target, double timeout_s, dsp_status_fn *on_status,
+                                void *context, json_t **last, struct dsp_error *err)
+{
+    return ask(target, &(struct call){"{\"cmd\":\"wait\"}\n", timeout_s, on_status, context, last}, err);
 }

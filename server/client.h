@@ -1,4 +1,4 @@
-/* Asking a head one question, for dsctl and dsrun. */
+/* Requests to a head, for dsctl, dsrun and the metrics exporter. */
 #pragma once
 
 #include "proto/job_state.h"
@@ -18,9 +18,15 @@ struct dsp_target {
 enum dsp_status dsp_client_ask(const struct dsp_target *target, const char *command, double timeout_s,
                                json_t **reply, struct dsp_error *err);
 
-/* The same for any request, which it takes over. One that is refused for its own fault is DSP_ERR_INPUT. */
+/* The same for any request, which it takes over. A refusal of bad input is DSP_ERR_INPUT. */
 enum dsp_status dsp_client_send(const struct dsp_target *target, json_t *request, double timeout_s,
                                 json_t **reply, struct dsp_error *err);
+
+/* Waits for the job's last status, likewise. Once a head has the wait, `on_status` gets that head's present
+ * status, with its losses, and owns the reference. From then on the job's end cannot be missed. */
+typedef void dsp_status_fn(void *context, json_t *status);
+enum dsp_status dsp_client_wait(const struct dsp_target *target, double timeout_s, dsp_status_fn *on_status,
+                                void *context, json_t **last, struct dsp_error *err);
 
 /* Fields of a status. One that is missing or null gives "" or NAN. */
 const char *dsp_field_text(const json_t *object, const char *key);

@@ -1,4 +1,5 @@
-/* dsctl: asks a job how it is doing, steers it or waits for it; or says what a config will do. */
+/* dsctl shows a job's status, changes the job or waits for its end, or says what a config will do. One table
+ * of commands feeds both dispatch and --help. Most commands are a single request to the head. */
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
@@ -70,10 +71,9 @@ static enum dsp_status run_metrics(const struct arguments *a, struct dsp_error *
     return DSP_OK;
 }
 
-static enum dsp_status await_end(const struct arguments *a, const char *command, struct dsp_error *err)
+/* Takes over the job's last status. */
+static enum dsp_status report_end(const struct arguments *a, json_t *last, struct dsp_error *err)
 {
-    json_t *last;
-    DSP_TRY(dsp_client_ask(&a->target, command, timeout_or(a, INFINITY), &last, err));
     if (a->json)
         print_json(last, STATUS_FORMAT);
     enum dsp_status status = DSP_OK;
@@ -84,35 +84,39 @@ static enum dsp_status await_end(const struct arguments *a, const char *command,
     return status;
 }
 
-/* A script may start the daemon and wait for it in the same breath. An endpoint means that one did start. */
-static enum dsp_status await_start(const struct arguments *a, struct dsp_error *err)
+static void note_started(void *has_started, json_t *status)
+{
+    json_decref(status);
+    *(bool *)has_started = true;
+}
+
+/* A script may run this just after it starts the daemon. So until a head has answered or written its
+ * endpoint, no answer is a reason to try again, and a last status may be an earlier run's. */
+static enum dsp_status run_wait(const struct arguments *a, struct dsp_error *err)
 {
     double patience_s = timeout_or(a, START_TIMEOUT_S), start_s = dsp_now_s();
     for (unsigned tries = 1;; tries++) {
-        json_t *status = NULL;
-        bool was_started = dsp_locator_has_endpoint(&a->target.job);
-        enum dsp_status outcome = dsp_client_ask(&a->target, "status", patience_s, &status, err);
-        bool may_be_stale = status && !was_started && a->target.job.job_dir;
-        json_decref(status);
+        json_t *last = NULL;
+        bool has_started = dsp_locator_has_endpoint(&a->target.job);
+        enum dsp_status status =
+            dsp_client_wait(&a->target, timeout_or(a, INFINITY), note_started, &has_started, &last, err);
         double waited_s = dsp_now_s() - start_s;
-        if (may_be_stale ? waited_s > DSP_RESTART_GRACE_S
-                         : outcome != DSP_ERR_LOST || was_started || waited_s > patience_s)
-            return outcome;
-        if (tries == 20 && !may_be_stale)
+        if (last && (has_started || waited_s > DSP_RESTART_GRACE_S))
+            return report_end(a, last, err);
+        if (!last && (has_started || status != DSP_ERR_LOST || waited_s > patience_s))
+            return status;
+        if (!last && tries == 20)
             dsp_log("waiting up to %g s for the job to start: %s", patience_s, err->text);
+        json_decref(last);
         usleep(50000);
     }
 }
 
-static enum dsp_status run_wait(const struct arguments *a, struct dsp_error *err)
-{
-    DSP_TRY(await_start(a, err));
-    return await_end(a, "wait", err);
-}
-
 static enum dsp_status run_stop(const struct arguments *a, struct dsp_error *err)
 {
-    return await_end(a, "stop", err);
+    json_t *last;
+    DSP_TRY(dsp_client_ask(&a->target, "stop", timeout_or(a, INFINITY), &last, err));
+    return report_end(a, last, err);
 }
 
 static enum dsp_status run_checkpoint(const struct arguments *a, struct dsp_error *err)
@@ -134,8 +138,8 @@ static enum dsp_status run_checkpoint(const struct arguments *a, struct dsp_erro
 }
 
 /* Takes the request over. `from_step` may be NULL. */
-static enum dsp_status steer(const struct arguments *a, json_t *request, double *from_step,
-                             struct dsp_error *err)
+static enum dsp_status send_to_live_job(const struct arguments *a, json_t *request, double *from_step,
+                                        struct dsp_error *err)
 {
     struct dsp_target target = a->target;
     json_t *status;
@@ -151,7 +155,7 @@ static enum dsp_status steer(const struct arguments *a, json_t *request, double 
 
 static enum dsp_status run_pause_or_resume(const struct arguments *a, struct dsp_error *err)
 {
-    return steer(a, json_pack("{ss}", "cmd", a->words.items[0]), NULL, err);
+    return send_to_live_job(a, json_pack("{ss}", "cmd", a->words.items[0]), NULL, err);
 }
 
 /* The head escapes a worker's name in the same way, so it may be given as it was or as it is shown. */
@@ -164,7 +168,8 @@ static json_t *plain_word(const char *word)
 
 static enum dsp_status run_drain(const struct arguments *a, struct dsp_error *err)
 {
-    return steer(a, json_pack("{ss so}", "cmd", "drain", "worker", plain_word(a->words.items[1])), NULL, err);
+    return send_to_live_job(a, json_pack("{ss so}", "cmd", "drain", "worker", plain_word(a->words.items[1])),
+                            NULL, err);
 }
 
 /* JSON, or a number that JSON is too strict for, such as .5. The head refuses the rest, and says why. */
@@ -183,7 +188,7 @@ static enum dsp_status run_set(const struct arguments *a, struct dsp_error *err)
     json_t *request = json_pack("{ss so so}", "cmd", "set", "key", plain_word(a->words.items[1]), "value",
                                 parse_value(a->words.items[2]));
     double from_step;
-    DSP_TRY(steer(a, request, &from_step, err));
+    DSP_TRY(send_to_live_job(a, request, &from_step, err));
     if (!a->json)
         printf("That holds from step %.0f on.\n", from_step);
     return DSP_OK;

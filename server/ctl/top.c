@@ -1,4 +1,9 @@
-/* The head is asked from threads of their own, so that keys and resizing work while it is frozen or away. */
+/* `dsctl top`. The main thread only draws, so that keys and resizing work while the head is frozen or away. A
+ * second thread polls the status.
+ *
+ * A job directory keeps the last status, but without one, only a client that is waiting learns how the job
+ * ended. So with --server or --control a third thread waits, and a polled status is shown only if it is from
+ * the head that has that wait. Once top has shown a job, it is sure to show the job's end. */
 #include "server/ctl/top.h"
 
 #include <langinfo.h>
@@ -19,68 +24,87 @@
 static struct {
     struct dsp_target target;
     double timeout_s;
-    int news; /* An eventfd. */
+    int news; /* An eventfd that wakes the main thread. */
 
-    pthread_mutex_t lock; /* Of the rest. */
+    pthread_mutex_t lock; /* Guards the rest. */
+    double awaited_pid;   /* The pid of the head that has our wait, or NAN. */
     json_t *status;
     double status_s;
     struct dsp_error trouble;
     double timed_s, timed_done; /* The start of the present stretch of running; 0 outside one. */
-} feed = {.lock = PTHREAD_MUTEX_INITIALIZER};
+} feed = {.lock = PTHREAD_MUTEX_INITIALIZER, .awaited_pid = NAN};
 
-static enum dsp_status ask(const char *command, double timeout_s, json_t **status, struct dsp_error *err)
+/* As in the client, --control wins over --job-dir. */
+static bool has_directory(void)
 {
-    return dsp_client_send(&feed.target, json_pack("{ss sb}", "cmd", command, "losses", true), timeout_s,
-                           status, err);
+    return feed.target.job.job_dir && !feed.target.control;
 }
 
-static bool is_in(const json_t *status, const char *state)
+static enum dsp_status ask_status(json_t **status, struct dsp_error *err)
 {
-    return strcmp(dsp_field_text(status, "state"), state) == 0;
+    return dsp_client_send(&feed.target, json_pack("{ss sb}", "cmd", "status", "losses", true),
+                           feed.timeout_s, status, err);
 }
 
-/* Takes over `status`, which was true at `as_of_s` or later; or if that is NULL, notes the trouble. */
-static void post(json_t *status, const struct dsp_error *trouble, double as_of_s)
+/* Shows `status`, or if that is NULL the trouble, unless something later than `as_of_s` is shown already. The
+ * caller has the lock. */
+static void publish(json_t *status, const struct dsp_error *trouble, double as_of_s)
 {
-    pthread_mutex_lock(&feed.lock);
-    if (status && as_of_s >= feed.status_s) {
+    if (as_of_s < feed.status_s)
+        return;
+    if (status) {
         json_object_update_missing(status, feed.status); /* The reply to a wait has no losses. */
         json_decref(feed.status);
         feed.status = json_incref(status);
         feed.status_s = as_of_s;
         feed.trouble.text[0] = '\0';
-    } else if (!status && !is_in(feed.status, "finished") && !is_in(feed.status, "failed")) {
+    } else if (!dsp_job_state_is_final(dsp_job_state_of(feed.status))) {
         feed.trouble = *trouble;
     }
-    if (!is_in(status, "running") || feed.timed_s == 0) {
-        feed.timed_s = is_in(status, "running") ? as_of_s : 0;
+    bool is_running = dsp_job_state_of(status) == DSP_JOB_RUNNING;
+    if (!is_running || feed.timed_s == 0) {
+        feed.timed_s = is_running ? as_of_s : 0;
         feed.timed_done = dsp_field_number(status, "done");
     }
-    json_decref(status);
-    pthread_mutex_unlock(&feed.lock);
     eventfd_write(feed.news, 1);
 }
 
-static void *follow(DSP_UNUSED void *unused)
+static void *poll_status(DSP_UNUSED void *unused)
 {
     for (;; usleep(REFRESH_US)) {
         json_t *status = NULL;
         struct dsp_error err;
         double asked_s = dsp_now_s();
-        ask("status", feed.timeout_s, &status, &err);
-        post(status, &err, asked_s);
+        ask_status(&status, &err);
+        pthread_mutex_lock(&feed.lock);
+        if (!status || has_directory() || dsp_field_number(status, "pid") == feed.awaited_pid)
+            publish(status, &err, asked_s);
+        json_decref(status);
+        pthread_mutex_unlock(&feed.lock);
     }
     return NULL;
 }
 
-/* Without the job's directory, only a client that is waiting learns how it ended. */
+static void on_wait_registered(DSP_UNUSED void *unused, json_t *status)
+{
+    pthread_mutex_lock(&feed.lock);
+    feed.awaited_pid = dsp_field_number(status, "pid");
+    publish(status, NULL, dsp_now_s());
+    json_decref(status);
+    pthread_mutex_unlock(&feed.lock);
+}
+
 static void *await_end(DSP_UNUSED void *unused)
 {
     for (;; usleep(REFRESH_US)) {
-        json_t *status;
+        json_t *last = NULL;
         struct dsp_error err;
-        if (ask("wait", INFINITY, &status, &err) == DSP_OK)
-            post(status, &err, dsp_now_s());
+        dsp_client_wait(&feed.target, INFINITY, on_wait_registered, NULL, &last, &err);
+        pthread_mutex_lock(&feed.lock);
+        feed.awaited_pid = NAN;
+        publish(last, &err, dsp_now_s());
+        json_decref(last);
+        pthread_mutex_unlock(&feed.lock);
     }
     return NULL;
 }
@@ -138,7 +162,7 @@ static void show_until_quit(void)
 static enum dsp_status print_once(struct dsp_error *err)
 {
     json_t *status;
-    DSP_TRY(ask("status", feed.timeout_s, &status, err));
+    DSP_TRY(ask_status(&status, err));
     struct dsp_canvas c = make_canvas(false);
     dsp_dashboard_draw(&(struct dsp_dashboard){.status = status, .trouble = "", .seconds_left = NAN}, &c);
     json_decref(status);
@@ -158,8 +182,8 @@ enum dsp_status dsp_top_run(const struct dsp_target *target, double timeout_s, s
     dsp_terminal_open();
     pthread_t thread;
     feed.news = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
-    bool started = feed.news >= 0 && pthread_create(&thread, NULL, follow, NULL) == 0 &&
-                   (target->job.job_dir || pthread_create(&thread, NULL, await_end, NULL) == 0);
+    bool started = feed.news >= 0 && pthread_create(&thread, NULL, poll_status, NULL) == 0 &&
+                   (has_directory() || pthread_create(&thread, NULL, await_end, NULL) == 0);
     if (started)
         show_until_quit();
     dsp_terminal_close();

@@ -13,6 +13,7 @@ from pathlib import Path
 import paper
 import pytest
 from rig import PROGRAMS, ROOT, fortunes, is_running, wait_until
+from scripted import Worker, constant, sgd
 
 
 def pids(job):
@@ -172,6 +173,31 @@ def test_an_evicted_worker_does_not_keep_a_finished_run_waiting(make_job):
     job.dsctl("stop").exits(0)
     run.exits(0)
     assert not is_running(frozen)
+
+
+def test_a_worker_that_exits_while_the_ended_head_is_slow_to_answer_has_not_failed(make_job):
+    job = make_job(sgd(1))
+    run = job.dsrun("--", "sh", "-c", 'echo $$; until [ -e "$0" ]; do sleep 0.02; done', job.home / "exit")
+    command = int(wait_until(lambda: run.out, "the command"))
+    with Worker(job).declare({"p": 1}).join([1] * 9) as worker:
+        head = job.status()["pid"]
+        # dsrun sleeps through the job. The head stays until this worker takes the final parameters.
+        run.send_signal(signal.SIGSTOP)
+        worker.report(*constant(worker, *worker.next()))
+        wait_until((job.dir / "status.json").exists, "the job's end")
+        job.kill(head, signal.SIGSTOP)
+        try:
+            (job.home / "exit").touch()
+            wait_until(lambda: not is_running(command), "the command's exit")
+            run.send_signal(signal.SIGCONT)
+            wait_until(lambda: not Path(f"/proc/{command}").exists(), "dsrun to reap it")
+            # dsrun has made up its mind once it shows the last step, or says that it gives up.
+            wait_until(lambda: re.search("dsrun: (step 1|giving up)", run.log), "dsrun's verdict")
+            assert "giving up" not in run.log
+        finally:
+            job.kill(head, signal.SIGCONT)
+        assert worker.next() is None
+    run.exits(0)
 
 
 def test_losing_the_only_worker_that_holds_the_samples_ends_the_run(make_job):

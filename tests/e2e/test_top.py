@@ -1,12 +1,16 @@
-"""`dsctl top`, in a real terminal."""
+"""`dsctl top`, in a real terminal, and how it and other clients learn of a job's end."""
 
 import contextlib
+import json
+import os
 import re
 import resource
 import shlex
 import shutil
 import signal
+import socket
 import subprocess
+import threading
 import time
 
 import paper
@@ -80,6 +84,85 @@ def test_two_workers_from_another_host_through_a_restart_and_the_end(make_job):
     job.dsctl("stop").exits(0)
     terminal.shows(r"\A finished")
     terminal.quits_on("q")
+
+
+class Relay:
+    """Stands between dsctl and a job's head, and delays whatever has `word` in it until `gate` is set."""
+
+    def __init__(self, job, route, word):
+        self.word, self.gate = word, threading.Event()
+        self.delayed, self.statuses = threading.Event(), 0
+        if route == "--control":
+            self.listener, self.connect = socket.socket(socket.AF_UNIX), job.control
+            directory = os.open(job.home, os.O_PATH)  # The whole path may be too long for a socket's address.
+            self.listener.bind(f"/proc/self/fd/{directory}/relay.sock")
+            os.close(directory)
+            self.listener.listen()
+            self.args = [route, job.home / "relay.sock"]
+        else:
+            host, port = job.endpoint.rsplit(":", 1)
+            self.listener = socket.create_server(("127.0.0.1", 0))
+            self.connect = lambda: socket.create_connection((host, port))
+            address = f"127.0.0.1:{self.listener.getsockname()[1]}"
+            self.args = [route, address, "--key-file", job.dir / "job.key"]
+        threading.Thread(target=self.accept, daemon=True).start()
+
+    def accept(self):
+        with contextlib.suppress(OSError):  # It ends when the listener is shut.
+            while True:
+                threading.Thread(target=self.serve, args=self.listener.accept()[:1], daemon=True).start()
+
+    def serve(self, client):
+        with contextlib.suppress(OSError), client, self.connect() as head:
+            upstream = threading.Thread(target=self.copy, args=(client, head), daemon=True)
+            upstream.start()
+            self.copy(head, client)
+            upstream.join()
+
+    def copy(self, source, sink):
+        with contextlib.suppress(OSError):
+            while data := source.recv(1 << 16):
+                if self.word in data:
+                    self.delayed.set()
+                    self.gate.wait()
+                sink.sendall(data)
+                self.statuses += data.count(b'"state"')
+        with contextlib.suppress(OSError):
+            sink.shutdown(socket.SHUT_WR)
+
+    def close(self):
+        self.gate.set()
+        self.listener.shutdown(socket.SHUT_RDWR)
+        self.listener.close()
+
+
+@pytest.mark.parametrize("route", ["--server", "--control"])
+def test_once_it_has_shown_a_job_it_shows_the_end_however_late_its_wait_arrives(make_job, route):
+    job = make_job(paper.endless())
+    daemon = job.listening("--workers=2")
+    with contextlib.closing(Relay(job, route, b'"wait"')) as relay:
+        terminal = Terminal(job, *relay.args)
+        wait_until(lambda: relay.delayed.is_set() and relay.statuses >= 3, "three polls")
+        if "0 of 2 workers" not in terminal.tmux("capture-pane", "-p"):
+            relay.gate.set()  # Only a top that has yet to show the job gets its wait through in time.
+        terminal.shows("waiting +0 of 2 workers")
+        job.dsctl("stop").exits(0)
+        daemon.exits(0)
+        relay.gate.set()
+        assert terminal.shows(r"\A (finished|no answer)")[1] == "finished"
+
+
+@pytest.mark.parametrize("route", ["--server", "--control"])
+def test_dsctl_wait_learns_of_an_end_that_comes_just_after_the_first_answer(make_job, route):
+    job = make_job(paper.endless())
+    daemon = job.listening()
+    with contextlib.closing(Relay(job, route, b'"state"')) as relay:
+        waiting = job.start("dsctl", *relay.args, "wait", "--json")
+        assert relay.delayed.wait(PATIENCE_S)
+        job.dsctl("stop").exits(0)
+        daemon.exits(0)
+        relay.gate.set()
+        assert json.loads(waiting.exits(0).out)["state"] == "finished"
 
 
 @pytest.mark.heavy
