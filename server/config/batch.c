@@ -1,3 +1,6 @@
+/* Decides what closes a step (tokens, samples or micro-steps), the step's quota, and the default caps of a
+ * micro-batch. DeepSpeed's three batch keys are resolved by DeepSpeed's rule first, so that an existing
+ * config keeps its batch size. */
 #include "server/config/batch.h"
 
 #include <inttypes.h>
@@ -109,7 +112,7 @@ static void close_by_tokens(struct dsp_config *config, struct dsp_settings *s, i
 {
     dsp_settings_require(s, TOKENS_KEY);
     config->quota = tokens;
-    config->micro_batch = read_given(s).micro_batch; /* A cap derived from an unused size would surprise. */
+    config->micro_batch = read_given(s).micro_batch; /* An unused size must not give rise to a cap. */
     ignore_if_given(config, s, dsp_settings_spelling(s, size_keys));
     ignore_if_given(config, s, dsp_settings_spelling(s, accumulation_keys));
 }
@@ -200,7 +203,7 @@ static void check_step_size(struct dsp_config *config, struct dsp_settings *s, b
     free(excess);
 }
 
-/* Those of the resolved keys that will hold while the job runs. */
+/* Returns the resolved keys that stay true while the job runs, with 0 for the others. */
 static struct dsp_batch_keys fixed_keys(const struct dsp_config *config, struct dsp_settings *s,
                                         struct dsp_batch_keys keys, uint32_t workers)
 {
@@ -219,7 +222,7 @@ static struct dsp_batch_keys fixed_keys(const struct dsp_config *config, struct 
     return keys;
 }
 
-/* In a reproducible job it can only be a factor of the batch size. */
+/* In a reproducible job, the micro-batch size is no cap. It only serves to work out the batch size. */
 static void drop_micro_batch(struct dsp_config *config, struct dsp_settings *s)
 {
     struct dsp_batch_keys given = read_given(s);

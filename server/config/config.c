@@ -1,3 +1,6 @@
+/* Reads a config's tree into struct dsp_config. Each topic (batch, optimizer, schedule, precision,
+ * curriculum) has a reader in a file of its own, and this file calls them in order. The readers note which
+ * keys they ask for, so whatever is left at the end is unknown, and unknown_keys.c judges it. */
 #include "server/config/config.h"
 
 #include <math.h>
@@ -22,7 +25,7 @@ static void warn_of_no_effect(struct dsp_config *c, const char *key, const char 
     json_array_append_new(c->warnings, json_sprintf("%s has no effect: %s", key, reason));
 }
 
-/* With a reason why it cannot apply, the flag is off whatever is given. */
+/* If there is a reason why the flag cannot apply, it is off whatever the config says. */
 static bool read_flag(struct dsp_config *c, struct dsp_settings *s, const char *key, bool on,
                       const char *why_not)
 {
@@ -126,7 +129,7 @@ static void read_tensorboard(struct dsp_tensorboard *t, struct dsp_settings *s)
     dsp_settings_text(s, "tensorboard.job_name", &t->job_name);
 }
 
-/* What is in it is for dsworker to judge. */
+/* The section's contents are dsworker's to check. */
 static void check_worker_section(struct dsp_settings *s, const char *key)
 {
     json_t *section = dsp_settings_value(s, key);

@@ -1,3 +1,5 @@
+/* A recursive parser of Hjson's objects and lists, over the words that lexer.c reads. It builds Jansson
+ * values, and records the place of each dotted key for later error messages. */
 #include "server/config/hjson.h"
 
 #include <stdio.h>
@@ -9,7 +11,7 @@
 struct parser {
     struct dsp_lexer sc;
     json_t *places;
-    char key[DSP_HJSON_MAX_KEY_BYTES + 1]; /* Dotted, of the value being read. */
+    char key[DSP_HJSON_MAX_KEY_BYTES + 1]; /* The dotted key of the value being read. */
     unsigned depth, value_count;
 };
 

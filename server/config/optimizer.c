@@ -99,7 +99,7 @@ static const struct dsp_optimizer lion_defaults = {
     .lr = 1e-3,
     .decoupled = true,
     .beta1 = 0.9,
-    .beta2 = 0.999, /* DeepSpeed's; the paper has 0.99. */
+    .beta2 = 0.999, /* This is DeepSpeed's default; the paper has 0.99. */
 };
 static const struct dsp_optimizer adagrad_defaults = {
     .kind = DSP_OPTIMIZER_ADAGRAD,
@@ -194,7 +194,7 @@ struct dsp_rule dsp_optimizer_rule(const struct dsp_optimizer *o, uint64_t nth)
     case DSP_OPTIMIZER_ADAGRAD:
         rule.kind = DSP_RULE_ADAGRAD;
         rule.rate = o->lr / (1 + (double)(nth - 1) * o->lr_decay);
-        rule.floor2 = o->initial_squares; /* Added at each use, so that all state can start at 0. */
+        rule.floor2 = o->initial_squares; /* It is added at each use, so that moments start at 0. */
         break;
     }
     return rule;

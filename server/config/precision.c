@@ -83,7 +83,7 @@ static struct dsp_loss_scale read_loss_scale(struct dsp_settings *s, bool enable
     return (struct dsp_loss_scale){.scale = scale};
 }
 
-/* People turn an fp16 section into a bf16 one by its name alone. */
+/* Users often rename an fp16 section to bf16, and leave its loss-scale keys in it. */
 static void refuse_fp16_keys(struct dsp_settings *s, const char *section)
 {
     const char *name;

@@ -3,5 +3,5 @@
 
 #include "server/config/config.h"
 
-/* Sets those four fields of the config, and adds to its ignored keys. */
+/* Sets the config's precision, push and broadcast types and loss scale, and adds to its ignored keys. */
 void dsp_precision_read(struct dsp_config *config, struct dsp_settings *s);

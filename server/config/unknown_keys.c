@@ -1,3 +1,6 @@
+/* Judges the keys that no reader asked for. A key is refused if ignoring it would change the training, or if
+ * it is in a section where only known keys are allowed. Any other is listed with the reason why it has no
+ * effect. */
 #include "server/config/unknown_keys.h"
 
 #include <ctype.h>
@@ -137,7 +140,7 @@ static const char *reason_for_unknown(const struct dsp_settings *s, const char *
     return ours ? "it is read only inside \"dsparam\"" : "neither DeepSpeed nor dsparam knows this key";
 }
 
-/* Where a misspelt key is an error: in our own section, and where it would be one in DeepSpeed. */
+/* In a closed section, an unknown key is an error. Ours is closed, and so are those that DeepSpeed checks. */
 static bool is_closed(const char *section)
 {
     static const char *const closed[] = {
@@ -186,7 +189,7 @@ static void review(struct dsp_settings *s, const char *key, json_t *value, const
              (feature && feature->harmless && json_is_string(value) && dsp_settings_is_unset(value)))
         json_object_set_new(ignored, key, json_string(reason ? reason : reason_for_unknown(s, key)));
     if (own_reason)
-        json_object_set(s->asked, key, json_null()); /* So that a closed section admits it. */
+        json_object_set(s->asked, key, json_null()); /* A closed section then admits the key. */
 }
 
 static void review_members(struct dsp_settings *s, const char *section, json_t *members, const char *reason,
@@ -215,7 +218,7 @@ void dsp_unknown_keys_ignore(struct dsp_settings *s, const char *key, const char
 
 void dsp_unknown_keys_review(struct dsp_settings *s, json_t *ignored)
 {
-    /* A misspelling of one of these should be told the key that it is nearest to, like any other. */
+    /* Unsupported keys count as known, so that the error for a misspelt one can suggest it. */
     for (size_t i = 0; i < DSP_COUNT_OF(unsupported); i++)
         json_object_set(s->asked, unsupported[i].key, json_null());
     review_members(s, "", s->values, NULL, ignored);

@@ -18,7 +18,7 @@
 struct dsp_canvas {
     FILE *out;
     int columns, rows;
-    bool live; /* It is drawn over the last one, rather than printed. */
+    bool live; /* Each frame is drawn over the last, rather than printed. */
     bool colour;
     bool unicode; /* Otherwise only ASCII is written. */
     int x, y;     /* Start them at 0. */

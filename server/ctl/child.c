@@ -48,7 +48,7 @@ enum dsp_status dsp_child_start(struct dsp_child *c, const char *const *argv, ch
         close(ends[0]);
         return dsp_fail(err, DSP_ERR_SYSTEM, "cannot start %s: %s", argv[0], strerror(fault));
     }
-    setpgid(pid, pid); /* Whichever of us gets there first. */
+    setpgid(pid, pid); /* The child does this too, since either process may run first. */
     fcntl(ends[0], F_SETFL, O_NONBLOCK);
     *c = (struct dsp_child){.pid = pid, .errors = ends[0]};
     return DSP_OK;
@@ -57,15 +57,14 @@ enum dsp_status dsp_child_start(struct dsp_child *c, const char *const *argv, ch
 void dsp_child_relay(struct dsp_child *c, void (*write_line)(void *context, const char *line, size_t size),
                      void *context)
 {
-    /* A full pipe's worth at most, so that a chatty child cannot keep us here. */
+    /* This reads at most what a pipe can buffer, so that a chatty child cannot stall the loop. */
     for (int reads = 0; reads < 32 && c->errors >= 0; reads++) {
         ssize_t got = read(c->errors, c->line + c->size, sizeof c->line - c->size);
         if (got < 0)
             return;
         size_t start = 0, end = c->size + (size_t)got;
         for (size_t i = c->size; i < end; i++) {
-            if (c->line[i] == '\n' ||
-                c->line[i] == '\r') { /* Progress bars end their lines with the latter. */
+            if (c->line[i] == '\n' || c->line[i] == '\r') { /* A progress bar ends its lines with \r. */
                 write_line(context, c->line + start, i + 1 - start);
                 start = i + 1;
             }

@@ -26,8 +26,8 @@ void dsp_child_relay(struct dsp_child *c, void (*write_line)(void *context, cons
 /* Returns true the first time that it is found to have ended. The rest of its group is then killed. */
 bool dsp_child_reap(struct dsp_child *c);
 
-/* Once it has ended and been relayed. */
+/* Closes its pipe. Call this once it has ended and its output has been relayed. */
 void dsp_child_close(struct dsp_child *c);
 
-/* To its whole group. Does nothing once it has ended. */
+/* Signals its whole group. Does nothing once it has ended. */
 void dsp_child_signal(const struct dsp_child *c, int number);

@@ -1,3 +1,5 @@
+/* Lays out one frame of `dsctl top` on a canvas: the job's state and progress, the loss curve, and a table of
+ * workers. It draws from the status that it is given, and never talks to the head. */
 #include "server/ctl/dashboard.h"
 
 #include <math.h>
@@ -11,7 +13,7 @@
 
 #define LABEL_COLUMNS 7   /* Left of the bars and the chart. */
 #define FIGURE_COLUMNS 41 /* Right of the bars. */
-#define TABLE_COLUMNS 64  /* Right of a worker's name, but for its host. */
+#define TABLE_COLUMNS 64  /* The columns after a worker's name, except its host. */
 #define LEAST_CHART_ROWS 5
 #define MOST_CHART_ROWS 14
 #define LONGEST_FORECAST_S 1e8

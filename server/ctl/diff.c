@@ -7,7 +7,7 @@
 #include "common/base.h"
 #include "proto/locator.h"
 
-/* Causes come before their effects. */
+/* The fields are compared in this order, which puts causes before their effects. */
 static const char *const fields[] = {"epoch", "sample_ids", "samples", "tokens",    "difficulty", "weight",
                                      "lr",    "loss_scale", "loss",    "grad_norm", "skipped",    "digest"};
 
@@ -18,10 +18,10 @@ struct run {
     FILE *file;
     size_t lines;
     json_t *step;      /* NULL at the end. */
-    json_int_t number; /* Of that step. A log starts after the checkpoint that its job was started from. */
+    json_int_t number; /* That step's number. A resumed job's log need not start at 1. */
 };
 
-/* A job that is running may have written half a line, which is not there yet. */
+/* A running job may have written half a line. That counts as the end of the log. */
 static enum dsp_status read_step(struct run *r, struct dsp_error *err)
 {
     char *line = NULL;
@@ -55,7 +55,7 @@ static void print_value(FILE *out, const json_t *value)
     free(text);
 }
 
-/* Returns whether there were any. */
+/* Returns whether the two steps differ. */
 static bool print_differences(FILE *out, const struct run runs[2])
 {
     bool any = false;
@@ -135,7 +135,7 @@ enum dsp_status dsp_diff_jobs(FILE *out, const char *first, const char *second, 
             status = dsp_fail(err, DSP_ERR_INPUT, "cannot open %s: %m", r->path);
     if (status == DSP_OK)
         status = compare(out, runs, err);
-    fflush(out); /* Or the error would come first, where both go to one file. */
+    fflush(out); /* This keeps the error last when stdout and stderr are one file. */
     for (struct run *r = runs; r < runs + 2; r++) {
         if (r->file)
             fclose(r->file);

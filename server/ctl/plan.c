@@ -1,3 +1,5 @@
+/* The arithmetic of `dsctl plan`: the steps of an epoch, the traffic of a step, and each step's quota and
+ * rate. It reads the config with the daemon's own code, so a plan and a job agree. */
 #include "server/ctl/plan.h"
 
 #include <inttypes.h>
@@ -59,7 +61,7 @@ static void add_steps(struct dsp_epoch_plan *epoch, int64_t count, int64_t size,
 /* Takes all the steps of one quota at once. */
 static struct dsp_epoch_plan plan_epoch(const struct dsp_config *c, int64_t samples, uint32_t workers)
 {
-    /* Any round past the epoch acts alike, and a smaller one cannot overflow. */
+    /* Every round that is longer than the epoch gives the same plan, so it is capped to avoid overflow. */
     int64_t round = DSP_MIN(c->batch_keys.micro_batch * workers, samples + 1);
     int64_t unit = c->boundary == DSP_BOUNDARY_SAMPLES ? 1 : round;
     const struct dsp_piecewise *schedule = &c->batch_schedule;

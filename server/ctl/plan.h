@@ -19,7 +19,7 @@ struct dsp_plan_question {
 struct dsp_epoch_plan {
     int64_t full_steps;
     int64_t remainder;   /* Samples left after them: one short step, or dropped. */
-    int64_t steps;       /* With the short one. */
+    int64_t steps;       /* Including the short one. */
     int64_t micro_steps; /* Of each worker; negative if no micro-batch size is fixed. */
 };
 
@@ -29,7 +29,7 @@ struct dsp_job_plan {
     bool has_epoch;                 /* `samples` is given, and the config fixes how many make a step. */
     struct dsp_epoch_plan epoch;
     int64_t bytes_per_parameter; /* One push and one pull, by a worker on another machine than the head. */
-    int64_t bytes_per_step;      /* If all are; 0 without `parameters`. */
+    int64_t bytes_per_step;      /* If every worker is on another machine; 0 without `parameters`. */
 };
 
 /* A value is NAN if the config has none, or leaves it to the first worker. */
@@ -42,7 +42,7 @@ enum dsp_status dsp_job_plan_make(struct dsp_job_plan *plan, const struct dsp_co
                                   struct dsp_plan_question asked, struct dsp_error *err);
 void dsp_job_plan_free(struct dsp_job_plan *plan);
 
-/* A step, counted from 1, if none before it was skipped. */
+/* Plans a step, counted from 1, supposing that none before it was skipped. */
 struct dsp_step_plan dsp_job_plan_step(const struct dsp_job_plan *plan, uint64_t step);
 
 void dsp_job_plan_print(FILE *out, const struct dsp_job_plan *plan);

@@ -10,7 +10,7 @@
 #include <termios.h>
 #include <unistd.h>
 
-/* The other screen, with no cursor and no wrapping; and back. */
+/* These enter and leave the alternate screen, which has no cursor and no wrapping. */
 #define ENTER "\033[?1049h\033[?25l\033[?7l"
 #define LEAVE "\033[m\033[?7h\033[?25h\033[?1049l"
 
@@ -82,7 +82,7 @@ static int take_signal(void)
     return DSP_KEY_NONE;
 }
 
-/* A byte at a time, since several keys may have come at once. */
+/* This reads a byte at a time, since several keys may have come at once. */
 static int take_key(void)
 {
     static const struct {

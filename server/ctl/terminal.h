@@ -13,7 +13,7 @@ bool dsp_terminal_is_usable(void);
 void dsp_terminal_open(void);
 void dsp_terminal_close(void);
 
-/* Leaves them alone if the terminal does not say. */
+/* Leaves both values unchanged if the terminal reports no size. */
 void dsp_terminal_size(int *columns, int *rows);
 
 /* Returns a key, or DSP_KEY_NONE once `fd` is readable or the screen needs drawing again. */

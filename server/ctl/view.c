@@ -35,7 +35,7 @@ int dsp_view_columns(const char *text)
 {
     static locale_t unicode;
     unicode = unicode ? unicode : newlocale(LC_CTYPE_MASK, "C.UTF-8", (locale_t)0);
-    locale_t before = uselocale(unicode); /* Without one, every character counts as 1. */
+    locale_t before = uselocale(unicode); /* Without a UTF-8 locale, every character is 1 wide. */
     int columns = 0;
     for (size_t size; *text; text += size) {
         wchar_t wide = L'?';

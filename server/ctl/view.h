@@ -4,7 +4,7 @@
 #include <jansson.h>
 #include <stdio.h>
 
-/* How wide plain text is on a terminal. From one thread only. */
+/* Returns the width of plain text on a terminal. Only one thread may call it. */
 int dsp_view_columns(const char *text);
 
 /* The job in a few lines, then a row per worker. */

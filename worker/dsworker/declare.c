@@ -10,7 +10,8 @@
 enum { GROUP_DEFAULT, GROUP_NO_DECAY };
 static const char *const groups[] = {[GROUP_DEFAULT] = "{}", [GROUP_NO_DECAY] = "{\"weight_decay\": 0}"};
 
-/* Moves the tensors that a pattern matches to their own group. One that matches none is surely a slip. */
+/* Moves the tensors that a pattern matches to their own group. A pattern that matches no tensor is an error.
+ */
 static void exempt_from_decay(struct dsp_settings *s, const json_t *pattern, struct dsp_tensor *tensors,
                               size_t count)
 {

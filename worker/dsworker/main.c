@@ -76,14 +76,14 @@ static bool has_sample_options(const struct command *c)
     return c->sample.prompt || c->sample.length || c->sample.seed != NOT_GIVEN;
 }
 
-static enum dsp_status settle_self_test(const struct command *c, struct dsp_error *err)
+static enum dsp_status resolve_self_test(const struct command *c, struct dsp_error *err)
 {
     if (has_worker_options(c) || has_sample_options(c) || c->sample.folder)
         return dsp_fail(err, DSP_ERR_INPUT, "--self-test takes only --device and --threads");
     return DSP_OK;
 }
 
-static enum dsp_status settle_sampling(struct command *c, struct dsp_error *err)
+static enum dsp_status resolve_sampling(struct command *c, struct dsp_error *err)
 {
     struct dsp_sample_options *s = &c->sample;
     if (has_worker_options(c))
@@ -99,13 +99,13 @@ static enum dsp_status settle_sampling(struct command *c, struct dsp_error *err)
 }
 
 /* libdsparam checks the options that name the job, before it waits for it. */
-static enum dsp_status settle_training(struct command *c, struct dsp_error *err)
+static enum dsp_status resolve_training(struct command *c, struct dsp_error *err)
 {
     if (has_sample_options(c))
         return dsp_fail(err, DSP_ERR_INPUT, "--prompt, --length and --seed go only with --sample");
     if (c->train.stream && strcmp(c->train.stream, "-") == 0)
         c->train.stream = DSP_STDIN;
-    /* Not opened yet, since a FIFO's writer would then start, for a job that may never come. */
+    /* The stream is not opened yet, since a FIFO's writer would then start for a job that may never come. */
     else if (c->train.stream && access(c->train.stream, R_OK) != 0)
         return dsp_fail(err, DSP_ERR_INPUT, "--stream: cannot open %s: %m", c->train.stream);
     char *rest;
@@ -124,11 +124,12 @@ static enum dsp_status run(int argc, char **argv, struct dsp_error *err)
         .sample.seed = NOT_GIVEN,
     };
     DSP_TRY(parse(&c, argc, argv, err));
-    DSP_TRY(c.self_test       ? settle_self_test(&c, err)
-            : c.sample.folder ? settle_sampling(&c, err)
-                              : settle_training(&c, err));
+    DSP_TRY(c.self_test       ? resolve_self_test(&c, err)
+            : c.sample.folder ? resolve_sampling(&c, err)
+                              : resolve_training(&c, err));
 
-    /* Before the job is known: a bad device then fails at once, and OpenBLAS loads while there is one thread.
+    /* The device is opened before the job is known: a bad device then fails at once, and OpenBLAS loads while
+     * there is one thread.
      */
     struct dsp_device *d;
     DSP_TRY(dsp_device_open(&c.device, &d, err));

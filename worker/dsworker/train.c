@@ -1,3 +1,5 @@
+/* dsworker's training loop. It connects to the head, declares the model and joins, and then runs each
+ * micro-batch that libdsparam gives it until the job ends. It uses only the library's public API. */
 #include "worker/dsworker/train.h"
 
 #include <inttypes.h>
@@ -12,7 +14,7 @@
 #include "worker/dsworker/watchdog.h"
 #include "worker/models/pause.h"
 
-/* With no cap at all: enough rows for fast matrix products, and little memory. */
+/* The cap when nothing sets one. It gives enough rows for fast matrix products, and takes little memory. */
 #define DEFAULT_MAX_TOKENS 2048
 
 struct trainer {
@@ -24,13 +26,13 @@ struct trainer {
     uint64_t room;    /* The tokens that the task has memory for. */
     uint64_t longest; /* Of the samples that the caps admit. */
     bool joined;
-    enum { STREAM_OVER, STREAM_TO_READ, STREAM_CLAIMED } stream; /* Without one, it is over from the start. */
+    enum { STREAM_OVER, STREAM_TO_READ, STREAM_CLAIMED } stream; /* With no stream, it stays STREAM_OVER. */
     uint64_t micro_steps, tokens;
     double busy_s;
     struct dsp_worker_watchdog watchdog;
 };
 
-/* The head has the last word on the worker's name, and by then libdsparam's thread may be logging. */
+/* The head may change the worker's name, and by then libdsparam's thread may be logging. */
 static pthread_mutex_t log_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static void log_line(void *context DSP_UNUSED, const char *line)
@@ -63,8 +65,8 @@ static void add_lengths(struct lengths *to, const uint32_t *lengths, size_t coun
     }
 }
 
-/* Settles the caps, and the most tokens that a micro-batch can have under them. */
-static void settle_caps(struct trainer *t, const struct dsp_job *job)
+/* Works out the caps, and the most tokens that a micro-batch can have under them. */
+static void resolve_caps(struct trainer *t, const struct dsp_job *job)
 {
     const struct dsp_catalog *catalog = &t->task->catalog;
     struct lengths data = {0};
@@ -134,7 +136,7 @@ static enum dsp_status join(struct trainer *t, struct dsp_error *err)
 {
     const struct dsp_job *job = dsp_worker_job(t->worker);
     struct dsp_task *task = t->task;
-    settle_caps(t, job);
+    resolve_caps(t, job);
     DSP_TRY(make_room(t, err));
     DSP_TRY(task->ops->initialize(task, job->seed, err));
     DSP_TRY(join_with_data(t, err));
@@ -153,7 +155,7 @@ static enum dsp_status join(struct trainer *t, struct dsp_error *err)
 
 /* A micro-step. */
 
-/* A failure will be the answer to the next call too. */
+/* The error can be dropped, because the next call into the library returns it again. */
 static bool attend(void *worker)
 {
     return dsp_worker_attend(worker, &(struct dsp_error){0}) == DSP_OK;

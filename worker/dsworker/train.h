@@ -5,7 +5,7 @@
 #include "dsparam.h"
 
 struct dsp_train_options {
-    struct dsp_worker_options worker; /* But for its `log`. */
+    struct dsp_worker_options worker; /* dsp_train() sets its `log`. */
     uint32_t max_tokens, micro_batch; /* 0 for the config's. */
     const char *stream;               /* A path to train on in place of the config's data, or NULL. */
     double slowdown;                  /* Each micro-batch takes this many times as long; at least 1. */

@@ -3,6 +3,6 @@
 
 #include "common/device.h"
 
-/* Holds every operation to the portable CPU's results, and then times the device. The report goes to stdout.
- * Any difference makes it fail, with DSP_ERR_DEVICE, and nothing is timed. `d` must have layers. */
+/* Compares every operation with the portable CPU's results, and then times the device. The report goes to
+ * stdout. Any difference makes it fail, with DSP_ERR_DEVICE, and nothing is timed. `d` must have layers. */
 enum dsp_status dsp_self_test(struct dsp_device *d, struct dsp_error *err);

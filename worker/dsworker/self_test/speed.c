@@ -238,8 +238,8 @@ static enum dsp_status print_models(struct dsp_device *d, struct dsp_error *err)
     return DSP_OK;
 }
 
-/* A small GPU is not a faulty one. */
-static enum dsp_status excuse_memory(enum dsp_status status, const struct dsp_error *err)
+/* A timing that runs out of memory is no failure, since a small GPU is not a faulty one. */
+static enum dsp_status allow_out_of_memory(enum dsp_status status, const struct dsp_error *err)
 {
     if (status != DSP_ERR_MEMORY)
         return status;
@@ -252,6 +252,6 @@ enum dsp_status dsp_print_speeds(struct dsp_device *d, struct dsp_error *err)
     struct bench b = {.device = d};
     enum dsp_status status = print_kernels(&b, err);
     d->ops->release(d, b.a);
-    DSP_TRY(excuse_memory(status, err));
-    return excuse_memory(print_models(d, err), err);
+    DSP_TRY(allow_out_of_memory(status, err));
+    return allow_out_of_memory(print_models(d, err), err);
 }

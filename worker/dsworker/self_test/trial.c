@@ -8,7 +8,7 @@
 #include "cpu/convert.h"
 
 #define GUARD ((size_t)32)
-#define GUARD_BYTE 0xff /* They make a NaN, so reading one spoils a result. */
+#define GUARD_BYTE 0xff /* These bits are a NaN, so reading a guard spoils a result. */
 #define DEFAULT_TOLERANCE 1e-5
 
 static size_t guarded_bytes(size_t count)
@@ -100,7 +100,7 @@ enum dsp_status dsp_trial_compare(dsp_trial_fn *run, const size_t shape[3], enum
     for (struct dsp_trial *t = trials; t < end; t++) {
         while (t->count > 0)
             t->device->ops->release(t->device, t->buffers[--t->count].memory);
-        if (t->fault.code != DSP_OK) { /* It explains any difference. */
+        if (t->fault.code != DSP_OK) { /* A fault explains any difference. */
             *err = t->fault;
             status = dsp_error_code(err);
         }

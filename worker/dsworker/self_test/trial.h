@@ -9,7 +9,7 @@
 
 struct dsp_trial {
     struct dsp_device *device;
-    enum dsp_dtype type;      /* That the check is about. */
+    enum dsp_dtype type;      /* The type that the check is about. */
     enum dsp_dtype precision; /* The same, if this device's layers take it. */
     double tolerance;         /* Of later buffers, as a share of the largest value in each, or of 1. */
 
@@ -17,7 +17,7 @@ struct dsp_trial {
     struct dsp_error fault;
     size_t count;
     struct dsp_trial_buffer {
-        const char *name; /* NULL if it is each device's own business. */
+        const char *name; /* NULL if its contents may differ between devices. */
         float *memory;    /* From the first guard on. */
         size_t count;
         double tolerance;
