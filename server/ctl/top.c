@@ -89,7 +89,7 @@ static void on_wait_registered(DSP_UNUSED void *unused, json_t *status)
 {
     pthread_mutex_lock(&feed.lock);
     feed.awaited_pid = dsp_field_number(status, "pid");
-    publish(status, NULL, dsp_now_s());
+    publish(status, &(struct dsp_error){0}, dsp_now_s());
     json_decref(status);
     pthread_mutex_unlock(&feed.lock);
 }

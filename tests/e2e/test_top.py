@@ -31,12 +31,17 @@ class Terminal:
             f'trap : INT; echo before; a=$(stty -g); {top}; echo "exit $?"; [ $a = $(stty -g) ] && echo same'
         )
         server = job.start(shutil.which("tmux"), "-uD", "-S", "tmux.sock", "-f", "/dev/null", cwd=self.home)
-        wait_until(lambda: (self.home / "tmux.sock").exists() or server.poll() is not None, "tmux")
+        wait_until(lambda: self.answers() or server.poll() is not None, "tmux")
         self.tmux("new-session", "-d", "-x", 80, "-y", 24, "sh", "-c", script + "; cat")
 
     def tmux(self, *args):
         argv = ["tmux", "-uN", "-S", "tmux.sock", *map(str, args)]
         return subprocess.check_output(argv, cwd=self.home, text=True, timeout=PATIENCE_S)
+
+    def answers(self):
+        """The socket's file is there before tmux listens on it."""
+        with contextlib.suppress(subprocess.CalledProcessError):
+            return self.tmux("show-options", "-s")
 
     def shows(self, pattern):
         def look():
