@@ -8,76 +8,110 @@
 #include "common/cli.h"
 #include "proto/locator.h"
 #include "server/ledger/ledger.h"
+#include "tests/sim/commits.h"
+#include "tests/sim/coverage.h"
+#include "tests/sim/job_files.h"
+#include "tests/sim/oracle.h"
+#include "tests/sim/sessions.h"
 
 struct sim_cluster sim_cluster;
 
 static const char *config;
 static bool fixed_port;
 
-static void start(void *seat);
+static void start(void *slot);
 
 static void kill_process(void *process)
 {
     sim_kill(process);
 }
 
-static void vacate(struct sim_seat *s)
+static void schedule_restart(struct sim_slot *s)
 {
     s->process = NULL;
     sim_at(sim_now_s() + sim_span_s(1e-3, 2 * sim_job.worker_timeout_s), start, s);
 }
 
-void sim_seat_kill(struct sim_seat *s)
+void sim_slot_kill(struct sim_slot *s)
 {
     sim_kill(s->process);
-    vacate(s);
+    schedule_restart(s);
 }
 
-void sim_seat_abandon(struct sim_seat *s, double death_s)
+void sim_slot_abandon(struct sim_slot *s, double death_s)
 {
     sim_at(death_s, kill_process, s->process);
-    vacate(s);
+    schedule_restart(s);
 }
 
-void sim_seat_terminate(struct sim_seat *s)
+void sim_slot_terminate(struct sim_slot *s)
 {
-    s->asked_to_leave = true;
+    s->terminated = true;
     if (s->process->on_sigterm)
         s->process->on_sigterm(s->process->sigterm_context);
     else
-        sim_seat_kill(s);
+        sim_slot_kill(s);
 }
 
-static bool job_has_finished(void)
+/* What status.json says. */
+struct last_run {
+    bool finished, stopped;
+    uint64_t step;
+};
+
+static struct last_run read_last_run(void)
 {
     json_t *last = dsp_locator_last_status(&(struct dsp_locator){.job_dir = sim_job.directory});
-    bool finished = last && strcmp(json_string_value(json_object_get(last, "state")), "finished") == 0;
+    struct last_run run = {last && strcmp(json_string_value(json_object_get(last, "state")), "finished") == 0,
+                           json_is_true(json_object_get(last, "stopped")),
+                           (uint64_t)json_integer_value(json_object_get(last, "step"))};
     json_decref(last);
-    return finished;
+    return run;
 }
 
-/* When faults keep hitting whoever runs one sample, the job is right to give up. It is then run again. */
-static bool blames_a_sample(const struct dsp_error *why)
+static bool job_is_complete(void)
 {
-    bool blames = sim_cluster.faults >= DSP_STRIKES_TO_FAIL && strstr(why->text, "has brought down a worker");
-    sim_cluster.has_given_up |= blames;
-    return blames;
+    struct last_run run = read_last_run();
+    return run.finished && !run.stopped && sim_reference_has_ended(sim_oracle_reference(run.step));
+}
+
+/* Whether a process may have been told that a run is over. */
+static bool a_run_has_ended(void)
+{
+    return sim_cluster.has_ended || read_last_run().finished;
+}
+
+#define NOTHING_LEFT "its streams had nothing left"
+
+/* A job is right to give up when faults keep hitting whoever runs one sample, when it loses a shard as it
+ * stops, and when it is back at step 0 and every stream that it has is leaving. It is then run again. */
+static bool is_fair_failure(const struct dsp_error *why)
+{
+    unsigned faults = sim_coverage.disturbances;
+    bool fair =
+        (faults * sim_job.workers >= DSP_STRIKES_TO_FAIL && strstr(why->text, "has brought down a worker")) ||
+        (faults > 0 &&
+         (strstr(why->text, "a shard was lost before step") || strstr(why->text, NOTHING_LEFT)));
+    sim_cluster.has_ended |= fair;
+    return fair;
 }
 
 /* Workers. */
 
-static void run_worker(void *seat)
+static void run_worker(void *slot)
 {
-    struct sim_seat *s = seat;
+    struct sim_slot *s = slot;
     struct dsp_error err;
     enum dsp_status status = sim_trainer_run(&s->trainer, &err);
     sim_trace("exits: %s", err.text);
-    bool excused =
-        s->asked_to_leave || sim_cluster.has_given_up || (sim_cluster.faults > 0 && job_has_finished());
-    SIM_CHECK(status == DSP_DONE || (status == DSP_RELEASED && excused) || blames_a_sample(&err),
+    bool may_be_late = !sim_is_undisturbed() || sim_job.quorum < sim_job.workers ||
+                       sim_coverage.counts[SIM_LONG_HOLD] + sim_coverage.counts[SIM_LONG_EPOCH_END] > 0;
+    bool excused = s->terminated || sim_worker_may_be_drained(s->trainer.number, s->started_s) ||
+                   (may_be_late && a_run_has_ended());
+    SIM_CHECK(status == DSP_DONE || (status == DSP_RELEASED && excused) || is_fair_failure(&err),
               "it should have carried on: %s", err.text);
-    s->retired = status == DSP_DONE;
-    sim_seat_kill(s);
+    s->retired = status == DSP_DONE && job_is_complete();
+    sim_slot_kill(s);
 }
 
 /* Daemons, from dsparamd's own main(). */
@@ -89,16 +123,35 @@ int __wrap_dsp_cli_exit(DSP_UNUSED const char *program, enum dsp_status status, 
 {
     if (status == DSP_OK || status == DSP_DONE)
         return EXIT_SUCCESS;
-    SIM_CHECK(blames_a_sample(err), "it has failed: %s", err->text);
+    SIM_CHECK(is_fair_failure(err), "it has failed: %s", err->text);
     sim_trace("error: %s", err->text);
+    if (strstr(err->text, NOTHING_LEFT) && sim_self()->node == 0)
+        sim_commits_check_end();
     return EXIT_FAILURE;
 }
 
-static void run_daemon(void *seat)
+static void check_finished_run(void)
 {
-    struct sim_seat *s = seat;
-    bool is_head = s == sim_cluster.seats;
-    char *workers = dsp_format("--workers=%u", sim_job.workers);
+    struct last_run run = read_last_run();
+    SIM_CHECK(run.finished, "it exits with 0, but the job has not finished");
+    SIM_CHECK(!run.stopped || sim_head_may_be_stopped(), "nobody asked it to stop");
+    sim_oracle_end_run(run.step);
+    if (!run.stopped)
+        sim_commits_check_end();
+    sim_files_check_run();
+    if (job_is_complete()) {
+        sim_files_check_scores();
+    } else {
+        sim_count(run.stopped ? SIM_RERUN_STOPPED : SIM_RERUN_STREAMS);
+        sim_cluster.ended_runs++;
+    }
+}
+
+static void run_daemon(void *slot)
+{
+    struct sim_slot *s = slot;
+    bool is_head = s == sim_cluster.slots;
+    char *workers = dsp_format("--workers=%u", sim_job.quorum);
     char *shards = dsp_format("--shards=%u", sim_job.shards);
     char *shard = dsp_format("--shard=%u", s->process->node);
     char *words[16] = {"dsparamd", "--device=cpu", "--threads=1", "--job-dir", (char *)sim_job.directory};
@@ -108,6 +161,9 @@ static void run_daemon(void *seat)
         words[count++] = fixed_port ? "--listen=127.0.0.1:7000" : "--listen=127.0.0.1:0";
         words[count++] = workers;
         words[count++] = shards;
+        if (sim_job.streamed) /* A job that has finished goes on only under new limits. Streams ignore this
+                                 one. */
+            words[count++] = dsp_format("--set=dsparam.epochs=%u", 1 + sim_cluster.ended_runs);
     } else {
         words[count++] = shard;
     }
@@ -116,38 +172,57 @@ static void run_daemon(void *seat)
     sim_trace("exits with %d", code);
     if (sim_self() != s->process) /* It was abandoned. */
         return;
-    SIM_CHECK(code != EX_TEMPFAIL || s->asked_to_leave, "nobody asked it to exit");
-    s->retired = code == EXIT_SUCCESS && job_has_finished();
-    SIM_CHECK(code != EXIT_SUCCESS || s->retired || (!is_head && sim_cluster.has_given_up),
-              "it exits with 0, but the job has not finished");
-    sim_seat_kill(s);
+    SIM_CHECK(code != EX_TEMPFAIL || s->terminated, "nobody asked it to exit");
+    if (code == EXIT_SUCCESS && is_head)
+        check_finished_run();
+    SIM_CHECK(code != EXIT_SUCCESS || a_run_has_ended(), "it exits with 0, but the job has not finished");
+    s->retired = code == EXIT_SUCCESS && job_is_complete();
+    sim_slot_kill(s);
 }
 
 /* The supervisor. */
 
-static void start(void *seat)
+static void on_head_started(const struct sim_process *head)
 {
-    struct sim_seat *s = seat;
-    if (s->retired || sim_cluster_has_finished())
+    sim_cluster.has_ended |= read_last_run().finished; /* The new head will remove the file. */
+    sim_sessions_on_head_started(head);
+    sim_requests_on_head_started(sim_files_have_checkpoint());
+
+    /* The last head may have died after the job's end, and this one may need the others to get there again.
+     */
+    for (struct sim_slot *s = sim_cluster.slots; s < sim_cluster.slots + sim_cluster.slot_count; s++) {
+        if (s->retired)
+            schedule_restart(s);
+        s->retired = false;
+    }
+}
+
+static void start(void *slot)
+{
+    struct sim_slot *s = slot;
+    if (s->process || s->retired || sim_cluster_has_finished())
         return;
     sim_trace("%s starts on machine %u", s->name, s->machine);
-    s->asked_to_leave = false;
+    s->started_s = sim_now_s();
+    s->terminated = false;
     s->process = DSP_NEW(struct sim_process);
     *s->process = (struct sim_process){
-        .name = s->name, .node = (unsigned)(s - sim_cluster.seats), .machine = s->machine, .alive = true};
-    sim_thread_start(s->process, sim_seat_is_worker(s) ? run_worker : run_daemon, s);
+        .name = s->name, .node = (unsigned)(s - sim_cluster.slots), .machine = s->machine, .alive = true};
+    if (s == sim_cluster.slots)
+        on_head_started(s->process);
+    sim_thread_start(s->process, sim_slot_is_worker(s) ? run_worker : run_daemon, s);
 }
 
 void sim_cluster_begin(const char *config_path)
 {
-    sim_cluster = (struct sim_cluster){.seat_count = sim_job.shards + sim_job.workers};
+    sim_cluster = (struct sim_cluster){.slot_count = sim_job.shards + sim_job.workers};
     config = config_path;
     fixed_port = sim_one_in(2);
     unsigned machines = 1U << sim_between(0, 3);
-    for (unsigned i = 0; i < sim_cluster.seat_count; i++) {
-        struct sim_seat *s = &sim_cluster.seats[i];
+    for (unsigned i = 0; i < sim_cluster.slot_count; i++) {
+        struct sim_slot *s = &sim_cluster.slots[i];
         s->machine = sim_between(1, machines);
-        if (sim_seat_is_worker(s)) {
+        if (sim_slot_is_worker(s)) {
             snprintf(s->name, sizeof s->name, "worker%u", i - sim_job.shards);
             sim_trainer_draw(&s->trainer, i - sim_job.shards);
         } else {
@@ -159,8 +234,8 @@ void sim_cluster_begin(const char *config_path)
 
 bool sim_cluster_is_over(void)
 {
-    for (unsigned i = 0; i < sim_cluster.seat_count; i++)
-        if (sim_cluster.seats[i].process)
+    for (unsigned i = 0; i < sim_cluster.slot_count; i++)
+        if (sim_cluster.slots[i].process)
             return false;
     return sim_cluster_has_finished();
 }

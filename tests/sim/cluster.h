@@ -1,5 +1,6 @@
-/* The job's processes, and a supervisor that starts each again until the job has ended. It fails the run if
- * one exits for no good reason. */
+/* The job's processes, and a supervisor that starts each again until the job has trained all that it has. So
+ * it runs a job again that was stopped, or that ended without a stream. It fails the seed if a process exits
+ * for no good reason. */
 #pragma once
 
 #include "tests/sim/job.h"
@@ -7,20 +8,21 @@
 #include "tests/sim/world/kernel.h"
 
 /* A place that one process after another fills. Its index is their node. */
-struct sim_seat {
+struct sim_slot {
     char name[16];
     unsigned machine;
     struct sim_process *process; /* NULL between two. */
-    bool asked_to_leave;
+    double started_s;
+    bool terminated;
     bool retired;               /* Its process saw the job to its end. */
     struct sim_trainer trainer; /* A worker's. */
 };
 
 extern struct sim_cluster {
-    struct sim_seat seats[SIM_MAX_SHARDS + SIM_MAX_WORKERS]; /* The head, other shards, then workers. */
-    unsigned seat_count;
-    unsigned faults;   /* So far. */
-    bool has_given_up; /* On a sample, at least once. */
+    struct sim_slot slots[SIM_MAX_SHARDS + SIM_MAX_WORKERS]; /* The head, other shards, then workers. */
+    unsigned slot_count;
+    bool has_ended;      /* Some run has finished, or has failed for a good reason. */
+    unsigned ended_runs; /* Those that finished, but left something to train. */
 } sim_cluster;
 
 /* Starts the processes of `sim_job`, in any order. `config_path` is borrowed. */
@@ -29,18 +31,18 @@ bool sim_cluster_is_over(void); /* It has finished, and every process has gone. 
 
 static inline bool sim_cluster_has_finished(void)
 {
-    return sim_cluster.seats[0].retired;
+    return sim_cluster.slots[0].retired;
 }
 
-static inline bool sim_seat_is_worker(const struct sim_seat *s)
+static inline bool sim_slot_is_worker(const struct sim_slot *s)
 {
-    return s >= sim_cluster.seats + sim_job.shards;
+    return s >= sim_cluster.slots + sim_job.shards;
 }
 
-/* SIGKILL and SIGTERM. The seat must have a process. */
-void sim_seat_kill(struct sim_seat *s);
-void sim_seat_terminate(struct sim_seat *s);
+/* SIGKILL and SIGTERM. The slot must have a process. */
+void sim_slot_kill(struct sim_slot *s);
+void sim_slot_terminate(struct sim_slot *s);
 
-/* Starts another process in the seat, and leaves the old one alive until then. Only a shard's may still run.
+/* Starts another process in the slot, and leaves the old one alive until then. Only a shard's may still run.
  */
-void sim_seat_abandon(struct sim_seat *s, double death_s);
+void sim_slot_abandon(struct sim_slot *s, double death_s);

@@ -1,12 +1,10 @@
 #include "tests/sim/faults.h"
 
-#include <jansson.h>
 #include <math.h>
-#include <stdio.h>
 
 #include "tests/sim/cluster.h"
-#include "tests/sim/oracle.h"
-#include "tests/sim/world/control.h"
+#include "tests/sim/coverage.h"
+#include "tests/sim/operator.h"
 #include "tests/sim/world/network.h"
 
 #define MOST_FAULTS 24
@@ -20,30 +18,30 @@ static struct {
 
 static void wake_sleeper_if_due(void)
 {
-    if (!sleeper.process || sim_oracle_tally().commits < sleeper.commits || !sim_one_in(8))
+    if (!sleeper.process || sim_coverage.counts[SIM_COMMIT] < sleeper.commits || !sim_one_in(8))
         return;
     sim_trace("%s wakes, if it still sleeps", sleeper.process->name);
     sim_thaw(sleeper.process);
     sleeper.process = NULL;
 }
 
-/* Each acts on a seat that has a process. Those that last do so until `until_s`. */
+/* Each acts on a slot that has a process. Those that last do so until `until_s`. */
 
-static void freeze(struct sim_seat *s, double until_s)
+static void freeze(struct sim_slot *s, double until_s)
 {
     s->process->frozen_until_s = fmax(s->process->frozen_until_s, until_s);
     sleeper.process = s->process;
-    sleeper.commits = sim_oracle_tally().commits + sim_between(1, 3);
+    sleeper.commits = sim_coverage.counts[SIM_COMMIT] + sim_between(1, 3);
 }
 
-static void stall(struct sim_seat *s, double until_s)
+static void stall(struct sim_slot *s, double until_s)
 {
     s->process->stalled_until_s = fmax(s->process->stalled_until_s, until_s);
 }
 
-static void cut_off(struct sim_seat *s, double until_s)
+static void cut_off(struct sim_slot *s, double until_s)
 {
-    for (unsigned other = 0; other < sim_cluster.seat_count; other++) {
+    for (unsigned other = 0; other < sim_cluster.slot_count; other++) {
         for (enum sim_plane plane = 0; plane < SIM_PLANES; plane++) {
             sim_network_cut(plane, s->process->node, other, until_s);
             sim_network_cut(plane, other, s->process->node, until_s);
@@ -51,9 +49,9 @@ static void cut_off(struct sim_seat *s, double until_s)
     }
 }
 
-static void cut_some(struct sim_seat *s, double until_s)
+static void cut_some(struct sim_slot *s, double until_s)
 {
-    for (unsigned other = 0; other < sim_cluster.seat_count; other++) {
+    for (unsigned other = 0; other < sim_cluster.slot_count; other++) {
         for (enum sim_plane plane = 0; plane < SIM_PLANES; plane++) {
             if (sim_one_in(3))
                 sim_network_cut(plane, s->process->node, other, until_s);
@@ -63,128 +61,134 @@ static void cut_some(struct sim_seat *s, double until_s)
     }
 }
 
-static void send_sigkill(struct sim_seat *s, DSP_UNUSED double until_s)
+static void send_sigkill(struct sim_slot *s, DSP_UNUSED double until_s)
 {
-    sim_seat_kill(s);
+    sim_slot_kill(s);
 }
 
-static void send_sigterm(struct sim_seat *s, DSP_UNUSED double until_s)
+static void send_sigterm(struct sim_slot *s, DSP_UNUSED double until_s)
 {
-    sim_seat_terminate(s);
+    sim_slot_terminate(s);
 }
 
-static void terminate_all(DSP_UNUSED struct sim_seat *s, DSP_UNUSED double until_s)
+static void terminate_all(DSP_UNUSED struct sim_slot *s, DSP_UNUSED double until_s)
 {
-    for (unsigned i = 0; i < sim_cluster.seat_count; i++)
-        if (sim_cluster.seats[i].process)
-            sim_seat_terminate(&sim_cluster.seats[i]);
+    for (unsigned i = 0; i < sim_cluster.slot_count; i++)
+        if (sim_cluster.slots[i].process)
+            sim_slot_terminate(&sim_cluster.slots[i]);
 }
 
 /* Nobody is told that its connections have closed. */
-static void vanish(struct sim_seat *s, double until_s)
+static void vanish(struct sim_slot *s, double until_s)
 {
     s->process->frozen_until_s = until_s + 1;
     sleeper.process = NULL;
-    sim_seat_abandon(s, until_s);
+    sim_slot_abandon(s, until_s);
 }
 
 /* It wakes to finish what it was doing, in a job that has gone on without it. */
-static void replace(struct sim_seat *s, double until_s)
+static void replace(struct sim_slot *s, double until_s)
 {
     until_s += 2 * sim_job.worker_timeout_s;
     freeze(s, until_s);
-    sim_seat_abandon(s, until_s + 0.1);
+    sim_slot_abandon(s, until_s + 0.1);
 }
 
-static void reset_connections(struct sim_seat *s, DSP_UNUSED double until_s)
+static void reset_connections(struct sim_slot *s, DSP_UNUSED double until_s)
 {
     sim_tcp_reset(s->process);
 }
 
-static void break_links(struct sim_seat *s, DSP_UNUSED double until_s)
+static void break_links(struct sim_slot *s, DSP_UNUSED double until_s)
 {
     sim_transport_break(s->process);
 }
 
-static void hang(struct sim_seat *s, double until_s)
+static void hang(struct sim_slot *s, double until_s)
 {
     s->trainer.hang_s = until_s - sim_now_s();
 }
 
-static void run_out_of_memory(struct sim_seat *s, DSP_UNUSED double until_s)
+static void run_out_of_memory(struct sim_slot *s, DSP_UNUSED double until_s)
 {
     s->trainer.out_of_memory = true;
 }
 
-static double paused_until_s;
+/* Requests. */
 
-static void on_reply(const char *reply)
+static void ask_for_checkpoint(DSP_UNUSED struct sim_slot *s, double until_s)
 {
-    json_t *status = json_loads(reply, 0, NULL);
-    SIM_CHECK(status, "its reply is not JSON: %s", reply);
-    sim_oracle_saved((uint64_t)json_integer_value(json_object_get(status, "checkpoint")));
-    json_decref(status);
+    sim_operator_run((struct sim_script){SIM_CHECKPOINT, .resume_s = until_s});
 }
 
-static void ask_head(const char *request)
+static void pause_job(DSP_UNUSED struct sim_slot *s, double until_s)
 {
-    if (sim_cluster.seats[0].process)
-        sim_control_ask(sim_cluster.seats[0].process, request, on_reply);
+    sim_operator_run((struct sim_script){SIM_PAUSE, .resume_s = until_s});
 }
 
-static void drain(struct sim_seat *s, DSP_UNUSED double until_s)
+static void stop_job(DSP_UNUSED struct sim_slot *s, double until_s)
 {
-    char request[64];
-    snprintf(request, sizeof request, "{\"cmd\": \"drain\", \"worker\": \"%s\"}", s->name);
-    s->asked_to_leave = true;
-    ask_head(request);
+    sim_operator_run((struct sim_script){SIM_STOP, .resume_s = until_s});
 }
 
-static void ask_for_checkpoint(DSP_UNUSED struct sim_seat *s, DSP_UNUSED double until_s)
+static void drain(struct sim_slot *s, double until_s)
 {
-    ask_head("{\"cmd\": \"checkpoint\"}");
+    sim_operator_run((struct sim_script){SIM_DRAIN, s->trainer.number, .resume_s = until_s});
 }
 
-/* A head that dies may or may not come back paused, so the operator goes on asking. */
-static void keep_resuming(DSP_UNUSED void *unused)
+static void change_and_kill(DSP_UNUSED struct sim_slot *s, double until_s)
 {
-    if (sim_now_s() >= paused_until_s)
-        ask_head("{\"cmd\": \"resume\"}");
-    if (!sim_cluster_has_finished())
-        sim_at(fmax(paused_until_s, sim_now_s() + sim_job.worker_timeout_s), keep_resuming, NULL);
+    enum sim_command command = sim_one_in(2) ? SIM_SET : SIM_PAUSE;
+    sim_operator_run(
+        (struct sim_script){command, .resume_s = until_s + 2 * sim_job.worker_timeout_s, .kills = true});
 }
 
-static void pause_job(DSP_UNUSED struct sim_seat *s, double until_s)
+static void have_stop(struct sim_slot *s, DSP_UNUSED double until_s)
 {
-    if (paused_until_s == 0)
-        sim_at(until_s, keep_resuming, NULL);
-    paused_until_s = until_s;
-    ask_head("{\"cmd\": \"pause\"}");
+    s->trainer.request = (struct sim_request){.command = SIM_STOP};
 }
+
+static void have_drain(struct sim_slot *s, DSP_UNUSED double until_s)
+{
+    unsigned worker = sim_between(0, sim_job.workers - 1);
+    if (worker == s->trainer.number) /* The head cannot take that. */
+        return;
+    s->trainer.request = (struct sim_request){SIM_DRAIN, .worker = worker,
+                                              .name = sim_cluster.slots[sim_job.shards + worker].name};
+}
+
+#define COUNTED_LATER SIM_KINDS /* When it takes effect. */
 
 static const struct fault {
     const char *what;
-    void (*strike)(struct sim_seat *s, double until_s);
+    void (*inject)(struct sim_slot *s, double until_s);
+    enum sim_kind kind;
     unsigned weight;
     bool lasts;
     enum { ANYONE, SHARDS, WORKERS } victims; /* SHARDS leaves out the head. */
 } faults[] = {
-    {"is killed", send_sigkill, .weight = 6},
-    {"is frozen", freeze, .weight = 4, .lasts = true},
-    {"has its other threads stalled", stall, .weight = 3, .lasts = true},
-    {"is cut off", cut_off, .weight = 2, .lasts = true},
-    {"loses some of its routes", cut_some, .weight = 3, .lasts = true},
-    {"is killed, and its host is silent", vanish, .weight = 2, .lasts = true},
-    {"is replaced while frozen", replace, .weight = 3, .victims = SHARDS},
-    {"has its connections reset", reset_connections, .weight = 2},
-    {"has its UCX links broken", break_links, .weight = 2},
-    {"gets SIGTERM", send_sigterm, .weight = 2},
-    {"gets SIGTERM, as do all the others", terminate_all, .weight = 1},
-    {"sees an operator ask for a checkpoint", ask_for_checkpoint, .weight = 2},
-    {"sees an operator pause the job", pause_job, .weight = 2, .lasts = true},
-    {"is drained", drain, .weight = 2, .victims = WORKERS},
-    {"will hang in its next micro-batch", hang, .weight = 2, .lasts = true, .victims = WORKERS},
-    {"will run out of memory", run_out_of_memory, .weight = 2, .victims = WORKERS},
+    {"is killed", send_sigkill, SIM_KILL, .weight = 6},
+    {"is frozen", freeze, SIM_FREEZE, .weight = 4, .lasts = true},
+    {"has its other threads stalled", stall, SIM_STALL, .weight = 3, .lasts = true},
+    {"is cut off", cut_off, SIM_CUT_OFF, .weight = 2, .lasts = true},
+    {"loses some of its routes", cut_some, SIM_CUT_SOME, .weight = 3, .lasts = true},
+    {"is killed, and its host is silent", vanish, SIM_VANISH, .weight = 2, .lasts = true},
+    {"is replaced while frozen", replace, SIM_REPLACE, .weight = 3, .victims = SHARDS},
+    {"has its connections reset", reset_connections, SIM_RESET, .weight = 2},
+    {"has its UCX links broken", break_links, SIM_BREAK_LINKS, .weight = 2},
+    {"gets SIGTERM", send_sigterm, SIM_SIGTERM, .weight = 2},
+    {"gets SIGTERM, as do all the others", terminate_all, SIM_SIGTERM_ALL, .weight = 1},
+    {"sees the operator ask for a checkpoint", ask_for_checkpoint, COUNTED_LATER, .weight = 2},
+    {"sees the operator pause the job", pause_job, COUNTED_LATER, .weight = 2, .lasts = true},
+    {"sees the operator stop the job", stop_job, COUNTED_LATER, .weight = 1},
+    {"sees the operator make a change that the head will not outlive", change_and_kill, COUNTED_LATER,
+     .weight = 2},
+    {"is drained", drain, COUNTED_LATER, .weight = 2, .victims = WORKERS},
+    {"will stop the job", have_stop, COUNTED_LATER, .weight = 1, .victims = WORKERS},
+    {"will drain a worker", have_drain, COUNTED_LATER, .weight = 2, .victims = WORKERS},
+    {"will hang in its next micro-batch", hang, COUNTED_LATER, .weight = 2, .lasts = true,
+     .victims = WORKERS},
+    {"will run out of memory", run_out_of_memory, COUNTED_LATER, .weight = 2, .victims = WORKERS},
 };
 
 static struct {
@@ -207,29 +211,39 @@ static double draw_duration_s(void)
                          : sim_span_s(sim_job.worker_timeout_s, 2 * sim_job.lease_timeout_s);
 }
 
-/* Returns NULL if there is nobody to strike. */
-static struct sim_seat *draw_victim(const struct fault *f, struct sim_seat *busy)
+/* Returns NULL if there is no such process. */
+static struct sim_slot *draw_victim(const struct fault *f, struct sim_slot *busy)
 {
     unsigned first = f->victims == WORKERS ? sim_job.shards : f->victims == SHARDS;
-    unsigned end = f->victims == SHARDS ? sim_job.shards : sim_cluster.seat_count;
+    unsigned end = f->victims == SHARDS ? sim_job.shards : sim_cluster.slot_count;
     if (first == end)
         return NULL;
-    bool eligible = busy >= sim_cluster.seats + first && busy < sim_cluster.seats + end;
-    struct sim_seat *s = eligible && sim_one_in(2) ? busy : &sim_cluster.seats[sim_between(first, end - 1)];
+    bool eligible = busy >= sim_cluster.slots + first && busy < sim_cluster.slots + end;
+    struct sim_slot *s = eligible && sim_one_in(2) ? busy : &sim_cluster.slots[sim_between(first, end - 1)];
     return s->process ? s : NULL;
 }
 
-static void strike(void *busy_seat)
+/* The main role does not survive every rollback, restart or silence, so a job that has one is spared those.
+ */
+static bool endangers_main_role(const struct fault *f, const struct sim_slot *s)
+{
+    return !sim_slot_is_worker(s) || f->inject == terminate_all || f->inject == stop_job ||
+           f->inject == have_stop || f->inject == change_and_kill || f->inject == reset_connections ||
+           f->inject == cut_off || f->inject == cut_some || f->inject == freeze;
+}
+
+static void inject(void *busy_slot)
 {
     const struct fault *f = draw_fault();
-    struct sim_seat *s = draw_victim(f, busy_seat);
-    if (!s)
+    struct sim_slot *s = draw_victim(f, busy_slot);
+    if (!s || (sim_job.has_main && endangers_main_role(f, s)))
         return;
     double seconds = draw_duration_s();
     sim_trace(f->lasts ? "FAULT: %s %s for %.3f s" : "FAULT: %s %s", s->name, f->what, seconds);
-    sim_cluster.faults++;
-    sim_oracle_note_fault();
-    f->strike(s, sim_now_s() + seconds);
+    sim_coverage.disturbances++;
+    if (f->kind != COUNTED_LATER)
+        sim_count(f->kind);
+    f->inject(s, sim_now_s() + seconds);
 }
 
 /* One fault in four comes on the heels of the last, while that is being dealt with. */
@@ -242,24 +256,23 @@ static void on_moment(struct sim_process *busy)
 {
     wake_sleeper_if_due();
     if (busy && sim_one_in(256))
-        ask_head("{\"cmd\": \"status\"}");
+        sim_operator_ask_status();
     if (!busy || schedule.left == 0 || --schedule.moments_to_go > 0)
         return;
     schedule.left--;
     draw_gap();
-    sim_at(sim_now_s(), strike, &sim_cluster.seats[busy->node]);
+    sim_at(sim_now_s(), inject, &sim_cluster.slots[busy->node]);
 }
 
 void sim_faults_begin(void)
 {
     sleeper.process = NULL;
-    paused_until_s = 0;
     schedule.total_weight = 0;
     while (schedule.total_weight == 0)
         for (size_t i = 0; i < DSP_COUNT_OF(faults); i++)
             schedule.total_weight += schedule.weights[i] = sim_between(0, 1) * faults[i].weight;
     schedule.left = sim_between(0, MOST_FAULTS);
-    schedule.usual_gap = sim_between(4, 40) * sim_cluster.seat_count;
+    schedule.usual_gap = sim_between(4, 40) * sim_cluster.slot_count;
     draw_gap();
     sim_on_moment = on_moment;
 }

@@ -41,6 +41,15 @@ static void draw_data(struct sim_job *j)
     j->order_seed = sim_between(0, 999);
 }
 
+static void draw_main_role(struct sim_job *j)
+{
+    j->has_main = !j->streamed && !sim_one_in(3);
+    j->by_epochs = j->has_main && sim_one_in(2);
+    j->main_sets_rates = j->has_main && sim_one_in(2);
+    for (unsigned step = 1; j->main_sets_rates && step <= j->max_steps; step++)
+        j->sets_rate[step] = sim_one_in(2);
+}
+
 static void write_config(const struct sim_job *j, const char *path)
 {
     static const char *const optimizers[] = {"SGD", "SGD", "AdamW", "Lamb"};
@@ -56,11 +65,11 @@ static void write_config(const struct sim_job *j, const char *path)
              "{%soptimizer: {type: %s, params: {lr: %g, weight_decay: %g%s}}, gradient_clipping: %g, "
              "dsparam: {%sboundary: %s, max_steps: %u, epochs: %u, seed: %u, eval_every: %u, "
              "checkpoint_every: %u, keep_checkpoints: %u, worker_timeout_s: %g, lease_timeout_s: %g, "
-             "log_samples: true%s}}",
+             "stream_timeout_s: %g, log_samples: true%s}}",
              ours ? "" : quota, optimizers[j->optimizer], SIM_RATE, SIM_DECAY, momentum, j->clip,
              ours ? quota : "", boundaries[j->boundary], j->max_steps, j->epochs, j->order_seed,
              j->eval_every, j->checkpoint_every, j->keep_checkpoints, j->worker_timeout_s, j->lease_timeout_s,
-             j->reproducible ? ", reproducible: true, max_tokens: 16" : "");
+             j->stream_timeout_s, j->reproducible ? ", reproducible: true, max_tokens: 16" : "");
     FILE *file = fopen(path, "we");
     SIM_CHECK(file && fputs(text, file) >= 0 && fclose(file) == 0, "cannot write %s: %m", path);
     sim_trace("%u workers, %u shards, %u samples, %zu parameters in %zu tensors, and %s", j->workers,
@@ -73,16 +82,19 @@ void sim_job_draw(const char *directory, const char *config_path)
     *j = (struct sim_job){.directory = directory};
     j->workers = sim_between(1, SIM_MAX_WORKERS);
     j->shards = sim_between(1, SIM_MAX_SHARDS);
-    j->streamed = sim_one_in(5);
+    j->quorum = sim_one_in(2) ? sim_between(1, DSP_MAX(j->workers - 1, 1)) : j->workers;
+    j->streamed = sim_one_in(4);
     j->keeps_state = j->streamed || sim_one_in(2);
     j->worker_timeout_s = 0.5 * sim_between(1, 4);
     j->lease_timeout_s = sim_between(2, 5);
+    j->stream_timeout_s = 0.25 * sim_between(2, 4);
     j->checkpoint_every = sim_between(0, 4);
     j->keep_checkpoints = sim_between(1, 2);
     j->eval_every = !j->streamed && sim_one_in(3) ? sim_between(1, 3) : 0;
     draw_model(j);
     draw_data(j);
-    /* The smallest model has two grains. */
+    draw_main_role(j);
+    /* The smallest model has two norm blocks. */
     j->reproducible = !j->keeps_state && j->boundary != SIM_BY_MICRO_STEPS && j->shards <= 2 && sim_one_in(2);
     write_config(j, config_path);
 }

@@ -14,6 +14,7 @@
 #define SIM_VALIDATION_SAMPLES 5
 
 #define SIM_RATE 0.0625
+#define SIM_RATES 24 /* How many different ones a job can have. */
 #define SIM_DECAY 0.125
 #define SIM_MOMENTUM 0.75
 
@@ -29,7 +30,8 @@ struct sim_tensor {
 extern struct sim_job {
     const char *directory;
     unsigned workers, shards;
-    double worker_timeout_s, lease_timeout_s;
+    unsigned quorum; /* How many workers the first step waits for. */
+    double worker_timeout_s, lease_timeout_s, stream_timeout_s;
     unsigned checkpoint_every, keep_checkpoints, eval_every;
 
     bool streamed;    /* Each worker has its share of the samples as a stream. */
@@ -40,6 +42,11 @@ extern struct sim_job {
     double clip; /* 0 for none. */
     bool overflows, reproducible;
 
+    bool has_main;                     /* Most of its workers can be the main worker. */
+    bool by_epochs;                    /* Most of them enter one epoch at a time. */
+    bool main_sets_rates;              /* Otherwise the operator may. */
+    bool sets_rate[SIM_MAX_STEPS + 1]; /* On the record of step N, the main worker sets sim_rate(N). */
+
     struct sim_tensor tensors[SIM_MAX_TENSORS];
     size_t tensor_count, parameter_count;
     float initial[SIM_MAX_PARAMETERS];
@@ -49,6 +56,12 @@ extern struct sim_job {
 
 /* Draws `sim_job`, and writes its config to `config_path`. `directory` is borrowed. */
 void sim_job_draw(const char *directory, const char *config_path);
+
+/* The config has rate 0. Any two are far enough apart for a step's outcome to show which it had. */
+static inline double sim_rate(unsigned number)
+{
+    return SIM_RATE * (1 - number / 32.0);
+}
 
 /* At the stream's end, this is `sim_job.sample_count` or more. */
 static inline uint32_t sim_stream_sample(unsigned stream, uint32_t position)

@@ -28,12 +28,10 @@ static char scratch[] = "/dev/shm/dsparam-sim-XXXXXX";
 
 static void add(struct sim_outcome *total, const struct sim_outcome *o)
 {
-    total->faults += o->faults;
+    for (enum sim_kind kind = 0; kind < SIM_KINDS; kind++)
+        total->coverage.counts[kind] += o->coverage.counts[kind];
     total->events += o->events;
     total->seconds += o->seconds;
-    total->tally.commits += o->tally.commits;
-    total->tally.rollbacks += o->tally.rollbacks;
-    total->tally.voids += o->tally.voids;
 }
 
 /* Returns whether all of them passed. */
@@ -92,12 +90,13 @@ static unsigned run_many(uint32_t first, uint32_t count, bool keep_going)
     return failures;
 }
 
-static void sum_up(uint32_t count)
+/* Returns whether the seeds have exercised enough. */
+static bool sum_up(uint32_t count)
 {
     const struct sim_outcome *t = &progress->total;
-    printf("%u seeds passed: %" PRIu64 " faults, %" PRIu64 " commits, %" PRIu64 " void attempts, %" PRIu64
-           " rollbacks, %" PRIu64 " events, %.0f s of virtual time.\n",
-           count, t->faults, t->tally.commits, t->tally.voids, t->tally.rollbacks, t->events, t->seconds);
+    printf("%u seeds passed, in %" PRIu64 " events and %.0f s of virtual time.\n", count, t->events,
+           t->seconds);
+    return sim_coverage_report(&t->coverage, count);
 }
 
 /* The linker starts the program here, which leaves the name of main() to dsparamd's. */
@@ -130,8 +129,7 @@ int __wrap_main(int argc, char **argv)
     DSP_ASSERT(progress != MAP_FAILED);
 
     bool passed = seed ? run_in_fork(seed, 1, true) : run_many(first, count, keep_going) == 0;
-    if (passed)
-        sum_up(seed ? 1 : count);
+    passed = passed && (seed || sum_up(count));
     sim_scratch_clear(scratch);
     rmdir(scratch);
     return !passed;

@@ -1,30 +1,41 @@
-/* Follows a run beside the reference, and fails it at the first broken promise. It sees each commit as the
- * ledger makes it, and is shown the rest. */
+/* Follows a run's commits beside the reference, and fails it if anyone has parameters that the reference does
+ * not. A *version* is the outcome of a step. A step that is taken again after a rollback may have another
+ * outcome, if the workers decide its size or its rate was changed. */
 #pragma once
 
-#include "tests/sim/job.h"
+#include "tests/sim/reference.h"
 
 void sim_oracle_begin(void);
 
-/* Someone holds these as the parameters after `step`. They must be the reference's to within one step's
- * rounding, and bit for bit what anyone else has held, before a rollback or since. */
-void sim_oracle_see(uint64_t step, const float *parameters);
+/* The head has committed this set of samples. `rates` has a bit for each sim_rate() that the step may have;
+ * there are several if a request to set one was under way, or was lost. */
+void sim_oracle_commit(uint64_t step, uint64_t samples, uint32_t rates);
 
-/* The same, for someone who has been told that the job has ended. */
-void sim_oracle_see_final(const float *parameters);
+/* The head has ended a run after this step. It may have rolled back, and committed nothing since. */
+void sim_oracle_end_run(uint64_t step);
 
 /* The head has said that this step is saved, so no rollback may undo it. */
 void sim_oracle_saved(uint64_t step);
 
-/* From now on a job of streams may end without those that are absent. */
-void sim_oracle_note_fault(void);
+uint64_t sim_oracle_committed(void);
+uint64_t sim_oracle_samples(void); /* In all commits, those that were rolled back too. */
 
-/* Checks the files that the job has left. */
-void sim_oracle_end(void);
+/* The job after the last commit of `step`. Its rate and parameters may be those of any rate that it may have.
+ */
+const struct sim_reference *sim_oracle_reference(uint64_t step);
 
-struct sim_tally {
-    uint64_t commits, rollbacks, voids, samples;
-};
+/* Someone has these as the parameters after `step`. They must be the reference's to within one step's
+ * rounding, and bit for bit what anyone else has had, before a rollback or since. Unless they are `current`,
+ * they may be from before a rollback. */
+void sim_oracle_see(uint64_t step, const float *parameters, bool current);
 
-/* What the heads have done since sim_oracle_begin(). */
-struct sim_tally sim_oracle_tally(void);
+/* Whether sim_oracle_see() would pass. */
+bool sim_oracle_accepts(uint64_t step, const float *parameters, bool current);
+
+/* For someone who has been told that the job has ended after `step`. */
+void sim_oracle_see_final(uint64_t step, const float *parameters);
+
+/* For a step whose parameters have been seen since its last commit: those, and whether it can have had a
+ * rate. */
+const float *sim_oracle_parameters(uint64_t step);
+bool sim_oracle_allows_rate(uint64_t step, double rate);

@@ -24,6 +24,11 @@ bool sim_reference_has_ended(const struct sim_reference *r)
     return r->step == sim_job.max_steps || r->epoch == sim_job.epochs;
 }
 
+bool sim_reference_has_used_stream(const struct sim_reference *r, unsigned stream)
+{
+    return sim_stream_sample(stream, r->stream_positions[stream]) >= sim_job.sample_count;
+}
+
 static uint64_t take_from_epoch(struct sim_reference *r, uint64_t proposed)
 {
     const struct sim_job *j = &sim_job;
@@ -86,7 +91,7 @@ static void update(struct sim_reference *r, size_t tensor, const float *gradient
 {
     size_t first = sim_job.tensors[tensor].offset, end = first + sim_job.tensors[tensor].count;
     unsigned nth = ++r->updates[tensor];
-    double direction[SIM_MAX_PARAMETERS], size = 0, stride = 0, rate = SIM_RATE;
+    double direction[SIM_MAX_PARAMETERS], size = 0, stride = 0, rate = r->rate;
     for (size_t i = first; i < end; i++) {
         direction[i] = direction_of(r, i, scale * gradient[i], nth);
         size += r->parameters[i] * r->parameters[i];
@@ -100,9 +105,10 @@ static void update(struct sim_reference *r, size_t tensor, const float *gradient
         r->parameters[i] -= rate * direction[i];
 }
 
-void sim_reference_step(struct sim_reference *r, const float *parameters, uint64_t proposed)
+void sim_reference_step(struct sim_reference *r, const float *parameters, uint64_t proposed, double rate)
 {
     r->step++;
+    r->rate = rate;
     struct sim_sum sum = run_samples(r, parameters, proposed);
     double squares = 0;
     for (size_t i = 0; i < sim_job.parameter_count; i++) {

@@ -13,14 +13,16 @@ struct sim_reference {
 
     /* The last of those steps. */
     uint64_t samples; /* A bit for each. */
-    double weight, loss, grad_norm;
+    double rate, weight, loss, grad_norm;
     bool skipped;
 };
 
 void sim_reference_begin(struct sim_reference *r);
 bool sim_reference_has_ended(const struct sim_reference *r);
 
+bool sim_reference_has_used_stream(const struct sim_reference *r, unsigned stream); /* To its end. */
+
 /* Takes the next step from `parameters`, which stand for `r->parameters` as fp32 has rounded them. Streams
  * and a `micro_steps` boundary leave it to the workers how many samples a step has, so then that is taken
  * from `proposed`, a set like `r->samples`. Which they are is never theirs to say. */
-void sim_reference_step(struct sim_reference *r, const float *parameters, uint64_t proposed);
+void sim_reference_step(struct sim_reference *r, const float *parameters, uint64_t proposed, double rate);

@@ -7,6 +7,10 @@
 
 #include "tests/sim/cluster.h"
 #include "tests/sim/faults.h"
+#include "tests/sim/operator.h"
+#include "tests/sim/oracle.h"
+#include "tests/sim/rates.h"
+#include "tests/sim/sessions.h"
 #include "tests/sim/world/network.h"
 
 #define PATIENCE_S 120 /* After a fault: many times what it and all the timeouts after it can last. */
@@ -28,9 +32,9 @@ static uint64_t run_to_the_end(void)
     uint64_t events = 0;
     double deadline_s = PATIENCE_S;
     while (!sim_cluster_is_over()) {
-        unsigned faults = sim_cluster.faults;
+        unsigned faults = sim_coverage.disturbances;
         SIM_CHECK(sim_advance(), "every process waits for ever");
-        if (sim_cluster.faults > faults)
+        if (sim_coverage.disturbances > faults)
             deadline_s = sim_now_s() + PATIENCE_S;
         SIM_CHECK(sim_now_s() < deadline_s, "%s %d s after the last fault",
                   sim_cluster_has_finished() ? "a process is still there" : "the job has not ended",
@@ -42,9 +46,9 @@ static uint64_t run_to_the_end(void)
 
 static void check_nothing_ran_twice(void)
 {
-    uint64_t run = 0, committed = sim_oracle_tally().samples;
-    for (unsigned i = 0; i < sim_cluster.seat_count; i++)
-        run += sim_cluster.seats[i].trainer.samples_run;
+    uint64_t run = 0, committed = sim_oracle_samples();
+    for (unsigned i = 0; i < sim_cluster.slot_count; i++)
+        run += sim_cluster.slots[i].trainer.samples_run;
     SIM_CHECK(run == committed, "with no fault, %" PRIu64 " samples were run for %" PRIu64, run, committed);
 }
 
@@ -52,20 +56,24 @@ struct sim_outcome sim_run(uint64_t seed, const char *scratch, bool tracing)
 {
     sim_scratch_clear(scratch);
     sim_begin(seed, tracing);
-    sim_pace.network_s = sim_span_s(1e-5, 2e-3);
-    sim_pace.thread_s = sim_span_s(1e-5, 1e-3);
-    sim_pace.disk_s = sim_span_s(1e-4, 5e-3);
+    sim_delays.network_s = sim_span_s(1e-5, 2e-3);
+    sim_delays.thread_s = sim_span_s(1e-5, 1e-3);
+    sim_delays.disk_s = sim_span_s(1e-4, 5e-3);
     char *config_path = dsp_format("%s/config.json", scratch);
     sim_network_begin();
     sim_job_draw(dsp_format("%s/job", scratch), config_path);
+    sim_coverage = (struct sim_coverage){0};
     sim_oracle_begin();
+    sim_sessions_begin();
+    sim_rates_begin();
+    sim_requests_begin();
+    sim_operator_begin();
     sim_cluster_begin(config_path);
     sim_faults_begin();
 
     uint64_t events = run_to_the_end();
-    sim_oracle_end();
-    if (sim_cluster.faults == 0)
+    if (sim_is_undisturbed())
         check_nothing_ran_twice();
     closefrom(STDERR_FILENO + 1);
-    return (struct sim_outcome){sim_cluster.faults, events, sim_oracle_tally(), sim_now_s(), sim_random()};
+    return (struct sim_outcome){sim_coverage, events, sim_now_s(), sim_random()};
 }

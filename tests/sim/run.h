@@ -1,11 +1,11 @@
 /* One seed, from an empty directory to the last check. */
 #pragma once
 
-#include "tests/sim/oracle.h"
+#include "tests/sim/coverage.h"
 
 struct sim_outcome {
-    uint64_t faults, events;
-    struct sim_tally tally;
+    struct sim_coverage coverage;
+    uint64_t events;
     double seconds;     /* Of virtual time. */
     uint64_t signature; /* Two runs that differ anywhere differ in this. */
 };

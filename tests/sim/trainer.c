@@ -3,19 +3,22 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "tests/sim/keepsakes.h"
+#include "tests/sim/coverage.h"
+#include "tests/sim/lookahead.h"
+#include "tests/sim/main_role.h"
 #include "tests/sim/oracle.h"
-#include "tests/sim/world/kernel.h"
+#include "tests/sim/stream.h"
+#include "tests/sim/user_state.h"
 
 /* One process's share of the training. */
-struct shift {
+struct program {
     struct sim_trainer *trainer;
-    struct dsp_worker *worker;
-    struct sim_keepsakes kept;
+    struct sim_worker worker;
+    struct sim_stream stream;
+    struct sim_user_state user_state;
     bool just_loaded;
-
-    enum { READING, CLAIMED, ENDED } stream;
-    uint32_t claimed;
+    uint64_t last_step;                   /* That it has trained on. */
+    const struct sim_session *entered_in; /* When it last entered an epoch. */
 };
 
 void sim_trainer_draw(struct sim_trainer *t, unsigned number)
@@ -26,17 +29,28 @@ void sim_trainer_draw(struct sim_trainer *t, unsigned number)
     if (sim_job.reproducible)
         t->max_tokens = t->micro_batch = 0;
     t->padded = sim_one_in(2);
+    t->watches = sim_job.has_main;
+    t->by_epochs = sim_job.by_epochs && !sim_one_in(6);
+    t->guesses = sim_one_in(2);
     t->batch_s = sim_span_s(1e-4, 0.03);
 }
 
-/* A micro-batch. */
-
-static void read_parameters(const struct dsp_worker *w, float *parameters)
+/* What a program may do at any time: hold the job, or ask the head for something. */
+static enum dsp_status intervene(struct program *p, struct dsp_error *err)
 {
-    for (size_t t = 0; t < sim_job.tensor_count; t++)
-        memcpy(parameters + sim_job.tensors[t].offset, dsp_worker_parameters(w, t),
-               sim_job.tensors[t].count * sizeof(float));
+    struct sim_request request = p->trainer->request;
+    if (request.command != SIM_STATUS && sim_one_in(2)) {
+        p->trainer->request.command = SIM_STATUS;
+        return sim_worker_request(&p->worker, request, err);
+    }
+    if (sim_one_in(64))
+        return sim_worker_request(
+            &p->worker, (struct sim_request){.command = sim_one_in(3) ? SIM_CHECKPOINT : SIM_STATUS}, err);
+    /* A hold between batches pulls, and cannot take the loss of the head meanwhile. */
+    return p->worker.in_batch && sim_one_in(8) ? sim_worker_hold(&p->worker, err) : DSP_OK;
 }
+
+/* A micro-batch. */
 
 static void add_gradient(const struct dsp_worker *w, const float *gradient, float share)
 {
@@ -45,113 +59,161 @@ static void add_gradient(const struct dsp_worker *w, const float *gradient, floa
             dsp_worker_gradient(w, t)[i] += share * gradient[sim_job.tensors[t].offset + i];
 }
 
-static struct sim_sum compute(const struct shift *s, const struct dsp_batch *batch, size_t count,
-                              const float *parameters)
+static struct sim_sum compute(const struct program *p, const struct dsp_batch *batch, size_t count)
 {
     struct sim_sum sum = {0};
     for (uint32_t i = 0; i < count; i++) {
         uint32_t sample = batch->kind == DSP_BATCH_CLAIMED
-                              ? sim_stream_sample(s->trainer->number, s->kept.own.samples + i)
+                              ? sim_stream_sample(p->trainer->number, p->user_state.own.samples + i)
                               : batch->samples[i];
-        sim_job_compute(&sum, parameters, batch->step, sample);
+        sim_job_compute(&sum, p->worker.parameters, batch->step, sample);
     }
     return sum;
 }
 
-static void take_time(struct shift *s, const float *parameters)
+static void take_time(struct sim_trainer *t)
 {
-    double hang_s = s->trainer->hang_s;
-    s->trainer->hang_s = 0;
+    double hang_s = t->hang_s;
+    t->hang_s = 0;
+    if (hang_s > 0)
+        sim_count(SIM_HANG);
     sim_moment();
-    sim_sleep(sim_delay_s(s->trainer->batch_s) + hang_s);
-    float now[SIM_MAX_PARAMETERS] = {0};
-    read_parameters(s->worker, now);
-    for (size_t i = 0; i < sim_job.parameter_count; i++)
-        SIM_CHECK(now[i] == parameters[i], "parameter %zu changed during a micro-batch", i);
+    sim_sleep(sim_delay_s(t->batch_s) + hang_s);
+}
+
+static void check_batch(struct program *p, const struct dsp_batch *batch)
+{
+    const struct sim_worker *w = &p->worker;
+    uint64_t version = batch->step - (batch->kind != DSP_BATCH_VALIDATION);
+    SIM_CHECK(!p->just_loaded || (uint64_t)p->user_state.step <= version,
+              "it has loaded the state of a step that is not committed");
+    p->just_loaded = false;
+    sim_worker_show_parameters(w, version);
+    SIM_CHECK(batch->kind != DSP_BATCH_LEASED || !sim_session_is_open(w->session) ||
+                  sim_oracle_reference(version)->epoch <= w->epoch_limit,
+              "it has a lease of step %" PRIu64 ", which is past epoch %" PRIu64, batch->step,
+              w->epoch_limit);
 }
 
 /* Time passes with half of the gradient added, so a sum that is read or kept too soon is wrong. */
-static enum dsp_status run_batch(struct shift *s, const struct dsp_batch *batch, struct dsp_error *err)
+static enum dsp_status run_batch(struct program *p, const struct dsp_batch *batch, struct dsp_error *err)
 {
+    struct dsp_worker *handle = p->worker.handle;
     bool training = batch->kind != DSP_BATCH_VALIDATION;
-    size_t count = batch->kind == DSP_BATCH_CLAIMED ? s->claimed : batch->sample_count;
+    size_t count = batch->kind == DSP_BATCH_CLAIMED ? p->stream.samples : batch->sample_count;
     sim_trace("%s %zu samples of step %" PRIu64, training ? "runs" : "scores", count, batch->step);
-    SIM_CHECK(!s->just_loaded || (uint64_t)s->kept.step <= batch->step - training,
-              "it has loaded the state of a step that is not committed");
-    s->just_loaded = false;
-    float parameters[SIM_MAX_PARAMETERS] = {0};
-    read_parameters(s->worker, parameters);
-    sim_oracle_see(batch->step - training, parameters);
-    struct sim_sum sum = compute(s, batch, count, parameters);
+    check_batch(p, batch);
+    struct sim_sum sum = compute(p, batch, count);
 
     if (training) {
-        add_gradient(s->worker, sum.gradient, 0.5F);
-        s->kept = (struct sim_keepsakes){(int64_t)batch->step,
-                                         {s->kept.own.batches + 1, s->kept.own.samples + count}};
-        s->trainer->samples_run += count;
-        s->stream = READING;
+        add_gradient(handle, sum.gradient, 0.5F);
+        p->user_state = (struct sim_user_state){
+            (int64_t)batch->step, {p->user_state.own.batches + 1, p->user_state.own.samples + count}};
+        p->trainer->samples_run += count;
+        p->last_step = batch->step;
     }
     if (training && sim_job.keeps_state)
-        DSP_TRY(sim_keepsakes_set(&s->kept, s->worker, err));
-    take_time(s, parameters);
-    if (s->trainer->out_of_memory && !sim_job.reproducible) { /* That would refuse it for good. */
-        s->trainer->out_of_memory = false;
-        return dsp_worker_out_of_memory(s->worker, err);
+        DSP_TRY(sim_user_state_set(&p->user_state, handle, err));
+    take_time(p->trainer);
+    if (sim_one_in(4))
+        DSP_TRY(intervene(p, err));
+    sim_worker_check_parameters(&p->worker);
+    p->worker.in_batch = false;
+    if (p->trainer->out_of_memory && !sim_job.reproducible) { /* That would refuse it for good. */
+        p->trainer->out_of_memory = false;
+        sim_count(SIM_OUT_OF_MEMORY);
+        return dsp_worker_out_of_memory(handle, err);
     }
     if (training)
-        add_gradient(s->worker, sum.gradient, 0.5F);
+        add_gradient(handle, sum.gradient, 0.5F);
     struct dsp_result result = {
         .size = sizeof result, .weight = sum.weight, .loss_sum = sum.loss, .used = sum.used};
-    return dsp_worker_report(s->worker, &result, err);
+    if (batch->kind == DSP_BATCH_CLAIMED && p->stream.guesses) {
+        result.samples = p->stream.samples;
+        result.tokens = p->stream.tokens;
+    }
+    return dsp_worker_report(handle, &result, err);
 }
 
 /* One after another. */
 
-static enum dsp_status read_stream(struct shift *s, struct dsp_error *err)
+/* The worker takes its time, as if to validate, and then goes on to the job's epoch. */
+static enum dsp_status end_epoch(struct program *p, const struct dsp_batch *batch, struct dsp_error *err)
 {
-    const struct sim_trainer *t = s->trainer;
-    sim_sleep(sim_delay_s(t->batch_s));
-    enum dsp_status status = dsp_worker_attend(s->worker, err);
-    if (status != DSP_OK && status != DSP_DONE)
-        return status;
-    uint64_t tokens = 0;
-    for (s->claimed = 0; status == DSP_OK && s->claimed < t->micro_batch; s->claimed++) {
-        uint32_t sample = sim_stream_sample(t->number, s->kept.own.samples + s->claimed);
-        if (sample >= sim_job.sample_count)
-            break;
-        tokens += sim_job.lengths[sample];
-    }
-    s->stream = s->claimed > 0 ? CLAIMED : ENDED;
-    return s->claimed > 0 ? dsp_worker_claim(s->worker, s->claimed, tokens, err)
-                          : dsp_worker_end_stream(s->worker, NULL, err);
+    struct sim_worker *w = &p->worker;
+    sim_main_on_epoch_end(w, batch, p->entered_in == w->session ? w->epoch_limit : 0);
+    sim_moment();
+    bool is_long = sim_job.eval_every == 0 && sim_one_in(3); /* A validation lease would time out. */
+    if (is_long)
+        sim_count(SIM_LONG_EPOCH_END);
+    sim_sleep(is_long ? 1.1 * sim_job.lease_timeout_s : sim_delay_s(10 * p->trainer->batch_s));
+    DSP_TRY(intervene(p, err));
+    sim_worker_enter_epoch(w, sim_one_in(16) ? SIM_NO_LIMIT : sim_worker_standing(w).epoch);
+    p->entered_in = w->session;
+    return DSP_OK;
 }
 
-static enum dsp_status take_turn(struct shift *s, struct dsp_error *err)
+static enum dsp_status take_batch(struct program *p, struct dsp_error *err)
 {
+    struct sim_worker *w = &p->worker;
+    const struct sim_session *session = w->session;
+    uint64_t heard = sim_worker_standing(w).step;
+    sim_worker_check_parameters(w); /* dsp_worker_is_ready() may start a pull. */
+    struct sim_lookahead lookahead =
+        sim_one_in(3) ? sim_look_ahead(w, p->last_step) : (struct sim_lookahead){0};
+    sim_session_on_record_done(session);
+
     struct dsp_batch batch = {.size = sizeof batch};
-    if (sim_job.streamed && s->stream == READING)
-        DSP_TRY(read_stream(s, err));
-    DSP_TRY(dsp_worker_next(s->worker, &batch, err));
-    return run_batch(s, &batch, err);
+    enum dsp_status status = dsp_worker_next(w->handle, &batch, err);
+    sim_worker_read_parameters(w);
+    DSP_TRY(status);
+    sim_worker_note_session(w);
+    if (w->session == session)
+        sim_lookahead_check(&lookahead, &batch);
+
+    if (batch.kind == DSP_BATCH_RECORD)
+        return sim_main_on_record(w, &batch, w->session == session ? heard : 0, err);
+    if (batch.kind == DSP_BATCH_EPOCH_END)
+        return end_epoch(p, &batch, err);
+    if (batch.kind == DSP_BATCH_CLAIMED)
+        DSP_TRY(sim_stream_take_place(&p->stream, w, p->user_state.own.samples, err));
+    else
+        w->in_batch = true;
+    return w->in_batch ? run_batch(p, &batch, err) : DSP_OK;
 }
 
-static enum dsp_status train(struct shift *s, struct dsp_error *err)
+static enum dsp_status iterate(struct program *p, struct dsp_error *err)
 {
-    enum dsp_status status = sim_job.keeps_state ? DSP_RESTORED : DSP_OK;
-    for (; status == DSP_OK || status == DSP_RESTORED; status = take_turn(s, err)) {
-        if (status == DSP_RESTORED) {
-            sim_keepsakes_load(&s->kept, s->worker);
-            s->just_loaded = true;
-            s->stream = READING;
-        }
-    }
+    DSP_TRY(intervene(p, err));
+    if (sim_job.streamed)
+        DSP_TRY(sim_stream_claim(&p->stream, &p->worker, p->user_state.own.samples, err));
+    return take_batch(p, err);
+}
+
+static void restore(struct program *p)
+{
+    sim_worker_note_session(&p->worker);
+    if (!sim_job.keeps_state)
+        return;
+    sim_user_state_load(&p->user_state, p->worker.handle);
+    p->just_loaded = true;
+    p->stream.state = SIM_STREAM_IDLE;
+}
+
+static enum dsp_status train(struct program *p, struct dsp_error *err)
+{
+    struct sim_worker *w = &p->worker;
+    enum dsp_status status = DSP_RESTORED;
+    for (; status == DSP_OK || status == DSP_RESTORED; status = iterate(p, err))
+        if (status == DSP_RESTORED)
+            restore(p);
     if (status != DSP_DONE)
         return status;
-    float parameters[SIM_MAX_PARAMETERS] = {0};
-    read_parameters(s->worker, parameters);
-    sim_oracle_see_final(parameters);
+    uint64_t step = sim_worker_standing(w).step;
+    sim_oracle_see_final(step, w->parameters);
+    sim_main_on_done(w, step);
     if (sim_job.keeps_state)
-        sim_keepsakes_check_final(s->worker);
+        sim_user_state_check_final(w->handle, step);
     return DSP_DONE;
 }
 
@@ -171,11 +233,13 @@ static enum dsp_status declare(struct dsp_worker *w, struct dsp_error *err)
     for (size_t t = 0; t < sim_job.tensor_count; t++)
         memcpy(dsp_worker_parameters(w, t), sim_job.initial + sim_job.tensors[t].offset,
                sim_job.tensors[t].count * sizeof(float));
-    return sim_job.keeps_state ? sim_keepsakes_set(&(struct sim_keepsakes){0}, w, err) : DSP_OK;
+    return sim_job.keeps_state ? sim_user_state_set(&(struct sim_user_state){0}, w, err) : DSP_OK;
 }
 
-static enum dsp_status join(const struct sim_trainer *t, struct dsp_worker *w, struct dsp_error *err)
+static enum dsp_status join(struct program *p, struct dsp_error *err)
 {
+    const struct sim_trainer *t = p->trainer;
+    struct sim_worker *w = &p->worker;
     struct dsp_data data = {
         .size = sizeof data,
         .lengths = sim_job.streamed ? NULL : sim_job.lengths,
@@ -188,8 +252,21 @@ static enum dsp_status join(const struct sim_trainer *t, struct dsp_worker *w, s
         .validation_set_count = sim_job.eval_every > 0,
         .validation_lengths = sim_job.validation_lengths,
     };
-    DSP_TRY(declare(w, err));
-    return dsp_worker_join(w, &data, err);
+    const struct sim_socket *connection = sim_self()->connection;
+    if (t->watches)
+        sim_sessions_on_candidate(connection);
+    struct dsp_standing before = sim_worker_standing(w);
+    if (t->by_epochs)
+        sim_worker_enter_epoch(w, before.epoch);
+    if (sim_one_in(before.main ? 2 : 4)) /* It is slow to load its model. */
+        sim_sleep(sim_span_s(0.1, 2));
+    DSP_TRY(declare(w->handle, err));
+    DSP_TRY(dsp_worker_join(w->handle, &data, err));
+    sim_worker_read_parameters(w);
+    sim_worker_note_session(w);
+    if (before.main && !w->session->main && w->session->connection == connection)
+        sim_count(SIM_SLOW_MAIN);
+    return DSP_OK;
 }
 
 static void log_line(DSP_UNUSED void *context, const char *line)
@@ -205,20 +282,27 @@ static void drain(void *worker)
 enum dsp_status sim_trainer_run(struct sim_trainer *t, struct dsp_error *err)
 {
     struct sim_process *self = sim_self();
-    struct dsp_worker_options options = {
-        .size = sizeof options, .job_dir = sim_job.directory, .name = self->name, .log = log_line};
-    struct shift s = {.trainer = t};
-    enum dsp_status status = dsp_worker_connect(&options, &s.worker, err);
+    struct dsp_worker_options options = {.size = sizeof options,
+                                         .job_dir = sim_job.directory,
+                                         .name = self->name,
+                                         .log = log_line,
+                                         .watches = t->watches};
+    struct program p = {
+        .trainer = t,
+        .worker = {.number = t->number, .watches = t->watches, .epoch_limit = SIM_NO_LIMIT},
+        .stream = {.guesses = t->guesses, .micro_batch = t->micro_batch, .read_s = t->batch_s},
+    };
+    enum dsp_status status = dsp_worker_connect(&options, &p.worker.handle, err);
     if (status == DSP_OK) {
         self->on_sigterm = drain;
-        self->sigterm_context = s.worker;
-        status = join(t, s.worker, err);
+        self->sigterm_context = p.worker.handle;
+        status = join(&p, err);
     }
     if (status == DSP_OK)
-        status = train(&s, err);
+        status = train(&p, err);
     else if (status == DSP_DONE)
         status = DSP_RELEASED;
     self->on_sigterm = NULL;
-    dsp_worker_close(s.worker);
+    dsp_worker_close(p.worker.handle);
     return status;
 }

@@ -1,17 +1,22 @@
-/* A worker's program: the job's model on libdsparam. It shows the oracle every parameter that it uses. */
+/* A worker's program: the job's model on libdsparam, driven as dsworker or the Python engine would drive it.
+ * It shows the oracle every parameter that it uses. */
 #pragma once
 
 #include "common/error.h"
+#include "tests/sim/requests.h"
 
+/* It lasts from one of the worker's processes to the next. */
 struct sim_trainer {
     unsigned number; /* Of its stream. */
     uint32_t max_tokens, micro_batch;
-    bool padded;
+    bool padded, watches, by_epochs, guesses;
     double batch_s; /* How long a micro-batch usually takes. */
 
     /* What will happen in its next micro-batch. */
     double hang_s;
     bool out_of_memory;
+
+    struct sim_request request; /* What it will soon ask of the head, unless that is only the status. */
 
     uint64_t samples_run;
 };

@@ -1,5 +1,5 @@
-/* libuv's small handles, and its threads. The product's lanes and libdsparam's pump run on these as they are,
- * and may lose the processor at every lock. */
+/* libuv's small handles, and its threads. The product's work queues and progress thread run on these as they
+ * are, and may lose the processor at every lock. */
 #include <math.h>
 #include <signal.h>
 #include <string.h>

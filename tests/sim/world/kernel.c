@@ -23,16 +23,16 @@ struct sim_thread {
     sim_fn *entry;
     void *context;
     bool first, finished;
-    bool held; /* It would run, if its process were not frozen or stalled. */
+    bool suspended; /* It would run, if its process were not frozen or stalled. */
 
     double due_s; /* An event that comes before this is left over from an earlier wait. */
     bool (*is_over)(void *context);
     void *wait_context;
 };
 
-struct sim_holding {
-    SLIST_ENTRY(sim_holding) next;
-    enum sim_holding_kind kind;
+struct sim_resource {
+    SLIST_ENTRY(sim_resource) next;
+    enum sim_resource_kind kind;
     sim_fn *drop;
     void *thing;
 };
@@ -46,7 +46,7 @@ static struct {
     struct sim_thread *running;
 } world;
 
-struct sim_pace sim_pace;
+struct sim_delays sim_delays;
 void (*sim_on_moment)(struct sim_process *busy);
 
 /* Time. */
@@ -135,22 +135,22 @@ struct sim_process *sim_self(void)
 void sim_kill(struct sim_process *p)
 {
     p->alive = false;
-    struct sim_holding *h;
-    SLIST_FOREACH(h, &p->holdings, next)
+    struct sim_resource *h;
+    SLIST_FOREACH(h, &p->resources, next)
     h->drop(h->thing);
 }
 
-void sim_hold(struct sim_process *p, enum sim_holding_kind kind, sim_fn *drop, void *thing)
+void sim_add_resource(struct sim_process *p, enum sim_resource_kind kind, sim_fn *drop, void *thing)
 {
-    struct sim_holding *h = DSP_NEW(struct sim_holding);
-    *h = (struct sim_holding){.kind = kind, .drop = drop, .thing = thing};
-    SLIST_INSERT_HEAD(&p->holdings, h, next);
+    struct sim_resource *h = DSP_NEW(struct sim_resource);
+    *h = (struct sim_resource){.kind = kind, .drop = drop, .thing = thing};
+    SLIST_INSERT_HEAD(&p->resources, h, next);
 }
 
-void sim_visit_holdings(struct sim_process *p, enum sim_holding_kind kind, sim_fn *visit)
+void sim_visit_resources(struct sim_process *p, enum sim_resource_kind kind, sim_fn *visit)
 {
-    struct sim_holding *h;
-    SLIST_FOREACH(h, &p->holdings, next)
+    struct sim_resource *h;
+    SLIST_FOREACH(h, &p->resources, next)
     if (h->kind == kind)
         visit(h->thing);
 }
@@ -163,10 +163,10 @@ static void resume(void *thread)
     const struct sim_process *p = t->process;
     if (!p->alive || world.now_s < t->due_s)
         return;
-    double held_until_s = fmax(p->frozen_until_s, t->first ? 0 : p->stalled_until_s);
-    t->held = world.now_s < held_until_s;
-    if (t->held) {
-        sim_at(t->due_s = held_until_s, resume, t);
+    double suspended_until_s = fmax(p->frozen_until_s, t->first ? 0 : p->stalled_until_s);
+    t->suspended = world.now_s < suspended_until_s;
+    if (t->suspended) {
+        sim_at(t->due_s = suspended_until_s, resume, t);
         return;
     }
     t->due_s = INFINITY;
@@ -181,7 +181,7 @@ void sim_thaw(struct sim_process *p)
     p->frozen_until_s = p->stalled_until_s = 0;
     struct sim_thread *t;
     SLIST_FOREACH(t, &p->threads, next)
-    if (t->held)
+    if (t->suspended)
         sim_at(t->due_s = world.now_s, resume, t);
 }
 
@@ -252,7 +252,7 @@ void sim_sleep(double seconds)
 void sim_preempt(void)
 {
     if (sim_one_in(world.running->first ? 16 : 2))
-        sim_sleep(sim_delay_s(sim_pace.thread_s));
+        sim_sleep(sim_delay_s(sim_delays.thread_s));
 }
 
 void sim_moment(void)
@@ -260,9 +260,10 @@ void sim_moment(void)
     sim_on_moment(sim_self());
 }
 
-/* Telling. */
+/* The trace. */
 
-__attribute__((format(printf, 2, 0))) static void tell(const char *level, const char *format, va_list args)
+__attribute__((format(printf, 2, 0))) static void print_line(const char *level, const char *format,
+                                                             va_list args)
 {
     char text[1024];
     vsnprintf(text, sizeof text, format, args);
@@ -276,7 +277,7 @@ void sim_trace(const char *format, ...)
         return;
     va_list args;
     va_start(args, format);
-    tell("", format, args);
+    print_line("", format, args);
     va_end(args);
 }
 
@@ -284,7 +285,7 @@ void sim_fail(const char *format, ...)
 {
     va_list args;
     va_start(args, format);
-    tell("BROKEN: ", format, args);
+    print_line("BROKEN: ", format, args);
     va_end(args);
     _exit(1);
 }

@@ -32,14 +32,14 @@ double sim_span_s(double least_s, double most_s); /* As likely in one decade as 
 double sim_delay_s(double usual_s);               /* Up to `usual_s`, and now and then thirty times that. */
 
 /* The usual delays of this run. */
-extern struct sim_pace {
+extern struct sim_delays {
     double network_s, thread_s, disk_s;
-} sim_pace;
+} sim_delays;
 
 /* Processes. */
 
 struct sim_thread;
-struct sim_holding;
+struct sim_resource;
 
 struct sim_process {
     const char *name;
@@ -52,25 +52,26 @@ struct sim_process {
     sim_fn *on_sigterm; /* NULL while SIGTERM would kill it. */
     void *sigterm_context;
     struct sim_loop *loop;
-    struct dsp_control *control; /* NULL unless it has a control socket. */
+    struct sim_socket *control;    /* Its control socket, or NULL. */
+    struct sim_socket *connection; /* The last TCP connection that it opened, or NULL. */
 
     SLIST_HEAD(, sim_thread) threads;
-    SLIST_HEAD(, sim_holding) holdings;
+    SLIST_HEAD(, sim_resource) resources;
 };
 
 /* NULL outside any. */
 struct sim_process *sim_self(void);
 
-/* Stops its threads wherever they are, the caller's too at its next wait, and drops its holdings. */
+/* Stops its threads wherever they are, the caller's too at its next wait, and drops its resources. */
 void sim_kill(struct sim_process *p);
 
 /* Ends a freeze or a stall early. */
 void sim_thaw(struct sim_process *p);
 
 /* Something that the operating system takes from a process when it dies. */
-enum sim_holding_kind { SIM_SOCKET, SIM_TRANSPORT };
-void sim_hold(struct sim_process *p, enum sim_holding_kind kind, sim_fn *drop, void *thing);
-void sim_visit_holdings(struct sim_process *p, enum sim_holding_kind kind, sim_fn *visit);
+enum sim_resource_kind { SIM_TCP, SIM_PIPE, SIM_TRANSPORT };
+void sim_add_resource(struct sim_process *p, enum sim_resource_kind kind, sim_fn *drop, void *thing);
+void sim_visit_resources(struct sim_process *p, enum sim_resource_kind kind, sim_fn *visit);
 
 /* Threads. */
 
@@ -90,7 +91,7 @@ void sim_preempt(void);
 void sim_moment(void);
 extern void (*sim_on_moment)(struct sim_process *busy);
 
-/* Telling. */
+/* The trace. */
 
 /* A line of the trace, with the time and the running process. */
 DSP_PRINTF(1) void sim_trace(const char *format, ...);

@@ -46,7 +46,7 @@ void sim_source_post(struct sim_source *s, sim_fn *fn, void *context)
         sim_wake(s->loop->process);
 }
 
-void sim_source_drain(struct sim_source *s)
+void sim_source_deliver(struct sim_source *s)
 {
     while (s->first_mail) {
         struct sim_mail m = *s->first_mail;
@@ -142,7 +142,7 @@ static void deliver_mail(struct sim_loop *l)
             ready[count++] = s;
     while (count > 0) {
         unsigned pick = sim_between(0, --count);
-        sim_source_drain(ready[pick]);
+        sim_source_deliver(ready[pick]);
         ready[pick] = ready[count];
     }
 }
@@ -159,7 +159,7 @@ static struct sim_source *any_closed(const struct sim_loop *l)
 static void finish_closing(struct sim_loop *l)
 {
     for (struct sim_source *s; (s = any_closed(l));) {
-        sim_source_drain(s);
+        sim_source_deliver(s);
         TAILQ_REMOVE(&l->sources, s, next);
         if (s->handle && s->handle->close_cb)
             s->handle->close_cb(s->handle);
@@ -237,16 +237,19 @@ void uv_update_time(uv_loop_t *loop)
     loop->time = (uint64_t)(1000 * sim_now_s() + 1e-6); /* Or a wait could end a rounding error too soon. */
 }
 
-/* libdsparam's thread sleeps in poll(), on its loop's descriptor and no other. */
+/* libdsparam's thread sleeps in poll(), on its loop's descriptor and no other. The control socket also
+ * polls, for no event, to learn whether a client has hung up. The operator never does. */
 
 int uv_backend_fd(DSP_UNUSED const uv_loop_t *loop)
 {
     return -1;
 }
 
-__typeof__(poll) __wrap_poll;
-int __wrap_poll(DSP_UNUSED struct pollfd *fds, DSP_UNUSED nfds_t count, int timeout_ms)
+int __wrap_poll(struct pollfd *fds, nfds_t count, int timeout_ms); /* glibc declares `fds` as only written. */
+int __wrap_poll(struct pollfd *fds, DSP_UNUSED nfds_t count, int timeout_ms)
 {
+    if (fds->events == 0)
+        return 0;
     await_mail(sim_self()->loop, timeout_ms);
     return has_mail(sim_self()->loop);
 }

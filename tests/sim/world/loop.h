@@ -27,7 +27,7 @@ struct sim_source *sim_source_of(const void *handle);
 void sim_source_post(struct sim_source *s, sim_fn *fn, void *context);
 
 /* Calls what has been posted, here and now. */
-void sim_source_drain(struct sim_source *s);
+void sim_source_deliver(struct sim_source *s);
 
 /* The loop still delivers what has been posted, then calls the handle's `close_cb`. */
 void sim_source_close(struct sim_source *s);

@@ -18,7 +18,7 @@ void sim_network_cut(enum sim_plane plane, unsigned from, unsigned to, double un
 
 double sim_wire_arrival_s(const struct sim_wire *w)
 {
-    return fmax(sim_now_s(), cut_until_s[w->plane][w->from][w->to]) + sim_delay_s(sim_pace.network_s);
+    return fmax(sim_now_s(), cut_until_s[w->plane][w->from][w->to]) + sim_delay_s(sim_delays.network_s);
 }
 
 void sim_wire_send(struct sim_wire *w, sim_fn *arrive, void *context)

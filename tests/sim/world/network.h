@@ -34,6 +34,12 @@ void sim_tcp_begin(void);
 /* Resets every connection of the process, and loses what is on the way. */
 void sim_tcp_reset(struct sim_process *p);
 
+/* The process that has accepted the connection, or NULL once it has closed its end or died. */
+const struct sim_process *sim_tcp_server(const struct sim_socket *connection);
+
+/* Whether the process that opened the connection has yet to close it, or to hear of its end. */
+bool sim_tcp_is_open(const struct sim_socket *connection);
+
 /* transport.c. */
 
 /* Breaks every link of the process. */

@@ -30,7 +30,7 @@ void __wrap_randombytes_buf(void *buffer, size_t size)
 static void wait_for_disk(void)
 {
     sim_moment();
-    sim_sleep(sim_delay_s(sim_pace.disk_s));
+    sim_sleep(sim_delay_s(sim_delays.disk_s));
 }
 
 __typeof__(fsync) __wrap_fsync;

@@ -236,7 +236,7 @@ static void break_links(void *transport)
 
 void sim_transport_break(struct sim_process *p)
 {
-    sim_visit_holdings(p, SIM_TRANSPORT, break_links);
+    sim_visit_resources(p, SIM_TRANSPORT, break_links);
 }
 
 static void drop(void *transport)
@@ -253,7 +253,7 @@ enum dsp_status dsp_transport_open(uv_loop_t *loop, DSP_UNUSED ucp_context_h con
     *t = (struct dsp_transport){
         .source.active = true, .process = sim_self(), .address = t, .on_packet = on_packet, .owner = owner};
     sim_source_attach(&t->source, loop, NULL, UV_UNKNOWN_HANDLE);
-    sim_hold(t->process, SIM_TRANSPORT, drop, t);
+    sim_add_resource(t->process, SIM_TRANSPORT, drop, t);
     return DSP_OK;
 }
 
@@ -263,7 +263,7 @@ void dsp_transport_close(struct dsp_transport *t)
     SLIST_FOREACH(l, &t->links, next)
     SIM_CHECK(!l->broken, "it closed a transport with a link still open");
     drop(t);
-    sim_source_drain(&t->source);
+    sim_source_deliver(&t->source);
     sim_source_close(&t->source);
 }
 

@@ -1,4 +1,4 @@
-#include "tests/sim/keepsakes.h"
+#include "tests/sim/user_state.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -9,7 +9,8 @@
 #include "tests/sim/job.h"
 #include "tests/sim/world/kernel.h"
 
-enum dsp_status sim_keepsakes_set(const struct sim_keepsakes *k, struct dsp_worker *w, struct dsp_error *err)
+enum dsp_status sim_user_state_set(const struct sim_user_state *k, struct dsp_worker *w,
+                                   struct dsp_error *err)
 {
     const struct dsp_state states[] = {
         {sizeof *states, SIM_BUFFER_NAME, &k->step, sizeof k->step, .type = "I64"},
@@ -29,31 +30,40 @@ static void get(struct dsp_worker *w, const char *name, void *value, size_t size
     memcpy(value, found, size);
 }
 
-void sim_keepsakes_load(struct sim_keepsakes *k, struct dsp_worker *w)
+void sim_user_state_load(struct sim_user_state *k, struct dsp_worker *w)
 {
     int64_t shared;
     get(w, SIM_BUFFER_NAME, &k->step, sizeof k->step);
     get(w, "shared", &shared, sizeof shared);
     get(w, "own", &k->own, sizeof k->own);
     sim_trace("loads the state after step %" PRId64 ", with %u samples of its own", k->step, k->own.samples);
-    SIM_CHECK(shared == k->step, "the shared blob is of step %" PRId64 ", and the buffer of step %" PRId64,
-              shared, k->step);
+
+    /* A worker that has just taken over the main role has its predecessor's blobs, which may be newer. */
+    struct dsp_standing standing = {.size = sizeof standing};
+    bool is_main = dsp_worker_standing(w, &standing, &(struct dsp_error){0}) == DSP_OK && standing.main;
+    SIM_CHECK(shared == k->step || (is_main && shared > k->step),
+              "the shared blob is of step %" PRId64 ", and the buffer of step %" PRId64, shared, k->step);
 }
 
-void sim_keepsakes_check_final(struct dsp_worker *w)
+void sim_user_state_check_final(struct dsp_worker *w, uint64_t last_step)
 {
-    struct sim_keepsakes k;
-    sim_keepsakes_load(&k, w);
+    struct sim_user_state k;
+    sim_user_state_load(&k, w);
+    int64_t shared;
+    get(w, "shared", &shared, sizeof shared);
+    SIM_CHECK(shared == k.step, "at the end, the shared blob is of step %" PRId64, shared);
     char *path = dsp_format("%s/" DSP_STEPS_FILE, sim_job.directory);
     FILE *file = fopen(path, "re");
     SIM_CHECK(file, "cannot open %s: %m", path);
     int64_t steps = 0, batches = 0;
-    for (json_t *line; (line = json_loadf(file, JSON_DISABLE_EOF_CHECK, NULL)); json_decref(line)) {
+    for (json_t *line; (uint64_t)steps < last_step && (line = json_loadf(file, JSON_DISABLE_EOF_CHECK, NULL));
+         json_decref(line)) {
         steps++;
         batches += json_integer_value(json_object_get(json_object_get(line, "workers"), dsp_worker_name(w)));
     }
     fclose(file);
     free(path);
+    SIM_CHECK((uint64_t)steps == last_step, DSP_STEPS_FILE " lacks step %" PRIu64, last_step);
     SIM_CHECK(k.step == steps, "the state is of step %" PRId64 ", not %" PRId64, k.step, steps);
     SIM_CHECK(k.own.batches == batches, "its own blob counts %u micro-batches, and the job %" PRId64 " of %s",
               k.own.batches, batches, dsp_worker_name(w));

@@ -1,0 +1,65 @@
+#include "tests/sim/commits.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+#include "server/ledger/ledger.h"
+#include "tests/sim/coverage.h"
+#include "tests/sim/oracle.h"
+#include "tests/sim/rates.h"
+#include "tests/sim/requests.h"
+#include "tests/sim/sessions.h"
+
+/* At the ledger's last end: a worker that was in the job, and whose stream was not all committed. */
+static const struct sim_session *unfinished;
+
+static uint64_t samples_of(const struct dsp_commit *c)
+{
+    uint64_t set = sim_job.streamed ? (uint64_t)llround(c->loss * c->weight) : 0;
+    for (size_t i = 0; i < c->plan.samples.count; i++)
+        set += UINT64_C(1) << c->plan.samples.items[i].id;
+    return set;
+}
+
+static void on_commit(uint64_t step, uint64_t samples)
+{
+    sim_trace("commits step %" PRIu64, step);
+    SIM_CHECK(step <= sim_job.max_steps, "the job should have ended");
+    SIM_CHECK(!sim_job_must_be_paused(), "the job is paused");
+    uint64_t last_rate = sim_sessions_on_commit(step, sim_oracle_reference(step - 1)->epoch);
+    sim_oracle_commit(step, samples, sim_rates_on_commit(step, last_rate));
+}
+
+static void on_end(uint64_t step)
+{
+    sim_oracle_end_run(step);
+    unfinished = NULL;
+    for (unsigned stream = 0; sim_job.streamed && !unfinished && stream < sim_job.workers; stream++)
+        if (!sim_reference_has_used_stream(sim_oracle_reference(step), stream))
+            unfinished = sim_sessions_find_stream(stream);
+}
+
+/* Before max_steps, a job of streams ends only when all that are in it have ended. It may leave out a stream
+ * whose worker is not there, and the supervisor then runs it again. */
+void sim_commits_check_end(void)
+{
+    uint64_t step = sim_oracle_committed();
+    if (sim_reference_has_ended(sim_oracle_reference(step)))
+        return;
+    SIM_CHECK(sim_job.streamed, "the job ended too soon, after step %" PRIu64, step);
+    SIM_CHECK(!unfinished, "the job ended too soon, after step %" PRIu64 ": stream %u had more", step,
+              unfinished->stream);
+}
+
+__typeof__(dsp_ledger_next_action) __wrap_dsp_ledger_next_action, __real_dsp_ledger_next_action;
+const struct dsp_action *__wrap_dsp_ledger_next_action(struct dsp_ledger *l)
+{
+    const struct dsp_action *a = __real_dsp_ledger_next_action(l);
+    if (a && a->kind == DSP_ACTION_COMMIT)
+        on_commit(l->commit.plan.step, samples_of(&l->commit));
+    if (a && a->kind == DSP_ACTION_END)
+        on_end(l->committed);
+    if (a && a->kind == DSP_ACTION_GATHER && a->attempt > 0)
+        sim_count(SIM_VOID);
+    return a;
+}

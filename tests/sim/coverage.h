@@ -1,0 +1,86 @@
+/* Counts what the seeds have exercised. A check proves nothing if its case never comes up, so each kind has a
+ * minimum, below which the whole run fails. */
+#pragma once
+
+#include "common/base.h"
+
+enum sim_kind {
+    /* Faults, as they are injected. */
+    SIM_KILL,
+    SIM_FREEZE,
+    SIM_STALL,
+    SIM_CUT_OFF,
+    SIM_CUT_SOME,
+    SIM_VANISH,
+    SIM_REPLACE,
+    SIM_RESET,
+    SIM_BREAK_LINKS,
+    SIM_SIGTERM,
+    SIM_SIGTERM_ALL,
+    SIM_HANG,
+    SIM_OUT_OF_MEMORY,
+    SIM_KILL_ON_CHANGE,
+
+    /* What the job does. */
+    SIM_COMMIT,
+    SIM_VOID,
+    SIM_ROLLBACK,
+    SIM_REJOIN,
+    SIM_RERUN_STOPPED,
+    SIM_RERUN_STREAMS,
+
+    /* What workers do. */
+    SIM_RECORD,
+    SIM_AWAITED_RECORD,
+    SIM_HANDOVER,
+    SIM_SLOW_MAIN,
+    SIM_INHERITED_BLOB,
+    SIM_HOLD,
+    SIM_LONG_HOLD,
+    SIM_EPOCH_END,
+    SIM_LONG_EPOCH_END,
+    SIM_GUESS_CONFIRMED,
+    SIM_GUESS_EXPIRED,
+    SIM_GUESS_AT_END,
+    SIM_READY,
+    SIM_PEEKED,
+
+    /* Requests that were carried out. */
+    SIM_WORKER_STATUS,
+    SIM_WORKER_CHECKPOINT,
+    SIM_WORKER_SET,
+    SIM_WORKER_STOP,
+    SIM_WORKER_DRAIN,
+    SIM_OPERATOR_STATUS,
+    SIM_OPERATOR_CHECKPOINT,
+    SIM_OPERATOR_SET,
+    SIM_OPERATOR_STOP,
+    SIM_OPERATOR_DRAIN,
+    SIM_OPERATOR_PAUSE,
+    SIM_OPERATOR_RESUME,
+    SIM_OPERATOR_WAIT,
+    SIM_OPERATOR_UNKNOWN,
+    SIM_PIPELINED,
+
+    SIM_KINDS
+};
+
+/* Of the seed that is running. */
+extern struct sim_coverage {
+    uint64_t counts[SIM_KINDS];
+    unsigned disturbances; /* Faults, and requests that may cost the job some work. */
+} sim_coverage;
+
+static inline void sim_count(enum sim_kind kind)
+{
+    sim_coverage.counts[kind]++;
+}
+
+/* While this holds, no connection may be lost and no work done twice. */
+static inline bool sim_is_undisturbed(void)
+{
+    return sim_coverage.disturbances == 0;
+}
+
+/* Prints the totals of so many seeds. Returns false if any is below its minimum. */
+bool sim_coverage_report(const struct sim_coverage *total, uint32_t seeds);

@@ -1,0 +1,127 @@
+#include "tests/sim/job_files.h"
+
+#include <glob.h>
+#include <inttypes.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/safetensors.h"
+#include "proto/locator.h"
+#include "tests/sim/oracle.h"
+#include "tests/sim/user_state.h"
+#include "tests/sim/world/kernel.h"
+
+static void check_export(void)
+{
+    char *path = dsp_format("%s/" DSP_MODEL_DIR "/model.safetensors", sim_job.directory);
+    struct dsp_safetensors file;
+    struct dsp_error err;
+    float parameters[SIM_MAX_PARAMETERS] = {0};
+    SIM_CHECK(dsp_safetensors_open(&file, path, &err) == DSP_OK, "%s", err.text);
+    for (const struct sim_tensor *t = sim_job.tensors; t < sim_job.tensors + sim_job.tensor_count; t++) {
+        const struct dsp_stored_tensor *stored = dsp_safetensors_find(&file, t->name);
+        SIM_CHECK(stored && stored->count == t->count &&
+                      dsp_safetensors_read(&file, stored, 0, t->count, parameters + t->offset, &err) ==
+                          DSP_OK,
+                  "the export lacks tensor %s", t->name);
+    }
+    uint64_t step = sim_oracle_committed();
+    sim_oracle_see_final(step, parameters);
+    const struct dsp_stored_tensor *buffer = dsp_safetensors_find(&file, SIM_BUFFER_NAME);
+    SIM_CHECK(!sim_job.keeps_state || (buffer && memcmp(buffer->bytes, &step, sizeof(int64_t)) == 0),
+              "the export lacks the buffer of the last step");
+    dsp_safetensors_close(&file);
+    free(path);
+}
+
+/* The product writes null for what is not finite. */
+static void expect_field(const json_t *line, const char *key, double want)
+{
+    const json_t *value = json_object_get(line, key);
+    bool agrees = isfinite(want)
+                      ? json_is_number(value) && fabs(json_number_value(value) - want) <= 1e-9 * want
+                      : json_is_null(value);
+    SIM_CHECK(agrees, "\"%s\" should be %.15g in %s", key, want, json_dumps(line, 0));
+}
+
+void sim_files_check_record(const json_t *record, uint64_t step)
+{
+    const struct sim_reference *want = sim_oracle_reference(step);
+    expect_field(record, "step", (double)step);
+    expect_field(record, "weight", want->weight);
+    expect_field(record, "loss", want->loss);
+    expect_field(record, "grad_norm", want->grad_norm);
+    SIM_CHECK(sim_oracle_allows_rate(step, json_number_value(json_object_get(record, "lr"))),
+              "\"lr\" should be %g in %s", want->rate, json_dumps(record, 0));
+}
+
+static bool check_step(const struct sim_reference *want, FILE *file)
+{
+    json_t *line = json_loadf(file, JSON_DISABLE_EOF_CHECK, NULL), *id;
+    if (!line)
+        return false;
+    sim_files_check_record(line, want->step);
+    uint64_t set = sim_job.streamed ? want->samples : 0; /* Their loss has shown that. */
+    size_t i;
+    json_array_foreach(json_object_get(line, "sample_ids"), i, id)
+        set += UINT64_C(1) << json_integer_value(id);
+    SIM_CHECK(set == want->samples && json_is_true(json_object_get(line, "skipped")) == want->skipped,
+              "the samples or the verdict are wrong in %s", json_dumps(line, 0));
+    json_decref(line);
+    return true;
+}
+
+static bool check_score(const struct sim_reference *want, FILE *file)
+{
+    if (want->step % sim_job.eval_every != 0 && want->step != sim_oracle_committed())
+        return true;
+    json_t *line = json_loadf(file, JSON_DISABLE_EOF_CHECK, NULL);
+    if (!line)
+        return false;
+    struct sim_sum sum = {0};
+    for (uint32_t sample = 0; sample < SIM_VALIDATION_SAMPLES; sample++)
+        sim_job_compute(&sum, sim_oracle_parameters(want->step), want->step, sample);
+    expect_field(line, "step", (double)want->step);
+    expect_field(line, "samples", SIM_VALIDATION_SAMPLES);
+    expect_field(line, "weight", sum.weight);
+    expect_field(line, "loss", sum.weight > 0 ? sum.loss / sum.weight : NAN);
+    json_decref(line);
+    return true;
+}
+
+static void check_lines(const char *name, bool (*check)(const struct sim_reference *want, FILE *file))
+{
+    char *path = dsp_format("%s/%s", sim_job.directory, name), extra;
+    FILE *file = fopen(path, "re");
+    SIM_CHECK(file, "cannot open %s: %m", path);
+    for (uint64_t step = 1; step <= sim_oracle_committed(); step++)
+        SIM_CHECK(check(sim_oracle_reference(step), file), "%s lacks step %" PRIu64, name, step);
+    SIM_CHECK(fscanf(file, " %c", &extra) == EOF, "%s goes on after the last step", name);
+    fclose(file);
+    free(path);
+}
+
+void sim_files_check_run(void)
+{
+    if (sim_oracle_committed() > 0)
+        check_export();
+    check_lines(DSP_STEPS_FILE, check_step);
+}
+
+void sim_files_check_scores(void)
+{
+    if (sim_job.eval_every > 0)
+        check_lines(DSP_SCORES_FILE, check_score);
+}
+
+bool sim_files_have_checkpoint(void)
+{
+    char *pattern = dsp_format("%s/" DSP_CHECKPOINTS_DIR "/step-*", sim_job.directory);
+    glob_t found;
+    bool any = glob(pattern, 0, NULL, &found) == 0;
+    globfree(&found);
+    free(pattern);
+    return any;
+}
