@@ -15,6 +15,10 @@
                    .field = (message)})
 #define DSP_EMPTY_FRAME(KIND, field) DSP_FRAME(KIND, field, &(Dsp__Empty)DSP__EMPTY__INIT)
 
+/* A struct dsp_error as a message, which lives as long. */
+#define DSP_REASON(error) \
+    (&(Dsp__Reason){PROTOBUF_C_MESSAGE_INIT(&dsp__reason__descriptor), (error)->code, (char *)(error)->text})
+
 /* Returns the frame's bytes, prefix included; release them with free(). `stamp` may be NULL. */
 uint8_t *dsp_frame_encode(const Dsp__Frame *frame, const struct dsp_stamp *stamp, size_t *size);
 

@@ -5,6 +5,9 @@
 #include <unistd.h>
 
 #include "common/file.h"
+#include "proto/job_state.h"
+
+#define FIRST_RETRY_S 0.01
 
 static const char *from_environment(const char *name)
 {
@@ -85,25 +88,50 @@ bool dsp_locator_has_endpoint(const struct dsp_locator *l)
     return found;
 }
 
+/* Searching. */
+
 /* A job that was interrupted has not ended. Nor has one that failed before its first step: its owner is
  * likely to mend it and try again, perhaps starting this worker first. */
-enum dsp_status dsp_locator_check_end(const struct dsp_locator *l, double waited_s, bool took_part,
-                                      struct dsp_error *err)
+static enum dsp_status check_end(const struct dsp_search *s, struct dsp_error *err)
 {
-    json_t *last = dsp_locator_last_status(l);
+    json_t *last = dsp_locator_last_status(s->locator);
     if (!last)
         return DSP_OK;
-    const char *state = json_string_value(json_object_get(last, "state"));
     const char *detail = json_string_value(json_object_get(last, "detail"));
     bool trained = json_integer_value(json_object_get(last, "step")) > 0;
-    bool failed = strcmp(state, "failed") == 0;
-    bool ended = strcmp(state, "finished") == 0 || (failed && (trained || took_part));
-    enum dsp_status outcome = failed && took_part ? DSP_ERR_TRAINING : DSP_DONE;
-    dsp_error_set(err, ended && waited_s > DSP_RESTART_GRACE_S ? outcome : DSP_ERR_LOST, "%s%s%s",
-                  !ended                ? "its last run has ended"
-                  : outcome == DSP_DONE ? "the job has already ended"
-                                        : "the job has failed",
-                  detail && detail[0] ? ": " : "", detail ? detail : "");
+    bool failed = dsp_job_state_of(last) == DSP_JOB_FAILED;
+    bool ended = dsp_job_state_of(last) == DSP_JOB_FINISHED || (failed && (trained || s->took_part));
+    enum dsp_status outcome = failed && s->took_part ? DSP_ERR_TRAINING : DSP_DONE;
+    const char *news = !ended                ? "its last run has ended"
+                       : outcome == DSP_DONE ? "the job has already ended"
+                                             : "the job has failed";
+    dsp_error_set(err, ended && dsp_now_s() > s->start_s + DSP_RESTART_GRACE_S ? outcome : DSP_ERR_LOST,
+                  "%s%s%s", news, detail && detail[0] ? ": " : "", detail ? detail : "");
     json_decref(last);
     return dsp_error_code(err);
+}
+
+enum dsp_status dsp_search_locate(const struct dsp_search *s, union dsp_address *address, struct dsp_key *key,
+                                  struct dsp_error *err)
+{
+    DSP_TRY(check_end(s, err));
+    return dsp_locator_read(s->locator, address, key, err);
+}
+
+bool dsp_search_retry(struct dsp_search *s, struct dsp_error *why)
+{
+    if (!dsp_is_transient(why->code))
+        return false;
+    if (dsp_now_s() >= s->start_s + s->timeout_s) {
+        dsp_error_set(why, DSP_ERR_TIMEOUT, "gave up waiting for the head after %g s: %s", s->timeout_s,
+                      why->text);
+        return false;
+    }
+    bool is_news = strcmp(why->text, s->last_miss.text) != 0;
+    s->last_miss = *why;
+    s->pause_s = DSP_MIN(DSP_MAX(2 * s->pause_s, FIRST_RETRY_S), DSP_LONGEST_RETRY_S);
+    dsp_error_prefix(why, "waiting up to %g s for the head", s->timeout_s);
+    if (!is_news)
+        why->text[0] = '\0';
+    return true;
 }

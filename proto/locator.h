@@ -40,15 +40,7 @@ bool dsp_locator_has_endpoint(const struct dsp_locator *l);
  * this long to take the last status away. */
 #define DSP_RESTART_GRACE_S 1
 
-/* For a worker or a shard that has been looking for the head for `waited_s`. Returns DSP_DONE if the job has
- * ended, DSP_ERR_TRAINING if it has failed and the caller `took_part`, DSP_ERR_LOST if its last run has ended
- * and another may come, and otherwise DSP_OK. */
-enum dsp_status dsp_locator_check_end(const struct dsp_locator *l, double waited_s, bool took_part,
-                                      struct dsp_error *err);
-
-/* How they wait. */
 #define DSP_CONNECT_TIMEOUT_S 300
-#define DSP_FIRST_RETRY_S 0.01
 #define DSP_LONGEST_RETRY_S 0.5
 
 /* Whether a head that was missed or lost for this reason is worth another try. */
@@ -56,3 +48,23 @@ static inline bool dsp_is_transient(enum dsp_status code)
 {
     return code == DSP_ERR_LOST || code == DSP_ERR_TIMEOUT;
 }
+
+/* One search for a head, by a worker or a shard server: tries with growing pauses between them, until a
+ * deadline. */
+struct dsp_search {
+    const struct dsp_locator *locator;
+    double timeout_s;
+    bool took_part; /* The searcher has been in this job. */
+    double start_s;
+    double pause_s; /* Before the next try. */
+    struct dsp_error last_miss;
+};
+
+/* Finds where to make the next try. It returns DSP_DONE if the job directory says that the job has ended, and
+ * DSP_ERR_TRAINING if it says that a job which the searcher took part in has failed. */
+enum dsp_status dsp_search_locate(const struct dsp_search *s, union dsp_address *address, struct dsp_key *key,
+                                  struct dsp_error *err);
+
+/* Takes the reason why a try failed, and returns whether to try again after `pause_s`. If so, `why` becomes a
+ * line to log, which is empty if there is no news. If not, it becomes the reason for giving up. */
+bool dsp_search_retry(struct dsp_search *s, struct dsp_error *why);

@@ -29,3 +29,9 @@ uint64_t dsp_milliseconds(double seconds)
 {
     return (uint64_t)ceil(1000 * fmin(fmax(seconds, 0), 1e12));
 }
+
+void dsp_timer_start(uv_timer_t *timer, uv_timer_cb fired, double seconds)
+{
+    uv_update_time(timer->loop);
+    uv_timer_start(timer, fired, dsp_milliseconds(seconds), 0);
+}

@@ -12,3 +12,6 @@ void dsp_handle_free_data(uv_handle_t *handle);
 
 /* libuv counts in whole milliseconds. Rounds up, so that a timer never fires before its deadline. */
 uint64_t dsp_milliseconds(double seconds);
+
+/* Starts a timer that fires once, counted from now and not from when the loop last woke. */
+void dsp_timer_start(uv_timer_t *timer, uv_timer_cb fired, double seconds);

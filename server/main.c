@@ -13,10 +13,12 @@
 #include "common/log.h"
 #include "common/service.h"
 #include "cpu/cpu.h"
+#include "proto/job_state.h"
 #include "proto/ucx.h"
-#include "server/annex/annex.h"
-#include "server/exporter.h"
+#include "server/checkpoint/directory.h"
 #include "server/head/head.h"
+#include "server/monitor/exporter.h"
+#include "server/shard_server.h"
 
 struct arguments {
     struct dsp_locator job;
@@ -118,14 +120,14 @@ static enum dsp_status open_device(const struct arguments *a, struct dsp_device 
     return dsp_device_open(&request, out, err);
 }
 
-static enum dsp_status run_annex(const struct arguments *a, struct dsp_annex_setup setup,
-                                 struct dsp_error *err)
+static enum dsp_status run_shard_server(const struct arguments *a, struct dsp_shard_server_setup setup,
+                                        struct dsp_error *err)
 {
     static char name[32];
     snprintf(name, sizeof name, "shard-%u", a->shard);
     dsp_log_name(name);
     DSP_TRY(open_device(a, &setup.device, err));
-    enum dsp_status status = dsp_annex_run(&setup, err);
+    enum dsp_status status = dsp_shard_server_run(&setup, err);
     if (status == DSP_DONE)
         dsp_log("the job has ended");
     setup.device->ops->close(setup.device);
@@ -151,8 +153,7 @@ static enum dsp_status run_head(const struct arguments *a, struct dsp_head_setup
 /* Whether the job ran to the limits that the config still has. Then there is no need to wait for a worker. */
 static bool is_complete(const json_t *last, const struct dsp_config *config)
 {
-    const char *state = json_string_value(json_object_get(last, "state"));
-    return state && strcmp(state, "finished") == 0 && json_is_false(json_object_get(last, "stopped")) &&
+    return dsp_job_state_of(last) == DSP_JOB_FINISHED && json_is_false(json_object_get(last, "stopped")) &&
            json_integer_value(json_object_get(last, "max_steps")) == config->max_steps &&
            json_integer_value(json_object_get(last, "epochs")) == config->epochs;
 }
@@ -242,10 +243,11 @@ static enum dsp_status run(const struct arguments *a, struct dsp_error *err)
     DSP_TRY(dsp_ucx_load(err)); /* It changes the environment for a moment, so it goes before any thread. */
     allow_many_files();
     if (a->shard > 0)
-        return run_annex(a,
-                         (struct dsp_annex_setup){a->job, a->shard, a->listen ? &setup.listen : NULL,
-                                                  .machine = setup.machine},
-                         err);
+        return run_shard_server(a,
+                                (struct dsp_shard_server_setup){a->job, a->shard,
+                                                                a->listen ? &setup.listen : NULL,
+                                                                .machine = setup.machine},
+                                err);
 
     DSP_TRY(dsp_config_load(&source, a->config, a->overrides.items, a->overrides.count, err));
     enum dsp_status status = run_with(a, setup, err);

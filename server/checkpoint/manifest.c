@@ -16,7 +16,7 @@ void dsp_checkpoint_free(struct dsp_checkpoint *c)
     dsp_message_free(c->spec);
     json_decref(c->settings);
     json_decref(c->rates);
-    json_decref(c->unseen);
+    json_decref(c->unacked);
     free(c->tensor_steps);
     dsp_user_states_clear(&c->states);
     *c = (struct dsp_checkpoint){0};
@@ -68,7 +68,7 @@ char *dsp_checkpoint_encode(const struct dsp_checkpoint *c)
         "updates", (json_int_t)p->updates,
         "tokens", (json_int_t)c->tokens,
         "workers", (json_int_t)c->workers,
-        "widest_cap", (json_int_t)p->widest_cap,
+        "widest_cap", (json_int_t)p->max_token_cap,
         "cursor",
             "epoch", (json_int_t)p->cursor.epoch,
             "position", (json_int_t)p->cursor.position,
@@ -87,8 +87,8 @@ char *dsp_checkpoint_encode(const struct dsp_checkpoint *c)
     json_object_set_new(root, "samples", json_integer((json_int_t)c->samples));
     json_object_set_new(root, "losses", dsp_curve_encode(&c->losses));
     json_object_set(root, "rates", c->rates ? c->rates : json_null());
-    if (c->unseen)
-        json_object_set(root, "unseen", c->unseen);
+    if (c->unacked)
+        json_object_set(root, "unseen", c->unacked);
     char *text = json_dumps(root, JSON_INDENT(1));
     DSP_ASSERT(text);
     json_decref(root);
@@ -118,7 +118,7 @@ static void read_position(struct dsp_position *p, struct dsp_settings *s, int64_
     struct dsp_cursor *cursor = &p->cursor;
     p->step = read_count(s, "step", 0, DSP_MAX_STEPS);
     p->updates = read_count(s, "updates", 0, (int64_t)p->step);
-    p->widest_cap = read_count(s, "widest_cap", 0, UINT32_MAX);
+    p->max_token_cap = read_count(s, "widest_cap", 0, UINT32_MAX);
     cursor->epoch = read_count(s, "cursor.epoch", 0, DSP_MAX_STEPS);
     p->epoch = read_count(s, "epoch", 0, DSP_MAX_STEPS);
     p->streams = read_count(s, "streams", 0, UINT32_MAX);
@@ -170,8 +170,8 @@ static enum dsp_status decode(struct dsp_checkpoint *c, json_t *root, struct dsp
         c->rates = json_incref(json_object_get(root, "rates"));
     if (c->rates && !dsp_rates_fit(c->rates, c->spec->manifest->n_groups))
         dsp_settings_refuse(&s, "rates", "does not fit the parameter groups");
-    c->unseen = json_incref(json_object_get(root, "unseen"));
-    if (c->unseen)
+    c->unacked = json_incref(json_object_get(root, "unseen"));
+    if (c->unacked)
         read_count(&s, "unseen.step", DSP_MAX((int64_t)c->position.step, 1), (int64_t)c->position.step);
     c->tensor_steps = dsp_alloc(c->spec->manifest->n_tensors, sizeof *c->tensor_steps);
     for (size_t i = 0; i < c->spec->manifest->n_tensors; i++) {

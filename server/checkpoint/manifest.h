@@ -12,12 +12,12 @@ struct dsp_checkpoint {
     struct dsp_position position;
     uint64_t tokens, samples; /* Trained on so far. */
     struct dsp_curve losses;
-    uint32_t workers;              /* The count that resolved the batch size. */
-    Dsp__Join *spec;               /* The model's manifest, the data's description and the config offer. */
-    json_t *settings;              /* Dotted key -> value, of those that a resumed job may not change. */
-    json_t *rates;                 /* Each group's learning rate, if it has been set by hand; or NULL. */
-    json_t *unseen;                /* The step's record, if the main worker had not dealt with it; or NULL. */
-    uint64_t *tensor_steps;        /* Each tensor's own count of updates. */
+    uint32_t workers;       /* The count that resolved the batch size. */
+    Dsp__Join *spec;        /* The model's manifest, the data's description and the config offer. */
+    json_t *settings;       /* Dotted key -> value, of those that a resumed job may not change. */
+    json_t *rates;          /* Each group's learning rate, if it has been set by hand; or NULL. */
+    json_t *unacked;        /* The step's record, if the main worker had not acknowledged it; or NULL. */
+    uint64_t *tensor_steps; /* Each tensor's own count of updates. */
     struct dsp_user_states states; /* The workers'. It has a file of its own. */
 };
 

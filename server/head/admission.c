@@ -1,68 +1,111 @@
-/* A worker gets a number when it enquires, and a credential when it joins. Every shard admits that
- * credential, and then it is welcomed. Until the job is founded that happens to one worker at a time, and the
- * others queue. */
+#include "server/head/admission.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "common/bounds.h"
 #include "common/log.h"
 #include "common/text.h"
-#include "server/head/internal.h"
 
-/* Its place. */
+/* Asking for the job. */
 
-/* One that is back gets its old number, if that is free. */
-static enum dsp_status choose_number(struct dsp_member *m, uint64_t former_credential, struct dsp_error *err)
+/* Also starts the heartbeats. */
+static enum dsp_status send_job(const struct dsp_steps *s, const struct dsp_lifecycle *life,
+                                struct dsp_conn *c, const char *peer, const char *ucx, bool share,
+                                struct dsp_error *err)
 {
-    struct dsp_member **workers = m->head->workers;
-    m->worker = dsp_credential_worker(former_credential);
-    if (m->worker < DSP_MAX_WORKERS && !workers[m->worker])
-        return DSP_OK;
-    for (m->worker = 0; m->worker < DSP_MAX_WORKERS; m->worker++)
-        if (!workers[m->worker])
-            return DSP_OK;
-    return dsp_fail(err, DSP_ERR_SYSTEM, "the job has %d workers, which is the limit", DSP_MAX_WORKERS);
+    const struct dsp_head_setup *setup = s->spec->setup;
+    if (dsp_lifecycle_has_ended(life)) {
+        *err = dsp_lifecycle_end_reason(life);
+        return err->code;
+    }
+    if (strcmp(ucx, dsp_ucx_signature()) != 0)
+        return dsp_fail(err, DSP_ERR_MISMATCH, "%s has %s, but the daemon has %s; UCX needs them equal", peer,
+                        ucx, dsp_ucx_signature());
+
+    Dsp__Job job = DSP__JOB__INIT;
+    job.config = json_dumps(setup->source->values, JSON_COMPACT);
+    job.places = json_dumps(setup->source->places, JSON_COMPACT);
+    job.directory =
+        (ProtobufCBinaryData){strlen(setup->source->directory), (uint8_t *)setup->source->directory};
+    job.seed = (uint64_t)setup->config->seed;
+    job.max_tokens = (uint32_t)setup->config->max_tokens;
+    job.micro_batch = (uint32_t)setup->config->micro_batch;
+    job.silence_s = setup->config->worker_timeout_s;
+    job.reconnect_s = setup->config->reconnect_timeout_s;
+    job.share = share;
+    job.reproducible = setup->config->reproducible;
+    job.stream_timeout_s = setup->config->stream_timeout_s;
+    job.index = c->worker ? c->worker->number : 0;
+    job.step = s->ledger.committed;
+    job.updates = s->ledger.updates;
+    dsp_conn_send(c, DSP_FRAME(JOB, job, &job), NULL);
+    dsp_channel_keep_alive(c->channel, job.silence_s);
+    free(job.config);
+    free(job.places);
+    return DSP_OK;
 }
 
-enum dsp_status dsp_admission_enquire(struct dsp_member *m, const Dsp__JobRequest *enquiry,
-                                      struct dsp_error *err)
+/* A peer may notice before we do that its connection is gone. */
+static enum dsp_status replace(struct dsp_conn *former, const struct dsp_error *why,
+                               const struct dsp_head_event *frame)
 {
-    /* It may have noticed before we did that their connection was gone. */
-    struct dsp_head *h = m->head;
-    struct dsp_member *former = dsp_member_of_token(h, enquiry->former_credential);
+    dsp_conn_close(former, why);
+    dsp_events_post(former->all->events, *frame);
+    return DSP_OK;
+}
+
+enum dsp_status dsp_admission_on_job_request(struct dsp_steps *s, const struct dsp_lifecycle *life,
+                                             const struct dsp_head_event *frame, struct dsp_error *err)
+{
+    const Dsp__JobRequest *request = frame->frame->job_request;
+    const struct dsp_worker_entry *former =
+        dsp_workers_find_credential(s->workers, request->former_credential);
     if (former)
-        dsp_member_dismiss(former, &(struct dsp_error){DSP_RELEASED, "it is joining again"});
-    DSP_TRY(choose_number(m, enquiry->former_credential, err));
-    h->workers[m->worker] = m;
-    m->stage = DSP_STAGE_PREPARING;
-    m->watches = enquiry->can_be_main;
-    dsp_watch_send_epoch(m); /* These go before the Job, with which the worker goes back to its caller. */
-    dsp_watch_elect(h);
-    return dsp_member_greet(m, enquiry->ucx, dsp_crew_is_near(h, enquiry->machine), err);
+        return replace(former->conn, &(struct dsp_error){DSP_RELEASED, "it is joining again"}, frame);
+    DSP_TRY(dsp_workers_add(s->workers, frame->conn, request->former_credential, err));
+    frame->conn->worker->can_be_main = request->can_be_main;
+
+    /* The epoch and the role go before the Job, with which the worker returns to its caller. */
+    dsp_main_role_send_epoch(&s->main_role, frame->conn->worker);
+    if (!dsp_lifecycle_is_ending(life))
+        dsp_main_role_elect(&s->main_role);
+    return send_job(s, life, frame->conn, "the worker", request->ucx,
+                    dsp_shards_are_near(s->shards, request->machine), err);
 }
 
-static void choose_name(struct dsp_member *m, const char *wish)
+enum dsp_status dsp_admission_on_shard_join(struct dsp_steps *s, const struct dsp_lifecycle *life,
+                                            const struct dsp_head_event *frame, struct dsp_error *err)
 {
-    char base[DSP_NAME_SIZE - 16];
-    if (wish[0])
-        dsp_text_escape(base, sizeof base, wish);
-    else
-        snprintf(base, sizeof base, "worker-%u", m->worker);
-    snprintf(m->name, sizeof m->name, "%s", base);
-    for (unsigned copy = 2; dsp_member_named(m->head, m->name); copy++)
-        snprintf(m->name, sizeof m->name, "%s.%u", base, copy);
+    const Dsp__ShardJoin *join = frame->frame->shard_join;
+    bool exists = join->shard > 0 && join->shard < s->shards->count;
+    const struct dsp_shard_slot *slot = exists ? &s->shards->slots[join->shard] : NULL;
+    if (slot && slot->join && slot->join->process == join->process)
+        return replace(slot->conn, &(struct dsp_error){DSP_ERR_LOST, "it had lost its connection"}, frame);
+    dsp_conn_set_role(frame->conn, DSP_ROLE_SHARD);
+    if (!slot)
+        return dsp_fail(err, DSP_ERR_INPUT, "the job has no shard %u: it was started with --shards %zu",
+                        join->shard, s->shards->count);
+    if (slot->join) /* That daemon's host may have died, so this one should try again. */
+        return dsp_fail(err, DSP_ERR_LOST, "shard %u is taken, by pid %u on %s", join->shard, slot->join->pid,
+                        slot->join->host);
+    char name[24];
+    snprintf(name, sizeof name, "shard %u", join->shard);
+    DSP_TRY(send_job(s, life, frame->conn, name, join->ucx, false, err));
+    if (!dsp_lifecycle_is_ending(life)) { /* Otherwise it stays only to be told how the job has ended. */
+        dsp_shards_add(s->shards, frame->conn, join);
+        dsp_log("%s joined from %s (pid %u)", name, join->host, join->pid);
+    }
+    return DSP_OK;
 }
 
-static struct dsp_caps choose_caps(const struct dsp_config *config, const Dsp__Join *join)
+/* The queue. */
+
+/* A stream's position is kept under its worker's name. A replacement that came before the loss of that worker
+ * was known would get another name, and its stream would start again. */
+static bool awaits_its_name(const struct dsp_workers *workers, const Dsp__Join *join)
 {
-    if (config->reproducible)
-        return (struct dsp_caps){(uint32_t)config->max_tokens, DSP_MAX_LEASE_SAMPLES, true};
-    uint32_t tokens = join->max_tokens ? join->max_tokens : (uint32_t)config->max_tokens;
-    uint32_t samples = join->micro_batch ? join->micro_batch : (uint32_t)config->micro_batch;
-    if (!samples) /* A turn has no end but the caps, so it needs one of them. */
-        samples = !tokens && config->boundary == DSP_BOUNDARY_MICRO_STEPS ? 1 : UINT32_MAX;
-    return (struct dsp_caps){tokens ? tokens : UINT32_MAX, DSP_MIN(samples, DSP_MAX_LEASE_SAMPLES),
-                             join->padded};
+    return join->rewinds && dsp_workers_find_name(workers, join->name);
 }
 
 /* A sample may be of length 1, so a cap on samples counts as one on tokens. */
@@ -75,175 +118,121 @@ static enum dsp_status check_caps(const struct dsp_config *config, const Dsp__Jo
         return DSP_OK;
     return dsp_fail(err, DSP_ERR_MISMATCH,
                     "the job is reproducible, so every worker must hold micro-batches of dsparam.max_tokens, "
-                    "which is %u, "
-                    "however many samples that is; this one takes only %u %s",
+                    "which is %u, however many samples that is; this one takes only %u %s",
                     (uint32_t)config->max_tokens, few_tokens ? join->max_tokens : join->micro_batch,
                     few_tokens ? "tokens" : "samples");
 }
 
-static bool supplies_model(const struct dsp_member *m)
+enum dsp_status dsp_admission_on_join(struct dsp_steps *s, struct dsp_worker_entry *w, const Dsp__Join *join,
+                                      struct dsp_error *err)
 {
-    return m == m->head->founder && !m->head->setup.resume;
-}
-
-static enum dsp_status admit(struct dsp_member *m, const Dsp__Join *join, struct dsp_error *err)
-{
-    struct dsp_head *h = m->head;
-    DSP_TRY(check_caps(h->setup.config, join, err));
-    if (h->founded)
-        DSP_TRY(dsp_foundation_match(&h->foundation, join, err));
-    else if (dsp_founding_begin(m, join, err) !=
-             DSP_OK) /* If that ended the job, it will be told with the others. */
-        return h->state == DSP_HEAD_LIVE ? dsp_error_code(err) : DSP_OK;
-
-    choose_name(m, join->name);
-    dsp_text_escape(m->host, sizeof m->host, join->host);
-    m->pid = join->pid;
-    m->credential = dsp_credential_make(dsp_secret_number(), (uint16_t)m->worker);
-    m->caps = choose_caps(&h->foundation.config, join);
-    m->rewinds = join->rewinds;
-    m->in_place = dsp_alloc(h->crew.count, sizeof *m->in_place);
-    m->stage = DSP_STAGE_ADMITTING;
-
-    Dsp__Admit order = DSP__ADMIT__INIT;
-    order.ucx_address = join->ucx_address;
-    order.region = h->setup.machine.id[0] ? join->region : NULL;
-    order.init_push = supplies_model(m);
-    dsp_crew_order_all(h, DSP_ORDER(ADMIT, admit, &order), (struct dsp_stamp){.credential = m->credential});
+    DSP_TRY(check_caps(s->spec->setup->config, join, err));
+    if (join->flow_control)
+        dsp_steps_on_flow_control(s, w, join->flow_control);
+    if (awaits_its_name(s->workers, join))
+        dsp_log("a worker at %s waits for the name %s, under which its state is kept", w->conn->address.text,
+                join->name);
+    w->join = dsp_message_copy(join);
+    dsp_workers_move(s->workers, w, DSP_ENTRY_QUEUED);
     return DSP_OK;
 }
 
-/* Its welcome. */
-
-size_t dsp_admission_routes(const struct dsp_member *m, Dsp__DataPath place)
+struct dsp_worker_entry *dsp_admission_next(const struct dsp_workers *workers)
 {
-    size_t count = 0;
-    for (size_t shard = 0; shard < m->head->crew.count; shard++)
-        count += m->in_place[shard] == place;
-    return count;
+    struct dsp_worker_entry *w = workers->queued > 0 ? TAILQ_FIRST(&workers->list) : NULL;
+    while (w && (w->state != DSP_ENTRY_QUEUED || awaits_its_name(workers, w->join)))
+        w = TAILQ_NEXT(w, next);
+    return w;
 }
 
-static const char *describe_routes(const struct dsp_member *m)
+/* Admitting. */
+
+static void choose_name(const struct dsp_workers *workers, struct dsp_worker_entry *w)
 {
-    size_t all = m->head->crew.count, messages = dsp_admission_routes(m, DSP__DATA_PATH__MESSAGES);
-    size_t on_gpu = dsp_admission_routes(m, DSP__DATA_PATH__CUDA_IPC);
+    char base[DSP_NAME_SIZE - 16];
+    if (w->join->name[0])
+        dsp_text_escape(base, sizeof base, w->join->name);
+    else
+        snprintf(base, sizeof base, "worker-%u", w->number);
+    snprintf(w->name, sizeof w->name, "%s", base);
+    for (unsigned copy = 2; dsp_workers_find_name(workers, w->name); copy++)
+        snprintf(w->name, sizeof w->name, "%s.%u", base, copy);
+}
+
+static struct dsp_caps choose_caps(const struct dsp_config *config, const Dsp__Join *join)
+{
+    if (config->reproducible)
+        return (struct dsp_caps){(uint32_t)config->max_tokens, DSP_MAX_LEASE_SAMPLES, true};
+    uint32_t tokens = join->max_tokens ? join->max_tokens : (uint32_t)config->max_tokens;
+    uint32_t samples = join->micro_batch ? join->micro_batch : (uint32_t)config->micro_batch;
+    if (!samples) /* Only the caps bound a micro-step of a `micro_steps` boundary, so it needs one of them. */
+        samples = !tokens && config->boundary == DSP_BOUNDARY_MICRO_STEPS ? 1 : UINT32_MAX;
+    return (struct dsp_caps){tokens ? tokens : UINT32_MAX, DSP_MIN(samples, DSP_MAX_LEASE_SAMPLES),
+                             join->padded};
+}
+
+void dsp_admission_begin(struct dsp_steps *s, struct dsp_worker_entry *w)
+{
+    choose_name(s->workers, w);
+    w->stamp = (struct dsp_stamp){
+        s->shards->incarnation, .credential = dsp_credential_make(dsp_secret_number(), (uint16_t)w->number)};
+    w->caps = choose_caps(&s->spec->config, w->join);
+    w->data_paths = dsp_alloc(s->shards->count, sizeof *w->data_paths);
+    w->shards_due = s->shards->count;
+    dsp_message_free(w->join->manifest); /* It may be megabytes long. */
+    w->join->manifest = NULL;
+    dsp_workers_move(s->workers, w, DSP_ENTRY_ADMITTING);
+
+    Dsp__Admit admit = DSP__ADMIT__INIT;
+    admit.ucx_address = w->join->ucx_address;
+    admit.region = s->spec->setup->machine.id[0] ? w->join->region : NULL;
+    admit.init_push = w->sends_parameters;
+    dsp_shards_send_all(s->shards, DSP_COMMAND(ADMIT, admit, &admit), w->stamp);
+}
+
+static const char *describe_paths(const struct dsp_worker_entry *w, size_t all)
+{
+    size_t messages = dsp_worker_entry_paths(w, all, DSP__DATA_PATH__MESSAGES);
+    size_t on_gpu = dsp_worker_entry_paths(w, all, DSP__DATA_PATH__CUDA_IPC);
     if (on_gpu > 0)
         return on_gpu == all ? "from GPU to GPU" : "partly from GPU to GPU";
     return messages == 0 ? "in place" : messages < all ? "partly as messages" : "as messages";
 }
 
-static void welcome(struct dsp_member *m)
+static void send_join_reply(const struct dsp_steps *s, struct dsp_worker_entry *w)
 {
-    struct dsp_head *h = m->head;
-    Dsp__Route *routes = dsp_alloc(h->crew.count, sizeof *routes);
-    Dsp__JoinReply message = DSP__JOIN_REPLY__INIT;
-    message.name = m->name;
-    message.n_routes = h->crew.count;
-    message.routes = dsp_alloc(h->crew.count, sizeof(Dsp__Route *));
-    for (size_t shard = 0; shard < h->crew.count; shard++) {
-        dsp__route__init(message.routes[shard] = &routes[shard]);
-        routes[shard].ucx_address = h->crew.seats[shard].enlistment->ucx_address;
-        routes[shard].data_path = m->in_place[shard];
+    size_t count = s->shards->count;
+    Dsp__Route *routes = dsp_alloc(count, sizeof *routes);
+    Dsp__JoinReply reply = DSP__JOIN_REPLY__INIT;
+    reply.name = w->name;
+    reply.n_routes = count;
+    reply.routes = dsp_alloc(count, sizeof(Dsp__Route *));
+    for (size_t shard = 0; shard < count; shard++) {
+        dsp__route__init(reply.routes[shard] = &routes[shard]);
+        routes[shard].ucx_address = s->shards->slots[shard].join->ucx_address;
+        routes[shard].data_path = w->data_paths[shard];
     }
-    message.send_lengths = m == h->founder;
-    message.send_parameters = supplies_model(m);
-    message.push_type = h->foundation.config.push_type;
-    message.broadcast_type = h->foundation.config.broadcast_type;
-    dsp_member_send_states(m);
-    dsp_member_send(m, DSP_FRAME(JOIN_REPLY, join_reply, &message), 0, 0);
-    free(message.routes);
+    reply.send_lengths = w->sends_lengths;
+    reply.send_parameters = w->sends_parameters;
+    reply.push_type = s->spec->config.push_type;
+    reply.broadcast_type = s->spec->config.broadcast_type;
+    dsp_workers_send_user_states(s->workers, w);
+    dsp_worker_entry_send(w, DSP_FRAME(JOIN_REPLY, join_reply, &reply), s->ledger.committed, 0);
+    free(reply.routes);
     free(routes);
-
-    dsp_log("worker %s joined from %s (pid %u); its data moves %s%s%s", m->name, m->host, m->pid,
-            describe_routes(m), m->remark ? ", because " : "", m->remark ? m->remark : "");
 }
 
-void dsp_admission_put_to_work(struct dsp_member *m)
+void dsp_admission_on_admitted(struct dsp_steps *s, struct dsp_worker_entry *w, size_t shard,
+                               const Dsp__Admitted *answer)
 {
-    struct dsp_head *h = m->head;
-    bool was_waiting = h->ledger.state == DSP_LEDGER_WAITING;
-    m->stage = DSP_STAGE_WORKING;
-    Dsp__Commit so_far = DSP__COMMIT__INIT;
-    so_far.loss_scale = dsp_loss_scale_value(&h->ledger.loss_scale);
-    so_far.updates = h->ledger.updates;
-    m->epochs = m->epochs ? DSP_MIN(m->epochs, h->watch.epoch + 1) : 0; /* The job may have rolled back. */
-    dsp_member_send(m, DSP_FRAME(COMMIT, commit, &so_far), h->ledger.committed, 0);
-    dsp_head_tell(h, (struct dsp_event){DSP_EVENT_JOINED, .worker = m->worker, .caps = m->caps,
-                                        .limit = dsp_changes_limit(h, m->name), .rewinds = m->rewinds,
-                                        .pace = dsp_watch_pace(m)});
-    bool started = was_waiting && h->ledger.state == DSP_LEDGER_RUNNING;
-    if (started)
-        dsp_saving_request(h);
-    uint32_t longest = DSP_MIN(h->foundation.longest, dsp_config_max_length(h->ledger.config, DSP_MAX_STEPS));
-    if (started && longest > h->ledger.widest_cap && !h->foundation.config.skip_oversize)
-        dsp_warn("the longest sample has length %u, and no worker takes more than %u: the job will fail if "
-                 "it gets there",
-                 longest, h->ledger.widest_cap);
-}
-
-void dsp_admission_on_admitted(struct dsp_member *m, size_t shard, const Dsp__Admitted *answer)
-{
-    struct dsp_head *h = m->head;
-    m->in_place[shard] = answer->data_path;
-    if (answer->fallback_reason[0] && !m->remark)
-        m->remark = dsp_strdup(answer->fallback_reason);
-    if (++m->admissions_in < h->crew.count || !h->crew.holds_model)
+    w->data_paths[shard] = answer->data_path;
+    if (answer->fallback_reason[0] && !w->fallback_reason)
+        w->fallback_reason = dsp_strdup(answer->fallback_reason);
+    if (--w->shards_due > 0)
         return;
-    welcome(m);
-    if (m == h->founder) {
-        m->stage = DSP_STAGE_FOUNDING;
-        dsp_founding_finish_if_whole(h);
-    } else {
-        dsp_admission_put_to_work(m);
-    }
-}
-
-/* The queue. Once the job is ending, those in it stay there until they are told so. */
-
-static bool must_queue(const struct dsp_head *h)
-{
-    return h->founder || h->crew.present < h->crew.count || h->state != DSP_HEAD_LIVE;
-}
-
-/* Under another name, one that replaces a worker whose loss is not yet known would miss that worker's own
- * state, and its stream would start again. */
-static bool awaits_its_name(const struct dsp_head *h, const Dsp__Join *join)
-{
-    return join->rewinds && dsp_member_named(h, join->name);
-}
-
-enum dsp_status dsp_admission_join(struct dsp_member *m, const Dsp__Join *join, struct dsp_error *err)
-{
-    if (join->flow_control)
-        dsp_watch_take_pace(m, join->flow_control);
-    if (awaits_its_name(m->head, join))
-        dsp_log("a worker at %s waits for the name %s, under which its state is kept", m->address.text,
-                join->name);
-    else if (!must_queue(m->head))
-        return admit(m, join, err);
-    m->join = dsp_message_copy(join);
-    m->stage = DSP_STAGE_QUEUED;
-    return DSP_OK;
-}
-
-static struct dsp_member *first_in_queue(const struct dsp_head *h)
-{
-    struct dsp_member *m;
-    TAILQ_FOREACH(m, &h->members, next)
-        if (m->stage == DSP_STAGE_QUEUED && !awaits_its_name(h, m->join))
-            return m;
-    return NULL;
-}
-
-void dsp_admission_go_on(struct dsp_head *h)
-{
-    for (struct dsp_member *m; !must_queue(h) && (m = first_in_queue(h));) {
-        Dsp__Join *join = m->join;
-        struct dsp_error err;
-        m->join = NULL;
-        m->stage = DSP_STAGE_PREPARING;
-        if (admit(m, join, &err) != DSP_OK)
-            dsp_member_dismiss(m, &err);
-        dsp_message_free(join);
-    }
+    send_join_reply(s, w);
+    dsp_log("worker %s joined from %s (pid %u); its data moves %s%s%s", w->name, w->join->host, w->join->pid,
+            describe_paths(w, s->shards->count), w->fallback_reason ? ", because " : "",
+            w->fallback_reason ? w->fallback_reason : "");
+    dsp_steps_add_worker(s, w);
 }

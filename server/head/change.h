@@ -1,5 +1,5 @@
-/* One thing that an operator has changed in a running job, from a request or a line of changes.jsonl. No I/O
- * here. */
+/* One thing that an operator has changed in a running job, as a request or a line of changes.jsonl gives it.
+ * There is no I/O here. */
 #pragma once
 
 #include "server/config/config.h"

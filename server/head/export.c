@@ -1,41 +1,43 @@
-/* Writes model/: the tensors and the buffers, and config.json if the manifest has one. If there is an
- * average, the subdirectory ema/ gets the same files for that. */
+#include "server/head/export.h"
+
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "server/head/internal.h"
+#include "server/checkpoint/directory.h"
 
-struct export
-{
-    struct dsp_head *head;
+/* The export of one vector. */
+struct export_file {
+    struct dsp_export_request request;
     enum dsp_vector vector;
+    struct dsp_user_states user_states;
     char *directory, *weights, *config;
-    bool begun;
+    bool has_file;
     struct dsp_safetensors_writer file;
     struct dsp_error error;
 };
 
-static void export_vector(struct dsp_head *h, enum dsp_vector vector);
+static void export_vector(const struct dsp_export_request *request, enum dsp_vector vector);
 
-static void on_closed(void *export)
+static void on_closed(void *context)
 {
-    struct export *x = export;
+    struct export_file *x = context;
     if (x->error.code == DSP_OK && x->vector == DSP_VECTOR_PARAMETERS)
-        export_vector(x->head, DSP_VECTOR_AVERAGE);
+        export_vector(&x->request, DSP_VECTOR_AVERAGE);
     else
-        dsp_head_on_exported(x->head, x->error.code != DSP_OK ? &x->error : NULL);
+        dsp_events_deliver(x->request.transfers->shards->events,
+                           (struct dsp_head_event){DSP_HEAD_MODEL_EXPORTED, .error = &x->error});
+    dsp_user_states_clear(&x->user_states);
     free(x->directory);
     free(x->weights);
     free(x->config);
     free(x);
 }
 
-/* On the lane. Nothing that it reads of the head's changes once the job has ended. */
-static void open_file(void *export)
+static void open_file(void *context)
 {
-    struct export *x = export;
-    const Dsp__Manifest *manifest = x->head->foundation.manifest;
-    const struct dsp_user_states *states = &x->head->states;
+    struct export_file *x = context;
+    const Dsp__Manifest *manifest = x->request.spec->manifest;
+    const struct dsp_user_states *states = &x->user_states;
     struct dsp_named_shape *shapes = dsp_alloc(manifest->n_tensors + states->count, sizeof *shapes);
     const char **types = dsp_alloc(manifest->n_tensors + states->count, sizeof *types);
     size_t count = 0;
@@ -50,17 +52,18 @@ static void open_file(void *export)
         types[count] = item->type;
         count += dsp_user_state_is_buffer(item);
     }
-    x->begun = dsp_directory_make(x->directory, &x->error) == DSP_OK &&
-               dsp_safetensors_create_typed(&x->file, x->weights, shapes, types, count, &x->error) == DSP_OK;
+    x->has_file =
+        dsp_directory_make(x->directory, &x->error) == DSP_OK &&
+        dsp_safetensors_create_typed(&x->file, x->weights, shapes, types, count, &x->error) == DSP_OK;
     free(shapes);
     free(types);
 }
 
-static void close_file(void *export)
+static void close_file(void *context)
 {
-    struct export *x = export;
-    const char *config = x->head->foundation.manifest->export_config;
-    const struct dsp_user_states *states = &x->head->states;
+    struct export_file *x = context;
+    const char *config = x->request.spec->manifest->export_config;
+    const struct dsp_user_states *states = &x->user_states;
     if (x->error.code != DSP_OK) {
         dsp_safetensors_discard(&x->file);
         return;
@@ -72,60 +75,59 @@ static void close_file(void *export)
         dsp_file_write(x->config, 0666, config, &x->error);
 }
 
-static void on_hauled(void *export, const struct dsp_error *failure)
+static void on_copied(void *context, const struct dsp_error *error)
 {
-    struct export *x = export;
-    if (failure)
-        dsp_error_set(&x->error, DSP_ERR_SYSTEM, "cannot write %s: %s", x->weights, failure->text);
-    dsp_journal_run(&x->head->journal, close_file, on_closed, x);
+    struct export_file *x = context;
+    if (error->code != DSP_OK)
+        dsp_error_set(&x->error, DSP_ERR_SYSTEM, "cannot write %s: %s", x->weights, error->text);
+    dsp_work_queue_submit(x->request.transfers->disk, close_file, on_closed, x);
 }
 
-static void on_opened(void *export)
+static void on_opened(void *context)
 {
-    struct export *x = export;
-    struct dsp_head *h = x->head;
-    if (!x->begun) {
+    struct export_file *x = context;
+    const struct dsp_export_request *r = &x->request;
+    if (!x->has_file) {
         on_closed(x);
         return;
     }
-    const struct dsp_layout *layout = &h->foundation.layout;
-    struct dsp_stretch *stretches = dsp_alloc(layout->tensor_count, sizeof *stretches);
+    const struct dsp_layout *layout = &r->spec->layout;
+    struct dsp_range *ranges = dsp_alloc(layout->tensor_count, sizeof *ranges);
     for (size_t i = 0; i < layout->tensor_count; i++)
-        stretches[i] = (struct dsp_stretch){x->vector, layout->tensors[i]};
-    char *saved = h->saving.step == h->progress.step
-                      ? dsp_checkpoint_dir_vectors_path(h->setup.dir->checkpoints, h->saving.step)
+        ranges[i] = (struct dsp_range){x->vector, layout->tensors[i]};
+    char *saved = r->checkpoint != DSP_NO_VERSION
+                      ? dsp_checkpoint_dir_vectors_path(r->spec->setup->dir->checkpoints, r->checkpoint)
                       : NULL;
-    dsp_haul_start(
-        h, &(struct dsp_haul_request){stretches, layout->tensor_count, saved, &x->file, on_hauled, x});
-    free(saved);
-    free(stretches);
+    dsp_transfer_start(r->transfers, &(struct dsp_transfer_request){ranges, layout->tensor_count, saved,
+                                                                    &x->file, on_copied, x});
+    free(ranges);
 }
 
 /* An earlier run of the job may have had an average. */
-static void remove_files(void *export)
+static void remove_files(void *context)
 {
-    struct export *x = export;
+    struct export_file *x = context;
     unlink(x->weights);
     unlink(x->config);
     rmdir(x->directory);
 }
 
-static void export_vector(struct dsp_head *h, enum dsp_vector vector)
+static void export_vector(const struct dsp_export_request *request, enum dsp_vector vector)
 {
-    struct export *x = DSP_NEW(struct export);
-    x->head = h;
-    x->vector = vector;
-    x->directory =
-        dsp_job_dir_file(h->setup.dir, vector == DSP_VECTOR_AVERAGE ? DSP_MODEL_DIR "/ema" : DSP_MODEL_DIR);
+    struct export_file *x = DSP_NEW(struct export_file);
+    *x = (struct export_file){*request, .vector = vector};
+    dsp_user_states_share(&x->user_states, request->user_states);
+    x->directory = dsp_job_dir_file(request->spec->setup->dir,
+                                    vector == DSP_VECTOR_AVERAGE ? DSP_MODEL_DIR "/ema" : DSP_MODEL_DIR);
     x->weights = dsp_format("%s/model.safetensors", x->directory);
     x->config = dsp_format("%s/config.json", x->directory);
-    if (dsp_store_has(h->foundation.shape, vector))
-        dsp_journal_run(&h->journal, open_file, on_opened, x);
+    if (dsp_store_has(request->spec->shape, vector))
+        dsp_work_queue_submit(request->transfers->disk, open_file, on_opened, x);
     else
-        dsp_journal_run(&h->journal, remove_files, on_closed, x);
+        dsp_work_queue_submit(request->transfers->disk, remove_files, on_closed, x);
 }
 
-void dsp_export_begin(struct dsp_head *h)
+void dsp_export_begin(const struct dsp_export_request *request)
 {
-    export_vector(h, DSP_VECTOR_PARAMETERS);
+    export_vector(request, DSP_VECTOR_PARAMETERS);
 }

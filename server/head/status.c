@@ -1,214 +1,262 @@
-/* The job's status. docs/jobs.md has the fields. */
-#include <math.h>
+#include "server/head/status.h"
+
+#include <inttypes.h>
+#include <stdio.h>
 #include <unistd.h>
 
 #include "common/bounds.h"
 #include "common/text.h"
-#include "server/head/internal.h"
+#include "proto/job_state.h"
+#include "server/io/json.h"
+#include "server/ledger/stats.h"
+
+#define NAMES_SHOWN 3
+
+/* What the job is doing. */
+
+struct summary {
+    enum dsp_job_state state;
+    json_t *detail;
+};
+
+static bool is_awaited(const struct dsp_ledger *l, enum dsp_awaited what)
+{
+    for (size_t n = 0; n < l->worker_count; n++)
+        if (l->workers[n].awaited == what)
+            return true;
+    return false;
+}
+
+static struct summary summarize_steps(const struct dsp_steps *s)
+{
+    const struct dsp_ledger *l = &s->ledger;
+    if (l->state <= DSP_LEDGER_WAITING)
+        return (struct summary){DSP_JOB_WAITING,
+                                json_sprintf("%zu of %u workers have joined",
+                                             dsp_ledger_is_loaded(l) ? l->live_count : 0, s->quorum)};
+    if (l->paused)
+        return (struct summary){DSP_JOB_PAUSED, json_string("dsctl resume goes on")};
+    if (l->applying || l->phase >= DSP_PHASE_REDUCING)
+        return (struct summary){
+            DSP_JOB_RUNNING, json_string(l->phase == DSP_PHASE_REDUCED ? "saving a checkpoint" : "updating")};
+    if (l->live_count == 0)
+        return (struct summary){DSP_JOB_WAITING,
+                                json_string("no worker is left; the job goes on when one joins")};
+    if (is_awaited(l, DSP_AWAITED_WORK) || l->planning)
+        return (struct summary){DSP_JOB_RUNNING,
+                                json_string(l->validation.active ? "validating" : "computing")};
+    if (is_awaited(l, DSP_AWAITED_GO_AHEAD))
+        return (struct summary){DSP_JOB_RUNNING, json_string("held by a worker, or between epochs")};
+    if (l->config->streamed)
+        return (struct summary){DSP_JOB_RUNNING, json_string("waiting for the streams' data")};
+    return (struct summary){DSP_JOB_WAITING,
+                            json_sprintf("no worker that is left takes a sample of length %u",
+                                         DSP_MAX(l->open.pending.longest, l->validation.pending.longest))};
+}
+
+static struct summary summarize(const struct dsp_status_view *v, bool ended)
+{
+    const struct dsp_shards *shards = v->steps->shards;
+    enum dsp_status code = v->life->outcome.code;
+    if (ended) /* A job that a signal has ended is waiting to be run again. */
+        return (struct summary){code == DSP_OK         ? DSP_JOB_FINISHED
+                                : code == DSP_ERR_LOST ? DSP_JOB_WAITING
+                                                       : DSP_JOB_FAILED,
+                                json_string(v->life->outcome.text)};
+    if (dsp_lifecycle_is_ending(v->life))
+        return (struct summary){DSP_JOB_RUNNING, json_string("saving")};
+    if (shards->present < shards->count)
+        return (struct summary){
+            DSP_JOB_WAITING, json_sprintf("%zu of %zu shards have joined", shards->present, shards->count)};
+    if (dsp_lifecycle_is_rolling_back(v->life) || v->life->state == DSP_HEAD_RESTORING)
+        return (struct summary){DSP_JOB_WAITING, json_string("reading a checkpoint")};
+    return summarize_steps(v->steps);
+}
+
+/* The names of the workers and shards that the job waits for. The head's own shard is never among them. */
+static json_t *list_awaited(const struct dsp_status_view *v)
+{
+    const struct dsp_steps *s = v->steps;
+    json_t *names = json_array();
+    bool ended = dsp_lifecycle_has_ended(v->life);
+    const struct dsp_worker_entry *w;
+    TAILQ_FOREACH(w, &s->workers->list, next)
+        if (w->state == DSP_ENTRY_WORKING &&
+            (ended || !dsp_ledger_is_loaded(&s->ledger) || s->ledger.workers[w->number].awaited))
+            json_array_append_new(names, json_string(w->name));
+    for (size_t shard = 1; shard < s->shards->count && !ended; shard++) {
+        const struct dsp_shard_slot *slot = &s->shards->slots[shard];
+        if ((!slot->join && !dsp_lifecycle_is_ending(v->life)) || slot->awaited ||
+            dsp_transfer_awaits(v->checkpointer->transfers, shard))
+            json_array_append_new(names, json_sprintf("shard %zu", shard));
+    }
+    return names;
+}
+
+char *dsp_status_line(void *view)
+{
+    const struct dsp_status_view *v = view;
+    struct summary summary = summarize(v, dsp_lifecycle_has_ended(v->life));
+    int64_t max_steps = dsp_spec_config(v->steps->spec)->max_steps;
+    json_t *awaited = list_awaited(v);
+
+    char *line;
+    size_t size;
+    FILE *out = open_memstream(&line, &size);
+    DSP_ASSERT(out);
+    fprintf(out, "%s at step %" PRIu64, dsp_job_state_names[summary.state], v->steps->ledger.committed);
+    if (max_steps > 0)
+        fprintf(out, " of %" PRId64, max_steps);
+    if (isfinite(v->steps->log.loss))
+        fprintf(out, ", loss %.4g", v->steps->log.loss);
+    if (json_string_length(summary.detail) > 0)
+        fprintf(out, ": %s", json_string_value(summary.detail));
+    for (size_t i = 0; i < DSP_MIN(json_array_size(awaited), NAMES_SHOWN); i++)
+        fprintf(out, "%s%s", i ? ", " : "; waiting for ", json_string_value(json_array_get(awaited, i)));
+    if (json_array_size(awaited) > NAMES_SHOWN)
+        fprintf(out, " and %zu more", json_array_size(awaited) - NAMES_SHOWN);
+    fclose(out);
+    json_decref(awaited);
+    json_decref(summary.detail);
+    return line;
+}
+
+/* The workers and the daemons. */
 
 static json_t *limit_or_null(int64_t value, int64_t none)
 {
     return value == none ? json_null() : json_integer(value);
 }
 
-static const char *data_path(const struct dsp_member *m)
+static json_t *fraction(double part, double whole)
+{
+    return dsp_json_rounded(whole > 0 ? fmin(fmax(part / whole, 0), 1) : NAN, 1e3);
+}
+
+static json_t *escaped(const char *text)
+{
+    char plain[DSP_NAME_SIZE];
+    dsp_text_escape(plain, sizeof plain, text);
+    return json_string(plain);
+}
+
+static const char *data_path(const struct dsp_worker_entry *w, size_t shard_count)
 {
     static const char *const names[] = {[DSP__DATA_PATH__MESSAGES] = "messages",
                                         [DSP__DATA_PATH__SHARED_MEMORY] = "in_place",
                                         [DSP__DATA_PATH__CUDA_IPC] = "gpu"};
-    for (Dsp__DataPath place = 0; place < DSP_COUNT_OF(names); place++)
-        if (dsp_admission_routes(m, place) == m->head->crew.count)
-            return names[place];
+    for (Dsp__DataPath path = 0; path < DSP_COUNT_OF(names); path++)
+        if (dsp_worker_entry_paths(w, shard_count, path) == shard_count)
+            return names[path];
     return "mixed";
 }
 
-static json_t *fraction(double part, double whole)
+static json_t *describe_worker(const struct dsp_steps *s, const struct dsp_worker_entry *entry)
 {
-    return whole > 0 ? json_real(round(1000 * fmin(fmax(part / whole, 0), 1)) / 1000) : json_null();
-}
-
-static json_t *describe_worker(const struct dsp_member *m, const struct dsp_account *a)
-{
-    const struct dsp_caps *caps = a->live ? &a->caps : &m->caps;
+    const struct dsp_ledger_worker *w = &s->ledger.workers[entry->number];
     /* clang-format off */
-    return json_pack("{ss ss sI sI sI sI so so so so so so sb sb ss}",
-        "name", m->name,
-        "host", m->host,
-        "pid", (json_int_t)m->pid,
-        "micro_steps", (json_int_t)a->tally.micro_steps,
-        "micro_steps_total", (json_int_t)a->micro_steps_total,
-        "tokens_total", (json_int_t)a->tokens_total,
-        "busy_seconds", dsp_json_number(round(1000 * a->busy_total_s) / 1000),
-        "share", fraction(a->showing.tokens, a->showing.all_tokens),
-        "idle", fraction(a->showing.all_s - a->showing.busy_s, a->showing.all_s),
-        "max_tokens", limit_or_null(caps->tokens, UINT32_MAX),
-        "micro_batch", limit_or_null(caps->samples, DSP_MAX_LEASE_SAMPLES),
-        "tokens_per_second", dsp_json_number(round(dsp_account_speed(a))),
-        "draining", a->draining,
-        "main", m == m->head->watch.main,
-        "data_path", data_path(m));
+    return json_pack("{ss so sI sI sI sI so so so so so so sb sb ss}",
+        "name", entry->name,
+        "host", escaped(entry->join->host),
+        "pid", (json_int_t)entry->join->pid,
+        "micro_steps", (json_int_t)w->share.micro_steps,
+        "micro_steps_total", (json_int_t)w->micro_steps_total,
+        "tokens_total", (json_int_t)w->tokens_total,
+        "busy_seconds", dsp_json_rounded(w->busy_total_s, 1e3),
+        "share", fraction(w->stats.tokens, w->stats.all_tokens),
+        "idle", fraction(w->stats.all_s - w->stats.busy_s, w->stats.all_s),
+        "max_tokens", limit_or_null(w->caps.tokens, UINT32_MAX),
+        "micro_batch", limit_or_null(w->caps.samples, DSP_MAX_LEASE_SAMPLES),
+        "tokens_per_second", dsp_json_rounded(dsp_ledger_speed(w), 1),
+        "draining", w->draining,
+        "main", entry == s->main_role.worker,
+        "data_path", data_path(entry, s->shards->count));
     /* clang-format on */
 }
 
-static void list_workers(const struct dsp_head *h, json_t *workers, json_t *waiting_for)
+json_t *dsp_status_workers(const struct dsp_status_view *v)
 {
-    static const struct dsp_account founding = {.awaited = DSP_AWAITED_WORK};
-    const struct dsp_member *m;
-    TAILQ_FOREACH(m, &h->members, next) {
-        if (m->stage < DSP_STAGE_FOUNDING)
-            continue;
-        const struct dsp_account *a =
-            m->stage == DSP_STAGE_FOUNDING ? &founding : &h->ledger.accounts[m->worker];
-        json_array_append_new(workers, describe_worker(m, a));
-        if (a->awaited || h->state == DSP_HEAD_ENDED)
-            json_array_append_new(waiting_for, json_string(m->name));
-    }
+    json_t *workers = json_array();
+    const struct dsp_worker_entry *w;
+    TAILQ_FOREACH(w, &v->steps->workers->list, next)
+        if (w->state == DSP_ENTRY_WORKING && w->conn->channel)
+            json_array_append_new(workers, describe_worker(v->steps, w));
+    return workers;
 }
 
-/* The head's own work is no wait. */
-static json_t *list_shards(const struct dsp_head *h, json_t *waiting_for)
+static json_t *list_daemons(const struct dsp_shards *shards)
 {
     json_t *daemons = json_array();
-    for (size_t shard = 0; shard < h->crew.count; shard++) {
-        const struct dsp_seat *seat = &h->crew.seats[shard];
-        char host[DSP_NAME_SIZE];
-        if (seat->enlistment) {
-            dsp_text_escape(host, sizeof host, seat->enlistment->host);
-            json_array_append_new(daemons, json_pack("{sI ss sI sI}", "shard", (json_int_t)shard, "host",
-                                                     host, "pid", (json_int_t)seat->enlistment->pid, "values",
-                                                     (json_int_t)seat->slice.count));
-        }
-        bool missing = !seat->enlistment && h->state < DSP_HEAD_SAVING;
-        if (shard > 0 &&
-            (missing || (h->state < DSP_HEAD_ENDED && (seat->awaited || dsp_haul_awaits(h, shard)))))
-            json_array_append_new(waiting_for, json_sprintf("shard %zu", shard));
-    }
+    for (const struct dsp_shard_slot *slot = shards->slots; slot < shards->slots + shards->count; slot++)
+        if (slot->join)
+            json_array_append_new(daemons,
+                                  json_pack("{sI so sI sI}", "shard", (json_int_t)slot->join->shard, "host",
+                                            escaped(slot->join->host), "pid", (json_int_t)slot->join->pid,
+                                            "values", (json_int_t)slot->slice.count));
     return daemons;
 }
 
-static bool is_awaited(const struct dsp_ledger *l, enum dsp_awaited what)
-{
-    for (size_t w = 0; w < l->account_count; w++)
-        if (l->accounts[w].awaited == what)
-            return true;
-    return false;
-}
-
-/* Sets the state, and a sentence on what the job is doing. */
-static void describe_state(const struct dsp_head *h, bool ended, json_t *status)
-{
-    const struct dsp_ledger *l = &h->ledger;
-    const char *state = "running";
-    json_t *detail;
-    if (ended && h->failure.code == DSP_ERR_LOST) {
-        state = "waiting";
-        detail = json_string(h->failure.text);
-    } else if (ended) {
-        state = h->failure.code == DSP_OK ? "finished" : "failed";
-        detail = json_string(h->failure.text);
-    } else if (h->state == DSP_HEAD_SAVING) {
-        detail = json_string("saving");
-    } else if (h->crew.present < h->crew.count) {
-        state = "waiting";
-        detail = json_sprintf("%zu of %zu shards have joined", h->crew.present, h->crew.count);
-    } else if (h->state == DSP_HEAD_ROLLING_BACK || (h->haul && !h->founded)) {
-        state = "waiting";
-        detail = json_string("reading a checkpoint");
-    } else if (l->state == DSP_LEDGER_WAITING) {
-        state = "waiting";
-        detail = json_sprintf("%zu of %u workers have joined", l->live_count, h->setup.quorum);
-    } else if (l->paused) {
-        state = "paused";
-        detail = json_string("dsctl resume goes on");
-    } else if (l->applying || l->phase == DSP_PHASE_MEASURING) {
-        detail = json_string(h->saving.held.step ? "saving a checkpoint" : "updating");
-    } else if (l->live_count == 0) {
-        state = "waiting";
-        detail = json_string("no worker is left; the job goes on when one joins");
-    } else if (is_awaited(l, DSP_AWAITED_WORK) || l->planning) {
-        detail = json_string(l->validation.active ? "validating" : "computing");
-    } else if (is_awaited(l, DSP_AWAITED_LEAVE)) {
-        detail = json_string("held by a worker, or between epochs");
-    } else if (l->config->streamed) {
-        detail = json_string("waiting for the streams' data");
-    } else {
-        state = "waiting";
-        detail = json_sprintf("no worker that is left takes a sample of length %u",
-                              DSP_MAX(l->open.stock.longest, l->validation.stock.longest));
-    }
-    json_object_set_new(status, "state", json_string(state));
-    json_object_set_new(status, "detail", detail);
-}
+/* The whole. */
 
 /* The job ends at whichever limit it meets first. Nobody knows how long a stream is. */
-static double fraction_done(const struct dsp_head *h)
+static double fraction_done(const struct dsp_steps *s)
 {
-    const struct dsp_config *config = dsp_head_config(h);
-    const struct dsp_progress *p = &h->progress;
-    double epochs = h->founded && !config->streamed
-                        ? (double)p->epoch + (double)p->samples_in_epoch / h->ledger.setup.sample_count
-                        : 0;
-    return fmax(config->max_steps ? (double)p->step / (double)config->max_steps : 0,
+    const struct dsp_config *config = dsp_spec_config(s->spec);
+    double epochs =
+        s->spec->manifest && !config->streamed
+            ? (double)s->log.epoch + (double)s->log.samples_in_epoch / (double)s->spec->data->sample_count
+            : 0;
+    return fmax(config->max_steps ? (double)s->log.step / (double)config->max_steps : 0,
                 config->epochs ? epochs / (double)config->epochs : 0);
 }
 
-static json_t *name_straggler(const struct dsp_head *h)
+json_t *dsp_status_encode(const struct dsp_status_view *v, bool ended, bool with_losses)
 {
-    bool live = h->founded && h->state == DSP_HEAD_LIVE;
-    const struct dsp_account *a = live ? dsp_ledger_straggler(&h->ledger, dsp_now_s()) : NULL;
-    const struct dsp_member *m = a ? h->workers[a - h->ledger.accounts] : NULL;
-    return m ? json_string(m->name) : json_null();
-}
-
-json_t *dsp_head_status(const struct dsp_head *h, bool ended)
-{
-    const struct dsp_config *config = dsp_head_config(h);
-    const struct dsp_progress *p = &h->progress;
-    uint64_t step = h->founded ? h->ledger.committed : p->step;
-    json_t *workers = json_array(), *waiting_for = json_array();
-    list_workers(h, workers, waiting_for);
+    const struct dsp_steps *s = v->steps;
+    const struct dsp_ledger *l = &s->ledger;
+    const struct dsp_step_log *log = &s->log;
+    const struct dsp_config *config = dsp_spec_config(s->spec);
+    const struct dsp_ledger_worker *straggler =
+        v->life->state == DSP_HEAD_TRAINING ? dsp_stats_straggler(l, dsp_now_s()) : NULL;
+    const struct dsp_error *checkpoint_error = &v->checkpointer->error;
+    struct summary summary = summarize(v, ended);
     /* clang-format off */
-    json_t *status = json_pack("{sn sn sI so so sb sb sI sf ss sI sI so sI so so si si sI sO}",
-        "state",
-        "detail",
-        "step", (json_int_t)step,
+    json_t *status = json_pack("{ss so sI so so sb sb sI sf ss sI sI so sI so so si si sI so sb sb sI so so so ss? sI sI sO? so so ss?}",
+        "state", dsp_job_state_names[summary.state],
+        "detail", summary.detail,
+        "step", (json_int_t)l->committed,
         "max_steps", limit_or_null(config->max_steps, 0),
         "epochs", limit_or_null(config->epochs, 0),
-        "stopped", h->stopped,
+        "stopped", v->life->stopped_on_request,
         "streams", config->streamed,
-        "epoch", (json_int_t)p->epoch,
-        "done", fraction_done(h),
+        "epoch", (json_int_t)log->epoch,
+        "done", fraction_done(s),
         "boundary", dsp_boundary_names[config->boundary],
-        "quota", (json_int_t)dsp_config_quota(config, step + 1),
-        "progress", (json_int_t)(h->founded ? dsp_ledger_progress(&h->ledger) : 0),
-        "loss", dsp_json_number(p->loss),
-        "tokens", (json_int_t)p->tokens,
-        "tokens_per_second", dsp_json_number(p->recent_seconds > 0 ? round(p->recent_tokens / p->recent_seconds) : NAN),
-        "waiting_for", waiting_for,
-        "shards", (int)h->crew.count,
+        "quota", (json_int_t)dsp_config_quota(config, l->committed + 1),
+        "progress", (json_int_t)(dsp_ledger_is_loaded(l) ? dsp_ledger_progress(l) : 0),
+        "loss", dsp_json_number(log->loss),
+        "tokens", (json_int_t)log->tokens,
+        "tokens_per_second", dsp_json_rounded(log->recent_seconds > 0 ? log->recent_tokens / log->recent_seconds : NAN, 1),
+        "waiting_for", list_awaited(v),
+        "shards", (int)s->shards->count,
         "pid", (int)getpid(),
-        "workers_expected", (json_int_t)h->setup.quorum,
-        "workers", h->last_workers ? h->last_workers : workers);
+        "workers_expected", (json_int_t)s->quorum,
+        "workers", v->final_workers ? json_incref(v->final_workers) : dsp_status_workers(v),
+        "streams_rewind", dsp_workers_have_own_state(s->workers),
+        "paused", s->changes->paused,
+        "samples", (json_int_t)log->samples,
+        "lr", dsp_json_number(log->lr),
+        "grad_norm", dsp_json_number(log->grad_norm),
+        "seconds", dsp_json_rounded(log->seconds, 1e6),
+        "straggler", straggler ? s->workers->by_number[straggler - l->workers]->name : NULL,
+        "workers_planned", (json_int_t)s->spec->setup->workers,
+        "quota_planned", (json_int_t)config->quota,
+        "rates", s->rates.by_hand,
+        "daemons", list_daemons(s->shards),
+        "checkpoint", limit_or_null((int64_t)v->checkpointer->saved_step, (int64_t)DSP_NO_VERSION),
+        "checkpoint_error", checkpoint_error->code ? checkpoint_error->text : NULL);
     /* clang-format on */
-    json_decref(workers);
-    bool rewind = false;
-    for (size_t i = 0; i < h->states.count; i++)
-        rewind |= h->states.items[i]->own;
-    json_object_set_new(status, "streams_rewind", json_boolean(rewind));
-    json_object_set_new(status, "paused", json_boolean(h->changes.paused));
-    json_object_set_new(status, "samples", json_integer((json_int_t)p->samples));
-    json_object_set_new(status, "lr", dsp_json_number(p->lr));
-    json_object_set_new(status, "grad_norm", dsp_json_number(p->grad_norm));
-    json_object_set_new(status, "seconds", dsp_json_number(round(1e6 * p->seconds) / 1e6));
-    json_object_set_new(status, "straggler", name_straggler(h));
-    json_object_set_new(status, "workers_planned", json_integer(h->setup.workers));
-    json_object_set_new(status, "quota_planned", json_integer(config->quota));
-    json_object_set(status, "rates", h->rates ? h->rates : json_null());
-    json_object_set_new(status, "daemons", list_shards(h, waiting_for));
-    const struct dsp_saving *saving = &h->saving;
-    json_object_set_new(status, "checkpoint", limit_or_null((int64_t)saving->step, (int64_t)DSP_NO_VERSION));
-    json_object_set_new(status, "checkpoint_error",
-                        saving->error.code ? json_string(saving->error.text) : json_null());
-    describe_state(h, ended, status);
+    if (with_losses)
+        json_object_set_new(status, "losses", dsp_curve_encode(&log->losses));
     return status;
 }

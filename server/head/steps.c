@@ -1,15 +1,64 @@
+#include "server/head/steps.h"
+
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
 
+#include "common/bounds.h"
 #include "common/log.h"
-#include "server/head/internal.h"
+#include "proto/loop.h"
+#include "server/head/update.h"
 
 #define OVERSLEPT_S 0.5 /* A timer this late means that the whole job may have been suspended. */
 
-/* The ledger's actions. */
+static const struct dsp_error drained = {DSP_RELEASED, "it was drained"};
 
-static void send_lease(struct dsp_member *m, const struct dsp_lease *lease)
+void dsp_steps_drop_ledger(struct dsp_steps *s)
+{
+    dsp_ledger_free(&s->ledger);
+    s->ledger = (struct dsp_ledger){.committed = s->ledger.committed, .updates = s->ledger.updates};
+    dsp_rates_end_step(&s->rates);
+    uv_timer_stop(&s->tick);
+}
+
+void dsp_steps_open_ledger(struct dsp_steps *s)
+{
+    const struct dsp_spec *spec = s->spec;
+    dsp_steps_drop_ledger(s);
+    /* A push arrives in a part for each shard, and one more at the head, which has the worker's user state.
+     */
+    dsp_ledger_init(&s->ledger,
+                    &(struct dsp_ledger_setup){&spec->config, s->quorum, spec->layout.tensor_count,
+                                               .push_parts = (uint32_t)s->shards->count + 1, spec->lengths,
+                                               spec->length_count, (uint32_t)spec->data->sample_count,
+                                               spec->set_sizes, spec->data->n_sets, s->changes->paused});
+}
+
+/* 1. An attempt begins, and samples are leased. */
+
+static void begin_attempt(struct dsp_steps *s)
+{
+    dsp_main_role_set_epoch(&s->main_role, s->ledger.open.plan.epoch);
+    s->buffers_requested = false;
+    for (size_t n = 0; n < s->ledger.worker_count; n++)
+        if (s->workers->by_number[n])
+            dsp_user_states_clear(&s->workers->by_number[n]->pushed);
+}
+
+void dsp_steps_on_claim(struct dsp_steps *s, const struct dsp_worker_entry *w, const Dsp__Claim *claim)
+{
+    if (claim->fault[0]) {
+        dsp_error_set(&s->stream_fault, DSP_ERR_INPUT, "the stream of worker %s broke off: %s", w->name,
+                      claim->fault);
+        dsp_warn("%s", s->stream_fault.text);
+    }
+    enum dsp_event_kind kind =
+        claim->samples > 0 || claim->guess ? DSP_EVENT_CLAIMED : DSP_EVENT_STREAM_ENDED;
+    dsp_steps_apply_to(
+        s, w, (struct dsp_event){kind, .claim = {claim->samples, claim->tokens}, .guess = claim->guess});
+}
+
+static void send_lease(const struct dsp_worker_entry *w, const struct dsp_lease *lease)
 {
     Dsp__Lease message = DSP__LEASE__INIT;
     message.id = lease->id;
@@ -19,116 +68,186 @@ static void send_lease(struct dsp_member *m, const struct dsp_lease *lease)
     message.samples = dsp_alloc(lease->samples.count, sizeof *message.samples);
     for (size_t i = 0; i < lease->samples.count; i++)
         message.samples[i] = lease->samples.items[i].id;
-    dsp_channel_post(m->channel, DSP_FRAME(LEASE, lease, &message),
-                     &(struct dsp_stamp){m->head->incarnation, lease->step, .credential = m->credential});
+    if (w->conn->channel)
+        dsp_channel_post(
+            w->conn->channel, DSP_FRAME(LEASE, lease, &message),
+            &(struct dsp_stamp){w->stamp.incarnation, lease->step, .credential = w->stamp.credential});
     free(message.samples);
 }
 
-static void gather(struct dsp_head *h)
+/* 2. Pushes are requested as soon as the last sample is leased, which is before the last reports come. */
+
+/* Workers are asked in the order of their numbers, so the job's buffers are the lowest-numbered worker's. */
+static void request_push(struct dsp_steps *s, const struct dsp_worker_entry *w, const struct dsp_action *a)
 {
-    dsp_watch_set_epoch(h, h->ledger.open.plan.epoch);
-    h->buffers_asked = false;
-    for (size_t w = 0; w < h->ledger.account_count; w++) {
-        if (h->workers[w]) {
-            h->workers[w]->parts_in = 0;
-            dsp_user_states_clear(&h->workers[w]->states);
+    dsp_debug("asking worker %s to push step %" PRIu64 ", attempt %u", w->name, a->step, a->attempt + 1);
+    Dsp__Push message = DSP__PUSH__INIT;
+    message.with_buffers = !s->buffers_requested;
+    s->buffers_requested = true;
+    dsp_worker_entry_send(w, DSP_FRAME(PUSH, push, &message), a->step, a->attempt);
+}
+
+/* 3. Workers report on their leases, and push. dispatch.c passes each part of a push straight to the ledger.
+ */
+
+enum dsp_status dsp_steps_on_report(struct dsp_steps *s, const struct dsp_worker_entry *w,
+                                    const Dsp__Report *report, struct dsp_error *err)
+{
+    size_t tensor_count = s->spec->layout.tensor_count;
+    if (report->used.len != 0 && report->used.len != tensor_count)
+        return dsp_fail(err, DSP_ERR_PROTOCOL, "it reported on %zu tensors of %zu", report->used.len,
+                        tensor_count);
+    DSP_TRY(dsp_rates_take_report(&s->rates, report, s->spec->manifest->n_groups, err));
+    const uint8_t *used = report->used.len ? report->used.data : NULL;
+    struct dsp_report facts = {report->lease,   report->weight, report->loss_sum,
+                               report->seconds, used,           .correct = report->correct,
+                               report->tokens,  report->samples};
+    dsp_steps_apply_to(s, w, (struct dsp_event){DSP_EVENT_REPORTED, .report = facts});
+    return DSP_OK;
+}
+
+enum dsp_status dsp_steps_on_user_state(struct dsp_steps *s, struct dsp_worker_entry *w,
+                                        const Dsp__UserState *piece, struct dsp_stamp stamp,
+                                        struct dsp_error *err)
+{
+    const struct dsp_ledger *l = &s->ledger;
+    if (piece->at_once) {
+        DSP_TRY(dsp_user_states_receive(&w->at_once, piece, w->name, err));
+        dsp_user_states_move(&s->workers->user_states, &w->at_once, NULL);
+        return DSP_OK;
+    }
+    bool is_initial = !dsp_ledger_is_loaded(l) && stamp.step == 0;
+    bool is_current =
+        l->phase == DSP_PHASE_PUSHING && stamp.step == l->open.plan.step && stamp.attempt == l->attempt;
+    return is_initial || is_current ? dsp_user_states_receive(&w->pushed, piece, w->name, err) : DSP_OK;
+}
+
+/* 4. The shards reduce the sum, and the ledger is given its norm. */
+
+static void reduce(struct dsp_steps *s, const struct dsp_action *a)
+{
+    for (size_t shard = 0; shard < s->shards->count; shard++) {
+        struct dsp_store_shape shape = {s->shards->slots[shard].slice.count,
+                                        .norm_block = s->spec->layout.norm_block};
+        dsp_shards_ask(s->shards, shard, DSP_COMMAND(REDUCE, reduce, &(Dsp__Empty)DSP__EMPTY__INIT),
+                       (struct dsp_stamp){.step = a->step, .attempt = a->attempt},
+                       dsp_store_norm_count(shape));
+    }
+}
+
+void dsp_steps_on_reduced(struct dsp_steps *s)
+{
+    struct dsp_event event = {DSP_EVENT_REDUCED, .step = s->shards->stamp.step,
+                              .attempt = s->shards->stamp.attempt};
+    for (size_t shard = 0; shard < s->shards->count; shard++) {
+        const Dsp__Norms *norms = s->shards->slots[shard].answer->reduced;
+        for (size_t i = 0; i < norms->n_squares; i++)
+            event.squared_norm += norms->squares[i];
+    }
+    dsp_steps_apply(s, event);
+}
+
+/* 5. The ledger commits. The shards are told to update, and the workers to drop their sums. Workers get the
+ * new parameters from the shards, in answer to the pulls that followed their pushes. */
+
+static void send_commit(const struct dsp_steps *s, const struct dsp_worker_entry *w,
+                        const struct dsp_commit *c)
+{
+    Dsp__Commit message = DSP__COMMIT__INIT;
+    message.loss_scale = dsp_loss_scale_value(&s->ledger.loss_scale);
+    message.updates = s->ledger.updates;
+    message.not_finite = c && c->verdict == DSP_VERDICT_NOT_FINITE;
+    message.record_follows = c && w == s->main_role.worker;
+    dsp_worker_entry_send(w, DSP_FRAME(COMMIT, commit, &message), s->ledger.committed, 0);
+}
+
+static void take_rate_change(struct dsp_steps *s, uint64_t step)
+{
+    const struct dsp_change *change = dsp_change_log_rate_at(s->changes, step);
+    if (change && change->rates && !dsp_rates_fit(change->rates, s->spec->manifest->n_groups))
+        dsp_warn("the rates that " DSP_CHANGES_FILE " has for step %" PRIu64
+                 " are ignored: they are for other parameter groups",
+                 step);
+    else if (change)
+        dsp_rates_set(&s->rates, change->rates);
+}
+
+static void commit(struct dsp_steps *s, const struct dsp_commit *c)
+{
+    const struct dsp_config *config = &s->spec->config;
+    take_rate_change(s, c->plan.step);
+    dsp_update_begin(s->spec, s->shards, &s->rates, c);
+    dsp_step_log_begin_record(&s->log, &s->ledger, s->workers,
+                              dsp_rates_at(&s->rates, config, &config->optimizer, 0, c->update).lr);
+    dsp_rates_end_step(&s->rates);
+    for (size_t n = c->worker_count;
+         n-- > 0;) { /* The lowest-numbered worker's user state has the last word. */
+        struct dsp_worker_entry *w = s->workers->by_number[n];
+        if (w && w->state == DSP_ENTRY_WORKING) {
+            dsp_user_states_move(&s->workers->user_states, &w->pushed, NULL);
+            send_commit(s, w, c);
         }
     }
+    if (c->verdict != DSP_VERDICT_NOT_FINITE)
+        s->not_finite_worker[0] = '\0';
 }
 
-/* Workers are asked in the order of their numbers. */
-static void ask(struct dsp_head *h, const struct dsp_action *a)
+void dsp_steps_on_not_finite(struct dsp_steps *s, const struct dsp_worker_entry *w, uint64_t step)
 {
-    dsp_debug("asking worker %s to push step %" PRIu64 ", attempt %u", h->workers[a->worker]->name, a->step,
-              a->attempt + 1);
-    Dsp__Push message = DSP__PUSH__INIT;
-    message.with_buffers = !h->buffers_asked;
-    h->buffers_asked = true;
-    dsp_member_send(h->workers[a->worker], DSP_FRAME(PUSH, push, &message), a->step, a->attempt);
+    memcpy(s->not_finite_worker, w->name, sizeof w->name);
+    if (s->ledger.loss_scale.window == 0)
+        dsp_warn("the gradient of worker %s was not finite in step %" PRIu64, w->name, step);
 }
 
-static void measure(struct dsp_head *h, const struct dsp_action *a)
+/* 6. Every shard has updated. The step's record goes to the main worker, which acknowledges it, and to the
+ * disk. */
+
+static void tell_flow_control(struct dsp_steps *s, const struct dsp_worker_entry *w)
 {
-    struct dsp_stamp stamp = {.step = a->step, .attempt = a->attempt};
-    dsp_crew_await(&h->crew, DSP__NOTICE__WHAT_REDUCED, stamp);
-    dsp_crew_order_all(h, DSP_ORDER(REDUCE, reduce, &(Dsp__Empty)DSP__EMPTY__INIT), stamp);
+    if (w)
+        dsp_steps_apply_to(
+            s, w,
+            (struct dsp_event){DSP_EVENT_FLOW_CONTROL, .flow = dsp_main_role_flow_of(&s->main_role, w)});
 }
 
-static void commit(struct dsp_head *h)
+void dsp_steps_on_updated(struct dsp_steps *s)
 {
-    const struct dsp_commit *c = &h->ledger.commit;
-    double lr = dsp_update_begin(h);
-    dsp_record_begin(h, lr);
-    for (size_t w = c->worker_count; w-- > 0;) /* The lowest number has the last word. */
-        if (h->workers[w])
-            dsp_user_states_move(&h->states, &h->workers[w]->states, NULL);
-
-    Dsp__Commit message = DSP__COMMIT__INIT;
-    message.loss_scale = dsp_loss_scale_value(&h->ledger.loss_scale);
-    message.not_finite = c->verdict == DSP_VERDICT_NOT_FINITE;
-    message.updates = h->ledger.updates;
-    for (size_t w = 0; w < c->worker_count; w++) {
-        message.record_follows = h->workers[w] == h->watch.main;
-        if (h->workers[w] && h->workers[w]->stage == DSP_STAGE_WORKING)
-            dsp_member_send(h->workers[w], DSP_FRAME(COMMIT, commit, &message), c->plan.step, 0);
-    }
-    if (!message.not_finite)
-        h->suspect[0] = '\0';
+    dsp_step_log_complete_record(&s->log, &s->ledger, s->shards);
+    tell_flow_control(s, dsp_main_role_publish(&s->main_role, s->log.record, s->rates.by_hand));
+    dsp_step_log_write_record(&s->log, &s->ledger);
+    dsp_steps_apply(s, (struct dsp_event){.kind = DSP_EVENT_APPLIED});
 }
 
-static void evict(struct dsp_member *m, const char *reason)
+void dsp_steps_on_flow_control(struct dsp_steps *s, struct dsp_worker_entry *w, const Dsp__FlowControl *flow)
 {
+    dsp_main_role_take_flow_control(&s->main_role, w, flow);
+    tell_flow_control(s, w);
+}
+
+/* Driving the ledger. */
+
+static void perform(struct dsp_steps *s, const struct dsp_action *a)
+{
+    const struct dsp_worker_entry *w = s->workers->by_number[a->worker];
     struct dsp_error why;
-    dsp_error_set(&why, DSP_ERR_LOST, "evicted, because %s", reason);
-    dsp_member_dismiss(m, &why);
-}
-
-static void end(struct dsp_head *h)
-{
-    struct dsp_error outcome = h->ledger.failure;
-    int64_t max_steps = h->ledger.config->max_steps;
-    bool ran_dry = !h->stopped && (max_steps == 0 || h->ledger.committed < (uint64_t)max_steps);
-    if (outcome.code == DSP_OK && ran_dry)
-        outcome = h->stream_fault;
-    bool untrained = outcome.code == DSP_OK && !h->stopped && h->ledger.committed == 0;
-    if (untrained && h->setup.resume)
-        dsp_error_set(&outcome, DSP_ERR_TRAINING, "it went back to step 0, and its streams had nothing left");
-    else if (untrained)
-        dsp_warn("nothing was trained: every stream was empty");
-    if (outcome.code == DSP_OK && h->ledger.validation.active)
-        dsp_warn("step %" PRIu64 " was not validated to the end", h->ledger.committed);
-    if (outcome.code == DSP_ERR_TRAINING && h->suspect[0])
-        dsp_error_set(&outcome, outcome.code, "%s; worker %s had a gradient that was not finite",
-                      outcome.text, h->suspect);
-    if (h->ledger.planner.oversize > 0)
-        dsp_warn("%" PRIu64 " skipped in all, for being longer than any worker takes",
-                 h->ledger.planner.oversize);
-    if (h->ledger.updates < h->ledger.committed)
-        dsp_warn("%" PRIu64 " of %" PRIu64 " steps were skipped", h->ledger.committed - h->ledger.updates,
-                 h->ledger.committed);
-    dsp_head_conclude(h, &outcome);
-}
-
-static void perform(struct dsp_head *h, const struct dsp_action *a)
-{
     switch (a->kind) {
-    case DSP_ACTION_GATHER:
-        gather(h);
+    case DSP_ACTION_BEGIN_ATTEMPT:
+        begin_attempt(s);
         break;
     case DSP_ACTION_LEASE:
-        send_lease(h->workers[a->worker], &a->lease);
+        send_lease(w, &a->lease);
         break;
-    case DSP_ACTION_ASK:
-        ask(h, a);
+    case DSP_ACTION_REQUEST_PUSH:
+        request_push(s, w, a);
         break;
-    case DSP_ACTION_MEASURE:
-        measure(h, a);
+    case DSP_ACTION_REDUCE:
+        reduce(s, a);
         break;
     case DSP_ACTION_COMMIT:
-        commit(h);
+        commit(s, a->commit);
         break;
     case DSP_ACTION_SCORE:
-        dsp_record_score(h, &a->score);
+        dsp_step_log_write_score(&s->log, s->spec->data->sets[a->score.set]->name, &a->score);
         break;
     case DSP_ACTION_DROPPED:
         dsp_log("the last samples of an epoch do not fill a step: %zu dropped (dsparam.drop_last)", a->count);
@@ -139,90 +258,140 @@ static void perform(struct dsp_head *h, const struct dsp_action *a)
     case DSP_ACTION_ABSENT:
         dsp_warn("the stream of worker %s has kept others waiting for dsparam.stream_timeout_s; steps close "
                  "without it until it has data",
-                 h->workers[a->worker]->name);
+                 w->name);
         break;
     case DSP_ACTION_EVICT:
-        evict(h->workers[a->worker], a->why);
+        dsp_error_set(&why, DSP_ERR_LOST, "evicted, because %s", a->why);
+        dsp_conn_close(w->conn, &why);
         break;
     case DSP_ACTION_RELEASE:
-        dsp_member_dismiss(h->workers[a->worker], &dsp_drained);
+        dsp_conn_close(w->conn, &drained);
         break;
     case DSP_ACTION_END:
-        end(h);
+        dsp_events_post(s->events, (struct dsp_head_event){.kind = DSP_HEAD_LEDGER_ENDED});
         break;
     }
 }
 
-static void on_deadline(uv_timer_t *timer)
+static void on_timer(uv_timer_t *timer)
 {
-    struct dsp_head *h = timer->data;
-    bool overslept = dsp_now_s() > h->ledger_deadline_s + OVERSLEPT_S;
-    dsp_head_tell(h, (struct dsp_event){.kind = overslept ? DSP_EVENT_WOKE : DSP_EVENT_TICK});
+    dsp_events_deliver(DSP_OWNER_OF(timer, struct dsp_steps, tick)->events,
+                       (struct dsp_head_event){.kind = DSP_HEAD_TICK});
 }
 
-void dsp_head_tell(struct dsp_head *h, struct dsp_event event)
+void dsp_steps_on_tick(struct dsp_steps *s)
 {
+    dsp_steps_apply(s, (struct dsp_event){.kind = dsp_now_s() > s->tick_s + OVERSLEPT_S ? DSP_EVENT_WOKE
+                                                                                        : DSP_EVENT_TICK});
+}
+
+void dsp_steps_apply(struct dsp_steps *s, struct dsp_event event)
+{
+    struct dsp_ledger *l = &s->ledger;
+    bool had_started = l->state >= DSP_LEDGER_RUNNING;
     event.now_s = dsp_now_s();
-    dsp_ledger_apply(&h->ledger, &event);
-    h->telling = true;
-    for (const struct dsp_action *a; (a = dsp_ledger_next_action(&h->ledger));)
-        perform(h, a);
-    h->telling = false;
-    if (h->watch.vacant)
-        dsp_watch_elect(h);
-    dsp_saving_start_if_wanted(h);
+    dsp_ledger_apply(l, &event);
+    for (const struct dsp_action *a; (a = dsp_ledger_next_action(l));)
+        perform(s, a);
+    if (!had_started && l->state == DSP_LEDGER_RUNNING)
+        dsp_events_post(s->events, (struct dsp_head_event){.kind = DSP_HEAD_LEDGER_STARTED});
 
-    /* A timer that is early costs one idle tick, so it is only ever moved forward. The millisecond gives the
-     * rest of the loop a turn between the slices of a long plan. */
-    double deadline_s = dsp_ledger_deadline(&h->ledger);
-    bool covered = uv_is_active((uv_handle_t *)&h->deadline) && h->ledger_deadline_s <= deadline_s;
-    if (h->state == DSP_HEAD_LIVE && isfinite(deadline_s) && !covered) {
-        h->ledger_deadline_s = deadline_s;
-        dsp_head_set_deadline(h, on_deadline, fmax(deadline_s - event.now_s, 0.001));
+    /* A timer that is early costs one idle tick, so it is only ever moved to an earlier time. The millisecond
+     * gives the rest of the loop a turn between the slices of a long plan. */
+    if (isfinite(l->deadline_s) && !(uv_is_active((uv_handle_t *)&s->tick) && s->tick_s <= l->deadline_s)) {
+        s->tick_s = l->deadline_s;
+        dsp_timer_start(&s->tick, on_timer, fmax(l->deadline_s - event.now_s, 0.001));
     }
 }
 
-/* What the ledger waits for. */
-
-bool dsp_steps_is_gathering(const struct dsp_head *h, struct dsp_stamp stamp)
+void dsp_steps_apply_to(struct dsp_steps *s, const struct dsp_worker_entry *w, struct dsp_event event)
 {
-    const struct dsp_ledger *l = &h->ledger;
-    if (!h->founded)
-        return stamp.step == 0 && !h->setup.resume;
-    return l->phase == DSP_PHASE_ASKED && stamp.step == l->open.plan.step && stamp.attempt == l->attempt;
+    event.worker = w->number;
+    if (w->number < s->ledger.worker_count && s->ledger.workers[w->number].live)
+        dsp_steps_apply(s, event);
 }
 
-void dsp_steps_on_part(struct dsp_member *m, struct dsp_stamp stamp)
+/* Workers come and go. */
+
+void dsp_steps_add_worker(struct dsp_steps *s, struct dsp_worker_entry *w)
 {
-    struct dsp_head *h = m->head;
-    if (!dsp_steps_is_gathering(h, stamp) || ++m->parts_in != h->crew.count + 1)
+    dsp_workers_move(s->workers, w, DSP_ENTRY_WORKING);
+    w->flow.epoch_limit =
+        DSP_MIN(w->flow.epoch_limit, s->main_role.epoch + 1); /* The job may have rolled back. */
+    send_commit(s, w, NULL);                                  /* This tells it the step and the loss scale. */
+    dsp_steps_apply(s, (struct dsp_event){DSP_EVENT_JOINED, .worker = w->number, .caps = w->caps,
+                                          .limit = dsp_change_log_limit(s->changes, w->name),
+                                          .rewinds = w->join->rewinds,
+                                          .flow = dsp_main_role_flow_of(&s->main_role, w)});
+}
+
+void dsp_steps_drain_worker(struct dsp_steps *s, struct dsp_worker_entry *w)
+{
+    if (w->state != DSP_ENTRY_WORKING) {
+        dsp_conn_close(w->conn, &drained);
         return;
-    if (m->stage == DSP_STAGE_WORKING) {
-        dsp_head_tell(h, (struct dsp_event){DSP_EVENT_PUSHED, .worker = m->worker, .step = stamp.step,
-                                            .attempt = stamp.attempt});
-    } else {
-        h->supplied = true;
-        dsp_founding_finish_if_whole(h);
     }
+    dsp_worker_entry_send(w, DSP_EMPTY_FRAME(DRAIN, drain), 0, 0);
+    dsp_steps_apply_to(s, w, (struct dsp_event){.kind = DSP_EVENT_DRAIN});
 }
 
-void dsp_steps_on_measured(struct dsp_head *h)
+static void warn_if_stranded(const struct dsp_steps *s)
 {
-    struct dsp_event event = {DSP_EVENT_MEASURED, .step = h->crew.stamp.step,
-                              .attempt = h->crew.stamp.attempt};
-    for (size_t shard = 0; shard < h->crew.count; shard++) {
-        const Dsp__Norms *norms = h->crew.seats[shard].answer->reduced;
-        for (size_t i = 0; i < norms->n_squares; i++)
-            event.squared_norm += norms->squares[i];
-    }
-    dsp_saving_gate_commit(h, event);
+    const struct dsp_ledger *l = &s->ledger;
+    uint32_t cap = 0;
+    for (size_t n = 0; n < l->worker_count; n++)
+        cap = DSP_MAX(cap, l->workers[n].caps.tokens);
+    if (cap == 0)
+        dsp_warn("no worker is left; the job goes on when one joins");
+    else if (cap < DSP_MIN(s->spec->longest, l->max_token_cap))
+        dsp_warn("no worker that is left takes more than %u; at a longer sample, the job will wait for one "
+                 "that does",
+                 cap);
 }
 
-void dsp_steps_on_updated(struct dsp_head *h)
+/* The successor is elected first, so that the ledger never goes on for want of a main worker. */
+void dsp_steps_remove_worker(struct dsp_steps *s, struct dsp_worker_entry *w, bool elect)
 {
-    if (h->crew.holds_model) {
-        dsp_record_finish(h);
-        dsp_saving_after_step(h);
+    if (w == s->main_role.worker) {
+        s->main_role.worker = NULL;
+        tell_flow_control(s, elect ? dsp_main_role_elect(&s->main_role) : NULL);
     }
-    dsp_head_tell(h, (struct dsp_event){.kind = DSP_EVENT_APPLIED});
+    /* A timeout says nothing of the sample, since no sample can silence the thread that sends heartbeats. */
+    enum dsp_status code = w->conn->why_closed.code;
+    dsp_steps_apply_to(s, w,
+                       (struct dsp_event){.kind = code == DSP_RELEASED || code == DSP_ERR_TIMEOUT
+                                                      ? DSP_EVENT_LEFT
+                                                      : DSP_EVENT_CRASHED});
+    if (w->state == DSP_ENTRY_WORKING && s->ledger.state == DSP_LEDGER_RUNNING)
+        warn_if_stranded(s);
+    if (w->stamp.credential)
+        dsp_shards_send_all(s->shards, DSP_COMMAND(REVOKE, revoke, &(Dsp__Empty)DSP__EMPTY__INIT), w->stamp);
+    dsp_workers_remove(s->workers, w);
+}
+
+/* The end. */
+
+struct dsp_error dsp_steps_conclude(const struct dsp_steps *s, bool stopped_on_request, bool resumed)
+{
+    const struct dsp_ledger *l = &s->ledger;
+    struct dsp_error outcome = l->failure;
+    bool ran_dry =
+        !stopped_on_request && (l->config->max_steps == 0 || l->committed < (uint64_t)l->config->max_steps);
+    if (outcome.code == DSP_OK && ran_dry)
+        outcome = s->stream_fault;
+    bool untrained = outcome.code == DSP_OK && !stopped_on_request && l->committed == 0;
+    if (untrained && resumed)
+        dsp_error_set(&outcome, DSP_ERR_TRAINING, "it went back to step 0, and its streams had nothing left");
+    else if (untrained)
+        dsp_warn("nothing was trained: every stream was empty");
+    if (outcome.code == DSP_OK && l->validation.active)
+        dsp_warn("step %" PRIu64 " was not validated to the end", l->committed);
+    if (outcome.code == DSP_ERR_TRAINING && s->not_finite_worker[0])
+        dsp_error_set(&outcome, outcome.code, "%s; worker %s had a gradient that was not finite",
+                      outcome.text, s->not_finite_worker);
+    if (l->planner.oversize > 0)
+        dsp_warn("%" PRIu64 " skipped in all, for being longer than any worker takes", l->planner.oversize);
+    if (l->updates < l->committed)
+        dsp_warn("%" PRIu64 " of %" PRIu64 " steps were skipped", l->committed - l->updates, l->committed);
+    return outcome;
 }

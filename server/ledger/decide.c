@@ -1,19 +1,16 @@
-/* Closing a step: the one division by its weight, and the one decision on clipping and overflow. */
+/* The decision on a step. The sum is divided by the step's weight once, and clipping and overflow are decided
+ * once, on the norm of the whole gradient. That is why the update equals one process's on the whole batch. */
+#include "server/ledger/decide.h"
+
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "server/ledger/internal.h"
+#include "server/ledger/reproducible.h"
+#include "server/ledger/stats.h"
 
 #define CLIP_EPSILON 1e-6 /* As in torch and DeepSpeed. */
-
-void dsp_tally_clear(struct dsp_tally *t)
-{
-    dsp_samples_free(&t->done);
-    free(t->used);
-    *t = (struct dsp_tally){0};
-}
 
 void dsp_commit_free(struct dsp_commit *c)
 {
@@ -22,13 +19,13 @@ void dsp_commit_free(struct dsp_commit *c)
     free(c->used);
 }
 
-static void collect_tallies(struct dsp_ledger *l, struct dsp_commit *c)
+static void collect_shares(struct dsp_ledger *l, struct dsp_commit *c)
 {
     struct dsp_outcome total = {0};
     bool used_all = false;
-    for (size_t w = 0; w < l->account_count; w++) {
-        struct dsp_tally *t = &l->accounts[w].tally;
-        c->worker_micro_steps[w] = t->micro_steps;
+    for (size_t n = 0; n < l->worker_count; n++) {
+        struct dsp_share *t = &l->workers[n].share;
+        c->worker_micro_steps[n] = t->micro_steps;
         c->micro_steps += t->micro_steps;
         c->amount.samples += t->amount.samples;
         c->amount.tokens += t->amount.tokens;
@@ -37,13 +34,13 @@ static void collect_tallies(struct dsp_ledger *l, struct dsp_commit *c)
         used_all |= t->used_all;
         for (size_t i = 0; t->used && i < l->setup.tensor_count; i++)
             c->used[i] |= t->used[i];
-        dsp_tally_clear(t);
+        dsp_share_clear(t);
     }
     DSP_ASSERT(l->config->streamed || c->amount.samples == c->plan.samples.count);
     if (used_all)
         memset(c->used, 1, l->setup.tensor_count);
     if (l->config->reproducible)
-        total = dsp_fixed_total(&l->open);
+        total = dsp_reproducible_total(&l->open);
     c->weight = total.weight;
     c->loss = c->weight > 0 ? total.loss_sum / c->weight : NAN;
 }
@@ -61,7 +58,7 @@ static void note_overflow(struct dsp_ledger *l, uint64_t step)
                       DSP_MAX_SKIPS, step);
 }
 
-void dsp_ledger_decide(struct dsp_ledger *l, double squared_norm)
+void dsp_ledger_decide(struct dsp_ledger *l)
 {
     struct dsp_commit *c = &l->commit;
     dsp_commit_free(c);
@@ -70,19 +67,18 @@ void dsp_ledger_decide(struct dsp_ledger *l, double squared_norm)
         .used = dsp_alloc(l->setup.tensor_count, 1),
         .plan = l->open.plan,
         .lost_samples = l->lost_samples,
-        .worker_micro_steps = dsp_alloc(l->account_count, sizeof *c->worker_micro_steps),
-        .worker_count = l->account_count,
-        .lr = dsp_schedule_at(&l->config->schedule, &l->config->optimizer, l->updates + 1).lr,
+        .worker_micro_steps = dsp_alloc(l->worker_count, sizeof *c->worker_micro_steps),
+        .worker_count = l->worker_count,
         .loss_scale = dsp_loss_scale_value(&l->loss_scale),
-        .opened_s = l->opened_s,
-        .closed_s = l->reported_s,
+        .opened_s = l->time.opened_s,
+        .closed_s = l->time.reported_s,
     };
     l->open.plan = (struct dsp_plan){0};
     l->lost_samples = 0;
-    dsp_showing_add_step(l);
-    collect_tallies(l, c);
+    dsp_stats_add_step(l);
+    collect_shares(l, c);
     double divisor = c->weight * c->loss_scale, clip = l->config->clip_norm;
-    c->grad_norm = c->weight > 0 ? sqrt(squared_norm) / divisor : 0;
+    c->grad_norm = c->weight > 0 ? sqrt(l->open.squared_norm) / divisor : 0;
 
     if (c->weight == 0) {
         c->verdict = DSP_VERDICT_NO_TARGETS;

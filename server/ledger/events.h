@@ -7,10 +7,14 @@ struct dsp_amount {
     uint64_t samples, tokens;
 };
 
-/* Leave to run one micro-batch, with the parameters from before `step`. */
+/* Permission to run one micro-batch, with the parameters from before `step`. */
 struct dsp_lease {
     uint64_t id, step;
-    enum { DSP_LEASE_SAMPLES = 0, DSP_LEASE_CLAIM = 1, DSP_LEASE_VALIDATION = 2 } kind; /* As on the wire. */
+    enum dsp_lease_kind {
+        DSP_LEASE_SAMPLES = 0,
+        DSP_LEASE_CLAIM = 1,
+        DSP_LEASE_VALIDATION = 2
+    } kind;                     /* As on the wire. */
     struct dsp_samples samples; /* None for a claim. */
     struct dsp_amount amount;
     uint32_t max_length;
@@ -26,10 +30,11 @@ struct dsp_report {
 };
 
 /* How far a worker lets the job, and itself, go. All zero is no limit. */
-struct dsp_pace {
-    bool main; /* A commit waits until it has `seen` the one before, and is within its `epochs`. */
+struct dsp_flow_control {
+    bool main; /* A commit waits until it has acknowledged the step before, and has entered the epoch. */
     bool hold; /* Nothing is committed. */
-    uint64_t seen, epochs;
+    uint64_t acked_step;
+    uint64_t epoch_limit; /* It gets leases only of the epochs below this. */
 };
 
 /* An operator's bounds on a worker's own caps; 0 for none. */
@@ -38,24 +43,26 @@ struct dsp_limit {
 };
 
 enum dsp_event_kind {
-    DSP_EVENT_JOINED,  /* worker, caps, limit, rewinds, pace. The caller numbers workers, reusing numbers. */
+    DSP_EVENT_LOADED,  /* The shards have the parameters, and the setup's lengths are all there. */
+    DSP_EVENT_JOINED,  /* worker, caps, limit, rewinds, flow. The caller numbers workers, reusing numbers. */
     DSP_EVENT_LEFT,    /* worker. */
     DSP_EVENT_CRASHED, /* worker: it has left, and the lease that it was running may be why. */
     DSP_EVENT_DRAIN,   /* worker: give it no more, and release it once its sum is committed. */
     DSP_EVENT_CLAIMED, /* worker, claim, guess: its stream's next micro-batch. */
-    DSP_EVENT_GAVE_BACK, /* worker: the lease of its guess. */
-    DSP_EVENT_PACED,     /* worker, pace. */
-    DSP_EVENT_LIMITED,   /* worker, limit: from dsp_ledger_unplanned_step() on, or at once if higher. */
-    DSP_EVENT_EXHAUSTED, /* worker: its stream has ended. */
-    DSP_EVENT_REPORTED,  /* worker, report. */
-    DSP_EVENT_PUSHED,    /* worker, step, attempt: the whole of its sum has reached the shards. */
-    DSP_EVENT_MEASURED,  /* step, attempt, squared_norm. */
-    DSP_EVENT_APPLIED,   /* The last commit has been carried out. */
-    DSP_EVENT_PAUSE,     /* Lease nothing, commit nothing and time nobody, until further notice. */
-    DSP_EVENT_GO_ON,     /* The pause is over. */
-    DSP_EVENT_STOP,      /* error, or NULL: end at the last committed step. */
-    DSP_EVENT_TICK,      /* Time has passed. */
-    DSP_EVENT_WOKE,      /* Time has passed in which we did not run, and nobody is to be blamed for it. */
+    DSP_EVENT_GUESS_CANCELLED, /* worker: it returns the lease of its guess, unrun. */
+    DSP_EVENT_FLOW_CONTROL,    /* worker, flow. */
+    DSP_EVENT_LIMITED,         /* worker, limit: from dsp_ledger_unplanned_step() on, or at once if higher. */
+    DSP_EVENT_STREAM_ENDED,    /* worker: its stream has ended. */
+    DSP_EVENT_REPORTED,        /* worker, report. */
+    DSP_EVENT_PUSHED,          /* worker, step, attempt: one part of its push has arrived. */
+    DSP_EVENT_REDUCED,         /* step, attempt, squared_norm. */
+    DSP_EVENT_CHECKPOINT,      /* blocks: whether a checkpoint needs the parameters to stay as they are. */
+    DSP_EVENT_APPLIED,         /* The last commit has been carried out. */
+    DSP_EVENT_PAUSE,           /* Lease nothing, commit nothing and time nobody, until further notice. */
+    DSP_EVENT_UNPAUSE,         /* The pause is over. */
+    DSP_EVENT_STOP,            /* error, or NULL: end at the last committed step. */
+    DSP_EVENT_TICK,            /* Time has passed. */
+    DSP_EVENT_WOKE, /* Time has passed in which we did not run, and nobody is to be blamed for it. */
 };
 
 struct dsp_event {
@@ -64,8 +71,8 @@ struct dsp_event {
     uint32_t worker;
     struct dsp_caps caps;
     struct dsp_limit limit;
-    bool rewinds, guess;
-    struct dsp_pace pace;
+    bool rewinds, guess, blocks;
+    struct dsp_flow_control flow;
     struct dsp_amount claim;
     struct dsp_report report;
     uint64_t step;
@@ -86,7 +93,7 @@ struct dsp_commit {
     uint64_t micro_steps, lost_samples;
     uint32_t *worker_micro_steps; /* By worker, `worker_count` long. */
     size_t worker_count;
-    double weight, loss, grad_norm, lr, loss_scale;
+    double weight, loss, grad_norm, loss_scale;
     double opened_s, closed_s; /* When the step could first be run, and when its last lease was reported. */
 };
 
@@ -99,18 +106,18 @@ struct dsp_score {
 };
 
 enum dsp_action_kind {
-    DSP_ACTION_GATHER,  /* step, attempt: only such pushes count from now on. */
-    DSP_ACTION_LEASE,   /* worker, lease. */
-    DSP_ACTION_ASK,     /* worker, step, attempt: for its push. */
-    DSP_ACTION_MEASURE, /* step, attempt. */
-    DSP_ACTION_COMMIT,  /* step; the rest is the ledger's `commit`. */
-    DSP_ACTION_SCORE,   /* score. */
-    DSP_ACTION_DROPPED, /* count: samples that drop_last has left out of an epoch. */
-    DSP_ACTION_LOST,    /* count: samples that went with a lost worker's stream. */
-    DSP_ACTION_ABSENT,  /* worker: steps will close without its stream for now. */
-    DSP_ACTION_EVICT,   /* worker, why. It has left the ledger already. */
-    DSP_ACTION_RELEASE, /* worker: it is drained, and has left the ledger already. */
-    DSP_ACTION_END,     /* step: the last. The ledger's `failure` says how. */
+    DSP_ACTION_BEGIN_ATTEMPT, /* step, attempt: only such pushes count from now on. */
+    DSP_ACTION_LEASE,         /* worker, lease. */
+    DSP_ACTION_REQUEST_PUSH,  /* worker, step, attempt. */
+    DSP_ACTION_REDUCE,        /* step, attempt. */
+    DSP_ACTION_COMMIT,        /* step, commit. */
+    DSP_ACTION_SCORE,         /* score. */
+    DSP_ACTION_DROPPED,       /* count: samples that drop_last has left out of an epoch. */
+    DSP_ACTION_LOST,          /* count: samples that went with a lost worker's stream. */
+    DSP_ACTION_ABSENT,        /* worker: steps will close without its stream for now. */
+    DSP_ACTION_EVICT,         /* worker, why. It has left the ledger already. */
+    DSP_ACTION_RELEASE,       /* worker: it is drained, and has left the ledger already. */
+    DSP_ACTION_END,           /* step: the last. The ledger's `failure` says how. */
 };
 
 struct dsp_action {
@@ -120,6 +127,7 @@ struct dsp_action {
     uint32_t attempt;
     struct dsp_lease lease;
     struct dsp_score score;
+    const struct dsp_commit *commit;
     size_t count;
     const char *why;
 };

@@ -1,8 +1,16 @@
+/* Takes events. Each handler only records a fact, such as a report or a departure; advance.c then does
+ * whatever the facts call for. So no handler needs to know what may follow from its event. */
+#include "server/ledger/ledger.h"
+
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "server/ledger/internal.h"
+#include "server/ledger/advance.h"
+#include "server/ledger/blame.h"
+#include "server/ledger/claims.h"
+#include "server/ledger/decide.h"
+#include "server/ledger/validation.h"
 
 #define SPEED_MEMORY 0.8 /* The weight that a worker's past keeps at each report. */
 
@@ -12,15 +20,9 @@ void dsp_ledger_init(struct dsp_ledger *l, const struct dsp_ledger_setup *setup)
                              .config = setup->config,
                              .paused = setup->paused,
                              .loss_scale = setup->config->loss_scale,
-                             .linger_until_s = INFINITY,
+                             .time.linger_until_s = INFINITY,
                              .deadline_s = INFINITY};
     dsp_planner_init(&l->planner, setup->config, setup->lengths, setup->sample_count);
-}
-
-static void validate_if_due(struct dsp_ledger *l)
-{
-    if (l->config->eval_every > 0 && l->committed % (uint64_t)l->config->eval_every == 0)
-        dsp_validation_begin(l);
 }
 
 void dsp_ledger_resume(struct dsp_ledger *l, const struct dsp_position *from, bool validated,
@@ -30,8 +32,7 @@ void dsp_ledger_resume(struct dsp_ledger *l, const struct dsp_position *from, bo
     l->committed = from->step;
     l->updates = from->updates;
     l->commit.plan.end = from->cursor;
-    l->widest_cap = from->widest_cap;
-    dsp_planner_seek(&l->planner, from->step, from->cursor);
+    l->max_token_cap = from->max_token_cap;
 
     /* The config gives a loss scale's settings, and the position only the state of a dynamic one. */
     if (l->loss_scale.window > 0 && from->loss_scale.scale > 0) {
@@ -40,7 +41,7 @@ void dsp_ledger_resume(struct dsp_ledger *l, const struct dsp_position *from, bo
         l->loss_scale.clean_steps = from->loss_scale.clean_steps;
     }
     l->validation.score.step = validated ? from->step : 0;
-    validate_if_due(l);
+    dsp_validation_begin_if_due(l);
 }
 
 struct dsp_position dsp_ledger_position(const struct dsp_ledger *l)
@@ -53,37 +54,22 @@ struct dsp_position dsp_ledger_position(const struct dsp_ledger *l)
                                  epoch,
                                  end,
                                  l->loss_scale,
-                                 l->widest_cap,
+                                 l->max_token_cap,
                                  l->config->streamed ? l->live_count + l->streams_missing : 0};
-}
-
-static void clear_account(struct dsp_account *a)
-{
-    for (size_t i = 0; i < a->lease_count; i++)
-        dsp_samples_free(&a->leases[i].samples);
-    dsp_samples_free(&a->check.samples);
-    dsp_tally_clear(&a->tally);
-    *a = (struct dsp_account){0};
 }
 
 void dsp_ledger_free(struct dsp_ledger *l)
 {
-    for (size_t w = 0; w < l->account_count; w++)
-        clear_account(&l->accounts[w]);
+    for (size_t n = 0; n < l->worker_count; n++)
+        dsp_ledger_clear_worker(&l->workers[n]);
     dsp_planner_free(&l->planner);
     dsp_step_free(&l->open);
     dsp_step_free(&l->next);
-    dsp_samples_free(&l->validation.stock);
+    dsp_samples_free(&l->validation.pending);
     dsp_commit_free(&l->commit);
-    free(l->strikes);
-    free(l->accounts);
+    free(l->crash_counts);
+    free(l->workers);
     free(l->actions);
-}
-
-void dsp_ledger_emit(struct dsp_ledger *l, struct dsp_action action)
-{
-    l->actions = dsp_reserve(l->actions, &l->action_capacity, l->action_count + 1, sizeof action);
-    l->actions[l->action_count++] = action;
 }
 
 const struct dsp_action *dsp_ledger_next_action(struct dsp_ledger *l)
@@ -91,40 +77,12 @@ const struct dsp_action *dsp_ledger_next_action(struct dsp_ledger *l)
     return l->actions_taken < l->action_count ? &l->actions[l->actions_taken++] : NULL;
 }
 
-/* Accounts. */
+/* Workers. */
 
-void dsp_ledger_grant(struct dsp_ledger *l, uint32_t worker, struct dsp_lease lease)
+static struct dsp_ledger_worker *live_worker(const struct dsp_ledger *l, uint32_t worker)
 {
-    struct dsp_account *a = &l->accounts[worker];
-    lease.id = ++l->serial;
-    if (lease.kind != DSP_LEASE_CLAIM)
-        lease.amount = (struct dsp_amount){lease.samples.count, lease.samples.tokens};
-    if (lease.kind == DSP_LEASE_VALIDATION) {
-        a->check = lease;
-    } else {
-        DSP_ASSERT(a->lease_count < DSP_COUNT_OF(a->leases));
-        a->leases[a->lease_count++] = lease;
-    }
-    dsp_ledger_emit(l, (struct dsp_action){DSP_ACTION_LEASE, worker, .lease = lease});
-}
-
-size_t dsp_account_leases_in(const struct dsp_account *a, uint64_t step)
-{
-    size_t count = 0;
-    for (size_t i = 0; i < a->lease_count; i++)
-        count += a->leases[i].step == step;
-    return count;
-}
-
-double dsp_account_speed(const struct dsp_account *a)
-{
-    return a->recent_seconds > 0 ? a->recent_tokens / a->recent_seconds : 0;
-}
-
-static struct dsp_account *live_account(const struct dsp_ledger *l, uint32_t worker)
-{
-    DSP_ASSERT(worker < l->account_count && l->accounts[worker].live);
-    return &l->accounts[worker];
+    DSP_ASSERT(worker < l->worker_count && l->workers[worker].live);
+    return &l->workers[worker];
 }
 
 static struct dsp_caps limited(struct dsp_caps caps, struct dsp_limit limit)
@@ -134,137 +92,85 @@ static struct dsp_caps limited(struct dsp_caps caps, struct dsp_limit limit)
     return caps;
 }
 
-/* A higher cap waits for no boundary, since the open step may be stuck on a sample that needs it. */
+/* A higher cap applies at once, since the open step may be stuck on a sample that needs it. */
 static void on_limited(struct dsp_ledger *l, const struct dsp_event *e)
 {
-    struct dsp_account *a = live_account(l, e->worker);
-    struct dsp_caps was = *dsp_account_caps_in(a, l->committed + 1);
-    a->caps = limited(a->own_caps, e->limit);
-    a->caps_step = dsp_ledger_unplanned_step(l);
-    a->earlier_caps = (struct dsp_caps){DSP_MAX(was.tokens, a->caps.tokens),
-                                        DSP_MAX(was.samples, a->caps.samples), was.padded};
+    struct dsp_ledger_worker *w = live_worker(l, e->worker);
+    struct dsp_caps was = *dsp_ledger_caps_in(w, l->committed + 1);
+    w->caps = limited(w->own_caps, e->limit);
+    w->caps_step = dsp_ledger_unplanned_step(l);
+    w->earlier_caps = (struct dsp_caps){DSP_MAX(was.tokens, w->caps.tokens),
+                                        DSP_MAX(was.samples, w->caps.samples), was.padded};
+}
+
+/* Only the move to DSP_PHASE_REDUCING waits for holds, pauses and the main worker, so a sum that is past it
+ * has to go back. */
+static void void_if_reducing(struct dsp_ledger *l)
+{
+    if (l->phase >= DSP_PHASE_REDUCING && l->state == DSP_LEDGER_RUNNING)
+        dsp_ledger_begin_attempt(l);
+}
+
+static void on_flow_control(struct dsp_ledger *l, const struct dsp_event *e)
+{
+    live_worker(l, e->worker)->flow = e->flow;
+    if (e->flow.hold || dsp_ledger_awaits_main(l))
+        void_if_reducing(l);
 }
 
 /* Coming and going. */
 
 static void on_joined(struct dsp_ledger *l, const struct dsp_event *e)
 {
-    l->accounts = dsp_reserve(l->accounts, &l->account_capacity, e->worker + 1, sizeof *l->accounts);
-    while (l->account_count <= e->worker)
-        l->accounts[l->account_count++] = (struct dsp_account){0};
-    DSP_ASSERT(!l->accounts[e->worker].live && e->caps.tokens > 0 && e->caps.samples > 0);
-    l->accounts[e->worker] =
-        (struct dsp_account){.live = true,
-                             .own_caps = e->caps,
-                             .caps = l->config->reproducible ? e->caps : limited(e->caps, e->limit),
-                             .pace = e->pace,
-                             .stream.rewinds = e->rewinds};
-    l->planner.longest_allowed = l->widest_cap = DSP_MAX(l->widest_cap, e->caps.tokens);
-
+    l->workers = dsp_reserve(l->workers, &l->worker_capacity, e->worker + 1, sizeof *l->workers);
+    while (l->worker_count <= e->worker)
+        l->workers[l->worker_count++] = (struct dsp_ledger_worker){0};
+    DSP_ASSERT(!l->workers[e->worker].live && e->caps.tokens > 0 && e->caps.samples > 0);
+    l->workers[e->worker] =
+        (struct dsp_ledger_worker){.live = true,
+                                   .own_caps = e->caps,
+                                   .caps = l->config->reproducible ? e->caps : limited(e->caps, e->limit),
+                                   .stream.rewinds = e->rewinds};
+    l->planner.longest_allowed = l->max_token_cap = DSP_MAX(l->max_token_cap, e->caps.tokens);
     l->streams_missing -= l->streams_missing > 0;
-
-    if (++l->live_count >= l->setup.quorum && l->state == DSP_LEDGER_WAITING) {
-        l->state = DSP_LEDGER_RUNNING;
-        l->opened_s = l->committed_s = l->now_s;
-    }
-}
-
-/* Its sum is gone with it, so even the samples that it reported must be run again. */
-static void take_back_samples(struct dsp_ledger *l, const struct dsp_account *a)
-{
-    void (*put_back)(struct dsp_samples *, const struct dsp_sample *, size_t) =
-        l->config->reproducible ? dsp_samples_append : dsp_stock_add;
-    put_back(&l->open.stock, a->tally.done.items, a->tally.done.count);
-    for (size_t i = 0; i < a->lease_count; i++) {
-        const struct dsp_lease *lease = &a->leases[i];
-        struct dsp_step *step = lease->step == l->open.plan.step ? &l->open : &l->next;
-        put_back(&step->stock, lease->samples.items, lease->samples.count);
-    }
-}
-
-/* Nobody else has a stream's samples, so others fill the step with their own. */
-static void write_off_claims(struct dsp_ledger *l, const struct dsp_account *a)
-{
-    uint64_t lost = a->tally.amount.samples + (a->stream.guesses ? 0 : a->stream.claim.samples);
-    for (size_t i = 0; i < a->lease_count && !a->stream.guesses; i++)
-        lost += a->leases[i].amount.samples;
-    if (lost > 0 && !a->stream.rewinds) {
-        l->lost_samples += lost;
-        dsp_ledger_emit(l, (struct dsp_action){DSP_ACTION_LOST, .count = lost});
-    }
-    if (dsp_ledger_has_share(l, a))
-        l->open.sealed = false;
-
-    size_t unfinished = 0;
-    for (size_t w = 0; w < l->account_count; w++)
-        unfinished += l->accounts[w].live && !l->accounts[w].stream.ended;
-    if (!a->stream.ended && unfinished == 1)
-        l->streams_missing = DSP_MAX(l->streams_missing, 1);
-}
-
-void dsp_ledger_remove(struct dsp_ledger *l, uint32_t worker)
-{
-    struct dsp_account *a = live_account(l, worker);
-    if (l->state <= DSP_LEDGER_RUNNING) {
-        (l->config->streamed ? write_off_claims : take_back_samples)(l, a);
-        dsp_stock_add(&l->validation.stock, a->check.samples.items, a->check.samples.count);
-
-        /* The shard may have added part of its push, and whoever makes up for it may have pushed already. */
-        if (dsp_ledger_has_share(l, a) && l->phase >= DSP_PHASE_ASKED)
-            dsp_ledger_void_attempt(l);
-    }
-    clear_account(a);
-    l->live_count--;
+    l->live_count++;
+    on_flow_control(l, e);
 }
 
 static void evict(struct dsp_ledger *l, uint32_t worker, const char *why)
 {
     dsp_ledger_emit(l, (struct dsp_action){DSP_ACTION_EVICT, worker, .why = why});
-    dsp_ledger_remove(l, worker);
+    dsp_ledger_remove_worker(l, worker);
 }
 
 /* Work. */
 
 static void on_stream_event(struct dsp_ledger *l, const struct dsp_event *e)
 {
-    struct dsp_stream_account *stream = &live_account(l, e->worker)->stream;
-    bool ended = e->kind == DSP_EVENT_EXHAUSTED;
+    struct dsp_stream_status *stream = &live_worker(l, e->worker)->stream;
+    bool ended = e->kind == DSP_EVENT_STREAM_ENDED;
     bool unsized = !ended && e->claim.samples == 0;
     if (!l->config->streamed || stream->ended || stream->claim.samples > 0 || (unsized && !e->guess))
         evict(l, e->worker, "it spoke of its stream out of turn");
     else
-        *stream = (struct dsp_stream_account){.claim = unsized ? (struct dsp_amount){1, 1} : e->claim,
-                                              .claim_number = ++l->serial,
-                                              .guesses = e->guess,
-                                              .unsized = unsized,
-                                              .ended = ended,
-                                              .rewinds = stream->rewinds};
+        *stream = (struct dsp_stream_status){.claim = unsized ? (struct dsp_amount){1, 1} : e->claim,
+                                             .claim_number = ++l->serial,
+                                             .guesses = e->guess,
+                                             .unsized = unsized,
+                                             .ended = ended,
+                                             .rewinds = stream->rewinds};
 }
 
-static void on_gave_back(struct dsp_ledger *l, uint32_t worker)
+static void on_guess_cancelled(struct dsp_ledger *l, uint32_t worker)
 {
-    struct dsp_account *a = live_account(l, worker);
-    if (!a->stream.guesses || a->lease_count == 0)
+    struct dsp_ledger_worker *w = live_worker(l, worker);
+    if (!w->stream.guesses || w->lease_count == 0)
         evict(l, worker, "it gave back a lease that it did not have");
     else if (l->state == DSP_LEDGER_RUNNING)
-        dsp_claims_take_back(l, a);
+        dsp_claims_cancel_guess(l, w);
 }
 
-/* A sum that is being measured would be committed at once. */
-static void hold_commit(struct dsp_ledger *l)
-{
-    if (l->phase == DSP_PHASE_MEASURING && l->state == DSP_LEDGER_RUNNING)
-        dsp_ledger_void_attempt(l);
-}
-
-static void on_paced(struct dsp_ledger *l, const struct dsp_event *e)
-{
-    live_account(l, e->worker)->pace = e->pace;
-    if (e->pace.hold || dsp_ledger_awaits_main(l))
-        hold_commit(l);
-}
-
-static void add_to_tally(struct dsp_tally *t, const struct dsp_lease *lease, const struct dsp_report *r,
+static void add_to_share(struct dsp_share *t, const struct dsp_lease *lease, const struct dsp_report *r,
                          size_t tensor_count)
 {
     dsp_samples_append(&t->done, lease->samples.items, lease->samples.count);
@@ -280,47 +186,48 @@ static void add_to_tally(struct dsp_tally *t, const struct dsp_lease *lease, con
         t->used[i] |= r->used[i];
 }
 
-static void close_lease(struct dsp_ledger *l, struct dsp_account *a, size_t index, const struct dsp_report *r)
+static void close_lease(struct dsp_ledger *l, struct dsp_ledger_worker *w, size_t index,
+                        const struct dsp_report *r)
 {
-    struct dsp_lease *lease = &a->leases[index];
+    struct dsp_lease *lease = &w->leases[index];
     if (lease->kind == DSP_LEASE_CLAIM)
         l->last_claim = lease->amount = (struct dsp_amount){r->samples ? r->samples : lease->amount.samples,
                                                             r->tokens ? r->tokens : lease->amount.tokens};
-    add_to_tally(&a->tally, lease, r, l->setup.tensor_count);
+    add_to_share(&w->share, lease, r, l->setup.tensor_count);
     if (l->config->reproducible)
         l->open.outcomes[lease->samples.items[0].batch] = (struct dsp_outcome){r->weight, r->loss_sum};
-    dsp_blame_acquit(l, &lease->samples);
-    a->tally.busy_s += fmax(r->seconds, 0);
-    a->tally.reported_s = l->now_s;
-    a->micro_steps_total++;
-    a->tokens_total += lease->amount.tokens;
-    a->busy_total_s += fmax(r->seconds, 0);
-    a->recent_tokens = SPEED_MEMORY * a->recent_tokens + (double)lease->amount.tokens;
-    a->recent_leases = SPEED_MEMORY * a->recent_leases + 1;
-    a->recent_seconds = SPEED_MEMORY * a->recent_seconds + fmax(r->seconds, 1e-6);
+    dsp_blame_clear(l, lease);
+    w->share.busy_s += fmax(r->seconds, 0);
+    w->share.reported_s = l->time.now_s;
+    w->micro_steps_total++;
+    w->tokens_total += lease->amount.tokens;
+    w->busy_total_s += fmax(r->seconds, 0);
+    w->recent_tokens = SPEED_MEMORY * w->recent_tokens + (double)lease->amount.tokens;
+    w->recent_leases = SPEED_MEMORY * w->recent_leases + 1;
+    w->recent_seconds = SPEED_MEMORY * w->recent_seconds + fmax(r->seconds, 1e-6);
     dsp_samples_free(&lease->samples);
-    memmove(lease, lease + 1, (--a->lease_count - index) * sizeof *lease);
+    memmove(lease, lease + 1, (--w->lease_count - index) * sizeof *lease);
 }
 
 static void on_reported(struct dsp_ledger *l, const struct dsp_event *e)
 {
-    struct dsp_account *a = live_account(l, e->worker);
+    struct dsp_ledger_worker *w = live_worker(l, e->worker);
     struct dsp_report r = e->report;
     if (l->state >= DSP_LEDGER_ENDING)
         return;
     if (r.weight == 0) /* The mean of nothing is NaN in most frameworks. */
         r.loss_sum = r.correct = 0;
-    a->since_s = l->reported_s = l->now_s;
+    w->since_s = l->time.reported_s = l->time.now_s;
 
     size_t i = 0;
-    while (i < a->lease_count && a->leases[i].id != r.lease)
+    while (i < w->lease_count && w->leases[i].id != r.lease)
         i++;
     if (!(isfinite(r.weight) && r.weight >= 0 && isfinite(r.seconds)))
         evict(l, e->worker, "it reported a weight or a time that is no number");
-    else if (i < a->lease_count && a->leases[i].step == l->open.plan.step)
-        close_lease(l, a, i, &r);
-    else if (r.lease != 0 && r.lease == a->check.id)
-        dsp_validation_report(l, a, &r);
+    else if (i < w->lease_count && w->leases[i].step == l->open.plan.step)
+        close_lease(l, w, i, &r);
+    else if (r.lease != 0 && r.lease == w->validation.id)
+        dsp_validation_report(l, w, &r);
     else
         evict(l, e->worker, "it reported a lease that it could not have run");
 }
@@ -330,80 +237,76 @@ static bool is_current(const struct dsp_ledger *l, const struct dsp_event *e)
     return l->state == DSP_LEDGER_RUNNING && e->step == l->open.plan.step && e->attempt == l->attempt;
 }
 
-static void commit(struct dsp_ledger *l, double squared_norm)
+static void on_reduced(struct dsp_ledger *l, const struct dsp_event *e)
 {
-    dsp_ledger_decide(l, squared_norm);
-    l->committed = l->commit.plan.step;
-    l->committed_s = l->now_s;
-    l->applying = true;
-    dsp_ledger_emit(l, (struct dsp_action){DSP_ACTION_COMMIT, .step = l->committed});
+    if (is_current(l, e) && l->phase == DSP_PHASE_REDUCING) {
+        l->open.squared_norm = e->squared_norm;
+        dsp_ledger_move_phase(l, DSP_PHASE_REDUCED);
+    }
+}
 
-    dsp_step_free(&l->open);
-    l->open = l->next;
-    l->next = (struct dsp_step){0};
-    l->phase = DSP_PHASE_UNOPENED;
-    validate_if_due(l);
+static void on_stop(struct dsp_ledger *l, const struct dsp_error *error)
+{
+    if (error && l->failure.code == DSP_OK && l->state != DSP_LEDGER_ENDED)
+        l->failure = *error;
+    if (l->state < DSP_LEDGER_ENDING)
+        dsp_ledger_move(l, DSP_LEDGER_ENDING);
 }
 
 /* Time. */
 
 static void on_pause(struct dsp_ledger *l)
 {
-    l->paused_s = l->paused ? l->paused_s : l->now_s;
+    l->time.paused_s = l->paused ? l->time.paused_s : l->time.now_s;
     l->paused = true;
-    hold_commit(l);
+    void_if_reducing(l);
 }
 
 static void skip_pause(const struct dsp_ledger *l, double *moment_s)
 {
-    *moment_s += l->now_s - fmax(*moment_s, l->paused_s);
+    *moment_s += l->time.now_s - fmax(*moment_s, l->time.paused_s);
 }
 
 /* A pause is no part of a step's time. */
-static void on_go_on(struct dsp_ledger *l)
+static void on_unpause(struct dsp_ledger *l)
 {
     if (!l->paused)
         return;
     l->paused = false;
-    skip_pause(l, &l->opened_s);
-    skip_pause(l, &l->reported_s);
-    skip_pause(l, &l->committed_s);
-    for (size_t w = 0; w < l->account_count; w++)
-        skip_pause(l, &l->accounts[w].tally.reported_s);
+    skip_pause(l, &l->time.opened_s);
+    skip_pause(l, &l->time.reported_s);
+    skip_pause(l, &l->time.committed_s);
+    for (size_t n = 0; n < l->worker_count; n++)
+        skip_pause(l, &l->workers[n].share.reported_s);
 }
 
-static double deadline_of(const struct dsp_ledger *l, const struct dsp_account *a)
+static double deadline_of(const struct dsp_ledger *l, const struct dsp_ledger_worker *w)
 {
-    if (a->awaited == DSP_AWAITED_WORK)
-        return a->since_s + l->config->lease_timeout_s;
-    return a->awaited == DSP_AWAITED_TURN ? a->since_s + l->config->stream_timeout_s : INFINITY;
-}
-
-double dsp_ledger_deadline(const struct dsp_ledger *l)
-{
-    return l->deadline_s;
+    if (w->awaited == DSP_AWAITED_WORK)
+        return w->since_s + l->config->lease_timeout_s;
+    return w->awaited == DSP_AWAITED_CLAIM ? w->since_s + l->config->stream_timeout_s : INFINITY;
 }
 
 static double find_deadline(const struct dsp_ledger *l)
 {
-    double earliest = l->planning ? l->now_s : l->linger_until_s;
-    for (size_t w = 0; w < l->account_count; w++)
-        earliest = fmin(earliest, deadline_of(l, &l->accounts[w]));
+    double earliest = l->planning ? l->time.now_s : l->time.linger_until_s;
+    for (size_t n = 0; n < l->worker_count; n++)
+        earliest = fmin(earliest, deadline_of(l, &l->workers[n]));
     return earliest;
 }
 
 static void on_tick(struct dsp_ledger *l)
 {
-    for (uint32_t w = 0; w < l->account_count; w++) {
-        struct dsp_account *a = &l->accounts[w];
-        if (l->now_s < deadline_of(l, a))
+    for (uint32_t n = 0; n < l->worker_count; n++) {
+        struct dsp_ledger_worker *w = &l->workers[n];
+        if (l->time.now_s < deadline_of(l, w))
             continue;
-        if (a->awaited == DSP_AWAITED_WORK) {
-            dsp_blame_crash(l, a);
-            evict(l, w, "it made no progress within dsparam.lease_timeout_s");
+        if (w->awaited == DSP_AWAITED_WORK) {
+            dsp_blame_crash(l, w);
+            evict(l, n, "it made no progress within dsparam.lease_timeout_s");
         } else {
-            a->stream.absent = true;
-            dsp_ledger_emit(l, (struct dsp_action){DSP_ACTION_ABSENT, .worker = w});
+            w->stream.absent = true;
+            dsp_ledger_emit(l, (struct dsp_action){DSP_ACTION_ABSENT, .worker = n});
         }
     }
 }
@@ -412,71 +315,75 @@ void dsp_ledger_apply(struct dsp_ledger *l, const struct dsp_event *e)
 {
     DSP_ASSERT(l->actions_taken == l->action_count);
     l->actions_taken = l->action_count = 0;
-    l->now_s = e->now_s;
+    l->time.now_s = e->now_s;
     switch (e->kind) {
+    case DSP_EVENT_LOADED:
+        dsp_planner_seek(&l->planner, l->committed, l->commit.plan.end);
+        dsp_ledger_move(l, DSP_LEDGER_WAITING);
+        break;
     case DSP_EVENT_JOINED:
         on_joined(l, e);
         break;
     case DSP_EVENT_LEFT:
-        dsp_ledger_remove(l, e->worker);
-        break;
     case DSP_EVENT_CRASHED:
-        dsp_blame_crash(l, live_account(l, e->worker));
-        dsp_ledger_remove(l, e->worker);
+        if (e->kind == DSP_EVENT_CRASHED)
+            dsp_blame_crash(l, live_worker(l, e->worker));
+        dsp_ledger_remove_worker(l, e->worker);
         break;
     case DSP_EVENT_DRAIN:
-        live_account(l, e->worker)->draining = true;
+        live_worker(l, e->worker)->draining = true;
         break;
     case DSP_EVENT_CLAIMED:
-    case DSP_EVENT_EXHAUSTED:
+    case DSP_EVENT_STREAM_ENDED:
         on_stream_event(l, e);
         break;
-    case DSP_EVENT_GAVE_BACK:
-        on_gave_back(l, e->worker);
+    case DSP_EVENT_GUESS_CANCELLED:
+        on_guess_cancelled(l, e->worker);
         break;
-    case DSP_EVENT_PACED:
-        on_paced(l, e);
+    case DSP_EVENT_FLOW_CONTROL:
+        on_flow_control(l, e);
         break;
     case DSP_EVENT_LIMITED:
         on_limited(l, e);
         break;
     case DSP_EVENT_REPORTED:
         on_reported(l, e);
-        if (dsp_ledger_settle_report(l, e->worker))
+        if (dsp_advance_reporter(l, e->worker))
             return;
         break;
     case DSP_EVENT_PUSHED:
-        if (is_current(l, e) && l->phase == DSP_PHASE_ASKED)
-            live_account(l, e->worker)->tally.pushed = true;
+        if (is_current(l, e) && l->phase == DSP_PHASE_PUSHING)
+            live_worker(l, e->worker)->share.push_parts++;
         break;
-    case DSP_EVENT_MEASURED:
-        if (is_current(l, e) && l->phase == DSP_PHASE_MEASURING)
-            commit(l, e->squared_norm);
+    case DSP_EVENT_REDUCED:
+        on_reduced(l, e);
+        break;
+    case DSP_EVENT_CHECKPOINT:
+        l->awaits_checkpoint = e->blocks;
         break;
     case DSP_EVENT_APPLIED:
+        DSP_ASSERT(l->applying);
         l->applying = false;
-        l->opened_s = l->now_s;
+        l->time.opened_s = l->time.now_s;
         break;
     case DSP_EVENT_PAUSE:
         on_pause(l);
         break;
-    case DSP_EVENT_GO_ON:
-        on_go_on(l);
+    case DSP_EVENT_UNPAUSE:
+        on_unpause(l);
         break;
     case DSP_EVENT_STOP:
-        if (e->error && l->failure.code == DSP_OK && l->state != DSP_LEDGER_ENDED)
-            l->failure = *e->error;
-        l->state = DSP_MAX(l->state, DSP_LEDGER_ENDING);
+        on_stop(l, e->error);
         break;
     case DSP_EVENT_TICK:
         on_tick(l);
         break;
     case DSP_EVENT_WOKE:
-        for (size_t w = 0; w < l->account_count; w++)
-            l->accounts[w].since_s = l->now_s;
+        for (size_t n = 0; n < l->worker_count; n++)
+            l->workers[n].since_s = l->time.now_s;
         break;
     }
-    dsp_ledger_settle(l);
+    dsp_advance(l);
     l->deadline_s = find_deadline(l);
 }
 
@@ -490,12 +397,12 @@ uint64_t dsp_ledger_unplanned_step(const struct dsp_ledger *l)
 uint64_t dsp_ledger_progress(const struct dsp_ledger *l)
 {
     uint64_t tokens = 0, samples = 0, fewest = UINT64_MAX;
-    for (size_t w = 0; w < l->account_count; w++) {
-        const struct dsp_account *a = &l->accounts[w];
-        tokens += a->tally.amount.tokens;
-        samples += a->tally.amount.samples;
-        if (a->live && !a->stream.ended && !a->stream.absent)
-            fewest = DSP_MIN(fewest, a->tally.micro_steps);
+    for (size_t n = 0; n < l->worker_count; n++) {
+        const struct dsp_ledger_worker *w = &l->workers[n];
+        tokens += w->share.amount.tokens;
+        samples += w->share.amount.samples;
+        if (w->live && !w->stream.ended && !w->stream.absent)
+            fewest = DSP_MIN(fewest, w->share.micro_steps);
     }
     if (l->config->boundary == DSP_BOUNDARY_MICRO_STEPS)
         return fewest == UINT64_MAX ? 0 : fewest;

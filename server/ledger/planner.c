@@ -8,10 +8,10 @@
 #define SAMPLES_PER_CALL (1 << 15)
 
 /* group_by_length sorts this many steps' worth of samples at a time, as Hugging Face does: enough to make
- * lengths alike, and few enough to leave the order random. A turn's size is not known beforehand, so it is
- * guessed. */
+ * lengths alike, and few enough to leave the order random. A micro-step's size is not known beforehand, so it
+ * is guessed. */
 #define WINDOW_STEPS 50
-#define WINDOW_SAMPLES_PER_TURN 64
+#define WINDOW_SAMPLES_PER_MICRO_STEP 64
 #define LARGEST_WINDOW (1 << 18)
 
 static void begin_epoch(struct dsp_planner *p, uint64_t epoch, uint32_t count)
@@ -49,14 +49,14 @@ static uint64_t progress_of(const struct dsp_planner *p, const struct dsp_sample
 
 static void load_window(struct dsp_planner *p, uint32_t end, double wanted)
 {
-    struct dsp_samples stretch = {0};
+    struct dsp_samples block = {0};
     p->window_start = p->position;
-    while (p->position < end && stretch.count < LARGEST_WINDOW && (double)progress_of(p, &stretch) < wanted) {
+    while (p->position < end && block.count < LARGEST_WINDOW && (double)progress_of(p, &block) < wanted) {
         struct dsp_sample sample = sample_at(p, p->position++);
-        dsp_samples_append(&stretch, &sample, 1);
+        dsp_samples_append(&block, &sample, 1);
     }
-    dsp_stock_add(&p->window, stretch.items, stretch.count);
-    dsp_samples_free(&stretch);
+    dsp_pending_add(&p->window, block.items, block.count);
+    dsp_samples_free(&block);
 }
 
 /* Where grouping stops. The samples that drop_last may take are grouped apart, or they would always be the
@@ -76,7 +76,7 @@ static void fill_window(struct dsp_planner *p, int64_t quota)
 {
     double wanted = (double)quota * WINDOW_STEPS;
     if (p->config->boundary == DSP_BOUNDARY_MICRO_STEPS)
-        wanted *= WINDOW_SAMPLES_PER_TURN;
+        wanted *= WINDOW_SAMPLES_PER_MICRO_STEP;
     load_window(p, grouping_end(p, (uint64_t)quota), wanted);
 }
 
@@ -89,14 +89,14 @@ void dsp_planner_seek(struct dsp_planner *p, uint64_t step, struct dsp_cursor cu
     if (cursor.window_left > 0)
         load_window(p, cursor.position, INFINITY);
     while (p->window.count > cursor.window_left)
-        dsp_stock_pop(&p->window);
+        dsp_pending_pop(&p->window);
     p->position = cursor.position;
 }
 
 static void pass(struct dsp_planner *p)
 {
     if (p->window.count > 0)
-        dsp_stock_pop(&p->window);
+        dsp_pending_pop(&p->window);
     else
         p->position++;
 }
@@ -145,7 +145,7 @@ static enum filling fill(struct dsp_planner *p, struct dsp_plan *plan)
 {
     struct dsp_sample sample;
 
-    for (int seen = 0; seen < SAMPLES_PER_CALL; seen++) {
+    for (int acked_step = 0; acked_step < SAMPLES_PER_CALL; acked_step++) {
         uint64_t progress = progress_of(p, &plan->samples);
         if (progress >= (uint64_t)plan->quota)
             return FULL;

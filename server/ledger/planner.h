@@ -19,7 +19,7 @@ struct dsp_planner {
     struct dsp_order order;
     uint64_t steps, epoch; /* Steps planned so far; the epoch that is being read, from 0. */
     uint32_t position;
-    struct dsp_samples window; /* With group_by_length: the next stretch of the order, as a stock. */
+    struct dsp_samples window; /* With group_by_length: the next part of the order, sorted by length. */
     uint32_t window_start;
     bool epoch_trained;
 

@@ -46,29 +46,29 @@ static void sort_by_length(struct dsp_samples *s)
     free(spare);
 }
 
-void dsp_stock_add(struct dsp_samples *stock, const struct dsp_sample *items, size_t count)
+void dsp_pending_add(struct dsp_samples *pending, const struct dsp_sample *items, size_t count)
 {
     if (count == 0)
         return;
     /* Backwards, because cuts come off the end: equals then leave in the order in which they were given. */
-    stock->items = dsp_reserve(stock->items, &stock->capacity, stock->count + count, sizeof *items);
+    pending->items = dsp_reserve(pending->items, &pending->capacity, pending->count + count, sizeof *items);
     while (count > 0)
-        dsp_samples_append(stock, &items[--count], 1);
-    sort_by_length(stock);
+        dsp_samples_append(pending, &items[--count], 1);
+    sort_by_length(pending);
 }
 
-static void remove_run(struct dsp_samples *stock, size_t start, size_t end)
+static void remove_run(struct dsp_samples *pending, size_t start, size_t end)
 {
     for (size_t i = start; i < end; i++)
-        stock->tokens -= stock->items[i].length;
-    memmove(stock->items + start, stock->items + end, (stock->count - end) * sizeof *stock->items);
-    stock->count -= end - start;
-    stock->longest = stock->count ? stock->items[stock->count - 1].length : 0;
+        pending->tokens -= pending->items[i].length;
+    memmove(pending->items + start, pending->items + end, (pending->count - end) * sizeof *pending->items);
+    pending->count -= end - start;
+    pending->longest = pending->count ? pending->items[pending->count - 1].length : 0;
 }
 
-void dsp_stock_pop(struct dsp_samples *stock)
+void dsp_pending_pop(struct dsp_samples *pending)
 {
-    remove_run(stock, stock->count - 1, stock->count);
+    remove_run(pending, pending->count - 1, pending->count);
 }
 
 /* True for all lengths up to some bound. The budget is rounded to the nearest sample. */
@@ -79,13 +79,13 @@ static bool wanted(const struct dsp_caps *caps, double budget, const struct dsp_
 }
 
 /* Takes the longest wanted sample, and its shorter neighbours while they are wanted too. */
-static bool take_run(struct dsp_samples *stock, const struct dsp_caps *caps, double budget,
+static bool take_run(struct dsp_samples *pending, const struct dsp_caps *caps, double budget,
                      struct dsp_samples *batch)
 {
     size_t end = 0;
-    for (size_t beyond = stock->count; end < beyond;) {
+    for (size_t beyond = pending->count; end < beyond;) {
         size_t middle = end + (beyond - end) / 2;
-        if (wanted(caps, budget, batch, stock->items[middle].length))
+        if (wanted(caps, budget, batch, pending->items[middle].length))
             end = middle + 1;
         else
             beyond = middle;
@@ -94,17 +94,17 @@ static bool take_run(struct dsp_samples *stock, const struct dsp_caps *caps, dou
         return false;
 
     size_t start = end;
-    while (start > 0 && wanted(caps, budget, batch, stock->items[start - 1].length))
-        dsp_samples_append(batch, &stock->items[--start], 1);
-    remove_run(stock, start, end);
+    while (start > 0 && wanted(caps, budget, batch, pending->items[start - 1].length))
+        dsp_samples_append(batch, &pending->items[--start], 1);
+    remove_run(pending, start, end);
     return true;
 }
 
-struct dsp_samples dsp_stock_cut(struct dsp_samples *stock, const struct dsp_caps *caps, double budget)
+struct dsp_samples dsp_pending_cut(struct dsp_samples *pending, const struct dsp_caps *caps, double budget)
 {
     /* A packed batch is topped up with shorter runs. A padded one would pay for them at full length. */
     struct dsp_samples batch = {0};
-    while (take_run(stock, caps, budget, &batch) && !caps->padded)
+    while (take_run(pending, caps, budget, &batch) && !caps->padded)
         continue;
     return batch;
 }

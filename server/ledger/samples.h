@@ -1,4 +1,5 @@
-/* Lists of samples, and how a micro-batch is cut from those of a step that no worker holds: its stock. */
+/* Lists of samples, and how a micro-batch is cut from those of a step that no worker has: its pending
+ * samples. */
 #pragma once
 
 #include "common/base.h"
@@ -28,11 +29,11 @@ struct dsp_caps {
 /* Whether `batch` would stay within the caps with one more sample. */
 bool dsp_caps_admit(const struct dsp_caps *caps, const struct dsp_samples *batch, uint32_t length);
 
-/* A stock is a list that these functions keep sorted, shortest first. */
-void dsp_stock_add(struct dsp_samples *stock, const struct dsp_sample *items, size_t count);
-void dsp_stock_pop(struct dsp_samples *stock); /* Removes the longest. */
+/* Pending samples are a list that these functions keep sorted, shortest first. */
+void dsp_pending_add(struct dsp_samples *pending, const struct dsp_sample *items, size_t count);
+void dsp_pending_pop(struct dsp_samples *pending); /* Removes the longest. */
 
-/* Moves about `budget` tokens from the stock into a new batch, or as many as the caps allow; perhaps none.
- * The longest go first: that groups like lengths for padded workers, and leaves small change for the step's
+/* Moves about `budget` tokens from the list into a new batch, or as many as the caps allow; perhaps none.
+ * The longest go first: that groups like lengths for padded workers, and leaves the short ones for the step's
  * end. */
-struct dsp_samples dsp_stock_cut(struct dsp_samples *stock, const struct dsp_caps *caps, double budget);
+struct dsp_samples dsp_pending_cut(struct dsp_samples *pending, const struct dsp_caps *caps, double budget);

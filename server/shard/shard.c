@@ -1,161 +1,199 @@
+/* A shard's two entrances: packets from workers, and commands from the head. */
+#include "server/shard/shard.h"
+
+#include <limits.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "common/bounds.h"
 #include "common/log.h"
 #include "common/text.h"
 #include "proto/loop.h"
-#include "server/shard/internal.h"
+#include "server/shard/admit.h"
+#include "server/shard/apply.h"
+#include "server/shard/pull.h"
+#include "server/shard/push.h"
 
-void dsp_shard_notify(struct dsp_shard *s, const Dsp__Notice *notice, struct dsp_stamp stamp)
+struct dsp_shard {
+    ucp_context_h context;
+    struct dsp_shard_core core;
+    struct dsp_peers peers;
+    struct dsp_push_sum sum;
+};
+
+/* Packets. */
+
+static void on_packet(void *shard, const struct dsp_packet *packet, struct dsp_payload payload)
 {
-    if (!s->closing)
-        s->setup.notice(s->setup.owner, notice, stamp);
+    struct dsp_shard *s = shard;
+    struct dsp_peer *p = dsp_peers_find(&s->peers, packet->stamp.credential);
+    struct dsp_error err;
+    if (!p || packet->stamp.incarnation != s->core.incarnation) {
+        dsp_transport_decline(s->core.transport, payload);
+    } else if (packet->kind == DSP_PACKET_PULL) {
+        dsp_transport_decline(s->core.transport, payload);
+        p->pull.request = *packet;
+        p->pull.waiting = true;
+        dsp_pull_serve(p);
+    } else if (dsp_push_on_packet(&s->sum, p, packet, payload, &err) != DSP_OK) {
+        dsp_transport_decline(s->core.transport, payload);
+        dsp_revoke(&s->peers, p);
+        dsp_peer_notify_lost(&s->core, packet->stamp, &err);
+    }
 }
 
-/* Founding. */
+/* A new incarnation. */
 
-struct founding {
-    struct dsp_errand errand;
+void dsp_shard_revoke_all(struct dsp_shard *s)
+{
+    for (size_t n = 0; n < s->peers.count; n++)
+        if (s->peers.by_worker[n])
+            dsp_revoke(&s->peers, s->peers.by_worker[n]);
+}
+
+struct init {
+    struct dsp_op op;
     struct dsp_store_shape shape;
 };
 
-static enum dsp_status open_store(struct dsp_errand *e, struct dsp_store *store, struct dsp_error *err)
+static enum dsp_status open_store(struct dsp_op *op, struct dsp_store *store, struct dsp_error *err)
 {
     dsp_store_close(store);
-    return dsp_store_open(store, e->shard->setup.device, ((struct founding *)e)->shape, err);
+    return dsp_store_open(store, op->core->setup.device, ((struct init *)op)->shape, err);
 }
 
-static enum dsp_status found(struct dsp_shard *s, const Dsp__Init *order, struct dsp_stamp stamp,
-                             struct dsp_error *err)
+static enum dsp_status init(struct dsp_shard *s, const Dsp__Init *command, struct dsp_stamp stamp,
+                            struct dsp_error *err)
 {
-    if (order->total > DSP_MAX_PARAMETERS || order->offset >= order->total || order->count == 0 ||
-        order->count > order->total - order->offset || order->moments > 2 ||
-        order->broadcast_type > DSP_F16 ||
-        (order->norm_block && order->count / order->norm_block > DSP_MAX_NORM_BLOCKS))
+    struct dsp_shard_core *c = &s->core;
+    if (command->total > DSP_MAX_PARAMETERS || command->offset >= command->total || command->count == 0 ||
+        command->count > command->total - command->offset || command->moments > 2 ||
+        command->broadcast_type > DSP_F16 ||
+        (command->norm_block && command->count / command->norm_block > DSP_MAX_NORM_BLOCKS))
         return dsp_fail(err, DSP_ERR_PROTOCOL, "no model has such a slice");
-    if (order->shard_count > 1)
-        dsp_log("shard %u of %u holds %s of the model's %s values", order->shard, order->shard_count,
-                dsp_text_count((double)order->count).text, dsp_text_count((double)order->total).text);
+    if (command->shard_count > 1)
+        dsp_log("shard %u of %u holds %s of the model's %s values", command->shard, command->shard_count,
+                dsp_text_count((double)command->count).text, dsp_text_count((double)command->total).text);
     dsp_shard_revoke_all(s);
-    s->incarnation = stamp.incarnation;
-    s->version = stamp.step;
-    s->attempt = (struct dsp_stamp){0};
-    s->gathering = false;
-    s->index = (uint16_t)order->shard;
-    s->total = order->total;
-    s->offset = order->offset;
-    s->shape = (struct dsp_store_shape){order->count, order->moments, order->averaged, order->norm_block};
-    s->broadcast_type = (enum dsp_dtype)order->broadcast_type;
-    free(s->summed);
-    s->summed = dsp_alloc(dsp_shard_most_chunks(s), 1);
+    c->incarnation = stamp.incarnation;
+    c->version = stamp.step;
+    c->index = (uint16_t)command->shard;
+    c->total = command->total;
+    c->offset = command->offset;
+    c->shape =
+        (struct dsp_store_shape){command->count, command->moments, command->averaged, command->norm_block};
+    c->broadcast_type = (enum dsp_dtype)command->broadcast_type;
+    free(s->sum.has_chunk);
+    s->sum = (struct dsp_push_sum){c, &s->peers, .has_chunk = dsp_alloc(dsp_shard_most_chunks(c), 1)};
 
-    struct founding *f = dsp_errand_new(s, NULL, sizeof *f);
-    f->shape = s->shape;
-    dsp_errand_run(&f->errand, open_store, dsp_errand_free);
+    struct init *op = dsp_op_new(c, NULL, sizeof *op);
+    op->shape = c->shape;
+    dsp_op_run(&op->op, open_store, dsp_op_free);
     return DSP_OK;
 }
 
-/* Pieces of checkpoints. The head keeps few on the way, so they need no turn at the workers' buffers. */
+/* Chunks of checkpoints. The head keeps only a few on the way, so they do not use the buffer pool. */
 
-struct carriage {
-    struct dsp_errand errand;
+struct copy {
+    struct dsp_op op;
     enum dsp_vector vector;
     bool writing;
     float values[];
 };
 
-static enum dsp_status carry(struct dsp_errand *e, struct dsp_store *store, struct dsp_error *err)
+static enum dsp_status copy_values(struct dsp_op *op, struct dsp_store *store, struct dsp_error *err)
 {
-    struct carriage *c = (struct carriage *)e;
-    return c->writing ? dsp_store_put(store, c->vector, e->extent, c->values, err)
-                      : dsp_store_get(store, c->vector, e->extent, c->values, err);
+    struct copy *c = (struct copy *)op;
+    return c->writing ? dsp_store_put(store, c->vector, op->extent, c->values, err)
+                      : dsp_store_get(store, c->vector, op->extent, c->values, err);
 }
 
-static void on_carried(struct dsp_errand *e)
+static void on_copied(struct dsp_op *op)
 {
-    struct carriage *c = (struct carriage *)e;
-    Dsp__Chunk piece = DSP__CHUNK__INIT;
-    piece.vector = c->vector;
-    piece.offset = e->extent.offset;
-    piece.count = e->extent.count;
-    piece.values = (ProtobufCBinaryData){c->writing ? 0 : piece.count * sizeof(float), (uint8_t *)c->values};
-    dsp_shard_notify(e->shard, DSP_NOTICE(CHUNK, chunk, &piece), e->packet.stamp);
-    dsp_errand_free(e);
+    struct copy *c = (struct copy *)op;
+    Dsp__Chunk chunk = DSP__CHUNK__INIT;
+    chunk.vector = c->vector;
+    chunk.offset = op->extent.offset;
+    chunk.count = op->extent.count;
+    chunk.values = (ProtobufCBinaryData){c->writing ? 0 : chunk.count * sizeof(float), (uint8_t *)c->values};
+    dsp_shard_notify(op->core, DSP_NOTICE(CHUNK, chunk, &chunk), op->packet.stamp);
+    dsp_op_free(op);
 }
 
-static enum dsp_status move_piece(struct dsp_shard *s, const Dsp__Chunk *piece, bool writing,
+static enum dsp_status copy_chunk(struct dsp_shard_core *core, const Dsp__Chunk *chunk, bool writing,
                                   struct dsp_stamp stamp, struct dsp_error *err)
 {
-    size_t size = piece->count * sizeof(float);
-    if (!dsp_store_has(s->shape, piece->vector) || piece->count == 0 || piece->offset > s->shape.count ||
-        piece->count > DSP_MIN(DSP_CHUNK_ELEMENTS, s->shape.count - piece->offset) ||
-        piece->values.len != (writing ? size : 0))
-        return dsp_fail(err, DSP_ERR_PROTOCOL, "a piece of a checkpoint does not fit the shard");
-    struct carriage *c = dsp_errand_new(s, NULL, sizeof *c + size);
-    c->errand.packet.stamp = stamp;
-    c->errand.extent = (struct dsp_extent){piece->offset, piece->count};
-    c->vector = piece->vector;
+    size_t size = chunk->count * sizeof(float);
+    if (!dsp_store_has(core->shape, chunk->vector) || chunk->count == 0 ||
+        chunk->offset > core->shape.count ||
+        chunk->count > DSP_MIN(DSP_CHUNK_ELEMENTS, core->shape.count - chunk->offset) ||
+        chunk->values.len != (writing ? size : 0))
+        return dsp_fail(err, DSP_ERR_PROTOCOL, "a chunk of a checkpoint does not fit the shard");
+    struct copy *c = dsp_op_new(core, NULL, sizeof *c + size);
+    c->op.packet.stamp = stamp;
+    c->op.extent = (struct dsp_extent){chunk->offset, chunk->count};
+    c->vector = chunk->vector;
     c->writing = writing;
     if (writing)
-        memcpy(c->values, piece->values.data, size);
-    dsp_errand_run(&c->errand, carry, on_carried);
+        memcpy(c->values, chunk->values.data, size);
+    dsp_op_run(&c->op, copy_values, on_copied);
     return DSP_OK;
 }
 
-enum dsp_status dsp_shard_obey(struct dsp_shard *s, const Dsp__Command *order, struct dsp_stamp stamp,
-                               struct dsp_error *err)
+/* Commands. */
+
+enum dsp_status dsp_shard_execute(struct dsp_shard *s, const Dsp__Command *command, struct dsp_stamp stamp,
+                                  struct dsp_error *err)
 {
-    if (order->what_case == DSP__COMMAND__WHAT_INIT)
-        return found(s, order->init, stamp, err);
-    if (stamp.incarnation != s->incarnation || s->incarnation == 0)
+    if (command->what_case == DSP__COMMAND__WHAT_INIT)
+        return init(s, command->init, stamp, err);
+    if (stamp.incarnation != s->core.incarnation || stamp.incarnation == 0)
         return DSP_OK;
 
-    struct dsp_peer *p = dsp_peers_find(s, stamp.credential);
-    switch (order->what_case) {
+    struct dsp_peer *p = dsp_peers_find(&s->peers, stamp.credential);
+    switch (command->what_case) {
     case DSP__COMMAND__WHAT_ADMIT:
-        return dsp_peers_admit(s, order->admit, stamp, err);
+        return dsp_admit(&s->core, &s->peers, command->admit, stamp, err);
     case DSP__COMMAND__WHAT_REVOKE:
         if (p)
-            dsp_peer_revoke(p);
+            dsp_revoke(&s->peers, p);
         return DSP_OK;
     case DSP__COMMAND__WHAT_REDUCE:
-        dsp_pass_measure(s, stamp);
+        dsp_push_reduce(&s->sum, stamp);
         return DSP_OK;
     case DSP__COMMAND__WHAT_LAMB_NORMS:
-        return dsp_pass_update(s, order->lamb_norms, true, stamp, err);
+        return dsp_apply_update(&s->core, &s->peers, command->lamb_norms, true, stamp, err);
     case DSP__COMMAND__WHAT_UPDATE:
-        return dsp_pass_update(s, order->update, false, stamp, err);
+        return dsp_apply_update(&s->core, &s->peers, command->update, false, stamp, err);
     case DSP__COMMAND__WHAT_READ:
-        return move_piece(s, order->read, false, stamp, err);
+        return copy_chunk(&s->core, command->read, false, stamp, err);
     case DSP__COMMAND__WHAT_WRITE:
-        return move_piece(s, order->write, true, stamp, err);
+        return copy_chunk(&s->core, command->write, true, stamp, err);
     default:
-        return dsp_fail(err, DSP_ERR_PROTOCOL, "there is no order of kind %d", order->what_case);
+        return dsp_fail(err, DSP_ERR_PROTOCOL, "there is no command of kind %d", command->what_case);
     }
 }
 
-/* The shard's life. */
+/* Opening and closing. */
 
 enum dsp_status dsp_shard_open(const struct dsp_shard_setup *setup, struct dsp_shard **out,
                                struct dsp_error *err)
 {
     struct dsp_shard *s = DSP_NEW(struct dsp_shard);
-    s->setup = *setup;
-    STAILQ_INIT(&s->buffer_queue);
+    struct dsp_shard_core *c = &s->core;
+    c->setup = *setup;
     if (dsp_ucx_open(&setup->local, &s->context, err) != DSP_OK)
         goto free_shard;
-    if (dsp_transport_open(setup->loop, s->context, dsp_peers_packet, s, &s->transport, err) != DSP_OK)
+    if (dsp_transport_open(setup->loop, s->context, on_packet, s, &c->transport, err) != DSP_OK)
         goto close_context;
-    if (dsp_lane_open(setup->loop, &s->lane, err) != DSP_OK)
+    if (dsp_work_queue_open(setup->loop, &c->queue, err) != DSP_OK)
         goto close_transport;
-    dsp_errand_buffers_open(s);
-    uv_timer_init(setup->loop, &s->stall_timer);
-    s->stall_timer.data = s;
+    dsp_buffer_pool_open(&c->buffers, setup->loop, setup->device);
     *out = s;
     return DSP_OK;
 
 close_transport:
-    dsp_transport_close(s->transport);
+    dsp_transport_close(c->transport);
 close_context:
     dsp_ucp.cleanup(s->context);
 free_shard:
@@ -163,22 +201,32 @@ free_shard:
     return dsp_error_code(err);
 }
 
-/* The errands of revoked peers end at their next stop, so the lane and the transport each empty in one go. */
+/* The ops of revoked peers end at their next stage, so the work queue and the transport each empty in one go.
+ */
 void dsp_shard_close(struct dsp_shard *s)
 {
-    s->closing = true;
+    struct dsp_shard_core *c = &s->core;
+    c->state = DSP_SHARD_CLOSING;
     dsp_shard_revoke_all(s);
-    dsp_lane_close(s->lane);
-    dsp_transport_close(s->transport);
+    dsp_work_queue_close(c->queue);
+    dsp_transport_close(c->transport);
     dsp_ucp.cleanup(s->context);
-    dsp_store_close(&s->store);
-    dsp_errand_buffers_close(s);
-    free(s->summed);
-    free(s->peers);
-    uv_close((uv_handle_t *)&s->stall_timer, dsp_handle_free_data);
+    dsp_store_close(&c->store);
+    free(s->sum.has_chunk);
+    free(s->peers.by_worker);
+    c->buffers.stall_timer.data = s;
+    dsp_buffer_pool_close(&c->buffers, dsp_handle_free_data);
 }
 
-ProtobufCBinaryData dsp_shard_address(const struct dsp_shard *s)
+Dsp__ShardJoin *dsp_shard_describe(const struct dsp_shard *s)
 {
-    return dsp_transport_address(s->transport);
+    char host[HOST_NAME_MAX + 1] = "";
+    gethostname(host, sizeof host);
+    Dsp__ShardJoin join = DSP__SHARD_JOIN__INIT;
+    join.ucx = (char *)dsp_ucx_signature();
+    join.ucx_address = dsp_transport_address(s->core.transport);
+    join.machine = (char *)s->core.setup.machine.id;
+    join.host = host;
+    join.pid = (uint32_t)getpid();
+    return dsp_message_copy(&join);
 }

@@ -1,10 +1,10 @@
-/* A shard: gathers its slice of workers' gradients, updates its slice of the parameters when told to, and
- * serves them.
+/* A shard sums its slice of the workers' gradients, updates its slice of the parameters when it is told to,
+ * and serves them.
  *
- * It decides nothing, and knows neither the model nor the config: orders go in and notices come out, both as
- * in control.proto, whether the head is in this process or another. Calls come from the loop and return at
- * once; the arithmetic happens on a lane, in the order of the calls. Events come only from the loop, never
- * from inside a call. */
+ * It decides nothing, and knows neither the model nor the config. Commands go in and notices come out, both
+ * as in control.proto, whether the head is in this process or another. Calls come from the loop and return at
+ * once. The arithmetic happens on a work queue, in the order of the calls. The owner's callbacks come only
+ * from the loop, never from inside a call, and may call the shard. */
 #pragma once
 
 #include "proto/region.h"
@@ -28,14 +28,15 @@ struct dsp_shard_setup {
 enum dsp_status dsp_shard_open(const struct dsp_shard_setup *setup, struct dsp_shard **out,
                                struct dsp_error *err);
 
-/* Waits for the lane. No event follows. */
+/* Waits for the work queue. No callback follows. */
 void dsp_shard_close(struct dsp_shard *s);
 
-ProtobufCBinaryData dsp_shard_address(const struct dsp_shard *s);
+/* What the head must know of the shard, apart from its number. Release it with dsp_message_free(). */
+Dsp__ShardJoin *dsp_shard_describe(const struct dsp_shard *s);
 
-/* Ignores an order of another incarnation, and fails for one that makes no sense. */
-enum dsp_status dsp_shard_obey(struct dsp_shard *s, const Dsp__Command *order, struct dsp_stamp stamp,
-                               struct dsp_error *err);
+/* Ignores a command of another incarnation, and fails for one that makes no sense. */
+enum dsp_status dsp_shard_execute(struct dsp_shard *s, const Dsp__Command *command, struct dsp_stamp stamp,
+                                  struct dsp_error *err);
 
 /* For a shard that has lost its head. */
 void dsp_shard_revoke_all(struct dsp_shard *s);

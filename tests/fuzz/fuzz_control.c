@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "proto/address.h"
-#include "server/control.h"
+#include "server/io/control_socket.h"
 #include "tests/fuzz/fuzz.h"
 
 #define MAX_STARS 6
@@ -20,19 +20,24 @@ struct text {
 
 static uv_loop_t loop;
 static struct dsp_control *control;
-static bool holding;
+static LIST_HEAD(, dsp_request) pending;
 
 static char *describe(const char *request, size_t size)
 {
     return dsp_format("%zu bytes, from %d to %d", size, request[0], request[size - 1]);
 }
 
-static char *answer(DSP_UNUSED void *owner, const char *request, size_t size, uint64_t *until)
+static void on_request(DSP_UNUSED void *owner, struct dsp_request *r, const char *text, size_t size)
 {
-    DSP_ASSERT(!holding);
-    holding = request[0] == 'w';
-    *until = holding;
-    return holding ? NULL : describe(request, size);
+    DSP_ASSERT(LIST_EMPTY(&pending));
+    char *description = describe(text, size);
+    if (text[0] == 'w') {
+        r->wait = DSP_REQUEST_END;
+        LIST_INSERT_HEAD(&pending, r, pending);
+    } else {
+        r->reply(r, description);
+    }
+    free(description);
 }
 
 static struct text expand(struct fuzz_input in)
@@ -63,9 +68,9 @@ static void expect_reply(FILE *replies, const char *line, size_t size)
 static bool turn(int client, FILE *replies)
 {
     uv_run(&loop, UV_RUN_NOWAIT);
-    while (holding) {
-        holding = false;
-        dsp_control_release(control, 1, RELEASED);
+    for (struct dsp_request *r; (r = LIST_FIRST(&pending)); uv_run(&loop, UV_RUN_NOWAIT)) {
+        dsp_request_cancel(r);
+        r->reply(r, RELEASED);
     }
     char bytes[4096];
     ssize_t got;
@@ -79,7 +84,7 @@ static struct text converse(struct text sent, size_t write_size)
     struct fuzz_path path = fuzz_path("control.sock");
     if (!control) {
         uv_loop_init(&loop);
-        DSP_ASSERT(dsp_control_open(&loop, path.text, answer, NULL, &control, &(struct dsp_error){0}) ==
+        DSP_ASSERT(dsp_control_open(&loop, path.text, on_request, NULL, &control, &(struct dsp_error){0}) ==
                    DSP_OK);
     }
     int client = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0);

@@ -13,20 +13,22 @@ void fixture_open(struct fixture *f, enum dsp_boundary boundary, int64_t quota, 
             .boundary = boundary, .quota = quota, .epochs = 1, .optimizer.lr = 0.5, .lease_timeout_s = 10}};
     f->config.streamed = !lengths;
     f->config.stream_timeout_s = 3;
-    struct dsp_ledger_setup setup = {&f->config, quorum, 2, .lengths = lengths, .sample_count = count};
+    struct dsp_ledger_setup setup = {&f->config,           quorum, 2, 1, lengths, .length_count = count,
+                                     .sample_count = count};
     dsp_ledger_init(&f->ledger, &setup);
+    dsp_ledger_apply(&f->ledger, &(struct dsp_event){.kind = DSP_EVENT_LOADED});
 }
 
 static void describe(FILE *out, const struct dsp_action *a)
 {
     switch (a->kind) {
-    case DSP_ACTION_GATHER:
-    case DSP_ACTION_MEASURE:
-        fprintf(out, "%s s%" PRIu64 ".%u", a->kind == DSP_ACTION_GATHER ? "gather" : "measure", a->step,
-                a->attempt);
+    case DSP_ACTION_BEGIN_ATTEMPT:
+    case DSP_ACTION_REDUCE:
+        fprintf(out, "%s s%" PRIu64 ".%u", a->kind == DSP_ACTION_BEGIN_ATTEMPT ? "attempt" : "reduce",
+                a->step, a->attempt);
         break;
     case DSP_ACTION_LEASE:
-        fprintf(out, "%s w%u s%" PRIu64, (const char *[]){"lease", "grant", "check"}[a->lease.kind],
+        fprintf(out, "%s w%u s%" PRIu64, (const char *[]){"lease", "grant", "validate"}[a->lease.kind],
                 a->worker, a->lease.step);
         for (size_t i = 0; i < a->lease.samples.count; i++)
             fprintf(out, "%s%u%s", i ? " " : " [", a->lease.samples.items[i].id,
@@ -36,8 +38,8 @@ static void describe(FILE *out, const struct dsp_action *a)
         fprintf(out, "score s%" PRIu64 " set %zu: %" PRIu64 " samples, loss %g", a->score.step, a->score.set,
                 a->score.samples, a->score.loss_sum / a->score.weight);
         break;
-    case DSP_ACTION_ASK:
-        fprintf(out, "ask w%u s%" PRIu64 ".%u", a->worker, a->step, a->attempt);
+    case DSP_ACTION_REQUEST_PUSH:
+        fprintf(out, "push w%u s%" PRIu64 ".%u", a->worker, a->step, a->attempt);
         break;
     case DSP_ACTION_COMMIT:
     case DSP_ACTION_END:
@@ -57,7 +59,7 @@ static void describe(FILE *out, const struct dsp_action *a)
     }
 }
 
-const char *tell(struct fixture *f, struct dsp_event event)
+const char *send_event(struct fixture *f, struct dsp_event event)
 {
     event.now_s = f->now_s;
     dsp_ledger_apply(&f->ledger, &event);
@@ -73,52 +75,54 @@ const char *tell(struct fixture *f, struct dsp_event event)
 
 const char *joins(struct fixture *f, uint32_t worker, uint32_t max_tokens, uint32_t max_samples)
 {
-    return tell(f, (struct dsp_event){DSP_EVENT_JOINED, .worker = worker,
-                                      .caps = {.tokens = max_tokens, .samples = max_samples}});
+    return send_event(f, (struct dsp_event){DSP_EVENT_JOINED, .worker = worker,
+                                            .caps = {.tokens = max_tokens, .samples = max_samples}});
 }
 
 const char *leaves(struct fixture *f, uint32_t worker)
 {
-    return tell(f, (struct dsp_event){DSP_EVENT_LEFT, .worker = worker});
+    return send_event(f, (struct dsp_event){DSP_EVENT_LEFT, .worker = worker});
 }
 
 const char *claims(struct fixture *f, uint32_t worker, uint64_t samples)
 {
-    enum dsp_event_kind kind = samples ? DSP_EVENT_CLAIMED : DSP_EVENT_EXHAUSTED;
-    return tell(f, (struct dsp_event){kind, .worker = worker, .claim = {samples, 10 * samples}});
+    enum dsp_event_kind kind = samples ? DSP_EVENT_CLAIMED : DSP_EVENT_STREAM_ENDED;
+    return send_event(f, (struct dsp_event){kind, .worker = worker, .claim = {samples, 10 * samples}});
 }
 
-const char *checks(struct fixture *f, uint32_t worker, double weight, double loss_sum)
+const char *validates(struct fixture *f, uint32_t worker, double weight, double loss_sum)
 {
-    struct dsp_report report = {f->ledger.accounts[worker].check.id, .weight = weight, .loss_sum = loss_sum};
-    return tell(f, (struct dsp_event){DSP_EVENT_REPORTED, .worker = worker, .report = report});
+    struct dsp_report report = {f->ledger.workers[worker].validation.id, .weight = weight,
+                                .loss_sum = loss_sum};
+    return send_event(f, (struct dsp_event){DSP_EVENT_REPORTED, .worker = worker, .report = report});
 }
 
 const char *ticks(struct fixture *f, double now_s)
 {
     f->now_s = now_s;
-    return tell(f, (struct dsp_event){.kind = DSP_EVENT_TICK});
+    return send_event(f, (struct dsp_event){.kind = DSP_EVENT_TICK});
 }
 
 const char *pushes(struct fixture *f, uint32_t worker, uint64_t step, uint32_t attempt)
 {
-    return tell(f, (struct dsp_event){DSP_EVENT_PUSHED, .worker = worker, .step = step, .attempt = attempt});
+    return send_event(
+        f, (struct dsp_event){DSP_EVENT_PUSHED, .worker = worker, .step = step, .attempt = attempt});
 }
 
-const char *measured(struct fixture *f, uint64_t step, uint32_t attempt, double squared_norm)
+const char *reduced(struct fixture *f, uint64_t step, uint32_t attempt, double squared_norm)
 {
-    return tell(f, (struct dsp_event){DSP_EVENT_MEASURED, .step = step, .attempt = attempt,
-                                      .squared_norm = squared_norm});
+    return send_event(f, (struct dsp_event){DSP_EVENT_REDUCED, .step = step, .attempt = attempt,
+                                            .squared_norm = squared_norm});
 }
 
 const char *applied(struct fixture *f)
 {
-    return tell(f, (struct dsp_event){.kind = DSP_EVENT_APPLIED});
+    return send_event(f, (struct dsp_event){.kind = DSP_EVENT_APPLIED});
 }
 
 static uint64_t runnable_lease(const struct fixture *f, uint32_t worker)
 {
-    const struct dsp_account *a = &f->ledger.accounts[worker];
+    const struct dsp_ledger_worker *a = &f->ledger.workers[worker];
     for (size_t i = 0; i < a->lease_count; i++)
         if (a->leases[i].step == f->ledger.open.plan.step)
             return a->leases[i].id;
@@ -129,19 +133,19 @@ const char *reports(struct fixture *f, uint32_t worker, struct dsp_report report
 {
     report.lease = runnable_lease(f, worker);
     require(report.lease != 0, "worker %u holds no lease of the open step", worker);
-    return tell(f, (struct dsp_event){DSP_EVENT_REPORTED, .worker = worker, .report = report});
+    return send_event(f, (struct dsp_event){DSP_EVENT_REPORTED, .worker = worker, .report = report});
 }
 
 void finish_step(struct fixture *f, double weight, double squared_norm)
 {
     const struct dsp_ledger *l = &f->ledger;
     uint64_t step = l->open.plan.step;
-    for (uint32_t w = 0; w < l->account_count; w++)
+    for (uint32_t w = 0; w < l->worker_count; w++)
         while (runnable_lease(f, w))
             reports(f, w, (struct dsp_report){.weight = weight, .loss_sum = weight, .seconds = 1});
-    for (uint32_t w = 0; w < l->account_count; w++)
-        if (l->accounts[w].live)
+    for (uint32_t w = 0; w < l->worker_count; w++)
+        if (l->workers[w].live)
             pushes(f, w, step, l->attempt);
-    assert_contains(measured(f, step, l->attempt, squared_norm), "commit");
+    assert_contains(reduced(f, step, l->attempt, squared_norm), "commit");
     applied(f);
 }

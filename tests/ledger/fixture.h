@@ -9,7 +9,7 @@ struct fixture {
     struct dsp_config config;
     struct dsp_ledger ledger;
     double now_s;
-    char trace[2048]; /* Of the last event, as "lease w0 s1 [0 1]; ask w0 s1.0". */
+    char trace[2048]; /* Of the last event, as "lease w0 s1 [0 1]; push w0 s1.0". */
 };
 
 /* Without `lengths`, the job has streams. Otherwise in file order, for one epoch, with two tensors and no
@@ -18,16 +18,16 @@ void fixture_open(struct fixture *f, enum dsp_boundary boundary, int64_t quota, 
                   uint32_t count, uint32_t quorum);
 
 /* Each returns the trace. */
-const char *tell(struct fixture *f, struct dsp_event event);
+const char *send_event(struct fixture *f, struct dsp_event event);
 const char *joins(struct fixture *f, uint32_t worker, uint32_t max_tokens, uint32_t max_samples);
 const char *leaves(struct fixture *f, uint32_t worker);
 const char *claims(struct fixture *f, uint32_t worker,
                    uint64_t samples); /* 10 tokens each; 0 ends the stream. */
-const char *checks(struct fixture *f, uint32_t worker, double weight,
-                   double loss_sum); /* Its validation lease. */
+const char *validates(struct fixture *f, uint32_t worker, double weight,
+                      double loss_sum); /* Its validation lease. */
 const char *ticks(struct fixture *f, double now_s);
 const char *pushes(struct fixture *f, uint32_t worker, uint64_t step, uint32_t attempt);
-const char *measured(struct fixture *f, uint64_t step, uint32_t attempt, double squared_norm);
+const char *reduced(struct fixture *f, uint64_t step, uint32_t attempt, double squared_norm);
 const char *applied(struct fixture *f);
 
 /* Reports on the worker's oldest lease of the open step. */

@@ -36,13 +36,13 @@ struct worker {
 
 struct world {
     uint64_t seed, random;
-    uint32_t lengths[SAMPLES];
+    uint32_t lengths[SAMPLES + CHECKS];
     struct dsp_config config;
     struct dsp_ledger ledger;
     struct dsp_planner calm; /* What the steps would be with no workers to disturb them. */
     struct worker workers[WORKERS];
 
-    struct attempt gathering, measuring;
+    struct attempt gathering, reducing;
     uint64_t shard_sum, version;
     bool counted_twice;
     uint64_t trained[EPOCHS];
@@ -96,14 +96,14 @@ static void take_lease(struct world *w, struct worker *worker, const struct dsp_
         (struct lease){lease->id, lease->step, samples, lease->kind == DSP_LEASE_VALIDATION};
 }
 
-static void tell(struct world *w, struct dsp_event event)
+static void send_event(struct world *w, struct dsp_event event)
 {
     dsp_ledger_apply(&w->ledger, &event);
     for (const struct dsp_action *a; (a = dsp_ledger_next_action(&w->ledger));) {
         struct worker *worker = &w->workers[a->worker];
         struct attempt attempt = {a->step, a->attempt};
         expect(w, a->kind != DSP_ACTION_EVICT);
-        if (a->kind == DSP_ACTION_GATHER) {
+        if (a->kind == DSP_ACTION_BEGIN_ATTEMPT) {
             w->gathering = attempt;
             w->shard_sum = 0;
             w->counted_twice = false;
@@ -117,10 +117,10 @@ static void tell(struct world *w, struct dsp_event event)
             worker->live = false;
         } else if (a->kind == DSP_ACTION_LOST) {
             w->lost_count += a->count;
-        } else if (a->kind == DSP_ACTION_ASK) {
+        } else if (a->kind == DSP_ACTION_REQUEST_PUSH) {
             worker->asked = attempt;
-        } else if (a->kind == DSP_ACTION_MEASURE) {
-            w->measuring = attempt;
+        } else if (a->kind == DSP_ACTION_REDUCE) {
+            w->reducing = attempt;
         } else if (a->kind == DSP_ACTION_COMMIT) {
             expect(w, !w->ledger.paused);
             check_commit(w);
@@ -141,7 +141,7 @@ static void compute_or_push(struct world *w, uint32_t index)
         struct dsp_report report = {lease.id, __builtin_popcountll(lease.samples), (double)lease.samples,
                                     .seconds =
                                         (1 + below(w, 9)) * (w->seed % 2 ? 1 : DSP_LEASE_COVER_S / 20)};
-        tell(w, (struct dsp_event){DSP_EVENT_REPORTED, .worker = index, .report = report});
+        send_event(w, (struct dsp_event){DSP_EVENT_REPORTED, .worker = index, .report = report});
     } else if (worker->asked.step == w->version + 1 && !worker->pushing.step) {
         worker->pushing = worker->asked;
         worker->pushed_sum = worker->sum;
@@ -158,8 +158,8 @@ static void deliver_push(struct world *w, uint32_t index)
         w->counted_twice |= (w->shard_sum & worker->pushed_sum) != 0;
         w->shard_sum |= worker->pushed_sum;
     }
-    tell(w,
-         (struct dsp_event){DSP_EVENT_PUSHED, .worker = index, .step = stamp.step, .attempt = stamp.number});
+    send_event(w, (struct dsp_event){DSP_EVENT_PUSHED, .worker = index, .step = stamp.step,
+                                     .attempt = stamp.number});
 }
 
 static void read_stream(struct world *w, uint32_t index)
@@ -171,8 +171,8 @@ static void read_stream(struct world *w, uint32_t index)
     }
     uint64_t samples = (uint64_t)__builtin_popcountll(worker->claim);
     worker->ended = samples == 0;
-    tell(w, (struct dsp_event){worker->ended ? DSP_EVENT_EXHAUSTED : DSP_EVENT_CLAIMED, .worker = index,
-                               .claim = {samples, 9 * samples}});
+    send_event(w, (struct dsp_event){worker->ended ? DSP_EVENT_STREAM_ENDED : DSP_EVENT_CLAIMED,
+                                     .worker = index, .claim = {samples, 9 * samples}});
 }
 
 static void leave(struct world *w, uint32_t index)
@@ -182,7 +182,7 @@ static void leave(struct world *w, uint32_t index)
     w->lost |= worker->sum | worker->claim;
     for (size_t i = 0; i < worker->lease_count; i++)
         w->lost |= worker->leases[i].validation ? 0 : worker->leases[i].samples;
-    tell(w, (struct dsp_event){DSP_EVENT_LEFT, .worker = index});
+    send_event(w, (struct dsp_event){DSP_EVENT_LEFT, .worker = index});
 }
 
 static void do_something(struct world *w)
@@ -190,34 +190,34 @@ static void do_something(struct world *w)
     uint32_t index = below(w, WORKERS), dice = below(w, 100);
     struct worker *worker = &w->workers[index];
     if (below(w, w->ledger.paused ? 20 : 200) == 0) {
-        tell(w, (struct dsp_event){.kind = w->ledger.paused ? DSP_EVENT_GO_ON : DSP_EVENT_PAUSE});
+        send_event(w, (struct dsp_event){.kind = w->ledger.paused ? DSP_EVENT_UNPAUSE : DSP_EVENT_PAUSE});
     } else if (worker->live && below(w, 100) == 0) {
-        tell(w, (struct dsp_event){DSP_EVENT_LIMITED, .worker = index,
-                                   .limit = {below(w, 3 * LONGEST), below(w, 4)}});
+        send_event(w, (struct dsp_event){DSP_EVENT_LIMITED, .worker = index,
+                                         .limit = {below(w, 3 * LONGEST), below(w, 4)}});
     } else if (!worker->live && dice < 10) {
         /* The first can hold any sample. Later ones may not, and the job must then wait for one that can. */
-        uint32_t tokens = w->ledger.widest_cap ? 1 + below(w, 3 * LONGEST) : LONGEST;
+        uint32_t tokens = w->ledger.max_token_cap ? 1 + below(w, 3 * LONGEST) : LONGEST;
         *worker = (struct worker){.live = true};
-        tell(w, (struct dsp_event){DSP_EVENT_JOINED, .worker = index,
-                                   .caps = {tokens, 1 + below(w, 6), dice % 2}});
+        send_event(w, (struct dsp_event){DSP_EVENT_JOINED, .worker = index,
+                                         .caps = {tokens, 1 + below(w, 6), dice % 2}});
     } else if (worker->live && dice < 2) {
         leave(w, index);
     } else if (worker->live && dice < 3) {
-        tell(w, (struct dsp_event){DSP_EVENT_DRAIN, .worker = index});
+        send_event(w, (struct dsp_event){DSP_EVENT_DRAIN, .worker = index});
     } else if (worker->live && dice < 20 && w->config.streamed && !worker->claim && !worker->ended) {
         read_stream(w, index);
     } else if (worker->live && dice < 50) {
         compute_or_push(w, index);
     } else if (worker->live && dice < 80 && worker->pushing.step) {
         deliver_push(w, index);
-    } else if (dice >= 90 && w->measuring.step) {
-        struct attempt stamp = w->measuring;
-        w->measuring.step = 0;
-        tell(w, (struct dsp_event){DSP_EVENT_MEASURED, .step = stamp.step, .attempt = stamp.number,
-                                   .squared_norm = 1});
+    } else if (dice >= 90 && w->reducing.step) {
+        struct attempt stamp = w->reducing;
+        w->reducing.step = 0;
+        send_event(w, (struct dsp_event){DSP_EVENT_REDUCED, .step = stamp.step, .attempt = stamp.number,
+                                         .squared_norm = 1});
     } else if (dice >= 80 && w->ledger.applying) {
         w->version++;
-        tell(w, (struct dsp_event){.kind = DSP_EVENT_APPLIED});
+        send_event(w, (struct dsp_event){.kind = DSP_EVENT_APPLIED});
     }
 }
 
@@ -229,7 +229,7 @@ static void play(uint64_t seed)
     w->config =
         (struct dsp_config){.boundary = seed % 3, .epochs = EPOCHS, .seed = (int64_t)seed, .shuffle = true};
     w->config.quota = 1 + below(w, largest_quota[w->config.boundary]);
-    for (size_t i = 0; i < SAMPLES; i++)
+    for (size_t i = 0; i < SAMPLES + CHECKS; i++)
         w->lengths[i] = 1 + below(w, LONGEST);
     w->config.streamed = below(w, 3) == 0;
     w->config.group_by_length = below(w, 2);
@@ -237,10 +237,17 @@ static void play(uint64_t seed)
     w->config.stream_timeout_s = 1; /* The clock stands still, so nothing is given up on. */
     w->unread = UINT64_MAX;
     static const uint32_t set_sizes[] = {CHECKS};
-    struct dsp_ledger_setup setup = {
-        &w->config, 1 + below(w, 3), 1, w->lengths, w->config.streamed ? 0 : SAMPLES, w->lengths,
-        set_sizes,  .set_count = 1};
+    struct dsp_ledger_setup setup = {&w->config,
+                                     1 + below(w, 3),
+                                     .tensor_count = 1,
+                                     .push_parts = 1,
+                                     .lengths = w->lengths,
+                                     .length_count = SAMPLES + CHECKS,
+                                     .sample_count = w->config.streamed ? 0 : SAMPLES,
+                                     .set_sizes = set_sizes,
+                                     .set_count = 1};
     dsp_ledger_init(&w->ledger, &setup);
+    send_event(w, (struct dsp_event){.kind = DSP_EVENT_LOADED});
     dsp_planner_init(&w->calm, &w->config, w->lengths, SAMPLES);
 
     for (int i = 0; i < EVENT_LIMIT && w->ledger.state != DSP_LEDGER_ENDED; i++)

@@ -1,4 +1,5 @@
 /* The ledger's rules, one story each. */
+#include "server/ledger/stats.h"
 #include "tests/check.h"
 #include "tests/ledger/fixture.h"
 
@@ -11,7 +12,7 @@ static void start_pair(struct fixture *f)
     fixture_open(f, DSP_BOUNDARY_SAMPLES, 2, ones, 4, 2);
     assert_string_equal(joins(f, 0, NO_CAP, 1), "");
     assert_string_equal(joins(f, 1, NO_CAP, 1),
-                        "gather s1.0; lease w0 s1 [0]; lease w1 s1 [1]; ask w0 s1.0; ask w1 s1.0; "
+                        "attempt s1.0; lease w0 s1 [0]; lease w1 s1 [1]; push w0 s1.0; push w1 s1.0; "
                         "lease w0 s2 [2]; lease w1 s2 [3]");
 }
 
@@ -22,12 +23,12 @@ TEST(a_step_closes_when_all_is_reported_and_pushed_in_any_order)
     assert_string_equal(reports(&f, 0, plain), "");
     assert_string_equal(pushes(&f, 0, 1, 0), "");
     assert_string_equal(pushes(&f, 1, 1, 0), "");
-    assert_string_equal(reports(&f, 1, plain), "measure s1.0");
-    assert_string_equal(measured(&f, 1, 0, 4), "commit s1; gather s2.0; ask w0 s2.0; ask w1 s2.0");
+    assert_string_equal(reports(&f, 1, plain), "reduce s1.0");
+    assert_string_equal(reduced(&f, 1, 0, 4), "commit s1; attempt s2.0; push w0 s2.0; push w1 s2.0");
     assert_string_equal(applied(&f), "");
     finish_step(&f, 1, 4);
     assert_string_equal(f.trace, "end s2");
-    assert_int_equal(f.ledger.accounts[1].micro_steps_total, 2);
+    assert_int_equal(f.ledger.workers[1].micro_steps_total, 2);
     dsp_ledger_free(&f.ledger);
 }
 
@@ -44,7 +45,7 @@ TEST(the_sum_is_divided_once_by_the_whole_weight_and_clipped_once)
         reports(&f, 1, (struct dsp_report){.weight = 99, .loss_sum = 196});
         finish_step(&f, 0, 300 * 300);
         const struct dsp_commit *c = &f.ledger.commit;
-        assert_true(c->weight == 100 && c->loss == 2 && c->grad_norm == 3 && c->lr == 0.5);
+        assert_true(c->weight == 100 && c->loss == 2 && c->grad_norm == 3);
         assert_true(is_close(c->scale, rows[i].scale, 1e-12, 0));
         dsp_ledger_free(&f.ledger);
     }
@@ -110,13 +111,13 @@ TEST(a_lost_worker_voids_the_attempt_and_only_its_samples_are_run_again)
     reports(&f, 0, plain);
     reports(&f, 1, plain);
     pushes(&f, 0, 1, 0);
-    assert_string_equal(pushes(&f, 1, 1, 0), "measure s1.0");
-    assert_string_equal(leaves(&f, 1), "gather s1.1; lease w0 s1 [1]; ask w0 s1.1");
-    assert_string_equal(measured(&f, 1, 0, 4), "");
+    assert_string_equal(pushes(&f, 1, 1, 0), "reduce s1.0");
+    assert_string_equal(leaves(&f, 1), "attempt s1.1; lease w0 s1 [1]; push w0 s1.1");
+    assert_string_equal(reduced(&f, 1, 0, 4), "");
     assert_string_equal(pushes(&f, 0, 1, 0), "");
     assert_string_equal(reports(&f, 0, plain), "lease w0 s2 [3]");
-    assert_string_equal(pushes(&f, 0, 1, 1), "measure s1.1");
-    assert_contains(measured(&f, 1, 1, 4), "commit s1");
+    assert_string_equal(pushes(&f, 0, 1, 1), "reduce s1.1");
+    assert_contains(reduced(&f, 1, 1, 4), "commit s1");
     assert_true(f.ledger.commit.weight == 2);
     dsp_ledger_free(&f.ledger);
 }
@@ -136,8 +137,8 @@ TEST(with_no_worker_left_the_job_waits_for_another)
     start_pair(&f);
     leaves(&f, 0);
     leaves(&f, 1);
-    assert_true(isinf(dsp_ledger_deadline(&f.ledger)));
-    assert_contains(joins(&f, 0, NO_CAP, 8), "lease w0 s1 [0 1]; ask w0 s1.2");
+    assert_true(isinf(f.ledger.deadline_s));
+    assert_contains(joins(&f, 0, NO_CAP, 8), "lease w0 s1 [0 1]; push w0 s1.2");
     dsp_ledger_free(&f.ledger);
 }
 
@@ -149,13 +150,13 @@ TEST(a_workers_clock_runs_only_while_it_has_something_to_do)
     finish_step(&f, 1, 1);
     reports(&f, 0, plain);
     pushes(&f, 0, 2, 0);
-    assert_true(dsp_ledger_deadline(&f.ledger) == 19);
+    assert_true(f.ledger.deadline_s == 19);
     assert_string_equal(ticks(&f, 18.9), "");
-    assert_string_equal(ticks(&f, 19), "evict w1; gather s2.1; lease w0 s2 [3]; ask w0 s2.1");
-    assert_true(dsp_ledger_deadline(&f.ledger) == 29);
+    assert_string_equal(ticks(&f, 19), "evict w1; attempt s2.1; lease w0 s2 [3]; push w0 s2.1");
+    assert_true(f.ledger.deadline_s == 29);
     f.now_s = 100;
-    assert_string_equal(tell(&f, (struct dsp_event){.kind = DSP_EVENT_WOKE}), "");
-    assert_true(dsp_ledger_deadline(&f.ledger) == 110);
+    assert_string_equal(send_event(&f, (struct dsp_event){.kind = DSP_EVENT_WOKE}), "");
+    assert_true(f.ledger.deadline_s == 110);
     dsp_ledger_free(&f.ledger);
 }
 
@@ -167,7 +168,8 @@ TEST(a_report_that_cannot_be_true_evicts)
     for (size_t i = 0; i < DSP_COUNT_OF(rows); i++) {
         struct fixture f;
         start_pair(&f);
-        assert_contains(tell(&f, (struct dsp_event){DSP_EVENT_REPORTED, .report = rows[i]}), "evict w0");
+        assert_contains(send_event(&f, (struct dsp_event){DSP_EVENT_REPORTED, .report = rows[i]}),
+                        "evict w0");
         dsp_ledger_free(&f.ledger);
     }
 }
@@ -180,8 +182,8 @@ TEST(stopping_waits_for_the_update_and_drops_the_open_step)
         reports(&f, w, plain);
         pushes(&f, w, 1, 0);
     }
-    measured(&f, 1, 0, 1);
-    assert_string_equal(tell(&f, (struct dsp_event){.kind = DSP_EVENT_STOP}), "");
+    reduced(&f, 1, 0, 1);
+    assert_string_equal(send_event(&f, (struct dsp_event){.kind = DSP_EVENT_STOP}), "");
     assert_string_equal(applied(&f), "end s1");
     assert_string_equal(reports(&f, 0, plain), "");
     dsp_ledger_free(&f.ledger);
@@ -211,14 +213,14 @@ TEST(a_sample_that_no_worker_could_ever_hold_is_named)
     }
 }
 
-TEST(a_micro_steps_boundary_gives_every_worker_its_turns_at_its_own_size)
+TEST(a_micro_steps_boundary_gives_every_worker_its_micro_steps_at_its_own_size)
 {
     struct fixture f;
     fixture_open(&f, DSP_BOUNDARY_MICRO_STEPS, 2, ones, 10, 2);
     joins(&f, 0, NO_CAP, 3);
     assert_string_equal(joins(&f, 1, NO_CAP, 1),
-                        "gather s1.0; lease w0 s1 [0 1 2]; lease w1 s1 [3]; lease w0 s1 [4 5 6]; "
-                        "lease w1 s1 [7]; ask w0 s1.0; ask w1 s1.0");
+                        "attempt s1.0; lease w0 s1 [0 1 2]; lease w1 s1 [3]; lease w0 s1 [4 5 6]; "
+                        "lease w1 s1 [7]; push w0 s1.0; push w1 s1.0");
     finish_step(&f, 1, 1);
     assert_int_equal(f.ledger.commit.micro_steps, 4);
     finish_step(&f, 1, 1);
@@ -236,8 +238,8 @@ TEST(shares_follow_speed)
     reports(&f, 0, (struct dsp_report){.weight = 1, .seconds = 1});
     reports(&f, 1, (struct dsp_report){.weight = 1, .seconds = 4});
     finish_step(&f, 1, 1);
-    assert_int_equal(f.ledger.accounts[0].leases[1].samples.count, 16);
-    assert_int_equal(f.ledger.accounts[1].leases[1].samples.count, 4);
+    assert_int_equal(f.ledger.workers[0].leases[1].samples.count, 16);
+    assert_int_equal(f.ledger.workers[1].leases[1].samples.count, 4);
     dsp_ledger_free(&f.ledger);
 }
 
@@ -264,23 +266,22 @@ TEST(validation_is_shared_out_survives_a_loss_and_holds_up_the_next_commit)
     struct fixture f;
     start_pair(&f);
     f.config.eval_every = 1;
-    f.ledger.setup.validation_lengths = ones;
     f.ledger.setup.set_sizes = (uint32_t[]){2, 1};
     f.ledger.setup.set_count = 2;
     finish_step(&f, 1, 1);
-    assert_string_equal(checks(&f, 0, 1, 4), "");
-    assert_string_equal(leaves(&f, 1), "gather s2.1; check w0 s2 [1]; lease w0 s2 [3]; ask w0 s2.1");
+    assert_string_equal(validates(&f, 0, 1, 4), "");
+    assert_string_equal(leaves(&f, 1), "attempt s2.1; validate w0 s2 [1]; lease w0 s2 [3]; push w0 s2.1");
     reports(&f, 0, plain);
     reports(&f, 0, plain);
     assert_string_equal(pushes(&f, 0, 2, 1), "");
-    assert_string_equal(checks(&f, 0, 3, 0), "score s1 set 0: 2 samples, loss 1; check w0 s2 [2]");
-    assert_string_equal(checks(&f, 0, 1, 7), "score s1 set 1: 1 samples, loss 7; measure s2.1");
+    assert_string_equal(validates(&f, 0, 3, 0), "score s1 set 0: 2 samples, loss 1; validate w0 s2 [2]");
+    assert_string_equal(validates(&f, 0, 1, 7), "score s1 set 1: 1 samples, loss 7; reduce s2.1");
 
-    assert_string_equal(measured(&f, 2, 1, 1), "commit s2; check w0 s3 [0]");
+    assert_string_equal(reduced(&f, 2, 1, 1), "commit s2; validate w0 s3 [0]");
     applied(&f);
-    checks(&f, 0, 1, 1);
-    checks(&f, 0, 1, 1);
-    assert_string_equal(checks(&f, 0, 1, 5), "score s2 set 1: 1 samples, loss 5; end s2");
+    validates(&f, 0, 1, 1);
+    validates(&f, 0, 1, 1);
+    assert_string_equal(validates(&f, 0, 1, 5), "score s2 set 1: 1 samples, loss 5; end s2");
     dsp_ledger_free(&f.ledger);
 }
 
@@ -288,10 +289,10 @@ static void start_streams(struct fixture *f, enum dsp_boundary boundary, int64_t
 {
     fixture_open(f, boundary, quota, NULL, 0, 2);
     joins(f, 0, NO_CAP, NO_CAP);
-    assert_string_equal(joins(f, 1, NO_CAP, NO_CAP), "gather s1.0");
+    assert_string_equal(joins(f, 1, NO_CAP, NO_CAP), "attempt s1.0");
 }
 
-TEST(streams_take_turns_of_any_size_and_an_ended_one_stays_until_its_sum_commits)
+TEST(streams_run_micro_steps_of_any_size_and_an_ended_one_stays_until_its_sum_commits)
 {
     struct fixture f;
     start_streams(&f, DSP_BOUNDARY_MICRO_STEPS, 2);
@@ -302,11 +303,11 @@ TEST(streams_take_turns_of_any_size_and_an_ended_one_stays_until_its_sum_commits
     assert_string_equal(claims(&f, 0, 5), "");
     claims(&f, 1, 3);
     reports(&f, 1, plain);
-    assert_string_equal(claims(&f, 1, 0), "ask w0 s1.0; ask w1 s1.0");
+    assert_string_equal(claims(&f, 1, 0), "push w0 s1.0; push w1 s1.0");
     finish_step(&f, 1, 1);
     assert_true(f.ledger.commit.amount.samples == 13 && f.ledger.commit.amount.tokens == 130);
     reports(&f, 0, plain);
-    assert_string_equal(claims(&f, 0, 0), "ask w0 s2.0");
+    assert_string_equal(claims(&f, 0, 0), "push w0 s2.0");
     finish_step(&f, 1, 1);
     assert_string_equal(f.trace, "end s2");
     dsp_ledger_free(&f.ledger);
@@ -317,11 +318,11 @@ TEST(under_a_quota_the_oldest_claim_goes_first_and_a_step_ends_with_the_one_that
     struct fixture f;
     start_streams(&f, DSP_BOUNDARY_TOKENS, 50);
     assert_string_equal(claims(&f, 0, 4), "grant w0 s1");
-    assert_string_equal(claims(&f, 0, 4), "grant w0 s1; ask w0 s1.0");
+    assert_string_equal(claims(&f, 0, 4), "grant w0 s1; push w0 s1.0");
     claims(&f, 1, 5);
     claims(&f, 0, 5);
     finish_step(&f, 1, 1);
-    assert_true(f.ledger.accounts[0].lease_count == 0 && f.ledger.accounts[1].lease_count == 1);
+    assert_true(f.ledger.workers[0].lease_count == 0 && f.ledger.workers[1].lease_count == 1);
     dsp_ledger_free(&f.ledger);
 }
 
@@ -330,10 +331,10 @@ TEST(a_lost_streams_samples_are_counted_and_others_fill_the_step)
     struct fixture f;
     start_streams(&f, DSP_BOUNDARY_SAMPLES, 4);
     claims(&f, 0, 1);
-    assert_contains(claims(&f, 1, 3), "ask w1");
+    assert_contains(claims(&f, 1, 3), "push w1");
     reports(&f, 0, plain);
     claims(&f, 0, 3);
-    assert_string_equal(leaves(&f, 1), "lost 3; gather s1.1; grant w0 s1; ask w0 s1.1");
+    assert_string_equal(leaves(&f, 1), "lost 3; attempt s1.1; grant w0 s1; push w0 s1.1");
     finish_step(&f, 1, 1);
     assert_true(f.ledger.commit.amount.samples == 4 && f.ledger.commit.lost_samples == 3);
     dsp_ledger_free(&f.ledger);
@@ -348,11 +349,11 @@ TEST(a_silent_stream_is_passed_over_only_once_it_keeps_another_waiting)
     assert_string_equal(ticks(&f, 100), "");
     claims(&f, 0, 1);
     assert_string_equal(ticks(&f, 102.9), "");
-    assert_string_equal(ticks(&f, 103), "absent w1; ask w0 s1.0");
+    assert_string_equal(ticks(&f, 103), "absent w1; push w0 s1.0");
     finish_step(&f, 1, 1);
     assert_string_equal(claims(&f, 1, 1), "");
     finish_step(&f, 1, 1);
-    assert_string_equal(claims(&f, 0, 1), "grant w0 s3; ask w0 s3.0; ask w1 s3.0");
+    assert_string_equal(claims(&f, 0, 1), "grant w0 s3; push w0 s3.0; push w1 s3.0");
     dsp_ledger_free(&f.ledger);
 }
 
@@ -363,7 +364,7 @@ TEST(the_last_stream_to_be_lost_gets_a_moment_to_be_replaced)
         start_streams(&f, DSP_BOUNDARY_MICRO_STEPS, 1);
         claims(&f, 0, 0);
         assert_string_equal(leaves(&f, 1), "");
-        assert_true(dsp_ledger_deadline(&f.ledger) == 3);
+        assert_true(f.ledger.deadline_s == 3);
         if (replaced)
             joins(&f, 1, NO_CAP, NO_CAP);
         assert_string_equal(ticks(&f, 3), replaced ? "" : "end s0");
@@ -379,7 +380,7 @@ TEST(a_curriculum_cannot_leave_a_streams_step_short_of_its_tokens)
     assert_string_equal(claims(&f, 0, 4), "grant w0 s1");
     claims(&f, 1, 1);
     assert_string_equal(reports(&f, 0, (struct dsp_report){.weight = 1, .tokens = 33}), "grant w1 s1");
-    assert_string_equal(reports(&f, 1, plain), "ask w0 s1.0; ask w1 s1.0");
+    assert_string_equal(reports(&f, 1, plain), "push w0 s1.0; push w1 s1.0");
     dsp_ledger_free(&f.ledger);
 }
 
@@ -388,13 +389,13 @@ TEST(a_drained_worker_stays_just_until_what_it_reported_is_committed)
     struct fixture f;
     start_pair(&f);
     reports(&f, 0, plain);
-    assert_string_equal(tell(&f, (struct dsp_event){DSP_EVENT_DRAIN, .worker = 0}), "");
+    assert_string_equal(send_event(&f, (struct dsp_event){DSP_EVENT_DRAIN, .worker = 0}), "");
     reports(&f, 1, plain);
     pushes(&f, 0, 1, 0);
     pushes(&f, 1, 1, 0);
-    assert_string_equal(measured(&f, 1, 0, 1),
-                        "commit s1; release w0; gather s2.0; lease w1 s2 [2]; ask w1 s2.0");
-    assert_contains(tell(&f, (struct dsp_event){DSP_EVENT_DRAIN, .worker = 1}), "release w1");
+    assert_string_equal(reduced(&f, 1, 0, 1),
+                        "commit s1; release w0; attempt s2.0; lease w1 s2 [2]; push w1 s2.0");
+    assert_contains(send_event(&f, (struct dsp_event){DSP_EVENT_DRAIN, .worker = 1}), "release w1");
     dsp_ledger_free(&f.ledger);
 }
 
@@ -406,16 +407,118 @@ TEST(a_sample_that_crashes_every_worker_is_singled_out_and_the_innocent_are_not)
     for (; f.ledger.state != DSP_LEDGER_ENDED; crashes++) {
         joins(&f, 0, NO_CAP, 4);
         for (bool fatal = false; !fatal;) {
-            const struct dsp_samples *running = &f.ledger.accounts[0].leases[0].samples;
+            const struct dsp_samples *running = &f.ledger.workers[0].leases[0].samples;
             for (size_t i = 0; i < running->count; i++)
                 fatal |= running->items[i].id == 6;
             if (!fatal)
                 reports(&f, 0, plain);
         }
-        tell(&f, (struct dsp_event){.kind = DSP_EVENT_CRASHED});
+        send_event(&f, (struct dsp_event){.kind = DSP_EVENT_CRASHED});
     }
-    assert_int_equal(crashes, DSP_STRIKES_TO_FAIL);
+    assert_int_equal(crashes, DSP_CRASHES_TO_FAIL);
     assert_contains(f.ledger.failure.text, "sample 6 has brought down");
+    dsp_ledger_free(&f.ledger);
+}
+
+TEST(a_validation_sample_that_crashes_every_worker_is_singled_out_too)
+{
+    struct fixture f;
+    fixture_open(&f, DSP_BOUNDARY_SAMPLES, 1, ones, 1, 1);
+    f.config.eval_every = 1;
+    f.ledger.setup.set_sizes = (uint32_t[]){8};
+    f.ledger.setup.set_count = 1;
+    f.ledger.setup.length_count = 1 + 8;
+    joins(&f, 0, NO_CAP, 4);
+    finish_step(&f, 1, 1);
+    int crashes = 0;
+    for (; f.ledger.state != DSP_LEDGER_ENDED && crashes < 100; crashes++) {
+        for (bool fatal = false; !fatal;) {
+            const struct dsp_samples *running = &f.ledger.workers[0].validation.samples;
+            for (size_t i = 0; i < running->count; i++)
+                fatal |= running->items[i].id == 6;
+            if (!fatal)
+                validates(&f, 0, 1, 1);
+        }
+        send_event(&f, (struct dsp_event){.kind = DSP_EVENT_CRASHED});
+        joins(&f, 0, NO_CAP, 4);
+    }
+    assert_int_equal(crashes, DSP_CRASHES_TO_FAIL);
+    assert_contains(f.ledger.failure.text, "validation sample 6 has brought down");
+    dsp_ledger_free(&f.ledger);
+}
+
+/* Leaves both workers of start_pair() with only worker 1's push to come. */
+static void all_but_the_last_push(struct fixture *f)
+{
+    start_pair(f);
+    reports(f, 0, plain);
+    reports(f, 1, plain);
+    pushes(f, 0, 1, 0);
+}
+
+static const char *checkpoint_blocks(struct fixture *f, bool blocks)
+{
+    return send_event(f, (struct dsp_event){DSP_EVENT_CHECKPOINT, .blocks = blocks});
+}
+
+static const char *flows(struct fixture *f, uint32_t worker, struct dsp_flow_control flow)
+{
+    return send_event(f, (struct dsp_event){DSP_EVENT_FLOW_CONTROL, .worker = worker, .flow = flow});
+}
+
+TEST(a_push_counts_only_when_all_its_parts_are_of_one_attempt)
+{
+    struct fixture f;
+    all_but_the_last_push(&f);
+    f.ledger.setup.push_parts = 2;
+    pushes(&f, 0, 1, 0);
+    assert_string_equal(pushes(&f, 1, 1, 0), "");
+    assert_string_equal(pushes(&f, 1, 1, 1), "");
+    assert_string_equal(pushes(&f, 1, 1, 0), "reduce s1.0");
+    dsp_ledger_free(&f.ledger);
+}
+
+TEST(a_checkpoint_delays_the_commit_and_not_the_reduction)
+{
+    struct fixture f;
+    all_but_the_last_push(&f);
+    checkpoint_blocks(&f, true);
+    assert_string_equal(pushes(&f, 1, 1, 0), "reduce s1.0");
+    assert_string_equal(reduced(&f, 1, 0, 16), "");
+    assert_contains(checkpoint_blocks(&f, false), "commit s1");
+    assert_true(f.ledger.commit.grad_norm == 2);
+    dsp_ledger_free(&f.ledger);
+}
+
+TEST(a_hold_voids_a_sum_that_waits_for_a_checkpoint)
+{
+    struct fixture f;
+    all_but_the_last_push(&f);
+    checkpoint_blocks(&f, true);
+    pushes(&f, 1, 1, 0);
+    reduced(&f, 1, 0, 1);
+    assert_string_equal(flows(&f, 0, (struct dsp_flow_control){.hold = true}),
+                        "attempt s1.1; push w0 s1.1; push w1 s1.1");
+    assert_string_equal(checkpoint_blocks(&f, false), "");
+    pushes(&f, 0, 1, 1);
+    assert_string_equal(pushes(&f, 1, 1, 1), "");
+    assert_true(isinf(f.ledger.deadline_s));
+    assert_string_equal(flows(&f, 0, (struct dsp_flow_control){0}), "reduce s1.1");
+    dsp_ledger_free(&f.ledger);
+}
+
+TEST(a_commit_waits_until_the_main_worker_has_acknowledged_the_one_before)
+{
+    struct fixture f;
+    start_pair(&f);
+    flows(&f, 1, (struct dsp_flow_control){.main = true});
+    finish_step(&f, 1, 1);
+    reports(&f, 0, plain);
+    reports(&f, 1, plain);
+    pushes(&f, 0, 2, 0);
+    assert_string_equal(pushes(&f, 1, 2, 0), "");
+    assert_string_equal(flows(&f, 1, (struct dsp_flow_control){.main = true, .acked_step = 1}),
+                        "reduce s2.0");
     dsp_ledger_free(&f.ledger);
 }
 
@@ -425,19 +528,19 @@ TEST(a_pause_leases_nothing_commits_nothing_and_times_nobody)
     start_pair(&f);
     reports(&f, 0, plain);
     f.now_s = 2;
-    assert_string_equal(tell(&f, (struct dsp_event){.kind = DSP_EVENT_PAUSE}), "");
-    assert_true(isinf(dsp_ledger_deadline(&f.ledger)));
+    assert_string_equal(send_event(&f, (struct dsp_event){.kind = DSP_EVENT_PAUSE}), "");
+    assert_true(isinf(f.ledger.deadline_s));
     assert_string_equal(ticks(&f, 1000), "");
-    assert_string_equal(tell(&f, (struct dsp_event){.kind = DSP_EVENT_GO_ON}), "");
-    assert_true(dsp_ledger_deadline(&f.ledger) == 1010 && f.ledger.opened_s == 998);
+    assert_string_equal(send_event(&f, (struct dsp_event){.kind = DSP_EVENT_UNPAUSE}), "");
+    assert_true(f.ledger.deadline_s == 1010 && f.ledger.time.opened_s == 998);
 
     reports(&f, 1, plain);
     pushes(&f, 0, 1, 0);
-    assert_string_equal(pushes(&f, 1, 1, 0), "measure s1.0");
-    assert_string_equal(tell(&f, (struct dsp_event){.kind = DSP_EVENT_PAUSE}), "gather s1.1");
-    assert_string_equal(measured(&f, 1, 0, 1), "");
-    assert_string_equal(tell(&f, (struct dsp_event){DSP_EVENT_DRAIN, .worker = 1}), "release w1");
-    assert_contains(tell(&f, (struct dsp_event){.kind = DSP_EVENT_GO_ON}), "lease w0 s1 [1]");
+    assert_string_equal(pushes(&f, 1, 1, 0), "reduce s1.0");
+    assert_string_equal(send_event(&f, (struct dsp_event){.kind = DSP_EVENT_PAUSE}), "attempt s1.1");
+    assert_string_equal(reduced(&f, 1, 0, 1), "");
+    assert_string_equal(send_event(&f, (struct dsp_event){DSP_EVENT_DRAIN, .worker = 1}), "release w1");
+    assert_contains(send_event(&f, (struct dsp_event){.kind = DSP_EVENT_UNPAUSE}), "lease w0 s1 [1]");
     dsp_ledger_free(&f.ledger);
 }
 
@@ -446,7 +549,7 @@ TEST(a_lower_cap_waits_for_a_step_that_is_not_planned)
     struct fixture f;
     fixture_open(&f, DSP_BOUNDARY_SAMPLES, 4, ones, 16, 1);
     assert_contains(joins(&f, 0, NO_CAP, 4), "lease w0 s2 [4 5 6 7]");
-    tell(&f, (struct dsp_event){DSP_EVENT_LIMITED, .limit.samples = 1});
+    send_event(&f, (struct dsp_event){DSP_EVENT_LIMITED, .limit.samples = 1});
     assert_int_equal(dsp_ledger_unplanned_step(&f.ledger), 3);
     for (uint64_t step = 1; step <= 3; step++) {
         finish_step(&f, 1, 1);
@@ -460,21 +563,21 @@ TEST(the_straggler_is_whoever_keeps_others_waiting)
     struct fixture f;
     start_pair(&f);
     const struct dsp_ledger *l = &f.ledger;
-    assert_null(dsp_ledger_straggler(l, 5)); /* Both are busy. */
+    assert_null(dsp_stats_straggler(l, 5)); /* Both are busy. */
     f.now_s = 1;
     reports(&f, 1, plain);
     pushes(&f, 1, 1, 0);
-    assert_ptr_equal(dsp_ledger_straggler(l, 4), &l->accounts[0]);
+    assert_ptr_equal(dsp_stats_straggler(l, 4), &l->workers[0]);
     f.now_s = 4;
     finish_step(&f, 1, 1);
-    assert_ptr_equal(dsp_ledger_straggler(l, 4), &l->accounts[0]);
-    assert_true(l->accounts[1].showing.busy_s == 1 && l->accounts[1].showing.all_s == 4);
+    assert_ptr_equal(dsp_stats_straggler(l, 4), &l->workers[0]);
+    assert_true(l->workers[1].stats.busy_s == 1 && l->workers[1].stats.all_s == 4);
     dsp_ledger_free(&f.ledger);
 
     start_pair(&f);
     f.now_s = 4;
     finish_step(&f, 1, 1);
-    assert_null(dsp_ledger_straggler(l, 4)); /* They were done together. */
+    assert_null(dsp_stats_straggler(l, 4)); /* They were done together. */
     dsp_ledger_free(&f.ledger);
 }
 
@@ -495,11 +598,11 @@ int main(void)
         cmocka_unit_test(stopping_waits_for_the_update_and_drops_the_open_step),
         cmocka_unit_test(a_long_sample_goes_to_a_worker_that_can_hold_it),
         cmocka_unit_test(a_sample_that_no_worker_could_ever_hold_is_named),
-        cmocka_unit_test(a_micro_steps_boundary_gives_every_worker_its_turns_at_its_own_size),
+        cmocka_unit_test(a_micro_steps_boundary_gives_every_worker_its_micro_steps_at_its_own_size),
         cmocka_unit_test(shares_follow_speed),
         cmocka_unit_test(a_loss_scale_is_divided_out_and_backs_off_without_counting_as_a_fault),
         cmocka_unit_test(validation_is_shared_out_survives_a_loss_and_holds_up_the_next_commit),
-        cmocka_unit_test(streams_take_turns_of_any_size_and_an_ended_one_stays_until_its_sum_commits),
+        cmocka_unit_test(streams_run_micro_steps_of_any_size_and_an_ended_one_stays_until_its_sum_commits),
         cmocka_unit_test(
             under_a_quota_the_oldest_claim_goes_first_and_a_step_ends_with_the_one_that_fills_it),
         cmocka_unit_test(a_lost_streams_samples_are_counted_and_others_fill_the_step),
@@ -508,6 +611,11 @@ int main(void)
         cmocka_unit_test(a_curriculum_cannot_leave_a_streams_step_short_of_its_tokens),
         cmocka_unit_test(a_drained_worker_stays_just_until_what_it_reported_is_committed),
         cmocka_unit_test(a_sample_that_crashes_every_worker_is_singled_out_and_the_innocent_are_not),
+        cmocka_unit_test(a_validation_sample_that_crashes_every_worker_is_singled_out_too),
+        cmocka_unit_test(a_push_counts_only_when_all_its_parts_are_of_one_attempt),
+        cmocka_unit_test(a_checkpoint_delays_the_commit_and_not_the_reduction),
+        cmocka_unit_test(a_hold_voids_a_sum_that_waits_for_a_checkpoint),
+        cmocka_unit_test(a_commit_waits_until_the_main_worker_has_acknowledged_the_one_before),
         cmocka_unit_test(a_pause_leases_nothing_commits_nothing_and_times_nobody),
         cmocka_unit_test(a_lower_cap_waits_for_a_step_that_is_not_planned),
         cmocka_unit_test(the_straggler_is_whoever_keeps_others_waiting),

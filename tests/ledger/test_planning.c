@@ -12,13 +12,13 @@ TEST(an_order_has_every_sample_once)
     static const uint32_t counts[] = {1, 2, 7, 255, 256, 257, 4097, 100003};
     for (size_t i = 0; i < DSP_COUNT_OF(counts); i++) {
         struct dsp_order order = dsp_order_make(counts[i], true, 5, i);
-        bool *seen = dsp_alloc(counts[i], sizeof *seen);
+        bool *acked_step = dsp_alloc(counts[i], sizeof *acked_step);
         for (uint32_t position = 0; position < counts[i]; position++) {
             uint32_t id = dsp_order_at(&order, position);
-            require(id < counts[i] && !seen[id], "%u of %u comes twice", id, counts[i]);
-            seen[id] = true;
+            require(id < counts[i] && !acked_step[id], "%u of %u comes twice", id, counts[i]);
+            acked_step[id] = true;
         }
-        free(seen);
+        free(acked_step);
     }
     struct dsp_order largest = dsp_order_make(DSP_MAX_SAMPLES, true, 5, 0);
     assert_in_range(dsp_order_at(&largest, DSP_MAX_SAMPLES - 1), 0, DSP_MAX_SAMPLES - 1);
@@ -211,14 +211,14 @@ TEST(a_stock_is_sorted_by_every_byte_of_its_lengths)
     for (uint32_t i = 0; i < DSP_COUNT_OF(samples); i++)
         samples[i] =
             (struct dsp_sample){i, .length = 1 + dsp_random(&random) % (DSP_MAX_SAMPLE_LENGTH >> i % 30)};
-    struct dsp_samples stock = {0};
-    dsp_stock_add(&stock, samples, 300);
-    dsp_stock_add(&stock, samples + 300, 700);
-    assert_int_equal(stock.count, 1000);
-    for (size_t i = 1; i < stock.count; i++)
-        assert_true(stock.items[i - 1].length <= stock.items[i].length &&
-                    stock.items[i].length == samples[stock.items[i].id].length);
-    dsp_samples_free(&stock);
+    struct dsp_samples pending = {0};
+    dsp_pending_add(&pending, samples, 300);
+    dsp_pending_add(&pending, samples + 300, 700);
+    assert_int_equal(pending.count, 1000);
+    for (size_t i = 1; i < pending.count; i++)
+        assert_true(pending.items[i - 1].length <= pending.items[i].length &&
+                    pending.items[i].length == samples[pending.items[i].id].length);
+    dsp_samples_free(&pending);
 }
 
 static void check_batch(const struct dsp_samples *batch, const struct dsp_caps *caps, bool *taken)
@@ -244,19 +244,19 @@ TEST(micro_batches_keep_to_their_caps_and_take_each_sample_that_fits_once)
         for (uint32_t i = 0; i < DSP_COUNT_OF(samples); i++)
             samples[i] = (struct dsp_sample){i, .length = 1 + dsp_random(&random) % 50};
         struct dsp_caps caps = {1 + dsp_random(&random) % 200, 1 + dsp_random(&random) % 12, seed % 2};
-        struct dsp_samples stock = {0}, batch;
-        dsp_stock_add(&stock, samples, DSP_COUNT_OF(samples));
+        struct dsp_samples pending = {0}, batch;
+        dsp_pending_add(&pending, samples, DSP_COUNT_OF(samples));
 
-        while ((batch = dsp_stock_cut(&stock, &caps, INFINITY)).count > 0) {
+        while ((batch = dsp_pending_cut(&pending, &caps, INFINITY)).count > 0) {
             check_batch(&batch, &caps, taken);
             if (!caps.padded && batch.count < caps.samples &&
-                stock.count > 0) /* Nothing more would have fitted. */
-                assert_true(batch.tokens + stock.items[0].length > caps.tokens);
+                pending.count > 0) /* Nothing more would have fitted. */
+                assert_true(batch.tokens + pending.items[0].length > caps.tokens);
             dsp_samples_free(&batch);
         }
         for (size_t i = 0; i < DSP_COUNT_OF(samples); i++)
             assert_int_equal(taken[i], samples[i].length <= caps.tokens);
-        dsp_samples_free(&stock);
+        dsp_samples_free(&pending);
     }
 }
 

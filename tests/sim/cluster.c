@@ -89,7 +89,7 @@ static bool is_fair_failure(const struct dsp_error *why)
 {
     unsigned faults = sim_coverage.disturbances;
     bool fair =
-        (faults * sim_job.workers >= DSP_STRIKES_TO_FAIL && strstr(why->text, "has brought down a worker")) ||
+        (faults * sim_job.workers >= DSP_CRASHES_TO_FAIL && strstr(why->text, "has brought down a worker")) ||
         (faults > 0 &&
          (strstr(why->text, "a shard was lost before step") || strstr(why->text, NOTHING_LEFT)));
     sim_cluster.has_ended |= fair;

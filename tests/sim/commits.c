@@ -59,7 +59,7 @@ const struct dsp_action *__wrap_dsp_ledger_next_action(struct dsp_ledger *l)
         on_commit(l->commit.plan.step, samples_of(&l->commit));
     if (a && a->kind == DSP_ACTION_END)
         on_end(l->committed);
-    if (a && a->kind == DSP_ACTION_GATHER && a->attempt > 0)
+    if (a && a->kind == DSP_ACTION_BEGIN_ATTEMPT && a->attempt > 0)
         sim_count(SIM_VOID);
     return a;
 }

@@ -6,7 +6,7 @@ endif
 # The product is compiled again, with chunks so small that a tiny model has several. libuv and UCX lend only
 # their headers, so a call that world/ does not fake fails to link.
 simulated_product = [daemon_sources, libdsparam_sources, messages]
-foreach name : ['address', 'channel', 'data', 'frame', 'handshake', 'layout', 'locator', 'loop', 'packet', 'user_state']
+foreach name : ['address', 'channel', 'data', 'frame', 'handshake', 'job_state', 'layout', 'locator', 'loop', 'packet', 'user_state']
   simulated_product += files('../../proto/@0@.c'.format(name))
 endforeach
 
@@ -21,7 +21,7 @@ simulate = executable(
   'simulate',
   simulated_product,
   '../device/emulator/fiber.c',
-  '../../server/control.c',
+  '../../server/io/control_socket.c',
   'cluster.c',
   'commits.c',
   'coverage.c',
@@ -42,7 +42,7 @@ simulate = executable(
   'trainer.c',
   'user_state.c',
   'worker.c',
-  'world/beacon.c',
+  'world/watchdog.c',
   'world/exporter.c',
   'world/handles.c',
   'world/kernel.c',

@@ -154,16 +154,17 @@ static void wait_at_most(struct dsp_worker *w, double seconds, bool (*is_over)(v
     uv_timer_stop(&w->timer);
 }
 
-static enum dsp_status try_head(struct dsp_worker *w, double patience_s, struct dsp_error *err)
+static enum dsp_status try_head(struct dsp_worker *w, const struct dsp_search *search, struct dsp_error *err)
 {
     static const struct dsp_channel_events events = {on_opened, on_frame, on_closed};
     union dsp_address address;
     struct dsp_key key;
-    DSP_TRY(dsp_locator_read(&w->locator, &address, &key, err));
+    DSP_TRY(dsp_search_locate(search, &address, &key, err));
     w->head = dsp_address_text(&address);
     w->greeted = false;
+    dsp_steering_forget(w);
     w->channel = dsp_channel_connect(&w->pump.loop, &address, &key, &events, w);
-    wait_at_most(w, patience_s, try_is_over);
+    wait_at_most(w, DSP_MAX(search->start_s + search->timeout_s - dsp_now_s(), 1), try_is_over);
     if (w->channel && !w->greeted) {
         dsp_error_set(err, DSP_ERR_TIMEOUT, "the head at %s does not answer", w->head.text);
         dsp_session_close(w, err);
@@ -176,28 +177,19 @@ static enum dsp_status try_head(struct dsp_worker *w, double patience_s, struct 
 
 enum dsp_status dsp_session_open(struct dsp_worker *w, double timeout_s, struct dsp_error *err)
 {
-    double start_s = dsp_now_s(), deadline = start_s + timeout_s, pause_s = DSP_FIRST_RETRY_S;
-    for (bool first = true;; first = false) {
+    struct dsp_search search = {&w->locator, timeout_s, w->stage == DSP_WORKER_JOINED,
+                                .start_s = dsp_now_s()};
+    for (;;) {
         DSP_TRY(dsp_worker_outcome(w, err));
         struct dsp_error why;
-        enum dsp_status status =
-            dsp_locator_check_end(&w->locator, dsp_now_s() - start_s, w->stage == DSP_WORKER_JOINED, &why);
-        if (status == DSP_OK)
-            status = try_head(w, DSP_MAX(deadline - dsp_now_s(), 1), &why);
-        if (status == DSP_OK)
+        if (try_head(w, &search, &why) == DSP_OK)
             return DSP_OK;
-        if (!dsp_is_transient(status) || dsp_now_s() >= deadline) {
-            if (dsp_is_transient(status))
-                dsp_error_set(&why, DSP_ERR_TIMEOUT, "gave up waiting for the head after %g s: %s", timeout_s,
-                              why.text);
+        if (!dsp_search_retry(&search, &why)) {
             dsp_worker_turn_back(w, &why);
             return dsp_worker_outcome(w, err);
         }
-        if (first) {
-            dsp_error_prefix(&why, "waiting up to %g s for the head", timeout_s);
+        if (why.text[0])
             dsp_worker_log(w, why.text);
-        }
-        wait_at_most(w, pause_s, time_is_up);
-        pause_s = DSP_MIN(2 * pause_s, DSP_LONGEST_RETRY_S);
+        wait_at_most(w, search.pause_s, time_is_up);
     }
 }

@@ -1,5 +1,5 @@
 /* The metrics exporter has a thread that is no part of the simulated world. */
-#include "server/exporter.h"
+#include "server/monitor/exporter.h"
 
 enum dsp_status dsp_exporter_open(DSP_UNUSED const char *address, DSP_UNUSED const char *control_path,
                                   DSP_UNUSED struct dsp_exporter **out, struct dsp_error *err)

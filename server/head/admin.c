@@ -1,0 +1,218 @@
+#include "server/head/admin.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/log.h"
+#include "server/head/set.h"
+#include "server/io/json.h"
+
+/* Commands. Each may set what the request waits for, and a failure refuses it. */
+
+struct call {
+    struct dsp_head_job *job;
+    struct dsp_request *request;
+    const json_t *body;
+    bool by_worker;
+    json_t *bad_input; /* For `set`: whether a refusal is the request's own fault. */
+};
+
+static enum dsp_status wait_for(struct call *c, enum dsp_request_wait wait, uint64_t number)
+{
+    c->request->wait = wait;
+    c->request->number = number;
+    return DSP_OK;
+}
+
+/* A change is acknowledged only once a restart would find it. */
+static enum dsp_status wait_for_changes(struct call *c)
+{
+    dsp_change_log_flush(&c->job->changes);
+    return wait_for(c, DSP_REQUEST_CHANGES, c->job->changes.count);
+}
+
+/* A worker that asks for a checkpoint or a stop is done with the last step, so its record is not sent again.
+ */
+static void note_finished_step(const struct call *c)
+{
+    struct dsp_main_role *m = &c->job->steps.main_role;
+    m->finished_step = c->by_worker ? m->last_step : m->finished_step;
+}
+
+/* Its empty reply shows that the head has handled all that the client sent before. */
+static enum dsp_status run_ping(DSP_UNUSED struct call *c, DSP_UNUSED struct dsp_error *err)
+{
+    return DSP_OK;
+}
+
+static enum dsp_status run_status(struct call *c, DSP_UNUSED struct dsp_error *err)
+{
+    return wait_for(c, DSP_REQUEST_READY, 0);
+}
+
+static enum dsp_status run_wait(struct call *c, DSP_UNUSED struct dsp_error *err)
+{
+    return wait_for(c, DSP_REQUEST_END, 0);
+}
+
+static enum dsp_status run_stop(struct call *c, struct dsp_error *err)
+{
+    struct dsp_head_job *j = c->job;
+    note_finished_step(c);
+    if (!dsp_lifecycle_is_ending(&j->life)) {
+        dsp_log("stopping, on request");
+        j->life.stopped_on_request = true;
+    }
+    dsp_job_stop(j, &(struct dsp_error){.code = DSP_DONE});
+    dsp_set_paused(j, false); /* Whoever runs a stopped job again wants it to train. */
+    dsp_change_log_flush(&j->changes);
+    return run_wait(c, err);
+}
+
+static enum dsp_status run_checkpoint(struct call *c, struct dsp_error *err)
+{
+    struct dsp_head_job *j = c->job;
+    if (dsp_lifecycle_is_ending(&j->life))
+        return run_wait(c, err);
+    if (dsp_lifecycle_is_rolling_back(&j->life))
+        return dsp_fail(err, DSP_ERR_LOST,
+                        "there is nothing to save: the job has lost a shard, and is rolling back");
+    if (dsp_checkpointer_is_up_to_date(&j->checkpointer))
+        return run_status(c, err);
+    if (j->life.state != DSP_HEAD_TRAINING)
+        return dsp_fail(err, DSP_ERR_TRAINING,
+                        "there is nothing to save: no worker has supplied the model yet");
+    note_finished_step(c);
+    dsp_checkpointer_request(&j->checkpointer);
+    return wait_for(c, DSP_REQUEST_CHECKPOINT, j->steps.ledger.committed);
+}
+
+static enum dsp_status run_drain(struct call *c, struct dsp_error *err)
+{
+    const char *name = json_string_value(json_object_get(c->body, "worker"));
+    struct dsp_worker_entry *w = name ? dsp_workers_find_name(&c->job->workers, name) : NULL, *other;
+    TAILQ_FOREACH(other, &c->job->workers.list, next)
+        if (!w && name && other->state == DSP_ENTRY_QUEUED && strcmp(other->join->name, name) == 0)
+            w = other;
+    if (!w)
+        return dsp_fail(err, DSP_ERR_INPUT, "the job has no \"worker\" named '%.200s'", name ? name : "");
+    dsp_steps_drain_worker(&c->job->steps, w);
+    return run_status(c, err);
+}
+
+static enum dsp_status set_paused(struct call *c, bool paused, struct dsp_error *err)
+{
+    if (dsp_lifecycle_is_ending(&c->job->life))
+        return dsp_fail(err, DSP_ERR_TRAINING, "the job has ended");
+    dsp_set_paused(c->job, paused);
+    return wait_for_changes(c);
+}
+
+static enum dsp_status run_pause(struct call *c, struct dsp_error *err)
+{
+    return set_paused(c, true, err);
+}
+
+static enum dsp_status run_resume(struct call *c, struct dsp_error *err)
+{
+    return set_paused(c, false, err);
+}
+
+static enum dsp_status run_set(struct call *c, struct dsp_error *err)
+{
+    const char *key = json_string_value(json_object_get(c->body, "key"));
+    json_t *value = json_object_get(c->body, "value");
+    if (!key || !value)
+        return dsp_fail(err, DSP_ERR_INPUT, "set needs a \"key\" and a \"value\"");
+    enum dsp_status status = dsp_set(c->job, key, value, c->by_worker, &c->request->from_step, err);
+    c->bad_input = json_boolean(status == DSP_ERR_INPUT);
+    DSP_TRY(status);
+    return c->request->from_step ? wait_for_changes(c) : run_status(c, err);
+}
+
+static const struct {
+    const char *name;
+    enum dsp_status (*run)(struct call *c, struct dsp_error *err);
+} commands[] = {{"status", run_status},         {"wait", run_wait},     {"stop", run_stop},
+                {"checkpoint", run_checkpoint}, {"drain", run_drain},   {"set", run_set},
+                {"pause", run_pause},           {"resume", run_resume}, {"ping", run_ping}};
+
+static enum dsp_status run(struct call *c, struct dsp_error *err)
+{
+    const char *name = json_string_value(json_object_get(c->body, "cmd"));
+    if (!name)
+        return dsp_fail(err, DSP_ERR_INPUT,
+                        "a request is an object with a \"cmd\", such as {\"cmd\":\"status\"}");
+    for (size_t i = 0; i < DSP_COUNT_OF(commands); i++)
+        if (strcmp(commands[i].name, name) == 0)
+            return commands[i].run(c, err);
+    return dsp_fail(err, DSP_ERR_INPUT,
+                    "unknown command '%.100s'; there are status, wait, stop, checkpoint, pause, resume, "
+                    "drain, set and ping",
+                    name);
+}
+
+/* Requests and replies. */
+
+static void reply(struct dsp_request *r, json_t *value)
+{
+    char *line = dsp_json_line(value);
+    dsp_request_cancel(r);
+    r->reply(r, line);
+    free(line);
+    json_decref(value);
+}
+
+void dsp_admin_on_request(struct dsp_admin *a, struct dsp_request *r, bool by_worker, const char *text,
+                          size_t size)
+{
+    DSP_ASSERT(r->wait == DSP_REQUEST_IDLE);
+    json_error_t fault;
+    struct dsp_error err;
+    json_t *body = json_loadb(text, size, JSON_DECODE_ANY, &fault);
+    *r = (struct dsp_request){r->reply, .with_losses = json_is_true(json_object_get(body, "losses"))};
+    struct call c = {a->job, r, body, .by_worker = by_worker};
+    if (!body)
+        dsp_error_set(&err, DSP_ERR_INPUT, "the request is not JSON: %s, at byte %d", fault.text,
+                      fault.position);
+    if (!body || run(&c, &err) != DSP_OK)
+        reply(r, json_pack("{ss so*}", "error", err.text, "bad_input", c.bad_input));
+    else if (r->wait == DSP_REQUEST_IDLE)
+        reply(r, json_object());
+    else
+        LIST_INSERT_HEAD(&a->pending, r, pending);
+    json_decref(body);
+}
+
+static bool wait_is_over(const struct dsp_head_job *j, const struct dsp_request *r)
+{
+    if (r->wait == DSP_REQUEST_CHANGES)
+        return j->changes.written >= r->number;
+    if (r->wait == DSP_REQUEST_CHECKPOINT)
+        return j->checkpointer.saved_step == r->number;
+    return r->wait == DSP_REQUEST_READY || dsp_lifecycle_has_ended(&j->life);
+}
+
+void dsp_admin_answer(struct dsp_admin *a)
+{
+    for (struct dsp_request *r = LIST_FIRST(&a->pending), *after; r; r = after) {
+        after = LIST_NEXT(r, pending);
+        if (!wait_is_over(a->job, r))
+            continue;
+        json_t *status =
+            dsp_status_encode(&a->job->status, dsp_lifecycle_has_ended(&a->job->life), r->with_losses);
+        if (r->from_step)
+            json_object_set_new(status, "from_step", json_integer((json_int_t)r->from_step));
+        reply(r, status);
+    }
+}
+
+void dsp_admin_fail(struct dsp_admin *a, enum dsp_request_wait wait, uint64_t reached,
+                    const struct dsp_error *why)
+{
+    for (struct dsp_request *r = LIST_FIRST(&a->pending), *after; r; r = after) {
+        after = LIST_NEXT(r, pending);
+        if (r->wait == wait && r->number <= reached)
+            reply(r, json_pack("{ss}", "error", why->text));
+    }
+}

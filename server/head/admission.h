@@ -1,0 +1,32 @@
+/* How a worker or a shard server gets into the job.
+ *
+ * A worker gets a number and the config when it asks for the job. Its Join is queued until the job can take
+ * it. It then gets a name and a credential, every shard is told to admit that credential, and only then does
+ * the worker get its reply. So a shard never has to keep a packet from a worker that it does not know yet.
+ *
+ * After a failure of any of these functions, close the connection. */
+#pragma once
+
+#include "server/head/lifecycle.h"
+#include "server/head/steps.h"
+
+/* These two take a connection's first frame. If the same peer is still here on an older connection, they
+ * close that one, and post the frame again to be handled after that. */
+enum dsp_status dsp_admission_on_job_request(struct dsp_steps *s, const struct dsp_lifecycle *life,
+                                             const struct dsp_head_event *frame, struct dsp_error *err);
+enum dsp_status dsp_admission_on_shard_join(struct dsp_steps *s, const struct dsp_lifecycle *life,
+                                            const struct dsp_head_event *frame, struct dsp_error *err);
+
+/* Queues the worker. */
+enum dsp_status dsp_admission_on_join(struct dsp_steps *s, struct dsp_worker_entry *w, const Dsp__Join *join,
+                                      struct dsp_error *err);
+
+/* The oldest queued worker that need not wait for its name, or NULL. */
+struct dsp_worker_entry *dsp_admission_next(const struct dsp_workers *workers);
+
+/* Names a queued worker that matches the spec, and has the shards admit it. */
+void dsp_admission_begin(struct dsp_steps *s, struct dsp_worker_entry *w);
+
+/* Takes one shard's answer. After the last, the worker gets its reply and joins the ledger. */
+void dsp_admission_on_admitted(struct dsp_steps *s, struct dsp_worker_entry *w, size_t shard,
+                               const Dsp__Admitted *answer);

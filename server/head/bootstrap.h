@@ -1,0 +1,41 @@
+/* Gets a model into the shards, and the samples' lengths into the ledger.
+ *
+ * A new job takes its spec and its parameters from its first worker. A job that has a checkpoint takes both
+ * from there, and only the lengths from its first worker. A rollback is the same as a restart, so it needs no
+ * protocol of its own: workers join again as if they were new. */
+#pragma once
+
+#include "server/head/checkpointer.h"
+
+struct dsp_bootstrap {
+    struct dsp_steps *steps;
+    struct dsp_checkpointer *checkpointer;
+
+    const struct dsp_checkpoint *from; /* NULL for a new job. */
+    struct dsp_checkpoint found;       /* What `from` points to after a rollback. */
+    bool validated;                    /* Its step has all its scores. */
+    uint32_t returning;                /* How many workers are likely to come back. */
+
+    struct dsp_worker_entry *worker; /* The first one, until it has sent everything. */
+    size_t parts_due;                /* Of its initial parameters and user state. */
+};
+
+/* Finds the newest checkpoint and rewinds the logs to it, on the disk queue. It ends in
+ * DSP_HEAD_CHECKPOINT_FOUND, with `from` set if that succeeded. */
+void dsp_bootstrap_find_checkpoint(struct dsp_bootstrap *b);
+
+/* Puts the head back to where `from` has it. */
+enum dsp_status dsp_bootstrap_restore_head(struct dsp_bootstrap *b, struct dsp_error *err);
+
+/* Copies the vectors of `from` to the shards. It ends in DSP_HEAD_CHECKPOINT_RESTORED. */
+void dsp_bootstrap_restore_shards(struct dsp_bootstrap *b);
+
+/* Makes a queued worker the first. `config_at_fault` is as in dsp_spec_build(). */
+enum dsp_status dsp_bootstrap_begin(struct dsp_bootstrap *b, struct dsp_worker_entry *w,
+                                    bool *config_at_fault, struct dsp_error *err);
+
+/* Starts the ledger and returns true, if the first worker has sent everything. */
+bool dsp_bootstrap_finish(struct dsp_bootstrap *b);
+
+/* Forgets the first worker and all that it has brought. */
+void dsp_bootstrap_abandon(struct dsp_bootstrap *b);

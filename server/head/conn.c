@@ -1,0 +1,130 @@
+#include "server/head/conn.h"
+
+#include <stdlib.h>
+#include <sys/resource.h>
+
+#include "common/fsm.h"
+#include "common/log.h"
+
+#define MAX_UNAUTHENTICATED 512
+#define WARNINGS_PER_MINUTE 20
+
+static const struct dsp_fsm_state roles[DSP_ROLE_WORKER + 1] = {
+    [DSP_ROLE_UNAUTHENTICATED] = {"unauthenticated", DSP_TO(DSP_ROLE_CLIENT)},
+    [DSP_ROLE_CLIENT] = {"client", DSP_TO(DSP_ROLE_SHARD) | DSP_TO(DSP_ROLE_WORKER)},
+    [DSP_ROLE_SHARD] = {"shard", 0},
+    [DSP_ROLE_WORKER] = {"worker", 0},
+};
+
+void dsp_conn_set_role(struct dsp_conn *c, enum dsp_conn_role role)
+{
+    c->all->unauthenticated -= c->role == DSP_ROLE_UNAUTHENTICATED;
+    DSP_FSM_MOVE(roles, c->role, role);
+}
+
+void dsp_conn_send(struct dsp_conn *c, const Dsp__Frame *frame, const struct dsp_stamp *stamp)
+{
+    if (c->channel)
+        dsp_channel_send(c->channel, frame, stamp);
+}
+
+static struct dsp_head_event mark_closed(struct dsp_conn *c, const struct dsp_error *why)
+{
+    c->channel = NULL;
+    c->why_closed = *why;
+    return (struct dsp_head_event){DSP_HEAD_CLOSED, .conn = c};
+}
+
+void dsp_conn_close(struct dsp_conn *c, const struct dsp_error *why)
+{
+    if (c->channel) {
+        dsp_channel_close(c->channel, why);
+        dsp_events_post(c->all->events, mark_closed(c, why));
+    }
+}
+
+void dsp_conn_log_refusal(const struct dsp_conn *c)
+{
+    struct dsp_conns *all = c->all;
+    uint64_t minute = uv_now(all->listener.loop) / 60000;
+    all->warnings = minute == all->warning_minute ? all->warnings + 1 : 1;
+    all->warning_minute = minute;
+    if (all->warnings <= WARNINGS_PER_MINUTE)
+        dsp_warn("turned away %s: %s%s", c->address.text, c->why_closed.text,
+                 all->warnings == WARNINGS_PER_MINUTE ? "; no more of these this minute" : "");
+}
+
+void dsp_conn_free(struct dsp_conn *c)
+{
+    DSP_ASSERT(!c->channel);
+    dsp_request_cancel(&c->request);
+    TAILQ_REMOVE(&c->all->list, c, next);
+    c->all->unauthenticated -= c->role == DSP_ROLE_UNAUTHENTICATED;
+    free(c);
+}
+
+/* Accepting. */
+
+static void on_authenticated(void *conn)
+{
+    dsp_conn_set_role(conn, DSP_ROLE_CLIENT);
+}
+
+static void on_frame(void *conn, const Dsp__Frame *frame)
+{
+    struct dsp_conn *c = conn;
+    dsp_events_deliver(c->all->events, (struct dsp_head_event){DSP_HEAD_FRAME, c, .frame = frame});
+}
+
+static void on_closed(void *conn, const struct dsp_error *why)
+{
+    struct dsp_conn *c = conn;
+    dsp_events_deliver(c->all->events, mark_closed(c, why));
+}
+
+static void reply(struct dsp_request *r, const char *text)
+{
+    Dsp__Json message = DSP__JSON__INIT;
+    message.text = (char *)text;
+    dsp_conn_send(DSP_OWNER_OF(r, struct dsp_conn, request), DSP_FRAME(REPLY, reply, &message), NULL);
+}
+
+/* Past a limit, the oldest connection without a key gives way, so that they cannot use up our descriptors. */
+void dsp_conns_accept(struct dsp_conns *all)
+{
+    static const struct dsp_channel_events events = {on_authenticated, on_frame, on_closed};
+    struct dsp_conn *c = DSP_NEW(struct dsp_conn);
+    *c = (struct dsp_conn){all, .channel = dsp_channel_accept(&all->listener, all->key, &events, c),
+                           .request.reply = reply};
+    union dsp_address address = dsp_channel_peer_address(c->channel);
+    c->address = dsp_address_text(&address);
+    TAILQ_INSERT_TAIL(&all->list, c, next);
+
+    struct rlimit files = {.rlim_cur = RLIM_INFINITY};
+    getrlimit(RLIMIT_NOFILE, &files);
+    if (++all->unauthenticated <= DSP_MIN(files.rlim_cur / 4, MAX_UNAUTHENTICATED))
+        return;
+    for (c = TAILQ_FIRST(&all->list); c->role != DSP_ROLE_UNAUTHENTICATED;)
+        c = TAILQ_NEXT(c, next);
+    dsp_conn_close(c,
+                   &(struct dsp_error){DSP_ERR_TIMEOUT, "too many connections are waiting to show the key"});
+}
+
+static void on_connection(uv_stream_t *listener, int status)
+{
+    if (status < 0)
+        dsp_warn("cannot take a connection: %s", uv_strerror(status));
+    else
+        dsp_events_deliver(listener->data, (struct dsp_head_event){.kind = DSP_HEAD_CONNECTION});
+}
+
+enum dsp_status dsp_conns_listen(struct dsp_conns *all, union dsp_address *address, struct dsp_error *err)
+{
+    all->listener.data = all->events;
+    int fault = uv_tcp_bind(&all->listener, &address->any, 0);
+    if (fault || (fault = uv_listen((uv_stream_t *)&all->listener, SOMAXCONN, on_connection)) ||
+        (fault = uv_tcp_getsockname(&all->listener, &address->any, &(int){sizeof *address})))
+        return dsp_fail(err, DSP_ERR_SYSTEM, "cannot listen on %s: %s", dsp_address_text(address).text,
+                        uv_strerror(fault));
+    return DSP_OK;
+}

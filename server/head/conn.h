@@ -1,0 +1,55 @@
+/* The head's TCP connections, from workers, shard servers and dsctl.
+ *
+ * Closing one takes two steps, so that any code may do it at any time. dsp_conn_close() ends the channel at
+ * once, and later sends are dropped. The connection, and the worker or shard on it, stay valid until the
+ * DSP_HEAD_CLOSED event has been handled. */
+#pragma once
+
+#include "proto/channel.h"
+#include "server/head/events.h"
+#include "server/io/request.h"
+
+enum dsp_conn_role {
+    DSP_ROLE_UNAUTHENTICATED,
+    DSP_ROLE_CLIENT, /* It has shown the key, and may make requests or take one of the other roles. */
+    DSP_ROLE_SHARD,
+    DSP_ROLE_WORKER,
+};
+
+struct dsp_conn {
+    struct dsp_conns *all;
+    TAILQ_ENTRY(dsp_conn) next;
+    struct dsp_channel *channel; /* NULL once it is closed. */
+    struct dsp_error why_closed;
+    struct dsp_address_text address;
+    struct dsp_request request;
+
+    enum dsp_conn_role role;
+    struct dsp_worker_entry *worker;
+    struct dsp_shard_slot *slot; /* A shard server that comes as the job is ending gets none. */
+};
+
+struct dsp_conns {
+    struct dsp_events *events;
+    const struct dsp_key *key;
+    uv_tcp_t listener;
+    TAILQ_HEAD(, dsp_conn) list; /* Oldest first. */
+    size_t unauthenticated;
+    uint64_t warning_minute, warnings; /* How many refusals that minute has had. */
+};
+
+/* `listener` must have been initialised. This fills in the port of `address` if that is 0. */
+enum dsp_status dsp_conns_listen(struct dsp_conns *all, union dsp_address *address, struct dsp_error *err);
+void dsp_conns_accept(struct dsp_conns *all);
+
+void dsp_conn_set_role(struct dsp_conn *c, enum dsp_conn_role role);
+
+/* `stamp` may be NULL. */
+void dsp_conn_send(struct dsp_conn *c, const Dsp__Frame *frame, const struct dsp_stamp *stamp);
+
+/* Tells the peer why. It does nothing to a connection that is closed already. */
+void dsp_conn_close(struct dsp_conn *c, const struct dsp_error *why);
+
+/* Logs why a peer was turned away, but only a few times a minute, so that no peer can fill the disk. */
+void dsp_conn_log_refusal(const struct dsp_conn *c);
+void dsp_conn_free(struct dsp_conn *c);

@@ -1,0 +1,261 @@
+#include "server/head/dispatch.h"
+
+#include <stdlib.h>
+
+#include "server/head/admission.h"
+#include "server/head/update.h"
+
+/* A push arrives in parts: each shard says when it has its slice, and the worker when it has sent its user
+ * state. The first worker's initial parameters arrive in the same way, as step 0. */
+static void on_push_part(struct dsp_head_job *j, const struct dsp_worker_entry *w, struct dsp_stamp stamp)
+{
+    if (stamp.step > 0)
+        dsp_steps_apply_to(
+            &j->steps, w, (struct dsp_event){DSP_EVENT_PUSHED, .step = stamp.step, .attempt = stamp.attempt});
+    else if (j->life.state == DSP_HEAD_LOADING && j->bootstrap.parts_due > 0)
+        j->bootstrap.parts_due--;
+}
+
+/* Notices from shards. */
+
+static void close_worker(const struct dsp_head_job *j, struct dsp_worker_entry *w, size_t shard,
+                         const Dsp__Reason *reason)
+{
+    struct dsp_error why;
+    dsp_error_set(&why, reason->code == DSP_ERR_LOST ? DSP_ERR_LOST : DSP_ERR_PROTOCOL, "%s", reason->text);
+    if (j->shards.count > 1)
+        dsp_error_prefix(&why, "at shard %zu", shard);
+    dsp_conn_close(w->conn, &why);
+}
+
+/* The worker is asked to join again, and is not closed here. If it has died, its own connection says so,
+ * after the reports that show which samples it was running. */
+static void pass_on_link_down(const struct dsp_worker_entry *w, size_t shard, const Dsp__Reason *reason)
+{
+    Dsp__Reason passed = *reason;
+    passed.text = dsp_format("shard %zu lost it: %s", shard, reason->text);
+    dsp_worker_entry_send(w, DSP_FRAME(LINK_DOWN, link_down, &passed), 0, 0);
+    free(passed.text);
+}
+
+static enum dsp_status on_notice(struct dsp_head_job *j, size_t shard, const Dsp__Notice *notice,
+                                 struct dsp_stamp stamp, struct dsp_error *err)
+{
+    if (!j->shards.incarnation || stamp.incarnation != j->shards.incarnation)
+        return DSP_OK;
+    Dsp__Notice__WhatCase what = notice->what_case;
+    struct dsp_worker_entry *w = dsp_workers_find_credential(&j->workers, stamp.credential);
+    bool admitting = w && w->state == DSP_ENTRY_ADMITTING, complete = false;
+    if (what == DSP__NOTICE__WHAT_ADMITTED && admitting)
+        dsp_admission_on_admitted(&j->steps, w, shard, notice->admitted);
+    else if (what == DSP__NOTICE__WHAT_LOST && w)
+        close_worker(j, w, shard, notice->lost);
+    else if (what == DSP__NOTICE__WHAT_LINK_DOWN && admitting)
+        close_worker(j, w, shard, notice->link_down);
+    else if (what == DSP__NOTICE__WHAT_LINK_DOWN && w)
+        pass_on_link_down(w, shard, notice->link_down);
+    else if (what == DSP__NOTICE__WHAT_PUSHED && w)
+        on_push_part(j, w, stamp);
+    else if (what == DSP__NOTICE__WHAT_CHUNK)
+        return dsp_transfer_on_chunk(&j->transfers, shard, notice->chunk, err);
+    else
+        DSP_TRY(dsp_shards_take_answer(&j->shards, shard, notice, stamp, &complete, err));
+
+    if (complete && what == DSP__NOTICE__WHAT_REDUCED) {
+        dsp_steps_on_reduced(&j->steps);
+    } else if (complete && what == DSP__NOTICE__WHAT_LAMB_NORMS) {
+        dsp_update_on_lamb_norms(&j->spec, &j->shards, &j->steps.ledger.commit);
+    } else if (complete) {
+        dsp_steps_on_updated(&j->steps);
+        dsp_checkpointer_after_step(&j->checkpointer);
+    }
+    return DSP_OK;
+}
+
+/* Frames. */
+
+/* Who may send each kind of frame: a worker in one of its states, a client, or a shard server. */
+#define WORKER(state) (1U << DSP_ENTRY_##state)
+#define ANY_WORKER (WORKER(PREPARING) | WORKER(QUEUED) | WORKER(ADMITTING) | WORKER(WORKING))
+#define CLIENT (1U << 8)
+#define SHARD (1U << 9)
+
+static const unsigned senders[] = {
+    [DSP__FRAME__BODY_REQUEST] = CLIENT | ANY_WORKER,
+    [DSP__FRAME__BODY_SHARD_JOIN] = CLIENT,
+    [DSP__FRAME__BODY_NOTICE] = SHARD,
+    [DSP__FRAME__BODY_DRAIN] = SHARD | WORKER(WORKING),
+    [DSP__FRAME__BODY_JOB_REQUEST] = CLIENT,
+    [DSP__FRAME__BODY_JOIN] = WORKER(PREPARING),
+    [DSP__FRAME__BODY_FLOW_CONTROL] = ANY_WORKER,
+    [DSP__FRAME__BODY_LENGTHS] = WORKER(WORKING),
+    [DSP__FRAME__BODY_CLAIM] = WORKER(WORKING),
+    [DSP__FRAME__BODY_CANCEL_GUESS] = WORKER(WORKING),
+    [DSP__FRAME__BODY_REPORT] = WORKER(WORKING),
+    [DSP__FRAME__BODY_USER_STATE] = WORKER(WORKING),
+    [DSP__FRAME__BODY_PUSHED] = WORKER(WORKING),
+    [DSP__FRAME__BODY_NOT_FINITE] = WORKER(WORKING),
+};
+
+static enum dsp_status check_sender(const struct dsp_conn *c, const Dsp__Frame *frame, struct dsp_error *err)
+{
+    const struct dsp_worker_entry *w = c->worker;
+    struct dsp_stamp stamp = dsp_frame_stamp(frame);
+    size_t kind = frame->body_case;
+    if (w && w->state == DSP_ENTRY_WORKING &&
+        (stamp.incarnation != w->stamp.incarnation || stamp.credential != w->stamp.credential))
+        return dsp_fail(err, DSP_ERR_PROTOCOL, "it sent a frame with someone else's stamp");
+    unsigned sender = w ? 1U << w->state : c->role == DSP_ROLE_SHARD ? SHARD : CLIENT;
+    if (kind >= DSP_COUNT_OF(senders) || !(senders[kind] & sender) ||
+        (kind == DSP__FRAME__BODY_REQUEST && c->request.wait))
+        return dsp_fail(err, DSP_ERR_PROTOCOL, "it sent a frame of kind %zu out of turn", kind);
+    return DSP_OK;
+}
+
+static void on_shard_drain(struct dsp_head_job *j, struct dsp_shard_slot *slot)
+{
+    j->shards.draining += !slot->draining;
+    slot->draining = true;
+    if (j->steps.ledger.state == DSP_LEDGER_RUNNING)
+        dsp_checkpointer_request(&j->checkpointer);
+}
+
+static enum dsp_status on_frame(struct dsp_admin *admin, const struct dsp_head_event *e,
+                                struct dsp_error *err)
+{
+    struct dsp_head_job *j = admin->job;
+    struct dsp_conn *c = e->conn;
+    struct dsp_worker_entry *w = c->worker;
+    const Dsp__Frame *frame = e->frame;
+    struct dsp_stamp stamp = dsp_frame_stamp(frame);
+    DSP_TRY(check_sender(c, frame, err));
+    switch (frame->body_case) {
+    case DSP__FRAME__BODY_REQUEST:
+        dsp_admin_on_request(admin, &c->request, w, frame->request->text, strlen(frame->request->text));
+        if (!w && c->request.wait > DSP_REQUEST_READY)
+            dsp_channel_keep_alive(c->channel, DSP_CLIENT_SILENCE_S);
+        break;
+    case DSP__FRAME__BODY_SHARD_JOIN:
+        return dsp_admission_on_shard_join(&j->steps, &j->life, e, err);
+    case DSP__FRAME__BODY_NOTICE:
+        return c->slot ? on_notice(j, c->slot->join->shard, frame->notice, stamp, err) : DSP_OK;
+    case DSP__FRAME__BODY_DRAIN:
+        if (w)
+            dsp_steps_drain_worker(&j->steps, w);
+        else if (c->slot)
+            on_shard_drain(j, c->slot);
+        break;
+    case DSP__FRAME__BODY_JOB_REQUEST:
+        return dsp_admission_on_job_request(&j->steps, &j->life, e, err);
+    case DSP__FRAME__BODY_JOIN:
+        return dsp_admission_on_join(&j->steps, w, frame->join, err);
+    case DSP__FRAME__BODY_FLOW_CONTROL:
+        dsp_steps_on_flow_control(&j->steps, w, frame->flow_control);
+        break;
+    case DSP__FRAME__BODY_LENGTHS:
+        return dsp_spec_take_lengths(&j->spec, frame->lengths, err);
+    case DSP__FRAME__BODY_CLAIM:
+        dsp_steps_on_claim(&j->steps, w, frame->claim);
+        break;
+    case DSP__FRAME__BODY_CANCEL_GUESS:
+        dsp_steps_apply_to(&j->steps, w, (struct dsp_event){.kind = DSP_EVENT_GUESS_CANCELLED});
+        break;
+    case DSP__FRAME__BODY_REPORT:
+        return dsp_steps_on_report(&j->steps, w, frame->report, err);
+    case DSP__FRAME__BODY_USER_STATE:
+        return dsp_steps_on_user_state(&j->steps, w, frame->user_state, stamp, err);
+    case DSP__FRAME__BODY_PUSHED:
+        on_push_part(j, w, stamp);
+        break;
+    default:
+        DSP_ASSERT(frame->body_case == DSP__FRAME__BODY_NOT_FINITE);
+        dsp_steps_on_not_finite(&j->steps, w, stamp.step);
+    }
+    return DSP_OK;
+}
+
+/* Events. */
+
+static void handle(void *owner, const struct dsp_head_event *e)
+{
+    struct dsp_admin *admin = owner;
+    struct dsp_head_job *j = admin->job;
+    struct dsp_error err;
+    switch (e->kind) {
+    case DSP_HEAD_CONNECTION:
+        dsp_conns_accept(&j->conns);
+        break;
+    case DSP_HEAD_FRAME:
+        if (on_frame(admin, e, &err) != DSP_OK)
+            dsp_conn_close(e->conn, &err);
+        break;
+    case DSP_HEAD_CLOSED:
+        dsp_job_on_closed(j, e->conn);
+        break;
+    case DSP_HEAD_REQUEST:
+        dsp_admin_on_request(admin, e->request, false, e->text, e->number);
+        break;
+    case DSP_HEAD_NOTICE:
+        if (on_notice(j, 0, e->notice, e->stamp, &err) != DSP_OK)
+            dsp_panic(__FILE__, __LINE__, err.text);
+        break;
+    case DSP_HEAD_SHARD_FAILED:
+        dsp_job_on_shard_failed(j, e->error);
+        break;
+    case DSP_HEAD_SIGNAL:
+        dsp_job_on_signal(j, (int)e->number);
+        break;
+    case DSP_HEAD_TICK:
+        dsp_steps_on_tick(&j->steps);
+        break;
+    case DSP_HEAD_TIMEOUT:
+        dsp_job_on_timeout(j);
+        break;
+    case DSP_HEAD_LEDGER_STARTED:
+        dsp_job_on_ledger_started(j);
+        break;
+    case DSP_HEAD_LEDGER_ENDED:
+        dsp_job_on_ledger_ended(j);
+        break;
+    case DSP_HEAD_CHECKPOINT_SAVED:
+        if (e->error->code != DSP_OK)
+            dsp_admin_fail(admin, DSP_REQUEST_CHECKPOINT, e->number, e->error);
+        dsp_admin_answer(admin); /* The job may be about to remove that checkpoint, or to roll back. */
+        break;
+    case DSP_HEAD_CHECKPOINT_FOUND:
+        dsp_job_on_checkpoint_found(j, e->error);
+        break;
+    case DSP_HEAD_CHECKPOINT_RESTORED:
+        dsp_job_on_checkpoint_restored(j, e->error);
+        break;
+    case DSP_HEAD_CHANGES_WRITTEN:
+        if (e->error->code != DSP_OK)
+            dsp_admin_fail(admin, DSP_REQUEST_CHANGES, UINT64_MAX, e->error);
+        break;
+    case DSP_HEAD_MODEL_EXPORTED:
+        dsp_job_on_model_exported(j, e->error);
+        break;
+    case DSP_HEAD_STATUS_WRITTEN:
+        dsp_job_on_status_written(j);
+        dsp_admin_answer(admin);
+        dsp_job_release_workers(j);
+        break;
+    case DSP_HEAD_OPENED:
+    case DSP_HEAD_CHECKPOINT_COPIED:
+        break;
+    }
+}
+
+static bool advance(void *owner)
+{
+    struct dsp_admin *admin = owner;
+    if (dsp_job_advance(admin->job))
+        return true;
+    dsp_admin_answer(admin);
+    return false;
+}
+
+struct dsp_events dsp_dispatcher(struct dsp_admin *admin)
+{
+    return (struct dsp_events){handle, advance, .owner = admin};
+}

@@ -1,0 +1,487 @@
+#include "server/head/job.h"
+
+#include <inttypes.h>
+#include <signal.h>
+#include <stdlib.h>
+
+#include "common/bounds.h"
+#include "common/log.h"
+#include "common/text.h"
+#include "proto/loop.h"
+#include "server/checkpoint/directory.h"
+#include "server/head/admission.h"
+#include "server/head/export.h"
+#include "server/interruption.h"
+#include "server/io/json.h"
+
+#define LINGER_S (2 * DSP_LONGEST_RETRY_S)
+
+static void on_timer(uv_timer_t *timer)
+{
+    dsp_events_deliver(&DSP_OWNER_OF(timer, struct dsp_head_job, timeout)->events,
+                       (struct dsp_head_event){.kind = DSP_HEAD_TIMEOUT});
+}
+
+static void enter(struct dsp_head_job *j, enum dsp_head_state state)
+{
+    dsp_lifecycle_move(&j->life, state);
+    uv_timer_stop(&j->timeout);
+    if (state == DSP_HEAD_LOADING || state == DSP_HEAD_RELEASING)
+        dsp_timer_start(&j->timeout, on_timer, dsp_spec_config(&j->spec)->lease_timeout_s);
+    else if (state == DSP_HEAD_LINGERING) /* After a signal, peers are meant to wait for the next head. */
+        dsp_timer_start(&j->timeout, on_timer,
+                        j->life.outcome.code == DSP_ERR_LOST ? 0 : j->linger_until_s - dsp_now_s());
+    else if (state == DSP_HEAD_EXITING)
+        uv_stop(j->timeout.loop);
+}
+
+/* Ending: the final save, the export, the last status, and the release of the workers. */
+
+static bool has_results(const struct dsp_head_job *j)
+{
+    bool has_model = j->bootstrap.from || dsp_ledger_is_loaded(&j->steps.ledger);
+    return has_model &&
+           (j->steps.ledger.committed > 0 || (j->life.stopped_on_request && j->life.outcome.code == DSP_OK));
+}
+
+/* A job that fails or is interrupted still keeps what it has learnt. */
+static void begin_ending(struct dsp_head_job *j, struct dsp_error outcome)
+{
+    if (j->life.state == DSP_HEAD_RESTORING)
+        dsp_transfer_abort(&j->transfers, "the job has ended");
+    j->status.final_workers = dsp_status_workers(&j->status);
+    j->life.outcome = outcome.code == DSP_DONE ? (struct dsp_error){0} : outcome;
+    enter(j, DSP_HEAD_FINAL_SAVE);
+    if (has_results(j) && dsp_ledger_is_loaded(&j->steps.ledger))
+        dsp_checkpointer_request(&j->checkpointer);
+}
+
+void dsp_job_stop(struct dsp_head_job *j, const struct dsp_error *why)
+{
+    if (j->life.stop.code == DSP_OK || j->life.stop.code == DSP_DONE)
+        j->life.stop = *why;
+    if (j->life.state == DSP_HEAD_TRAINING)
+        dsp_steps_apply(&j->steps,
+                        (struct dsp_event){DSP_EVENT_STOP, .error = why->code == DSP_DONE ? NULL : why});
+    else if (j->life.state < DSP_HEAD_TRAINING)
+        begin_ending(j, j->life.stop);
+}
+
+void dsp_job_on_signal(struct dsp_head_job *j, int number)
+{
+    struct dsp_error why = dsp_interruption(number);
+    j->life.signal = j->life.signal ? j->life.signal : number;
+    if (!dsp_lifecycle_has_ended(&j->life))
+        dsp_job_stop(j, &why);
+    else if (j->life.state != DSP_HEAD_EXITING)
+        enter(j, DSP_HEAD_EXITING);
+}
+
+void dsp_job_on_ledger_ended(struct dsp_head_job *j)
+{
+    if (j->life.state == DSP_HEAD_TRAINING)
+        begin_ending(j, dsp_steps_conclude(&j->steps, j->life.stopped_on_request, j->bootstrap.from));
+}
+
+struct last_status {
+    struct dsp_head_job *job;
+    char *line;
+};
+
+static void write_status(void *context)
+{
+    const struct last_status *s = context;
+    dsp_logs_sync(&s->job->logs);
+    dsp_job_dir_write_status(s->job->setup->dir, s->line);
+}
+
+static void on_status_written(void *context)
+{
+    struct last_status *s = context;
+    dsp_events_deliver(&s->job->events, (struct dsp_head_event){.kind = DSP_HEAD_STATUS_WRITTEN});
+    free(s->line);
+    free(s);
+}
+
+static void begin_writing_status(struct dsp_head_job *j)
+{
+    enter(j, DSP_HEAD_WRITING_STATUS);
+    json_t *status = dsp_status_encode(&j->status, true, true);
+    struct last_status s = {j, dsp_json_line(status)};
+    json_decref(status);
+    dsp_work_queue_submit(j->disk, write_status, on_status_written, dsp_duplicate(&s, sizeof s));
+}
+
+static void remove_first_checkpoint(void *root)
+{
+    dsp_checkpoint_dir_remove(root, 0);
+}
+
+static void finish_final_save(struct dsp_head_job *j)
+{
+    struct dsp_checkpointer *c = &j->checkpointer;
+    struct dsp_error *outcome = &j->life.outcome;
+    bool results = has_results(j), unsaved = results && !dsp_checkpointer_is_up_to_date(c);
+    if (unsaved && (outcome->code == DSP_OK || outcome->code == DSP_ERR_LOST))
+        dsp_error_set(outcome, DSP_ERR_SYSTEM, "%s", c->error.text);
+
+    /* A new job that has learnt nothing leaves the directory fit for another model. */
+    if (!results && !j->bootstrap.from && dsp_ledger_is_loaded(&j->steps.ledger)) {
+        dsp_work_queue_submit(j->disk, remove_first_checkpoint, NULL, j->setup->dir->checkpoints);
+        c->saved_step = DSP_NO_VERSION;
+    }
+
+    /* The sender of a SIGTERM may not wait for long, so there is no export then, unless nothing else is
+     * saved. */
+    bool hurried = outcome->code == DSP_ERR_LOST && j->life.signal == SIGTERM;
+    if (!results || hurried) {
+        begin_writing_status(j);
+        return;
+    }
+    enter(j, DSP_HEAD_EXPORTING);
+    uint64_t checkpoint = c->saved_step == j->steps.log.step ? c->saved_step : DSP_NO_VERSION;
+    dsp_export_begin(
+        &(struct dsp_export_request){&j->transfers, &j->spec, &j->workers.user_states, checkpoint});
+}
+
+void dsp_job_on_model_exported(struct dsp_head_job *j, const struct dsp_error *error)
+{
+    if (error->code == DSP_OK)
+        dsp_log("exported the model after step %" PRIu64 " (%s tokens) to %s/" DSP_MODEL_DIR,
+                j->steps.log.step, dsp_text_count((double)j->steps.log.tokens).text, j->setup->dir->path);
+    else if (j->life.outcome.code == DSP_OK)
+        j->life.outcome = *error;
+    else
+        dsp_warn("the model was not exported: %s", error->text);
+    begin_writing_status(j);
+}
+
+void dsp_job_on_status_written(struct dsp_head_job *j)
+{
+    enter(j, DSP_HEAD_RELEASING);
+}
+
+static void turn_away(const struct dsp_head_job *j, struct dsp_conn *c)
+{
+    struct dsp_error why = dsp_lifecycle_end_reason(&j->life);
+    /* To a worker that has trained, DSP_DONE would mean that it has the final parameters. */
+    if (why.code == DSP_DONE && c->worker && c->worker->state == DSP_ENTRY_WORKING &&
+        dsp_ledger_is_loaded(&j->steps.ledger))
+        dsp_error_set(
+            &why, DSP_RELEASED,
+            "the job has already ended, and a daemon went before this worker had the final parameters");
+    dsp_conn_close(c, &why);
+}
+
+void dsp_job_release_workers(struct dsp_head_job *j)
+{
+    bool has_final_parameters =
+        j->life.outcome.code == DSP_OK && j->shards.incarnation && dsp_ledger_is_loaded(&j->steps.ledger);
+    struct dsp_worker_entry *w;
+    TAILQ_FOREACH(w, &j->workers.list, next) {
+        if (w->state == DSP_ENTRY_WORKING && has_final_parameters) {
+            dsp_workers_send_user_states(&j->workers, w);
+            dsp_worker_entry_send(w, DSP_EMPTY_FRAME(FINISH, finish), j->steps.ledger.committed, 0);
+        } else {
+            turn_away(j, w->conn);
+        }
+    }
+}
+
+/* Rolling back. The head goes back to where it would be if it had just been started on the job directory.
+ * Only its sockets and the other shard servers stay. */
+
+/* A job that had only run out of steps will run to its end again. One that had failed stays failed. */
+static void begin_rollback(struct dsp_head_job *j)
+{
+    if (j->life.outcome.code != DSP_OK)
+        j->life.stop = j->life.outcome;
+    j->life.outcome = (struct dsp_error){0};
+    json_decref(j->status.final_workers);
+    j->status.final_workers = NULL;
+    enter(j, DSP_HEAD_ROLLBACK_PENDING);
+    j->bootstrap.returning = (uint32_t)j->steps.ledger.live_count;
+    dsp_steps_drop_ledger(&j->steps);
+    dsp_main_role_undo_records(&j->steps.main_role);
+}
+
+static void find_checkpoint(struct dsp_head_job *j)
+{
+    static const struct dsp_error lost = {DSP_ERR_LOST, "a shard was lost before the step was saved"};
+    uint64_t committed = j->steps.ledger.committed;
+    dsp_checkpointer_cancel(&j->checkpointer, &lost);
+    if (j->life.stop.code == DSP_DONE && !dsp_checkpointer_is_up_to_date(&j->checkpointer))
+        dsp_error_set(&j->life.stop, DSP_ERR_SYSTEM, "a shard was lost before step %" PRIu64 " was saved",
+                      committed);
+    enter(j, DSP_HEAD_ROLLING_BACK);
+    if (committed > 0 || j->checkpointer.saved_step != DSP_NO_VERSION)
+        dsp_bootstrap_find_checkpoint(&j->bootstrap);
+    else /* Nothing has been trained or saved, so the job begins as a new one. */
+        dsp_job_on_checkpoint_found(j, &(struct dsp_error){0});
+}
+
+void dsp_job_on_checkpoint_found(struct dsp_head_job *j, const struct dsp_error *error)
+{
+    struct dsp_error err = *error;
+    if (err.code != DSP_OK || dsp_bootstrap_restore_head(&j->bootstrap, &err) != DSP_OK) {
+        j->bootstrap.from = NULL;
+        dsp_error_set(&j->life.stop, DSP_ERR_SYSTEM, "a shard was lost, and the job cannot roll back: %s",
+                      err.text);
+    }
+    if (j->life.stop.code != DSP_OK)
+        begin_ending(j, j->life.stop);
+    else
+        enter(j, DSP_HEAD_AWAIT_SHARDS);
+}
+
+/* Losing a shard or a worker. */
+
+static void remove_shard(struct dsp_head_job *j, struct dsp_shard_slot *slot)
+{
+    enum dsp_head_state state = j->life.state;
+    char why[48];
+    snprintf(why, sizeof why, "shard %u was lost", slot->join->shard);
+    dsp_shards_remove(&j->shards, slot);
+    dsp_transfer_abort(&j->transfers, why);
+    if (state == DSP_HEAD_TRAINING ||
+        (state == DSP_HEAD_FINAL_SAVE && dsp_checkpointer_needs_shards(&j->checkpointer))) {
+        begin_rollback(j);
+    } else if (state > DSP_HEAD_AWAIT_SHARDS && state < DSP_HEAD_TRAINING) {
+        enter(j, DSP_HEAD_AWAIT_SHARDS);
+        dsp_bootstrap_abandon(&j->bootstrap);
+    }
+    if (state == DSP_HEAD_RELEASING)
+        dsp_job_release_workers(j);
+    else if (!dsp_lifecycle_is_ending(&j->life))
+        dsp_workers_close(&j->workers, DSP_ENTRY_ADMITTING,
+                          &(struct dsp_error){DSP_ERR_LOST, "it has lost a shard, and is rolling back"});
+}
+
+/* The head's own shard cannot be replaced. It gives no more answers, so the ledger must not wait for one. */
+void dsp_job_on_shard_failed(struct dsp_head_job *j, const struct dsp_error *why)
+{
+    dsp_shards_lose_model(&j->shards);
+    dsp_transfer_abort(&j->transfers, why->text);
+    dsp_job_stop(j, why);
+    if (j->steps.ledger.applying)
+        dsp_steps_apply(&j->steps, (struct dsp_event){.kind = DSP_EVENT_APPLIED});
+}
+
+static void log_departure(const struct dsp_head_job *j, const struct dsp_conn *c)
+{
+    const struct dsp_error *why = &c->why_closed;
+    bool is_routine = why->code == DSP_ERR_LOST && !c->slot &&
+                      (c->role == DSP_ROLE_CLIENT || j->life.state > DSP_HEAD_TRAINING);
+    if (why->code == DSP_DONE || j->life.outcome.code != DSP_OK || is_routine)
+        return;
+    char *who = c->slot                           ? dsp_format("shard %u", c->slot->join->shard)
+                : c->worker && c->worker->name[0] ? dsp_format("worker %s", c->worker->name)
+                                                  : NULL;
+    if (who && why->code == DSP_RELEASED)
+        dsp_log("%s has left: %s", who, why->text);
+    else if (who)
+        dsp_warn("lost %s: %s", who, why->text);
+    else if (c->worker)
+        dsp_warn("a worker at %s did not join: %s", c->address.text, why->text);
+    else
+        dsp_conn_log_refusal(c);
+    free(who);
+}
+
+void dsp_job_on_closed(struct dsp_head_job *j, struct dsp_conn *c)
+{
+    log_departure(j, c);
+    if ((c->worker || c->slot) && !dsp_lifecycle_has_ended(&j->life))
+        j->linger_until_s = dsp_now_s() + LINGER_S;
+    if (j->life.state == DSP_HEAD_LOADING && c->worker == j->bootstrap.worker) {
+        enter(j, DSP_HEAD_AWAIT_FIRST_WORKER);
+        dsp_bootstrap_abandon(&j->bootstrap);
+    }
+    if (c->worker)
+        dsp_steps_remove_worker(&j->steps, c->worker, !dsp_lifecycle_is_ending(&j->life));
+    else if (c->slot)
+        remove_shard(j, c->slot);
+    dsp_conn_free(c);
+}
+
+void dsp_job_on_timeout(struct dsp_head_job *j)
+{
+    struct dsp_error why;
+    dsp_error_set(&why, DSP_ERR_TIMEOUT, "it did not %s within dsparam.lease_timeout_s",
+                  j->life.state == DSP_HEAD_LOADING ? "supply the model" : "take the final parameters");
+    if (j->life.state == DSP_HEAD_LINGERING)
+        enter(j, DSP_HEAD_EXITING);
+    else
+        dsp_workers_close(&j->workers, DSP_ENTRY_ADMITTING, &why);
+}
+
+/* Starting, and going on. */
+
+void dsp_job_on_checkpoint_restored(struct dsp_head_job *j, const struct dsp_error *error)
+{
+    /* If a shard was lost and has come back meanwhile, this is news of an earlier transfer. */
+    if (error->code == DSP_OK && j->life.state == DSP_HEAD_RESTORING && !j->transfers.active)
+        enter(j, DSP_HEAD_AWAIT_FIRST_WORKER);
+    else if (error->code != DSP_OK && error->code != DSP_ERR_LOST)
+        dsp_job_stop(j, error);
+}
+
+void dsp_job_on_ledger_started(struct dsp_head_job *j)
+{
+    if (j->life.state != DSP_HEAD_TRAINING)
+        return;
+    dsp_checkpointer_request(&j->checkpointer);
+    uint32_t longest = DSP_MIN(j->spec.longest, dsp_config_max_length(&j->spec.config, DSP_MAX_STEPS));
+    if (longest > j->steps.ledger.max_token_cap && !j->spec.config.skip_oversize)
+        dsp_warn("the longest sample has length %u, and no worker takes more than %u: the job will fail if "
+                 "it gets there",
+                 longest, j->steps.ledger.max_token_cap);
+}
+
+static bool admit_next_worker(struct dsp_head_job *j)
+{
+    struct dsp_worker_entry *w = dsp_admission_next(&j->workers);
+    if (!w)
+        return false;
+    struct dsp_error err;
+    bool is_first = j->life.state == DSP_HEAD_AWAIT_FIRST_WORKER, config_at_fault = false;
+    if ((is_first ? dsp_bootstrap_begin(&j->bootstrap, w, &config_at_fault, &err)
+                  : dsp_spec_match(&j->spec, w->join, &err)) == DSP_OK) {
+        if (is_first)
+            enter(j, DSP_HEAD_LOADING);
+        dsp_admission_begin(&j->steps, w);
+    } else if (config_at_fault) {
+        dsp_job_stop(j, &err); /* The worker is told along with all the others. */
+    } else {
+        dsp_conn_close(w->conn, &err);
+    }
+    return true;
+}
+
+/* A shard server that has had a signal may go once all that has been trained is saved. If the job is ending
+ * anyway, it stays until the end. */
+static bool release_draining_shard(struct dsp_head_job *j)
+{
+    bool trains = j->life.state == DSP_HEAD_TRAINING && j->steps.ledger.state != DSP_LEDGER_WAITING;
+    if (j->shards.draining == 0 || dsp_lifecycle_is_ending(&j->life) ||
+        (trains && (j->life.stop.code != DSP_OK || !dsp_checkpointer_is_up_to_date(&j->checkpointer))))
+        return false;
+    struct dsp_shard_slot *slot = j->shards.slots;
+    while (!slot->draining)
+        slot++;
+    dsp_conn_close(slot->conn, &(struct dsp_error){DSP_RELEASED, "it was interrupted"});
+    return true;
+}
+
+bool dsp_job_advance(struct dsp_head_job *j)
+{
+    enum dsp_head_state before = j->life.state;
+    if (release_draining_shard(j))
+        return true;
+    switch (before) {
+    case DSP_HEAD_AWAIT_SHARDS:
+        if (j->shards.present == j->shards.count)
+            enter(j, j->bootstrap.from ? DSP_HEAD_RESTORING : DSP_HEAD_AWAIT_FIRST_WORKER);
+        if (j->life.state == DSP_HEAD_RESTORING)
+            dsp_bootstrap_restore_shards(&j->bootstrap);
+        break;
+    case DSP_HEAD_AWAIT_FIRST_WORKER:
+        return admit_next_worker(j);
+    case DSP_HEAD_LOADING:
+        if (dsp_bootstrap_finish(&j->bootstrap))
+            enter(j, DSP_HEAD_TRAINING);
+        break;
+    case DSP_HEAD_TRAINING:
+        return dsp_checkpointer_advance(&j->checkpointer) || admit_next_worker(j);
+    case DSP_HEAD_ROLLBACK_PENDING:
+        if (!j->checkpointer.current)
+            find_checkpoint(j);
+        break;
+    case DSP_HEAD_FINAL_SAVE:
+        dsp_checkpointer_advance(&j->checkpointer);
+        if (!j->checkpointer.current && !j->changes.writing)
+            finish_final_save(j);
+        break;
+    case DSP_HEAD_RELEASING:
+        if (TAILQ_EMPTY(&j->workers.list))
+            enter(j, DSP_HEAD_LINGERING);
+        break;
+    case DSP_HEAD_EXITING:
+        if (!TAILQ_EMPTY(&j->conns.list))
+            turn_away(j, TAILQ_FIRST(&j->conns.list));
+        break;
+    default: /* The other states end in an event from the disk or the timer. */
+        break;
+    }
+    return j->life.state != before;
+}
+
+/* Opening and closing. */
+
+enum dsp_status dsp_job_open(struct dsp_head_job *j, const struct dsp_head_setup *setup, uv_loop_t *loop,
+                             struct dsp_events events, struct dsp_error *err)
+{
+    *j = (struct dsp_head_job){
+        .setup = setup,
+        .address = setup->listen,
+        /* Peers may have been trying a port that was chosen beforehand since before we listened. */
+        .linger_until_s = dsp_address_port(&setup->listen) ? dsp_now_s() + LINGER_S : 0,
+        .events = events,
+        .conns = {&j->events, &setup->dir->key, .list = TAILQ_HEAD_INITIALIZER(j->conns.list)},
+        .spec.setup = setup,
+        .shards.events = &j->events,
+        .workers = {TAILQ_HEAD_INITIALIZER(j->workers.list),
+                    .by_number = dsp_alloc(DSP_MAX_WORKERS, sizeof(struct dsp_worker_entry *))},
+        .changes = {&j->events, .file = {dsp_job_dir_file(setup->dir, DSP_CHANGES_FILE), .fd = -1}},
+        .transfers.shards = &j->shards,
+        .steps = {&j->events, &j->spec, &j->shards, &j->workers, &j->changes,
+                  .main_role.workers = &j->workers, .log.logs = &j->logs},
+        .checkpointer = {&j->steps, &j->transfers, .last_try_s = dsp_now_s()},
+        .bootstrap = {&j->steps, &j->checkpointer, .from = setup->resume},
+        .status = {&j->life, &j->steps, .checkpointer = &j->checkpointer},
+    };
+    uv_timer_init(loop, &j->timeout);
+    uv_timer_init(loop, &j->steps.tick);
+    uv_tcp_init(loop, &j->conns.listener);
+    DSP_TRY(dsp_logs_open(&j->logs, setup->dir, err));
+    DSP_TRY(dsp_work_queue_open(loop, &j->disk, err));
+    j->logs.disk = j->changes.disk = j->transfers.disk = j->disk;
+    DSP_TRY(dsp_conns_listen(&j->conns, &j->address, err));
+    DSP_TRY(dsp_shards_open(
+        &j->shards, setup->shards,
+        (struct dsp_shard_setup){loop, setup->device, j->address, .machine = setup->machine}, err));
+
+    const struct dsp_checkpoint *from = setup->resume;
+    DSP_TRY(dsp_bootstrap_restore_head(&j->bootstrap, err));
+    DSP_TRY(dsp_change_log_read(&j->changes, from ? j->spec.manifest->n_groups : 0, err));
+    if (from) {
+        dsp_change_log_apply_quotas(&j->changes, &j->spec.config);
+        j->bootstrap.validated = dsp_logs_rewind(&j->logs, from->position.step, j->spec.data->n_sets);
+        dsp_job_dir_keep_later_model(setup->dir, from->position.step);
+    }
+    return DSP_OK;
+}
+
+void dsp_job_close(struct dsp_head_job *j)
+{
+    DSP_ASSERT(TAILQ_EMPTY(&j->conns.list) && !j->checkpointer.current && !j->checkpointer.next);
+    if (j->disk)
+        dsp_work_queue_close(j->disk);
+    dsp_logs_close(&j->logs);
+    dsp_shards_close(&j->shards);
+    dsp_steps_drop_ledger(&j->steps);
+    dsp_rates_set(&j->steps.rates, NULL);
+    dsp_step_log_reset(&j->steps.log, NULL);
+    json_decref(j->steps.main_role.unacked);
+    json_decref(j->steps.main_role.rates_before);
+    json_decref(j->status.final_workers);
+    dsp_checkpoint_free(&j->bootstrap.found);
+    dsp_change_log_close(&j->changes);
+    dsp_user_states_clear(&j->workers.user_states);
+    dsp_spec_clear(&j->spec);
+    free(j->workers.by_number);
+    free(j->events.queue);
+    uv_close((uv_handle_t *)&j->timeout, NULL);
+    uv_close((uv_handle_t *)&j->steps.tick, NULL);
+    uv_close((uv_handle_t *)&j->conns.listener, NULL);
+}

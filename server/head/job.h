@@ -1,0 +1,57 @@
+/* The job: the head's modules put together, and the rules that take it through the states of lifecycle.h.
+ * Every function but the first and the last is for use while an event is being handled. */
+#pragma once
+
+#include "server/head/bootstrap.h"
+#include "server/head/status.h"
+
+struct dsp_head_job {
+    const struct dsp_head_setup *setup;
+    union dsp_address address; /* Where it listens. */
+    struct dsp_lifecycle life;
+    uv_timer_t timeout;    /* Of the present state. */
+    double linger_until_s; /* Until then, some peer may be about to try to connect again. */
+
+    /* Each of these may use those above it. */
+    struct dsp_events events;
+    struct dsp_work_queue *disk; /* All of the head's disk I/O happens there. */
+    struct dsp_logs logs;
+    struct dsp_conns conns;
+    struct dsp_spec spec;
+    struct dsp_shards shards;
+    struct dsp_workers workers;
+    struct dsp_change_log changes;
+    struct dsp_transfers transfers;
+    struct dsp_steps steps;
+    struct dsp_checkpointer checkpointer;
+    struct dsp_bootstrap bootstrap;
+    struct dsp_status_view status;
+};
+
+/* Close the job whatever this returns. It must stay at its address until the loop has run after that. */
+enum dsp_status dsp_job_open(struct dsp_head_job *j, const struct dsp_head_setup *setup, uv_loop_t *loop,
+                             struct dsp_events events, struct dsp_error *err);
+
+/* Does one thing that the present state was waiting to do, as in struct dsp_events. */
+bool dsp_job_advance(struct dsp_head_job *j);
+
+/* Ends the job at its last committed step. `why` is as for the `stop` of struct dsp_lifecycle. */
+void dsp_job_stop(struct dsp_head_job *j, const struct dsp_error *why);
+
+/* Each handles the event of that name. */
+void dsp_job_on_closed(struct dsp_head_job *j, struct dsp_conn *c);
+void dsp_job_on_shard_failed(struct dsp_head_job *j, const struct dsp_error *why);
+void dsp_job_on_signal(struct dsp_head_job *j, int number);
+void dsp_job_on_timeout(struct dsp_head_job *j);
+void dsp_job_on_ledger_started(struct dsp_head_job *j);
+void dsp_job_on_ledger_ended(struct dsp_head_job *j);
+void dsp_job_on_checkpoint_found(struct dsp_head_job *j, const struct dsp_error *error);
+void dsp_job_on_checkpoint_restored(struct dsp_head_job *j, const struct dsp_error *error);
+void dsp_job_on_model_exported(struct dsp_head_job *j, const struct dsp_error *error);
+
+/* Call these two in turn for DSP_HEAD_STATUS_WRITTEN. Between them, answer the requests that await the end,
+ * since the second closes the connections of workers who may have made some. */
+void dsp_job_on_status_written(struct dsp_head_job *j);
+void dsp_job_release_workers(struct dsp_head_job *j);
+
+void dsp_job_close(struct dsp_head_job *j);

@@ -1,0 +1,70 @@
+/* The shard table: which daemon holds each slice of the model, and which shards owe an answer.
+ *
+ * Shard 0 is in the head's own process and takes commands by a call. The others take them over their
+ * connections. Nothing else in the head knows the difference. */
+#pragma once
+
+#include "server/head/conn.h"
+#include "server/shard/shard.h"
+
+/* A command around one message, as with DSP_FRAME. */
+#define DSP_COMMAND(KIND, field, message)                                \
+    (&(Dsp__Command){PROTOBUF_C_MESSAGE_INIT(&dsp__command__descriptor), \
+                     .what_case = DSP__COMMAND__WHAT_##KIND, .field = (message)})
+
+struct dsp_shard_slot {
+    Dsp__ShardJoin *join;  /* NULL while the slot is empty. */
+    struct dsp_conn *conn; /* NULL for shard 0. */
+    struct dsp_extent slice;
+    bool draining; /* Its daemon will exit once the job is saved. */
+
+    bool awaited;
+    size_t norm_count;   /* How many its answer must have. */
+    Dsp__Notice *answer; /* To the last question. */
+};
+
+struct dsp_shards {
+    struct dsp_events *events;
+    struct dsp_shard *own;
+    struct dsp_shard_slot *slots;
+    size_t count, present, draining;
+
+    uint64_t
+        incarnation; /* Of the model that the shards hold; or 0 if they hold none, or have lost a part. */
+    Dsp__Notice__WhatCase awaited; /* The answer to the last question, which was asked under `stamp`. */
+    struct dsp_stamp stamp;
+    size_t answers_due;
+};
+
+/* Opens shard 0, and makes empty slots for the others. Close the table whatever this returns. */
+enum dsp_status dsp_shards_open(struct dsp_shards *s, size_t count, struct dsp_shard_setup setup,
+                                struct dsp_error *err);
+void dsp_shards_close(struct dsp_shards *s);
+
+/* The slot that `join` names must be empty. */
+void dsp_shards_add(struct dsp_shards *s, struct dsp_conn *conn, const Dsp__ShardJoin *join);
+void dsp_shards_remove(struct dsp_shards *s, struct dsp_shard_slot *slot);
+
+/* Ends the incarnation, as removing a shard also does. Nothing that the shards still have to say counts. */
+void dsp_shards_lose_model(struct dsp_shards *s);
+
+/* Whether a shard is on that machine, or may yet be. */
+bool dsp_shards_are_near(const struct dsp_shards *s, const char *machine);
+
+/* Begins a new incarnation: every shard drops what it had, and makes room for its slice as of `step`. */
+void dsp_shards_init_model(struct dsp_shards *s, const struct dsp_layout *layout, Dsp__Init init,
+                           uint64_t step);
+
+/* These fill in the stamp's incarnation if it has none. A command to an empty slot is dropped. */
+void dsp_shards_send(struct dsp_shards *s, size_t shard, const Dsp__Command *command, struct dsp_stamp stamp);
+void dsp_shards_send_all(struct dsp_shards *s, const Dsp__Command *command, struct dsp_stamp stamp);
+
+/* Sends a `reduce`, `lamb_norms` or `update`, and awaits the answer in place of any earlier one. Ask every
+ * shard in turn. */
+void dsp_shards_ask(struct dsp_shards *s, size_t shard, const Dsp__Command *command, struct dsp_stamp stamp,
+                    size_t norm_count);
+
+/* Keeps an answer, and sets `*complete` if it was the last. An answer that is not awaited is about a void
+ * attempt, and is dropped. */
+enum dsp_status dsp_shards_take_answer(struct dsp_shards *s, size_t shard, const Dsp__Notice *notice,
+                                       struct dsp_stamp stamp, bool *complete, struct dsp_error *err);

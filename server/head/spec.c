@@ -1,0 +1,167 @@
+#include "server/head/spec.h"
+
+#include <stdlib.h>
+
+#include "common/bounds.h"
+#include "common/log.h"
+#include "proto/data.h"
+
+void dsp_spec_clear(struct dsp_spec *s)
+{
+    dsp_config_free(&s->config);
+    dsp_message_free(s->manifest);
+    free(s->layout.tensors);
+    free(s->groups);
+    free(s->tensors);
+    dsp_message_free(s->data);
+    free(s->offer);
+    free(s->set_sizes);
+    free(s->lengths);
+    *s = (struct dsp_spec){.setup = s->setup};
+}
+
+/* The data. */
+
+static enum dsp_status take_data(struct dsp_spec *s, const Dsp__Data *data, struct dsp_error *err)
+{
+    DSP_TRY(dsp_data_check(data, &s->length_count, err));
+    s->data = dsp_message_copy(data);
+    s->set_sizes = dsp_alloc(data->n_sets, sizeof *s->set_sizes);
+    for (size_t i = 0; i < data->n_sets; i++)
+        s->set_sizes[i] = (uint32_t)data->sets[i]->sample_count;
+    if (!(s->lengths = malloc((s->length_count + 1) * sizeof *s->lengths)))
+        return dsp_fail(err, DSP_ERR_MEMORY, "the daemon has no memory for the lengths of %zu samples",
+                        s->length_count);
+    return DSP_OK;
+}
+
+enum dsp_status dsp_spec_take_lengths(struct dsp_spec *s, const Dsp__Lengths *lengths, struct dsp_error *err)
+{
+    if (lengths->n_lengths > s->length_count - s->lengths_in)
+        return dsp_fail(err, DSP_ERR_PROTOCOL, "it sent more lengths than it has samples");
+    for (size_t i = 0; i < lengths->n_lengths; i++) {
+        uint32_t length = lengths->lengths[i];
+        if (length == 0 || length > DSP_MAX_SAMPLE_LENGTH)
+            return dsp_fail(err, DSP_ERR_PROTOCOL, "it gave sample %zu a length of %u", s->lengths_in,
+                            length);
+        s->epoch_tokens += s->lengths_in < s->data->sample_count ? length : 0;
+        s->lengths[s->lengths_in++] = length;
+        s->longest = DSP_MAX(s->longest, length);
+    }
+    return DSP_OK;
+}
+
+/* The config. */
+
+static enum dsp_status parse_object(const char *what, const char *text, json_t **out, struct dsp_error *err)
+{
+    json_error_t fault;
+    *out = json_loads(text[0] ? text : "{}", JSON_REJECT_DUPLICATES, &fault);
+    if (json_is_object(*out))
+        return DSP_OK;
+    const char *cause = *out ? "it is a list" : fault.text;
+    json_decref(*out);
+    return dsp_fail(err, DSP_ERR_INPUT, "%s is not a JSON object: %s", what, cause);
+}
+
+static void log_new_warnings(const json_t *now, const json_t *before)
+{
+    for (size_t i = 0; i < json_array_size(now); i++) {
+        bool known = false;
+        for (size_t j = 0; j < json_array_size(before); j++)
+            known |= json_equal(json_array_get(now, i), json_array_get(before, j));
+        if (!known)
+            dsp_warn("%s", json_string_value(json_array_get(now, i)));
+    }
+}
+
+static enum dsp_status complete_config(struct dsp_spec *s, const char *offer_text, struct dsp_error *err)
+{
+    json_t *offer;
+    s->offer = dsp_strdup(offer_text);
+    DSP_TRY(parse_object("the worker's config offer", offer_text, &offer, err));
+    enum dsp_status status = (s->data->stream ? dsp_config_read_streamed : dsp_config_read)(
+        &s->config, s->setup->source, offer, s->setup->workers, err);
+    json_decref(offer);
+    DSP_TRY(status);
+    if (s->config.eval_every > 0 && s->data->n_sets == 0)
+        return dsp_fail(err, DSP_ERR_INPUT,
+                        "dsparam.eval_every is set, but the first worker has no validation data; dsworker "
+                        "reads it from dsparam.data.validation");
+    if (s->config.reproducible !=
+        s->setup->config->reproducible) /* The worker has made its buffers by now. */
+        return dsp_fail(err, DSP_ERR_INPUT,
+                        "dsparam.reproducible must be in the config, not in a worker's offer");
+    log_new_warnings(s->config.warnings, s->setup->config->warnings);
+    return DSP_OK;
+}
+
+/* The model. */
+
+static enum dsp_status read_groups(struct dsp_spec *s, struct dsp_error *err)
+{
+    s->groups = dsp_alloc(s->manifest->n_groups, sizeof *s->groups);
+    for (size_t i = 0; i < s->manifest->n_groups; i++) {
+        json_t *params;
+        DSP_TRY(parse_object("a parameter group", s->manifest->groups[i], &params, err));
+        enum dsp_status status = dsp_config_group(&s->config, params, &s->groups[i], err);
+        json_decref(params);
+        if (status != DSP_OK)
+            return dsp_wrap(err, "parameter group %zu", i);
+    }
+    return DSP_OK;
+}
+
+static enum dsp_status take_model(struct dsp_spec *s, const Dsp__Manifest *manifest, struct dsp_error *err)
+{
+    DSP_TRY(dsp_layout_make(&s->layout, manifest, err));
+    s->manifest = dsp_message_copy(manifest);
+    DSP_TRY(read_groups(s, err));
+    if (s->config.reproducible)
+        dsp_layout_cut_norm_blocks(&s->layout);
+    if (dsp_layout_most_shards(&s->layout) < s->setup->shards)
+        return dsp_fail(err, DSP_ERR_INPUT, "a model of %zu parameters is too small for %u shards%s",
+                        s->layout.parameter_count, s->setup->shards,
+                        s->layout.norm_block ? ", or they are too many for a reproducible job" : "");
+    s->shape = (struct dsp_store_shape){s->layout.count, .averaged = s->config.ema_decay > 0,
+                                        .norm_block = s->layout.norm_block};
+    s->tensors = dsp_alloc(manifest->n_tensors, sizeof *s->tensors);
+    for (size_t i = 0; i < manifest->n_tensors; i++) {
+        s->tensors[i].group = &s->groups[manifest->tensors[i]->group];
+        s->shape.moments = DSP_MAX(s->shape.moments, dsp_optimizer_moments(s->tensors[i].group));
+    }
+    return DSP_OK;
+}
+
+/* The whole. */
+
+enum dsp_status dsp_spec_build(struct dsp_spec *s, const Dsp__Join *join, bool *config_at_fault,
+                               struct dsp_error *err)
+{
+    dsp_spec_clear(s);
+    bool has_data = take_data(s, join->data, err) == DSP_OK;
+    *config_at_fault = has_data && complete_config(s, join->config_offer, err) != DSP_OK;
+    if (has_data && !*config_at_fault && take_model(s, join->manifest, err) == DSP_OK)
+        return DSP_OK;
+    dsp_spec_clear(s);
+    return dsp_error_code(err);
+}
+
+Dsp__Join *dsp_spec_encode(const struct dsp_spec *s)
+{
+    Dsp__Join join = DSP__JOIN__INIT;
+    join.manifest = s->manifest;
+    join.data = s->data;
+    join.config_offer = s->offer;
+    return dsp_message_copy(&join);
+}
+
+enum dsp_status dsp_spec_match(const struct dsp_spec *s, const Dsp__Join *join, struct dsp_error *err)
+{
+    struct dsp_layout layout;
+    DSP_TRY(dsp_layout_make(&layout, join->manifest, err));
+    free(layout.tensors);
+    DSP_TRY(dsp_data_check(join->data, &(size_t){0}, err));
+    DSP_TRY(dsp_manifest_match(s->manifest, join->manifest, err));
+    return dsp_data_match(s->data, join->data, err);
+}

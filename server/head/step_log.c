@@ -1,0 +1,162 @@
+#include "server/head/step_log.h"
+
+#include <inttypes.h>
+
+#include "common/log.h"
+#include "server/io/json.h"
+
+#define LOG_EVERY_S 60
+#define RATE_MEMORY 0.9 /* The weight that earlier steps keep in the job's tokens per second. */
+
+void dsp_step_log_reset(struct dsp_step_log *log, const struct dsp_checkpoint *from)
+{
+    json_decref(log->record);
+    *log = (struct dsp_step_log){log->logs, .loss = NAN, .lr = NAN, .grad_norm = NAN, .seconds = NAN};
+    if (!from)
+        return;
+    log->step = from->position.step;
+    log->tokens = from->tokens;
+    log->samples = from->samples;
+    log->epoch = from->position.cursor.epoch;
+    log->samples_in_epoch = from->position.cursor.position - from->position.cursor.window_left;
+    log->losses = from->losses;
+}
+
+void dsp_step_log_begin_tensorboard(struct dsp_step_log *log, const struct dsp_spec *spec)
+{
+    const struct dsp_tensorboard *t = &spec->config.tensorboard;
+    if (!t->enabled)
+        return;
+    char *directory;
+    if (t->output_path[0] == '/')
+        directory = dsp_format("%s/%s", t->output_path, t->job_name);
+    else if (t->output_path[0])
+        directory = dsp_format("%s/%s/%s", spec->setup->source->directory, t->output_path, t->job_name);
+    else
+        directory = dsp_format("%s/tensorboard/%s", spec->setup->dir->path, t->job_name);
+    dsp_logs_begin_tensorboard(log->logs, directory, log->samples);
+}
+
+static void log_what_was_skipped(const struct dsp_step_log *log, const struct dsp_ledger *l)
+{
+    const struct dsp_commit *c = &l->commit;
+    if (c->plan.oversize > 0 && log->oversize == 0)
+        dsp_warn("skipping samples longer than %u, which no worker takes; steps.jsonl counts them",
+                 l->max_token_cap);
+    if (c->verdict == DSP_VERDICT_NO_TARGETS)
+        dsp_warn("step %" PRIu64 " is skipped: none of its samples has a target", c->plan.step);
+    else if (c->verdict == DSP_VERDICT_NOT_FINITE && l->loss_scale.window > 0)
+        dsp_log("step %" PRIu64 " is skipped: it overflowed at a loss scale of %g; the next has %g",
+                c->plan.step, c->loss_scale, dsp_loss_scale_value(&l->loss_scale));
+    else if (c->verdict == DSP_VERDICT_NOT_FINITE)
+        dsp_warn("step %" PRIu64 " is skipped: its gradient is not finite", c->plan.step);
+}
+
+void dsp_step_log_begin_record(struct dsp_step_log *log, const struct dsp_ledger *l,
+                               const struct dsp_workers *workers, double lr)
+{
+    const struct dsp_commit *c = &l->commit;
+    DSP_ASSERT(!log->record);
+    json_t *micro_steps = json_object();
+    for (size_t n = 0; n < c->worker_count; n++)
+        if (workers->by_number[n] && workers->by_number[n]->state == DSP_ENTRY_WORKING)
+            json_object_set_new(micro_steps, workers->by_number[n]->name,
+                                json_integer(c->worker_micro_steps[n]));
+    /* clang-format off */
+    log->record = json_pack("{sI sI sI sI so sI so so so so sb sn sn so}",
+        "step", (json_int_t)c->plan.step,
+        "epoch", (json_int_t)c->plan.epoch,
+        "samples", (json_int_t)c->amount.samples,
+        "tokens", (json_int_t)c->amount.tokens,
+        "weight", dsp_json_number(c->weight),
+        "micro_steps", (json_int_t)c->micro_steps,
+        "loss", dsp_json_number(c->loss),
+        "grad_norm", dsp_json_number(c->grad_norm),
+        "lr", dsp_json_number(lr),
+        "loss_scale", dsp_json_number(c->loss_scale),
+        "skipped", c->verdict != DSP_VERDICT_APPLY,
+        "seconds",
+        "boundary_seconds",
+        "workers", micro_steps);
+    /* clang-format on */
+    if (c->plan.max_length != UINT32_MAX)
+        json_object_set_new(log->record, "difficulty", json_integer(c->plan.max_length));
+    if (l->config->streamed)
+        json_object_set_new(log->record, "lost_samples", json_integer((json_int_t)c->lost_samples));
+    else if (l->config->skip_oversize)
+        json_object_set_new(log->record, "oversize", json_integer((json_int_t)c->plan.oversize));
+    log->lr = lr;
+    log_what_was_skipped(log, l);
+}
+
+static void add_to_totals(struct dsp_step_log *log, const struct dsp_commit *c, double now_s)
+{
+    log->loss = c->loss;
+    log->grad_norm = c->grad_norm;
+    log->seconds = now_s - c->opened_s;
+    dsp_curve_add(&log->losses, c->plan.step, c->loss);
+    log->tokens += c->amount.tokens;
+    log->samples += c->amount.samples;
+    log->oversize += c->plan.oversize;
+    log->recent_tokens = RATE_MEMORY * log->recent_tokens + (double)c->amount.tokens;
+    log->recent_seconds = RATE_MEMORY * log->recent_seconds + log->seconds;
+    log->samples_in_epoch =
+        (c->plan.epoch == log->epoch ? log->samples_in_epoch : 0) + c->amount.samples + c->plan.oversize;
+    log->epoch = c->plan.epoch;
+    log->step = c->plan.step;
+    dsp_debug("step %" PRIu64 " took %.3f s, for %" PRIu64 " samples in %" PRIu64 " micro-steps; loss %.4f",
+              log->step, log->seconds, c->amount.samples, c->micro_steps, log->loss);
+    if (log->logged_s > 0 && now_s < log->logged_s + LOG_EVERY_S)
+        return;
+    log->logged_s = now_s;
+    dsp_log("step %" PRIu64 ": loss %.4f", log->step, log->loss);
+}
+
+void dsp_step_log_complete_record(struct dsp_step_log *log, const struct dsp_ledger *l,
+                                  const struct dsp_shards *shards)
+{
+    const struct dsp_commit *c = &l->commit;
+    double now_s = dsp_now_s();
+    json_object_set_new(log->record, "seconds", dsp_json_rounded(now_s - c->opened_s, 1e6));
+    json_object_set_new(log->record, "boundary_seconds", dsp_json_rounded(now_s - c->closed_s, 1e6));
+    if (!l->config->streamed)
+        json_object_set_new(
+            log->record, "ends_epoch",
+            json_boolean(dsp_ledger_position(l).epoch > c->plan.epoch || l->open.plan.dropped > 0));
+    uint64_t digest = 0;
+    for (size_t shard = 0; shard < shards->count; shard++)
+        digest += shards->slots[shard].answer->updated->digest;
+    if (l->config->reproducible)
+        json_object_set_new(log->record, "digest", json_sprintf("%016" PRIx64, digest));
+    add_to_totals(log, c, now_s);
+}
+
+void dsp_step_log_write_record(struct dsp_step_log *log, const struct dsp_ledger *l)
+{
+    struct dsp_samples samples = {0};
+    if (l->config->log_samples)
+        dsp_samples_append(&samples, l->commit.plan.samples.items, l->commit.plan.samples.count);
+    dsp_logs_add_step(log->logs, log->record, samples);
+    log->record = NULL;
+}
+
+void dsp_step_log_write_score(struct dsp_step_log *log, const char *set_name, const struct dsp_score *score)
+{
+    double loss = score->weight > 0 ? score->loss_sum / score->weight : NAN;
+    double accuracy = score->weight > 0 ? score->correct / score->weight : NAN;
+    /* clang-format off */
+    dsp_logs_add_score(log->logs, json_pack("{sI ss sI sI so so so}",
+        "step", (json_int_t)score->step,
+        "set", set_name,
+        "samples", (json_int_t)score->samples,
+        "oversize", (json_int_t)score->oversize,
+        "weight", dsp_json_number(score->weight),
+        "loss", dsp_json_number(loss),
+        "accuracy", dsp_json_number(accuracy)));
+    /* clang-format on */
+    if (score->oversize > 0)
+        dsp_warn("%" PRIu64 " samples of %s are longer than any worker takes, and are not in its score",
+                 score->oversize, set_name);
+    dsp_log("step %" PRIu64 ": on %s, loss %.4f and accuracy %.1f%%", score->step, set_name, loss,
+            100 * accuracy);
+}

@@ -1,0 +1,228 @@
+#include "server/head/transfer.h"
+
+#include <stdlib.h>
+
+#define WINDOW 4
+
+const char *const dsp_vector_names[] = {"parameters", "moment1", "moment2", "average"};
+
+struct chunk {
+    struct dsp_transfer *transfer;
+    struct dsp_range range;
+    size_t shard;
+    float *values;
+    enum { READING, READ, WRITING, WRITTEN } state; /* It passes through these in order. */
+    bool at_shard;
+    struct dsp_error error; /* Of reading the file. */
+};
+
+struct dsp_transfer {
+    struct dsp_transfers *all;
+    struct dsp_transfer_request request;
+    struct dsp_range *rest, *end; /* The ranges that have not been cut into chunks yet. */
+    struct chunk chunks[WINDOW];
+    size_t retired, writes, reads; /* How many chunks are done, have begun to be written, and to be read. */
+    struct dsp_error error;
+    struct dsp_safetensors file; /* Only the disk queue touches it. */
+};
+
+size_t dsp_ranges_of_store(struct dsp_store_shape shape, struct dsp_range out[DSP_VECTOR_COUNT])
+{
+    size_t count = 0;
+    for (enum dsp_vector v = 0; v < DSP_VECTOR_COUNT; v++)
+        if (dsp_store_has(shape, v))
+            out[count++] = (struct dsp_range){v, {0, shape.count}};
+    return count;
+}
+
+static bool needs_shards(const struct dsp_transfer *t)
+{
+    return !t->request.from || !t->request.to;
+}
+
+/* The end. It goes through the disk queue, and so comes after all of the transfer's work there. */
+
+static void close_file(void *transfer)
+{
+    struct dsp_transfer *t = transfer;
+    if (t->file.path)
+        dsp_safetensors_close(&t->file);
+}
+
+static void on_finished(void *transfer)
+{
+    struct dsp_transfer *t = transfer;
+    while (t->retired < t->reads)
+        free(t->chunks[t->retired++ % WINDOW].values);
+    t->request.done(t->request.owner, &t->error);
+    free((void *)t->request.ranges);
+    free(t->request.from);
+    free(t);
+}
+
+static void finish(struct dsp_transfer *t, const struct dsp_error *error)
+{
+    t->error = *error;
+    t->all->active = NULL;
+    dsp_work_queue_submit(t->all->disk, close_file, on_finished, t);
+}
+
+void dsp_transfer_abort(struct dsp_transfers *all, const char *why)
+{
+    struct dsp_error error;
+    dsp_error_set(&error, DSP_ERR_LOST, "%s", why);
+    if (all->active && needs_shards(all->active))
+        finish(all->active, &error);
+}
+
+/* The file's side. */
+
+/* A moment that the file lacks stays zero, and an average starts at the parameters. */
+static enum dsp_status read_values(struct dsp_transfer *t, struct dsp_range r, float *values,
+                                   struct dsp_error *err)
+{
+    if (!t->file.path)
+        DSP_TRY(dsp_safetensors_open(&t->file, t->request.from, err));
+    const struct dsp_stored_tensor *stored = dsp_safetensors_find(&t->file, dsp_vector_names[r.vector]);
+    if (!stored && (r.vector == DSP_VECTOR_MOMENT1 || r.vector == DSP_VECTOR_MOMENT2))
+        return DSP_OK;
+    stored = stored ? stored : dsp_safetensors_find(&t->file, dsp_vector_names[DSP_VECTOR_PARAMETERS]);
+    if (!stored || stored->count < r.extent.offset + r.extent.count)
+        return dsp_fail(err, DSP_ERR_INPUT, "%s has no '%s' of the model's size", t->file.path,
+                        dsp_vector_names[r.vector]);
+    return dsp_safetensors_read(&t->file, stored, r.extent.offset, r.extent.count, values, err);
+}
+
+static void use_file(void *chunk)
+{
+    struct chunk *c = chunk;
+    if (c->state == READING)
+        read_values(c->transfer, c->range, c->values, &c->error);
+    else
+        dsp_safetensors_append(c->transfer->request.to, c->values, c->range.extent.count);
+}
+
+static void advance(struct dsp_transfer *t);
+
+static void on_file_used(void *chunk)
+{
+    struct chunk *c = chunk;
+    struct dsp_transfer *t = c->transfer;
+    c->state++;
+    if (t == t->all->active && c->error.code != DSP_OK)
+        finish(t, &c->error);
+    else if (t == t->all->active)
+        advance(t);
+}
+
+/* The shards' side. */
+
+static void use_shard(struct chunk *c)
+{
+    struct dsp_shards *shards = c->transfer->all->shards;
+    Dsp__Chunk message = DSP__CHUNK__INIT;
+    message.vector = c->range.vector;
+    message.offset = c->range.extent.offset - shards->slots[c->shard].slice.offset;
+    message.count = c->range.extent.count;
+    if (c->state == WRITING)
+        message.values = (ProtobufCBinaryData){message.count * sizeof(float), (uint8_t *)c->values};
+    c->at_shard = true;
+    dsp_shards_send(shards, c->shard,
+                    c->state == READING ? DSP_COMMAND(READ, read, &message)
+                                        : DSP_COMMAND(WRITE, write, &message),
+                    (struct dsp_stamp){0});
+}
+
+/* A shard answers in the order in which it was asked. */
+static struct chunk *awaited_of(struct dsp_transfer *t, size_t shard)
+{
+    for (size_t i = t ? t->retired : 0; t && i < t->reads; i++)
+        if (t->chunks[i % WINDOW].at_shard && t->chunks[i % WINDOW].shard == shard)
+            return &t->chunks[i % WINDOW];
+    return NULL;
+}
+
+bool dsp_transfer_awaits(const struct dsp_transfers *all, size_t shard)
+{
+    return awaited_of(all->active, shard) != NULL;
+}
+
+enum dsp_status dsp_transfer_on_chunk(struct dsp_transfers *all, size_t shard, const Dsp__Chunk *answer,
+                                      struct dsp_error *err)
+{
+    struct chunk *c = awaited_of(all->active, shard);
+    if (!c)
+        return DSP_OK;
+    size_t size = c->state == READING ? c->range.extent.count * sizeof(float) : 0;
+    if (answer->vector != c->range.vector || answer->values.len != size ||
+        answer->offset + all->shards->slots[shard].slice.offset != c->range.extent.offset)
+        return dsp_fail(err, DSP_ERR_PROTOCOL, "it sent a chunk of a checkpoint that was not asked for");
+    if (size > 0)
+        memcpy(c->values, answer->values.data, size);
+    c->at_shard = false;
+    c->state++;
+    advance(all->active);
+    return DSP_OK;
+}
+
+/* The window between the two sides. */
+
+static void begin_io(struct chunk *c, bool with_file)
+{
+    if (with_file)
+        dsp_work_queue_submit(c->transfer->all->disk, use_file, on_file_used, c);
+    else
+        use_shard(c);
+}
+
+/* A chunk never spans two shards. */
+static void cut_chunk(struct dsp_transfer *t, struct chunk *c)
+{
+    struct dsp_extent *rest = &t->rest->extent;
+    size_t shard = 0, count = DSP_MIN(rest->count, DSP_CHUNK_ELEMENTS);
+    if (needs_shards(t)) {
+        const struct dsp_shard_slot *slots = t->all->shards->slots;
+        while (rest->offset >= slots[shard].slice.offset + slots[shard].slice.count)
+            shard++;
+        count = DSP_MIN(count, slots[shard].slice.offset + slots[shard].slice.count - rest->offset);
+    }
+    *c = (struct chunk){
+        t, {t->rest->vector, {rest->offset, count}}, shard, .values = dsp_alloc(count, sizeof(float))};
+    *rest = (struct dsp_extent){rest->offset + count, rest->count - count};
+}
+
+static void advance(struct dsp_transfer *t)
+{
+    while (t->retired < t->writes && t->chunks[t->retired % WINDOW].state == WRITTEN)
+        free(t->chunks[t->retired++ % WINDOW].values);
+    while (t->writes < t->reads && t->chunks[t->writes % WINDOW].state == READ) {
+        struct chunk *c = &t->chunks[t->writes++ % WINDOW];
+        c->state = WRITING;
+        begin_io(c, t->request.to);
+    }
+    while (t->rest < t->end && t->reads - t->retired < WINDOW) {
+        if (t->rest->extent.count == 0) {
+            t->rest++;
+            continue;
+        }
+        struct chunk *c = &t->chunks[t->reads++ % WINDOW];
+        cut_chunk(t, c);
+        begin_io(c, t->request.from);
+    }
+    if (t->retired == t->reads)
+        finish(t, &(struct dsp_error){0});
+}
+
+void dsp_transfer_start(struct dsp_transfers *all, const struct dsp_transfer_request *request)
+{
+    DSP_ASSERT(!all->active);
+    struct dsp_transfer *t = all->active = DSP_NEW(struct dsp_transfer);
+    *t = (struct dsp_transfer){all, .request = *request};
+    t->request.ranges = t->rest =
+        dsp_duplicate(request->ranges, request->range_count * sizeof *request->ranges);
+    t->end = t->rest + request->range_count;
+    if (needs_shards(t) && !all->shards->incarnation)
+        dsp_transfer_abort(all, "a shard has been lost");
+    else
+        advance(t);
+}

@@ -1,0 +1,103 @@
+#include "server/head/workers.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/bounds.h"
+#include "common/fsm.h"
+
+static const struct dsp_fsm_state states[] = {
+    [DSP_ENTRY_PREPARING] = {"preparing", DSP_TO(DSP_ENTRY_QUEUED)},
+    [DSP_ENTRY_QUEUED] = {"queued", DSP_TO(DSP_ENTRY_ADMITTING)},
+    [DSP_ENTRY_ADMITTING] = {"admitting", DSP_TO(DSP_ENTRY_WORKING)},
+    [DSP_ENTRY_WORKING] = {"working", 0},
+};
+
+void dsp_workers_move(struct dsp_workers *all, struct dsp_worker_entry *w, enum dsp_entry_state state)
+{
+    all->queued += (state == DSP_ENTRY_QUEUED) - (w->state == DSP_ENTRY_QUEUED);
+    DSP_FSM_MOVE(states, w->state, state);
+}
+
+enum dsp_status dsp_workers_add(struct dsp_workers *all, struct dsp_conn *conn, uint64_t former_credential,
+                                struct dsp_error *err)
+{
+    uint32_t number = dsp_credential_worker(former_credential);
+    if (number >= DSP_MAX_WORKERS || all->by_number[number])
+        for (number = 0; number < DSP_MAX_WORKERS && all->by_number[number];)
+            number++;
+    if (number == DSP_MAX_WORKERS)
+        return dsp_fail(err, DSP_ERR_SYSTEM, "the job has %d workers, which is the limit", DSP_MAX_WORKERS);
+    struct dsp_worker_entry *w = conn->worker = all->by_number[number] = DSP_NEW(struct dsp_worker_entry);
+    *w = (struct dsp_worker_entry){conn, .number = number};
+    TAILQ_INSERT_TAIL(&all->list, w, next);
+    dsp_conn_set_role(conn, DSP_ROLE_WORKER);
+    return DSP_OK;
+}
+
+void dsp_workers_remove(struct dsp_workers *all, struct dsp_worker_entry *w)
+{
+    TAILQ_REMOVE(&all->list, w, next);
+    all->by_number[w->number] = NULL;
+    all->queued -= w->state == DSP_ENTRY_QUEUED;
+    dsp_message_free(w->join);
+    dsp_user_states_clear(&w->pushed);
+    dsp_user_states_clear(&w->at_once);
+    free(w->data_paths);
+    free(w->fallback_reason);
+    free(w);
+}
+
+struct dsp_worker_entry *dsp_workers_find_name(const struct dsp_workers *all, const char *name)
+{
+    struct dsp_worker_entry *w;
+    TAILQ_FOREACH(w, &all->list, next)
+        if (w->state >= DSP_ENTRY_ADMITTING && strcmp(w->name, name) == 0)
+            return w;
+    return NULL;
+}
+
+struct dsp_worker_entry *dsp_workers_find_credential(const struct dsp_workers *all, uint64_t credential)
+{
+    size_t number = dsp_credential_worker(credential);
+    struct dsp_worker_entry *w = number < DSP_MAX_WORKERS ? all->by_number[number] : NULL;
+    return w && credential && w->stamp.credential == credential ? w : NULL;
+}
+
+void dsp_workers_close(struct dsp_workers *all, enum dsp_entry_state at_least, const struct dsp_error *why)
+{
+    struct dsp_worker_entry *w;
+    TAILQ_FOREACH(w, &all->list, next)
+        if (w->state >= at_least)
+            dsp_conn_close(w->conn, why);
+}
+
+void dsp_worker_entry_send(const struct dsp_worker_entry *w, const Dsp__Frame *frame, uint64_t step,
+                           uint32_t attempt)
+{
+    dsp_conn_send(w->conn, frame,
+                  &(struct dsp_stamp){w->stamp.incarnation, step, attempt, w->stamp.credential});
+}
+
+void dsp_workers_send_user_states(const struct dsp_workers *all, const struct dsp_worker_entry *w)
+{
+    for (size_t i = 0; i < all->user_states.count && w->conn->channel; i++) {
+        const Dsp__UserState *item = all->user_states.items[i];
+        if (!item->own || strcmp(item->owner, w->name) == 0)
+            dsp_user_state_send(w->conn->channel, item, &w->stamp);
+    }
+}
+
+bool dsp_workers_have_own_state(const struct dsp_workers *all)
+{
+    const struct dsp_user_states *s = &all->user_states;
+    return s->count > 0 && s->items[s->count - 1]->own; /* Shared items sort first. */
+}
+
+size_t dsp_worker_entry_paths(const struct dsp_worker_entry *w, size_t shard_count, Dsp__DataPath path)
+{
+    size_t count = 0;
+    for (size_t shard = 0; shard < shard_count; shard++)
+        count += w->data_paths[shard] == path;
+    return count;
+}

@@ -1,0 +1,72 @@
+/* The worker table: what the head knows of each worker that the ledger need not know, such as its name, its
+ * connection and its user state. */
+#pragma once
+
+#include "proto/user_state.h"
+#include "server/head/change.h"
+#include "server/head/conn.h"
+#include "server/ledger/events.h"
+
+enum dsp_entry_state {
+    DSP_ENTRY_PREPARING, /* It has a number and the job's config, and is loading its model and data. */
+    DSP_ENTRY_QUEUED,    /* It has asked to join. */
+    DSP_ENTRY_ADMITTING, /* It has a name and a credential, which the shards are being told. */
+    DSP_ENTRY_WORKING,   /* The ledger knows it. */
+};
+
+struct dsp_worker_entry {
+    struct dsp_conn *conn;
+    TAILQ_ENTRY(dsp_worker_entry) next;
+    enum dsp_entry_state state;
+    uint32_t number;
+    bool can_be_main;
+    struct dsp_flow_control flow; /* As the worker last sent it. */
+    uint64_t epoch_sent;
+    Dsp__Join *join; /* NULL until it is queued. From its admission on, it lacks the model's manifest. */
+
+    /* From its admission on. */
+    struct dsp_stamp stamp; /* The incarnation, and its credential. */
+    char name[DSP_NAME_SIZE];
+    struct dsp_caps caps;
+    Dsp__DataPath *data_paths; /* By shard. */
+    char *fallback_reason;     /* Why some shard has no faster one, or NULL. */
+    bool sends_lengths,
+        sends_parameters; /* Only the first worker does, and only to a new job the parameters. */
+    size_t shards_due;    /* How many have yet to admit it. */
+
+    struct dsp_user_states pushed;  /* In this attempt. They become the job's with the commit. */
+    struct dsp_user_states at_once; /* An item that waits for no commit, while it arrives. */
+};
+
+struct dsp_workers {
+    TAILQ_HEAD(, dsp_worker_entry) list; /* Oldest first. */
+    struct dsp_worker_entry **by_number; /* DSP_MAX_WORKERS long, and NULL where there is none. */
+    size_t queued;
+    struct dsp_user_states user_states; /* The job's, as of the last commit. */
+};
+
+/* Makes the connection a worker's. A worker that has been here before gets its old number, if that is free.
+ */
+enum dsp_status dsp_workers_add(struct dsp_workers *all, struct dsp_conn *conn, uint64_t former_credential,
+                                struct dsp_error *err);
+void dsp_workers_remove(struct dsp_workers *all, struct dsp_worker_entry *w);
+void dsp_workers_move(struct dsp_workers *all, struct dsp_worker_entry *w, enum dsp_entry_state state);
+
+/* Each returns NULL unless such a worker has been admitted. */
+struct dsp_worker_entry *dsp_workers_find_name(const struct dsp_workers *all, const char *name);
+struct dsp_worker_entry *dsp_workers_find_credential(const struct dsp_workers *all, uint64_t credential);
+
+/* Closes the connection of each worker that has reached that state. */
+void dsp_workers_close(struct dsp_workers *all, enum dsp_entry_state at_least, const struct dsp_error *why);
+
+void dsp_worker_entry_send(const struct dsp_worker_entry *w, const Dsp__Frame *frame, uint64_t step,
+                           uint32_t attempt);
+
+/* Sends the user state that all workers share, and this worker's own. */
+void dsp_workers_send_user_states(const struct dsp_workers *all, const struct dsp_worker_entry *w);
+
+/* Whether any worker keeps user state of its own in the job, as a stream does to rewind. */
+bool dsp_workers_have_own_state(const struct dsp_workers *all);
+
+/* How many of the shards reach the worker by that path. */
+size_t dsp_worker_entry_paths(const struct dsp_worker_entry *w, size_t shard_count, Dsp__DataPath path);

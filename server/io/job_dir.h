@@ -1,0 +1,36 @@
+/* The job directory, which one head at a time has locked. */
+#pragma once
+
+#include "proto/locator.h"
+
+struct dsp_job_dir {
+    const char *path; /* Borrowed. */
+    char *checkpoints;
+    int lock;
+    struct dsp_key key;
+};
+
+/* Makes the directory and its key if need be, and locks it against other daemons. Refuses one that holds an
+ * earlier job's results but no checkpoint to resume from, and changes nothing in it. */
+enum dsp_status dsp_job_dir_open(struct dsp_job_dir *d, const char *path, struct dsp_error *err);
+
+/* Hides the status of the last run, since there is going to be another. If there is not, closing puts it
+ * back. If that run ended for good and left no checkpoint, the next is a new job, so the operators' changes
+ * are removed. */
+void dsp_job_dir_reopen(const struct dsp_job_dir *d);
+
+/* Writes the last status. A failure is logged. */
+void dsp_job_dir_write_status(const struct dsp_job_dir *d, const char *status);
+
+/* A model that was exported after `step`, which the job is going back to, becomes model.step-N. */
+void dsp_job_dir_keep_later_model(const struct dsp_job_dir *d, uint64_t step);
+
+/* Tells clients where the head listens. Do it last: they take it to mean that the head is ready. */
+enum dsp_status dsp_job_dir_advertise(const struct dsp_job_dir *d, const union dsp_address *address,
+                                      struct dsp_error *err);
+
+/* Takes back the advertisement and the lock. */
+void dsp_job_dir_close(struct dsp_job_dir *d);
+
+/* Release the result with free(). */
+char *dsp_job_dir_file(const struct dsp_job_dir *d, const char *name);

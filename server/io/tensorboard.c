@@ -1,0 +1,140 @@
+#include "server/io/tensorboard.h"
+
+#include <endian.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#include "common/file.h"
+#include "common/log.h"
+#include "server/tensorboard.pb-c.h"
+
+#define SESSION_START 1
+
+/* CRC-32C, masked as in a TFRecord. A step's few hundred bytes do not earn a table. */
+static uint32_t checksum(const uint8_t *bytes, size_t size)
+{
+    uint32_t crc = UINT32_MAX;
+    for (size_t i = 0; i < size; i++) {
+        crc ^= bytes[i];
+        for (int bit = 0; bit < 8; bit++)
+            crc = crc >> 1 ^ (crc & 1 ? 0x82f63b78 : 0);
+    }
+    crc = ~crc;
+    return (crc >> 15 | crc << 17) + 0xa282ead8;
+}
+
+/* Puts the checksum after the bytes, and returns where that ends. */
+static uint8_t *seal(uint8_t *bytes, size_t size)
+{
+    uint32_t sum = htole32(checksum(bytes, size));
+    return mempcpy(bytes + size, &sum, sizeof sum);
+}
+
+static struct timespec wall_clock(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return now;
+}
+
+static void write_event(struct dsp_event_file *c, Dsp__Board__Event event)
+{
+    struct timespec now = wall_clock();
+    event.wall_time = (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+    size_t size = dsp__board__event__get_packed_size(&event);
+    uint64_t header = htole64(size);
+    uint8_t *record = dsp_alloc(sizeof header + size + 2 * sizeof(uint32_t), 1);
+    uint8_t *body = seal(memcpy(record, &header, sizeof header), sizeof header);
+    uint8_t *end = seal(body, dsp__board__event__pack(&event, body));
+    dsp_record_file_append(&c->file, record, (size_t)(end - record));
+    free(record);
+}
+
+/* Readers take a directory's files in the order of their names. */
+static void create_file(struct dsp_event_file *c, const char *directory)
+{
+    struct dsp_error err;
+    if (dsp_directory_make(directory, &err) != DSP_OK) {
+        dsp_warn("TensorBoard will get no events: %s", err.text);
+        return;
+    }
+    struct timespec now = wall_clock();
+    c->file.path = dsp_format("%s/events.out.tfevents.%lld.%09ld.dsparam", directory, (long long)now.tv_sec,
+                              now.tv_nsec);
+    dsp_log("writing TensorBoard's events to %s", directory);
+    Dsp__Board__Event event = DSP__BOARD__EVENT__INIT;
+    event.what_case = DSP__BOARD__EVENT__WHAT_FILE_VERSION;
+    event.file_version = "brain.Event:2";
+    write_event(c, event);
+}
+
+void dsp_event_file_begin(struct dsp_event_file *c, const char *directory, uint64_t samples)
+{
+    if (!c->file.path)
+        create_file(c, directory);
+    if (!c->file.path)
+        return;
+    c->samples = samples;
+    Dsp__Board__Session session = DSP__BOARD__SESSION__INIT;
+    session.status = SESSION_START;
+    Dsp__Board__Event event = DSP__BOARD__EVENT__INIT;
+    event.step = (int64_t)samples + 1;
+    event.what_case = DSP__BOARD__EVENT__WHAT_SESSION;
+    event.session = &session;
+    write_event(c, event);
+}
+
+struct chart {
+    const char *field, *name;
+};
+
+/* One event, with a point for each of the charts' fields that is a number. */
+static void add_points(struct dsp_event_file *c, const json_t *line, const char *section,
+                       const struct chart *charts, size_t count)
+{
+    Dsp__Board__Scalar *scalars = dsp_alloc(count, sizeof *scalars);
+    Dsp__Board__Summary summary = DSP__BOARD__SUMMARY__INIT;
+    summary.scalars = dsp_alloc(count, sizeof(Dsp__Board__Scalar *));
+    for (size_t i = 0; i < count; i++) {
+        const json_t *value = json_object_get(line, charts[i].field);
+        dsp__board__scalar__init(&scalars[i]);
+        scalars[i].tag = dsp_format("%s/%s", section, charts[i].name);
+        scalars[i].value_case = DSP__BOARD__SCALAR__VALUE_NUMBER;
+        scalars[i].number = (float)json_number_value(value);
+        if (json_is_number(value))
+            summary.scalars[summary.n_scalars++] = &scalars[i];
+    }
+    Dsp__Board__Event event = DSP__BOARD__EVENT__INIT;
+    event.step = (int64_t)c->samples;
+    event.what_case = DSP__BOARD__EVENT__WHAT_SUMMARY;
+    event.summary = &summary;
+    write_event(c, event);
+    for (size_t i = 0; i < count; i++)
+        free(scalars[i].tag);
+    free(summary.scalars);
+    free(scalars);
+}
+
+void dsp_event_file_add_step(struct dsp_event_file *c, const json_t *line)
+{
+    static const struct chart charts[] = {
+        {"loss", "train_loss"},      {"lr", "lr"},     {"loss_scale", "loss_scale"},
+        {"grad_norm", "grad_norm"},  {"step", "step"}, {"tokens", "step_tokens"},
+        {"seconds", "step_seconds"},
+    };
+    if (!c->file.path)
+        return;
+    c->samples += (uint64_t)json_integer_value(json_object_get(line, "samples"));
+    add_points(c, line, "Train/Samples", charts, DSP_COUNT_OF(charts));
+}
+
+void dsp_event_file_add_score(struct dsp_event_file *c, const json_t *line)
+{
+    static const struct chart charts[] = {{"loss", "loss"}, {"accuracy", "accuracy"}};
+    if (!c->file.path)
+        return;
+    char *section = dsp_format("Eval/Samples/%s", json_string_value(json_object_get(line, "set")));
+    add_points(c, line, section, charts, DSP_COUNT_OF(charts));
+    free(section);
+}

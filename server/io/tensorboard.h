@@ -1,0 +1,21 @@
+/* TensorBoard's event files, made from the logs' lines. The tags are DeepSpeed's, and so is the x axis:
+ * samples trained on. All of it is disk I/O, for the disk queue. */
+#pragma once
+
+#include <jansson.h>
+
+#include "server/io/record_file.h"
+
+/* Start it zeroed, but for the file's `fd`. Until it has begun, it takes lines and writes nothing. */
+struct dsp_event_file {
+    struct dsp_record_file file;
+    uint64_t samples;
+};
+
+/* Goes on after so many samples, and has readers forget any later points, be they of an earlier run. The
+ * first call makes a new file in `directory`. A failure is logged. */
+void dsp_event_file_begin(struct dsp_event_file *c, const char *directory, uint64_t samples);
+
+/* A line of steps.jsonl, and of eval.jsonl. */
+void dsp_event_file_add_step(struct dsp_event_file *c, const json_t *line);
+void dsp_event_file_add_score(struct dsp_event_file *c, const json_t *line);

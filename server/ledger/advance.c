@@ -1,0 +1,232 @@
+/* The rules that move a step forward. After every event, dsp_advance() looks at the facts and does what they
+ * call for: it plans and opens a step, assigns its samples, requests the pushes, has them reduced, commits,
+ * or ends the job. All that a commit can wait for is in request_reduction() and dsp_advance(). */
+#include "server/ledger/advance.h"
+
+#include <math.h>
+
+#include "server/ledger/assign.h"
+#include "server/ledger/claims.h"
+#include "server/ledger/decide.h"
+#include "server/ledger/reproducible.h"
+#include "server/ledger/validation.h"
+
+#define MANY_WORKERS 5 /* With fewer, every report leads to a fresh forecast. */
+
+/* Returns whether the plan is ready. */
+static bool plan(struct dsp_ledger *l, struct dsp_step *step)
+{
+    if (step->plan.ready)
+        return true;
+    if (dsp_planner_advance(&l->planner, &step->plan, &l->failure) != DSP_OK)
+        return false;
+    l->planning = !step->plan.ready;
+    if (l->planning)
+        return false;
+
+    if (step->plan.dropped > 0)
+        dsp_ledger_emit(l, (struct dsp_action){DSP_ACTION_DROPPED, .count = step->plan.dropped});
+    dsp_pending_add(&step->pending, step->plan.samples.items, step->plan.samples.count);
+    if (l->config->reproducible)
+        dsp_reproducible_cut(l, step);
+    step->sealed = step->plan.samples.count > 0;
+    for (size_t n = 0; n < l->worker_count; n++)
+        l->workers[n].granted[step->plan.step % 2] = 0;
+    return true;
+}
+
+/* A push may overtake the last report, since they travel on different connections. Both must be in. */
+static bool owes_work(const struct dsp_ledger *l, const struct dsp_ledger_worker *w)
+{
+    return w->validation.id != 0 || dsp_ledger_leases_in(w, l->open.plan.step) > 0 ||
+           (l->phase == DSP_PHASE_PUSHING && dsp_ledger_has_share(l, w) &&
+            w->share.push_parts < l->setup.push_parts);
+}
+
+static bool owes_ack(const struct dsp_ledger *l, const struct dsp_ledger_worker *w)
+{
+    return w->flow.main && w->flow.acked_step < l->committed && !w->stream.absent;
+}
+
+static bool is_at_epoch_limit(const struct dsp_ledger *l, const struct dsp_ledger_worker *w)
+{
+    return l->open.plan.step > 0 && !dsp_ledger_may_enter(w, &l->open.plan);
+}
+
+bool dsp_ledger_awaits_main(const struct dsp_ledger *l)
+{
+    for (const struct dsp_ledger_worker *w = l->workers; w < l->workers + l->worker_count; w++)
+        if (w->flow.main)
+            return owes_ack(l, w) || is_at_epoch_limit(l, w);
+    return false;
+}
+
+/* Workers are asked as soon as the last sample is assigned, and each pushes when it has run its leases. */
+static void request_pushes(struct dsp_ledger *l)
+{
+    dsp_ledger_move_phase(l, DSP_PHASE_PUSHING);
+    for (uint32_t n = 0; n < l->worker_count; n++)
+        if (dsp_ledger_has_share(l, &l->workers[n]))
+            dsp_ledger_emit(
+                l, (struct dsp_action){DSP_ACTION_REQUEST_PUSH, n, l->open.plan.step, .attempt = l->attempt});
+}
+
+/* The shards finish the sum once every report and push is in, and nobody needs the present parameters. */
+static void request_reduction(struct dsp_ledger *l)
+{
+    if (l->applying || l->validation.active || dsp_ledger_awaits_main(l))
+        return;
+    for (size_t n = 0; n < l->worker_count; n++)
+        if (owes_work(l, &l->workers[n]) || l->workers[n].flow.hold)
+            return;
+    dsp_ledger_move_phase(l, DSP_PHASE_REDUCING);
+    dsp_ledger_emit(l,
+                    (struct dsp_action){DSP_ACTION_REDUCE, .step = l->open.plan.step, .attempt = l->attempt});
+}
+
+static void commit(struct dsp_ledger *l)
+{
+    DSP_ASSERT(!l->applying && !l->paused && l->open.plan.step == l->committed + 1);
+    dsp_ledger_decide(l);
+    l->committed++;
+    l->time.committed_s = l->time.now_s;
+    l->applying = true;
+    dsp_ledger_emit(l, (struct dsp_action){DSP_ACTION_COMMIT, .step = l->committed, .commit = &l->commit});
+
+    dsp_step_free(&l->open);
+    l->open = l->next;
+    l->next = (struct dsp_step){0};
+    dsp_ledger_move_phase(l, DSP_PHASE_UNOPENED);
+    dsp_validation_begin_if_due(l);
+}
+
+static void advance_step(struct dsp_ledger *l)
+{
+    if (l->phase == DSP_PHASE_UNOPENED)
+        dsp_ledger_begin_attempt(l);
+    if (l->config->streamed)
+        dsp_claims_grant(l);
+    else
+        dsp_assign_all(l, &l->open);
+    dsp_ledger_check_oversize(l, &l->open.pending, "sample");
+    if (!l->open.sealed || l->open.pending.count > 0)
+        return;
+
+    if (l->phase == DSP_PHASE_ASSIGNING)
+        request_pushes(l);
+    if (l->phase == DSP_PHASE_PUSHING)
+        request_reduction(l);
+    if (!l->config->streamed && plan(l, &l->next) && l->next.plan.step > 0)
+        dsp_assign_all(l, &l->next);
+}
+
+/* Continues a wait that is due to end at `until_s`, or begins one if that is infinite. Returns whether there
+ * is time left. */
+static bool linger(struct dsp_ledger *l, double until_s)
+{
+    until_s = isinf(until_s) ? l->time.now_s + l->config->stream_timeout_s : until_s;
+    l->time.linger_until_s = l->time.now_s < until_s ? until_s : INFINITY;
+    return l->time.now_s < until_s;
+}
+
+static void advance_job(struct dsp_ledger *l, double linger_until_s)
+{
+    if (!plan(l, &l->open))
+        return;
+    /* A stream that was lost gets a moment to be replaced, before the others' ending ends the job. */
+    if (l->config->streamed && l->open.plan.step > 0 && dsp_claims_have_ended(l) &&
+        !(l->streams_missing > 0 && linger(l, linger_until_s)))
+        l->open.plan.step = 0;
+    bool out_of_steps = l->open.plan.step == 0;
+
+    /* A validation that is under way is of the last step too, since no commit can pass it. */
+    if (out_of_steps)
+        dsp_validation_begin(l);
+    dsp_validation_assign(l);
+    if (!out_of_steps)
+        advance_step(l);
+    else if (dsp_ledger_awaits_main(l))
+        return;
+    else if (!l->validation.active ||
+             (l->config->streamed && !dsp_validation_is_running(l) && !linger(l, linger_until_s)))
+        dsp_ledger_move(l, DSP_LEDGER_ENDING);
+}
+
+/* Notes what the job awaits from each worker. A worker's timeout runs only while the worker can act, so not
+ * during an update, and not for its leases of the next step. */
+static void mark_awaited(struct dsp_ledger *l)
+{
+    bool running = l->state == DSP_LEDGER_RUNNING && !l->applying && !l->paused;
+    bool awaits_main = dsp_ledger_awaits_main(l);
+    bool others_wait = running && l->config->streamed && dsp_claims_are_blocked(l);
+    for (size_t n = 0; n < l->worker_count; n++) {
+        struct dsp_ledger_worker *w = &l->workers[n];
+        enum dsp_awaited awaited = DSP_AWAITED_NOT;
+        if (running && (w->flow.hold ||
+                        (is_at_epoch_limit(l, w) && w->validation.id == 0 && (w->flow.main || !awaits_main))))
+            awaited = DSP_AWAITED_GO_AHEAD;
+        else if (running && owes_work(l, w))
+            awaited = DSP_AWAITED_WORK;
+        else if (running && owes_ack(l, w)) /* A stream may be blocked on its data, which is no fault. */
+            awaited = l->config->streamed ? DSP_AWAITED_CLAIM : DSP_AWAITED_WORK;
+        else if (running && l->config->streamed)
+            awaited = dsp_claims_awaited(l, w, others_wait);
+        if (awaited != w->awaited)
+            w->since_s = l->time.now_s;
+        w->awaited = awaited;
+    }
+}
+
+/* A draining worker stays until the work that it has reported is committed, unless the job is paused and
+ * others can redo that work. A worker with a stream also stays for its claims, whose samples exist nowhere
+ * else. */
+static void release_drained(struct dsp_ledger *l)
+{
+    for (uint32_t n = 0; n < l->worker_count; n++) {
+        const struct dsp_ledger_worker *w = &l->workers[n];
+        bool has_data = l->config->streamed && (!w->stream.ended || w->lease_count > 0);
+        bool awaits_commit = w->share.micro_steps > 0 && (l->config->streamed || !l->paused);
+        if (w->draining && !awaits_commit && !has_data) {
+            dsp_ledger_emit(l, (struct dsp_action){DSP_ACTION_RELEASE, .worker = n});
+            dsp_ledger_remove_worker(l, n);
+        }
+    }
+}
+
+void dsp_advance(struct dsp_ledger *l)
+{
+    double linger_until_s = l->time.linger_until_s;
+    l->time.linger_until_s = INFINITY;
+    l->planning = false;
+    l->shortcuts = 0;
+    if (l->state == DSP_LEDGER_WAITING && l->live_count >= l->setup.quorum) {
+        dsp_ledger_move(l, DSP_LEDGER_RUNNING);
+        l->time.opened_s = l->time.committed_s = l->time.now_s;
+    }
+    if (l->state == DSP_LEDGER_RUNNING && l->phase == DSP_PHASE_REDUCED && !l->awaits_checkpoint)
+        commit(l);
+    if (l->state <= DSP_LEDGER_RUNNING)
+        release_drained(l);
+    if (l->state == DSP_LEDGER_RUNNING && l->failure.code == DSP_OK && !l->paused)
+        advance_job(l, linger_until_s);
+    if (l->state < DSP_LEDGER_ENDING && l->failure.code != DSP_OK)
+        dsp_ledger_move(l, DSP_LEDGER_ENDING);
+    if (l->state == DSP_LEDGER_ENDING && !l->applying) {
+        dsp_ledger_move(l, DSP_LEDGER_ENDED);
+        dsp_ledger_emit(l, (struct dsp_action){DSP_ACTION_END, .step = l->committed});
+    }
+    mark_awaited(l);
+}
+
+/* With N workers, every Nth report still gets the full dsp_advance(), so the average cost is constant. */
+bool dsp_advance_reporter(struct dsp_ledger *l, uint32_t worker)
+{
+    bool routine = l->state == DSP_LEDGER_RUNNING && !l->paused && !l->planning && !l->validation.active &&
+                   !l->config->streamed && l->config->boundary != DSP_BOUNDARY_MICRO_STEPS &&
+                   l->workers[worker].awaited == DSP_AWAITED_WORK;
+    if (!routine || l->live_count < MANY_WORKERS || ++l->shortcuts == l->live_count)
+        return false;
+    bool assigning = l->phase == DSP_PHASE_ASSIGNING;
+    dsp_assign_one(l, worker, assigning ? &l->open : &l->next);
+    return owes_work(l, &l->workers[worker]) && !(assigning && l->open.pending.count == 0);
+}

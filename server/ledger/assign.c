@@ -1,0 +1,151 @@
+/* Sizes leases. A lease is as large as the worker's caps allow, until the step nears its end. From then on it
+ * is the worker's part, by measured speed, of all that is left to do, so that all workers finish together. */
+#include "server/ledger/assign.h"
+
+#include <math.h>
+
+#include "server/ledger/blame.h"
+#include "server/ledger/reproducible.h"
+
+/* The tokens of `step` that are leased to the worker, and that it has probably not run yet. */
+static double backlog(const struct dsp_ledger *l, const struct dsp_ledger_worker *w,
+                      const struct dsp_step *step)
+{
+    double run = step == &l->open && w->awaited ? dsp_ledger_speed(w) * (l->time.now_s - w->since_s) : 0;
+    double tokens = 0;
+    for (size_t i = 0; i < w->lease_count; i++) {
+        if (w->leases[i].step == step->plan.step) {
+            tokens += fmax((double)w->leases[i].samples.tokens - run, 0);
+            run = 0; /* Only the first can have started. */
+        }
+    }
+    return tokens;
+}
+
+/* Assigning only moves work from the pending samples to a backlog, so one forecast serves a whole round. */
+static struct dsp_forecast make_forecast(const struct dsp_ledger *l, const struct dsp_step *step)
+{
+    double tokens = (double)step->pending.tokens, speeds = 0, timed = 0;
+    for (size_t n = 0; n < l->worker_count; n++) {
+        double speed = dsp_ledger_speed(&l->workers[n]);
+        tokens += backlog(l, &l->workers[n], step);
+        speeds += speed;
+        timed += speed > 0;
+    }
+    double typical = timed > 0 ? speeds / timed : 1;
+    return (struct dsp_forecast){tokens / (typical * (double)l->live_count), typical};
+}
+
+static struct dsp_samples cut_share(const struct dsp_ledger *l, const struct dsp_ledger_worker *w,
+                                    struct dsp_step *step)
+{
+    double speed = dsp_ledger_speed(w);
+    double budget =
+        step->forecast.seconds * (speed > 0 ? speed : step->forecast.typical_speed) - backlog(l, w, step);
+
+    /* An idle worker gets one sample however slow it seems: the step must end, and a bad timing must not
+     * stick. */
+    bool idle = dsp_ledger_leases_in(w, step->plan.step) == 0;
+    const struct dsp_caps *caps = dsp_ledger_caps_in(w, step->plan.step);
+    if (l->config->reproducible)
+        return dsp_reproducible_take(&step->pending, caps, idle ? INFINITY : budget);
+    return dsp_pending_cut(&step->pending, caps, idle ? fmax(budget, step->pending.items[0].length) : budget);
+}
+
+/* With a `micro_steps` boundary, each micro-step takes a full micro-batch straight off the epoch. */
+static struct dsp_samples cut_micro_step(struct dsp_ledger *l, const struct dsp_ledger_worker *w,
+                                         struct dsp_step *step)
+{
+    struct dsp_samples batch = {0};
+    struct dsp_sample sample;
+    while (dsp_planner_peek(&l->planner, &step->plan, &sample)) {
+        bool fits = dsp_caps_admit(dsp_ledger_caps_in(w, step->plan.step), &batch, sample.length);
+        if (!fits && batch.count > 0)
+            break;
+        dsp_planner_take(&l->planner, &step->plan, sample);
+        /* A sample that needs a larger worker uses up the micro-step. Otherwise a small worker could move the
+         * whole epoch into one step. */
+        if (!fits) {
+            dsp_pending_add(&step->pending, &sample, 1);
+            break;
+        }
+        dsp_samples_append(&batch, &sample, 1);
+    }
+    return batch;
+}
+
+static void try_assign(struct dsp_ledger *l, uint32_t worker, struct dsp_step *step)
+{
+    struct dsp_ledger_worker *w = &l->workers[worker];
+    int64_t *granted = &w->granted[step->plan.step % 2];
+    struct dsp_samples batch = {0};
+    if (l->config->boundary != DSP_BOUNDARY_MICRO_STEPS) {
+        if (step->pending.count > 0)
+            batch = cut_share(l, w, step);
+    } else {
+        while (batch.count == 0 && !step->sealed && *granted < step->plan.quota) {
+            batch = cut_micro_step(l, w, step);
+            ++*granted;
+            step->sealed = !dsp_planner_peek(&l->planner, &step->plan, &(struct dsp_sample){0});
+        }
+        if (batch.count == 0) /* What others left behind comes on top of its own micro-steps. */
+            batch = dsp_pending_cut(&step->pending, dsp_ledger_caps_in(w, step->plan.step), INFINITY);
+    }
+    if (!l->config->reproducible)
+        dsp_blame_isolate(l, DSP_LEASE_SAMPLES, &batch, &step->pending);
+    if (batch.count > 0)
+        dsp_ledger_grant(l, worker,
+                         (struct dsp_lease){
+                             .step = step->plan.step, .samples = batch, .max_length = step->plan.max_length});
+}
+
+static bool all_micro_steps_granted(const struct dsp_ledger *l, const struct dsp_step *step)
+{
+    for (size_t n = 0; n < l->worker_count; n++)
+        if (l->workers[n].live && (step == &l->open || !l->workers[n].draining) &&
+            l->workers[n].granted[step->plan.step % 2] < step->plan.quota)
+            return false;
+    return step->plan.samples.count > 0;
+}
+
+static size_t depth_of(const struct dsp_ledger_worker *w)
+{
+    double leases = w->recent_seconds > 0 ? DSP_LEASE_COVER_S * w->recent_leases / w->recent_seconds : 0;
+    return (size_t)fmin(fmax(leases, DSP_LEASE_DEPTH), DSP_MAX_LEASE_DEPTH);
+}
+
+/* Returns whether it gave the worker a lease. Leases of the next step do not count against work that has to
+ * be redone in the open one. A draining worker still helps with the open step, since it waits for that
+ * commit. */
+static bool assign_if_room(struct dsp_ledger *l, uint32_t worker, struct dsp_step *step, size_t round)
+{
+    const struct dsp_ledger_worker *w = &l->workers[worker];
+    size_t before = w->lease_count,
+           count = step == &l->open ? dsp_ledger_leases_in(w, step->plan.step) : before;
+    if (w->live && (step == &l->open || !w->draining) && dsp_ledger_may_enter(w, &step->plan) &&
+        count < DSP_MIN(round, depth_of(w)))
+        try_assign(l, worker, step);
+    return w->lease_count > before;
+}
+
+void dsp_assign_all(struct dsp_ledger *l, struct dsp_step *step)
+{
+    if (l->live_count == 0 || (step->sealed && step->pending.count == 0))
+        return;
+    step->forecast = make_forecast(l, step);
+
+    /* Everyone gets a first lease before anyone gets a second. The last round finds the samples that a late
+     * micro-step put aside. */
+    for (size_t round = 1, given = 0; given > 0 || round <= DSP_LEASE_DEPTH + 1; round++) {
+        given = 0;
+        for (uint32_t n = 0; n < l->worker_count; n++)
+            given += assign_if_room(l, n, step, round);
+    }
+    step->sealed = step->sealed || all_micro_steps_granted(l, step);
+}
+
+void dsp_assign_one(struct dsp_ledger *l, uint32_t worker, struct dsp_step *step)
+{
+    while (step->pending.count > 0 && assign_if_room(l, worker, step, SIZE_MAX))
+        continue;
+}

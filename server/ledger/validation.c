@@ -1,0 +1,100 @@
+/* Validation samples are leased like any others, beside the leases of the step that follows, since both need
+ * the same parameters. So every worker helps by its speed, and each sample is scored once, whichever workers
+ * die. */
+#include "server/ledger/validation.h"
+
+#include <math.h>
+
+#include "server/ledger/blame.h"
+
+#define BLOCK (1 << 15) /* Samples that become pending at a time. */
+
+static void begin_set(struct dsp_ledger *l, size_t set)
+{
+    struct dsp_validation *v = &l->validation;
+    v->active = set < l->setup.set_count;
+    v->score = (struct dsp_score){.step = l->committed, .set = set};
+    v->next = set == 0 ? 0 : v->end;
+    v->end = v->next + (v->active ? l->setup.set_sizes[set] : 0);
+}
+
+void dsp_validation_begin(struct dsp_ledger *l)
+{
+    if (l->config->eval_every > 0 && l->validation.score.step != l->committed)
+        begin_set(l, 0);
+}
+
+void dsp_validation_begin_if_due(struct dsp_ledger *l)
+{
+    if (l->config->eval_every > 0 && l->committed % (uint64_t)l->config->eval_every == 0)
+        dsp_validation_begin(l);
+}
+
+static void refill(struct dsp_ledger *l)
+{
+    struct dsp_validation *v = &l->validation;
+    struct dsp_samples block = {0};
+    for (; v->next < v->end && block.count < BLOCK; v->next++) {
+        struct dsp_sample sample = {v->next, .length = l->setup.lengths[l->setup.sample_count + v->next]};
+        if (!l->config->skip_oversize || sample.length <= l->max_token_cap)
+            dsp_samples_append(&block, &sample, 1);
+        else
+            v->score.oversize++;
+    }
+    dsp_pending_add(&v->pending, block.items, block.count);
+    dsp_samples_free(&block);
+    dsp_ledger_check_oversize(l, &v->pending, "validation sample");
+}
+
+bool dsp_validation_is_running(const struct dsp_ledger *l)
+{
+    for (size_t n = 0; n < l->worker_count; n++)
+        if (l->workers[n].validation.id != 0)
+            return true;
+    return false;
+}
+
+/* A worker at its epoch limit may be busy for as long as it likes. So may one with a stream, on its data,
+ * unless it has a claim or has ended. */
+static bool is_free(const struct dsp_ledger *l, const struct dsp_ledger_worker *w)
+{
+    const struct dsp_plan *latest = l->open.plan.step > 0 ? &l->open.plan : &l->commit.plan;
+    return w->live && w->validation.id == 0 && dsp_ledger_may_enter(w, latest) &&
+           (!l->config->streamed || w->stream.ended || w->stream.claim.samples > 0);
+}
+
+void dsp_validation_assign(struct dsp_ledger *l)
+{
+    struct dsp_validation *v = &l->validation;
+    while (v->active && v->pending.count == 0) {
+        refill(l);
+        if (v->pending.count > 0 || dsp_validation_is_running(l))
+            break;
+        dsp_ledger_emit(l, (struct dsp_action){DSP_ACTION_SCORE, .score = v->score});
+        begin_set(l, v->score.set + 1);
+    }
+
+    for (uint32_t n = 0; n < l->worker_count && v->pending.count > 0; n++) {
+        if (!is_free(l, &l->workers[n]))
+            continue;
+        double share = fmax((double)v->pending.tokens / (double)l->live_count, v->pending.longest);
+        struct dsp_lease lease = {
+            .step = l->committed + 1, .kind = DSP_LEASE_VALIDATION, .max_length = UINT32_MAX};
+        lease.samples = dsp_pending_cut(&v->pending, dsp_ledger_caps_in(&l->workers[n], lease.step), share);
+        dsp_blame_isolate(l, lease.kind, &lease.samples, &v->pending);
+        if (lease.samples.count > 0)
+            dsp_ledger_grant(l, n, lease);
+    }
+}
+
+void dsp_validation_report(struct dsp_ledger *l, struct dsp_ledger_worker *w, const struct dsp_report *report)
+{
+    struct dsp_score *score = &l->validation.score;
+    score->samples += w->validation.samples.count;
+    score->weight += report->weight;
+    score->loss_sum += report->loss_sum;
+    score->correct += report->correct;
+    dsp_blame_clear(l, &w->validation);
+    dsp_samples_free(&w->validation.samples);
+    w->validation.id = 0;
+}

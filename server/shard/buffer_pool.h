@@ -1,0 +1,51 @@
+/* The buffers through which chunks pass between the network and the device. There is a fixed number of them,
+ * so a shard's memory does not grow with the number of workers. They are granted in the order of asking. */
+#pragma once
+
+#include <sys/queue.h>
+#include <uv.h>
+
+#include "proto/layout.h"
+
+#define DSP_SHARD_BUFFERS 16
+
+/* The buffers that one worker's chunks have. */
+struct dsp_buffer_user {
+    int count;
+    bool written_off;
+};
+
+struct dsp_buffer {
+    void *bytes; /* NULL until it is granted. */
+    struct dsp_buffer_user *user;
+    void (*granted)(void *context);
+    void *context;
+    STAILQ_ENTRY(dsp_buffer) next;
+};
+
+struct dsp_buffer_pool {
+    float (*memory)[DSP_CHUNK_ELEMENTS];
+    struct dsp_device *pinned_by; /* NULL unless that memory is pinned. */
+    void *spare[DSP_SHARD_BUFFERS];
+    size_t spare_count;
+    int granted, extra; /* How many are out, and how many may be beyond DSP_SHARD_BUFFERS. */
+    STAILQ_HEAD(, dsp_buffer) waiting;
+    bool granting;
+    uv_timer_t stall_timer;
+    size_t device_work; /* The owner counts its items on the work queue here. */
+};
+
+/* Both use the device, so the work queue must be idle. Closing ends in `closed`, with the timer as its
+ * handle. */
+void dsp_buffer_pool_open(struct dsp_buffer_pool *p, uv_loop_t *loop, struct dsp_device *d);
+void dsp_buffer_pool_close(struct dsp_buffer_pool *p, uv_close_cb closed);
+
+/* Calls the buffer's `granted` with `bytes` set, now or when one comes free. */
+void dsp_buffer_request(struct dsp_buffer_pool *p, struct dsp_buffer *b);
+
+/* Takes one that was never requested too. */
+void dsp_buffer_release(struct dsp_buffer_pool *p, struct dsp_buffer b);
+
+/* Stops counting the buffers of a worker that was revoked, since its link may keep them for as long as it is
+ * frozen. */
+void dsp_buffer_write_off(struct dsp_buffer_pool *p, struct dsp_buffer_user *user);

@@ -1,0 +1,49 @@
+/* What every part of a shard works with: its slice, its device's work queue, its transport, and the way to
+ * its head. */
+#pragma once
+
+#include "server/io/work_queue.h"
+#include "server/shard/buffer_pool.h"
+#include "server/shard/shard.h"
+
+/* A notice around one message, as with DSP_FRAME. */
+#define DSP_NOTICE(KIND, field, message)                               \
+    (&(Dsp__Notice){PROTOBUF_C_MESSAGE_INIT(&dsp__notice__descriptor), \
+                    .what_case = DSP__NOTICE__WHAT_##KIND, .field = (message)})
+
+struct dsp_shard_core {
+    struct dsp_shard_setup setup;
+    enum { DSP_SHARD_SERVING, DSP_SHARD_FAILED, DSP_SHARD_CLOSING } state; /* It only ever rises. */
+    struct dsp_transport *transport;
+    struct dsp_work_queue *queue;
+    struct dsp_buffer_pool buffers;
+
+    /* As the last `init` gave them. */
+    uint64_t incarnation; /* 0 before the first. */
+    uint16_t index;
+    size_t total, offset; /* The whole vector's length, and where in it the slice starts. */
+    struct dsp_store_shape shape;
+    enum dsp_dtype broadcast_type;
+
+    /* How many updates the parameters have been through, counting those that are still on the work queue. Any
+     * read is queued behind those, and so sees this version. */
+    uint64_t version;
+
+    /* Only the work queue touches these. */
+    struct dsp_store store;
+    struct dsp_error store_error;
+};
+
+/* Never call it from inside one of the owner's calls. The owner may do anything before it returns. */
+static inline void dsp_shard_notify(const struct dsp_shard_core *c, const Dsp__Notice *notice,
+                                    struct dsp_stamp stamp)
+{
+    if (c->state != DSP_SHARD_CLOSING)
+        c->setup.notice(c->setup.owner, notice, stamp);
+}
+
+/* The most chunks that a vector from a worker can have. */
+static inline size_t dsp_shard_most_chunks(const struct dsp_shard_core *c)
+{
+    return dsp_chunk_count(c->shape.count, c->shape.norm_block ? DSP_BINNED : DSP_F32);
+}

@@ -1,0 +1,116 @@
+#include "server/shard/pull.h"
+
+/* A peer's pulls are answered one at a time. The first worker's wait until its own parameters are in. */
+static bool take_pull(struct dsp_peer *p)
+{
+    const struct dsp_shard_core *c = p->core;
+    const struct dsp_packet *request = &p->pull.request;
+    if (!p->link || !p->pull.waiting || p->pull.ops_out > 0 || request->stamp.step > c->version ||
+        p->push.is_init)
+        return false;
+    p->pull.waiting = false;
+    p->pull.answer = (struct dsp_packet){DSP_PACKET_VALUES,
+                                         {c->incarnation, c->version, .credential = p->credential},
+                                         .type = request->type,
+                                         .serial = request->serial,
+                                         .shard = c->index};
+    return true;
+}
+
+static enum dsp_status read_parameters(struct dsp_op *op, struct dsp_store *store, struct dsp_error *err)
+{
+    void *chunk = op->buffer.bytes;
+    return dsp_store_read(store, op->extent, op->packet.type, !chunk, chunk ? chunk : op->peer->memory.params,
+                          err);
+}
+
+/* Into mapped memory. */
+
+bool dsp_pull_take_for_update(struct dsp_peer *p)
+{
+    if (!p->pull.waiting || !p->memory.params || p->pull.request.type != p->core->broadcast_type ||
+        !take_pull(p))
+        return false;
+    p->pull.ops_out++;
+    return true;
+}
+
+void dsp_pull_on_written(struct dsp_peer *p)
+{
+    DSP_ASSERT(p->pull.ops_out == 1);
+    if (p->link && p->core->state == DSP_SHARD_SERVING)
+        dsp_link_notify(p->link, &p->pull.answer);
+    p->pull.ops_out--;
+    dsp_pull_serve(p);
+}
+
+static void on_read_into_memory(struct dsp_op *op)
+{
+    dsp_pull_on_written(op->peer);
+    dsp_op_free(op);
+}
+
+/* As messages. A chunk gets a buffer, is read into it, and is sent. The stages read from the bottom up. */
+
+static void send_more(struct dsp_peer *p);
+
+/* A send fails only with its link, which says so itself. */
+static void on_sent(void *context, DSP_UNUSED bool ok)
+{
+    struct dsp_op *op = context;
+    op->peer->pull.ops_out--;
+    send_more(op->peer);
+    dsp_pull_serve(op->peer);
+    dsp_op_free(op);
+}
+
+static void send_chunk(struct dsp_op *op)
+{
+    if (op->peer->link && op->core->state == DSP_SHARD_SERVING)
+        dsp_link_send(op->peer->link, &op->packet, op->buffer.bytes,
+                      op->extent.count * dsp_dtype_size(op->packet.type), UCS_MEMORY_TYPE_HOST, on_sent, op);
+    else
+        dsp_op_free(op);
+}
+
+static void read_chunk(void *context)
+{
+    struct dsp_op *op = context;
+    op->packet.stamp.step = op->core->version;
+    if (op->peer->link)
+        dsp_op_run(op, read_parameters, send_chunk);
+    else
+        dsp_op_free(op);
+}
+
+static void send_more(struct dsp_peer *p)
+{
+    while (p->link && p->pull.chunks_unsent > 0 && p->pull.ops_out < DSP_PACKET_WINDOW) {
+        size_t count = p->core->shape.count;
+        struct dsp_op *op = dsp_op_new(p->core, p, sizeof *op);
+        op->packet = p->pull.answer;
+        op->packet.chunk = (uint32_t)(dsp_chunk_count(count, op->packet.type) - p->pull.chunks_unsent--);
+        op->extent = dsp_chunk_extent(count, op->packet.type, op->packet.chunk);
+        p->pull.ops_out++;
+        dsp_op_request_buffer(op, read_chunk);
+    }
+}
+
+void dsp_pull_serve(struct dsp_peer *p)
+{
+    if (!take_pull(p))
+        return;
+    struct dsp_shard_core *c = p->core;
+    if (p->pull.request.have_version == c->version) {
+        dsp_link_notify(p->link, &p->pull.answer);
+    } else if (p->memory.params) {
+        struct dsp_op *op = dsp_op_new(c, p, sizeof *op);
+        op->packet = p->pull.answer;
+        op->extent.count = c->shape.count;
+        p->pull.ops_out++;
+        dsp_op_run(op, read_parameters, on_read_into_memory);
+    } else {
+        p->pull.chunks_unsent = dsp_chunk_count(c->shape.count, p->pull.answer.type);
+        send_more(p);
+    }
+}

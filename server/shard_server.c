@@ -1,0 +1,195 @@
+#include "server/shard_server.h"
+
+#include <signal.h>
+
+#include "common/log.h"
+#include "proto/channel.h"
+#include "proto/loop.h"
+#include "server/interruption.h"
+#include "server/monitor/watchdog.h"
+#include "server/shard/shard.h"
+
+struct server {
+    struct dsp_shard_server_setup setup;
+    uint64_t process;
+    uv_loop_t loop;
+    uv_timer_t retry;
+    uv_signal_t signals[2];
+    struct dsp_shard *shard; /* Opened once the interface is known. */
+
+    struct dsp_channel *channel;
+    struct dsp_address_text head;
+    bool joined;
+    struct dsp_search search;
+
+    unsigned signalled;            /* A bit for each signal that has come. */
+    struct dsp_error interruption; /* What a signal has made of the outcome. */
+    struct dsp_error outcome;
+};
+
+static void end(struct server *s, const struct dsp_error *outcome)
+{
+    if (s->channel)
+        dsp_channel_close(s->channel, outcome);
+    s->channel = NULL;
+    s->joined = false;
+    if (s->outcome.code == DSP_OK)
+        s->outcome = *outcome;
+    uv_timer_stop(&s->retry);
+    uv_stop(&s->loop);
+}
+
+/* Looking for a head. */
+
+static void try_head(uv_timer_t *timer);
+
+static void on_missed(struct server *s, struct dsp_error why)
+{
+    if (!dsp_search_retry(&s->search, &why)) {
+        end(s, &why);
+        return;
+    }
+    if (why.text[0])
+        dsp_log("%s", why.text);
+    dsp_timer_start(&s->retry, try_head, s->search.pause_s);
+}
+
+static void on_closed(void *server, const struct dsp_error *reason)
+{
+    struct server *s = server;
+    struct dsp_error why = *reason;
+    if (why.code != DSP_DONE && why.code != DSP_ERR_TRAINING)
+        dsp_error_prefix(&why, "the head at %s", s->head.text);
+    s->channel = NULL;
+    if (s->joined) {
+        s->joined = false;
+        dsp_shard_revoke_all(s->shard);
+        s->search = (struct dsp_search){&s->setup.job, s->search.timeout_s, true, .start_s = dsp_now_s()};
+    }
+    if (s->interruption.code != DSP_OK && (dsp_is_transient(why.code) || why.code == DSP_RELEASED))
+        end(s, &s->interruption);
+    else
+        on_missed(s, why);
+}
+
+/* Serving it. */
+
+static void on_notice(void *server, const Dsp__Notice *notice, struct dsp_stamp stamp)
+{
+    struct server *s = server;
+    if (s->joined)
+        dsp_channel_send(s->channel, DSP_FRAME(NOTICE, notice, (Dsp__Notice *)notice), &stamp);
+}
+
+static void on_failed(void *server, const struct dsp_error *why)
+{
+    end(server, why);
+}
+
+static void on_frame(void *server, const Dsp__Frame *frame)
+{
+    struct server *s = server;
+    struct dsp_error err;
+    if (frame->body_case == DSP__FRAME__BODY_JOB && !s->joined) {
+        s->joined = true;
+        s->search.timeout_s = frame->job->reconnect_s;
+        dsp_channel_keep_alive(s->channel, frame->job->silence_s);
+        dsp_log("joined the head at %s as shard %u", s->head.text, s->setup.shard);
+    } else if (frame->body_case != DSP__FRAME__BODY_COMMAND || !s->joined) {
+        dsp_error_set(&err, DSP_ERR_PROTOCOL, "the head sent a frame of kind %d out of turn",
+                      frame->body_case);
+        end(s, &err);
+    } else if (dsp_shard_execute(s->shard, frame->command, dsp_frame_stamp(frame), &err) != DSP_OK) {
+        end(s, &err);
+    }
+}
+
+static void on_opened(void *server)
+{
+    struct server *s = server;
+    union dsp_address local = s->setup.local ? *s->setup.local : dsp_channel_local_address(s->channel);
+    struct dsp_shard_setup setup = {&s->loop,  s->setup.device, local, s->setup.machine,
+                                    on_notice, on_failed,       s};
+    struct dsp_error err;
+    if (!s->shard && dsp_shard_open(&setup, &s->shard, &err) != DSP_OK) {
+        end(s, &err);
+        return;
+    }
+    Dsp__ShardJoin *join = dsp_shard_describe(s->shard);
+    join->shard = s->setup.shard;
+    join->process = s->process;
+    dsp_channel_send(s->channel, DSP_FRAME(SHARD_JOIN, shard_join, join), NULL);
+    dsp_message_free(join);
+    dsp_channel_keep_alive(s->channel, DSP_CLIENT_SILENCE_S); /* Until the head gives its own timeout. */
+}
+
+static void try_head(uv_timer_t *timer)
+{
+    static const struct dsp_channel_events events = {on_opened, on_frame, on_closed};
+    struct server *s = timer->data;
+    union dsp_address address;
+    struct dsp_key key;
+    struct dsp_error why;
+    if (dsp_search_locate(&s->search, &address, &key, &why) != DSP_OK) {
+        on_missed(s, why);
+        return;
+    }
+    s->head = dsp_address_text(&address);
+    s->channel = dsp_channel_connect(&s->loop, &address, &key, &events, s);
+}
+
+/* The first signal lets the head save what the shard has. The same signal again exits at once, in case that
+ * hangs. */
+static void on_signal(uv_signal_t *handle, int number)
+{
+    struct server *s = handle->data;
+    bool again = s->signalled & 1U << number;
+    s->signalled |= 1U << number;
+    s->interruption = dsp_interruption(number);
+    if (s->joined && !again)
+        dsp_channel_send(s->channel, DSP_EMPTY_FRAME(DRAIN, drain), NULL);
+    else
+        end(s, &s->interruption);
+}
+
+static char *status_line(void *server)
+{
+    const struct server *s = server;
+    if (s->outcome.code != DSP_OK)
+        return dsp_strdup(s->outcome.code == DSP_DONE ? "the job has ended" : s->outcome.text);
+    if (!s->joined)
+        return dsp_format("waiting for the head%s%s", s->search.last_miss.code ? ": " : "",
+                          s->search.last_miss.text);
+    return dsp_format("shard %u of the head at %s%s", s->setup.shard, s->head.text,
+                      s->interruption.code ? "; leaving once the job is saved" : "");
+}
+
+enum dsp_status dsp_shard_server_run(const struct dsp_shard_server_setup *setup, struct dsp_error *err)
+{
+    struct server s = {.setup = *setup, .process = dsp_secret_number()};
+    int fault = uv_loop_init(&s.loop);
+    if (fault)
+        return dsp_fail(err, DSP_ERR_SYSTEM, "cannot make an event loop: %s", uv_strerror(fault));
+    for (size_t i = 0; i < DSP_COUNT_OF(s.signals); i++) {
+        uv_signal_init(&s.loop, &s.signals[i]);
+        s.signals[i].data = &s;
+        uv_signal_start(&s.signals[i], on_signal, i ? SIGINT : SIGTERM);
+    }
+    uv_timer_init(&s.loop, &s.retry);
+    s.retry.data = &s;
+    s.search = (struct dsp_search){&s.setup.job, DSP_CONNECT_TIMEOUT_S, .start_s = dsp_now_s()};
+    uv_timer_start(&s.retry, try_head, 0, 0);
+    struct dsp_watchdog *watchdog = dsp_watchdog_open(&s.loop, status_line, &s);
+    uv_run(&s.loop, UV_RUN_DEFAULT);
+
+    dsp_watchdog_close(watchdog);
+    if (s.shard)
+        dsp_shard_close(s.shard);
+    uv_close((uv_handle_t *)&s.retry, NULL);
+    for (size_t i = 0; i < DSP_COUNT_OF(s.signals); i++)
+        uv_close((uv_handle_t *)&s.signals[i], NULL);
+    uv_run(&s.loop, UV_RUN_DEFAULT); /* The last frame leaves, and handles finish closing. */
+    uv_loop_close(&s.loop);
+    *err = s.outcome;
+    return dsp_error_code(err);
+}
