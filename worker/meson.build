@@ -2,20 +2,24 @@ public_headers = include_directories('include', '../common/include')
 
 # The simulator runs these too.
 libdsparam_sources = files(
+  'lib/api.c',
   'lib/batching.c',
+  'lib/declaration.c',
+  'lib/dispatch.c',
   'lib/exchange.c',
-  'lib/gpu.c',
+  'lib/flow_control.c',
+  'lib/gpu_paths.c',
+  'lib/gpu_probe.c',
   'lib/join.c',
-  'lib/model.c',
-  'lib/probe.c',
-  'lib/pump.c',
+  'lib/leases.c',
+  'lib/local_states.c',
+  'lib/progress.c',
   'lib/session.c',
-  'lib/state.c',
-  'lib/steering.c',
-  'lib/steps.c',
+  'lib/sized.c',
+  'lib/step.c',
   'lib/stream.c',
   'lib/sum.c',
-  'lib/worker.c',
+  'lib/vectors.c',
 )
 shared_libdsparam = shared_library(
   'dsparam',

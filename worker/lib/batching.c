@@ -2,7 +2,8 @@
  * cut off starts the next. Less is cut off than is kept, so the time stays linear. */
 #include <inttypes.h>
 
-#include "worker/lib/worker.h"
+#include "dsparam.h"
+#include "worker/lib/sized.h"
 
 /* How many samples from the front fit one batch, padded to its longest. */
 static size_t count_fitting(const uint32_t *lengths, size_t count, const struct dsp_budget *budget)

@@ -1,240 +1,213 @@
-/* Messages may carry 16-bit values, which pass through a buffer of their own. The worker's vectors are always
- * fp32. If they are on a GPU, gpu.h says how they get to and from there. */
+#include "worker/lib/exchange.h"
+
 #include <stdlib.h>
 
 #include "cpu/convert.h"
-#include "worker/lib/worker.h"
 
-enum dsp_status dsp_exchange_open(struct dsp_worker *w,
-                                  void (*broken)(void *route, const struct dsp_error *why),
-                                  struct dsp_error *err)
-{
-    const Dsp__JoinReply *welcome = w->welcome;
-    if ((welcome->push_type == DSP_BINNED) != w->job.reproducible)
-        return dsp_fail(err, DSP_ERR_MISMATCH, "dsparam.reproducible has changed since this worker started");
-    if (welcome->push_type > DSP_BINNED || welcome->broadcast_type > DSP_F16 || welcome->n_routes == 0 ||
-        welcome->n_routes > dsp_layout_most_shards(&w->layout))
-        return dsp_fail(err, DSP_ERR_PROTOCOL,
-                        "the head asks for data types or shards that this library cannot serve");
-    w->routes = dsp_alloc(welcome->n_routes, sizeof *w->routes);
-    for (size_t i = 0; i < welcome->n_routes; i++) {
-        struct dsp_route *r = &w->routes[w->route_count++];
-        *r = (struct dsp_route){w, dsp_layout_slice(&w->layout, i, welcome->n_routes),
-                                welcome->routes[i]->data_path, .version = DSP_NO_VERSION};
-        if (r->in_place > (w->gpu.inbox ? DSP__DATA_PATH__CUDA_IPC : DSP__DATA_PATH__SHARED_MEMORY))
-            return dsp_fail(err, DSP_ERR_PROTOCOL, "shard %zu claims memory that it was not offered", i);
-        if (dsp_link_open(w->transport, welcome->routes[i]->ucx_address, broken, r, &r->link, err) != DSP_OK)
-            return dsp_wrap(err, "shard %zu", i);
-    }
-    return DSP_OK;
-}
+/* The way to one shard. */
+struct dsp_route {
+    struct dsp_exchange *exchange;
+    struct dsp_extent slice;
+    Dsp__DataPath path;
+    uint64_t version; /* Of the slice in the worker's parameters, or DSP_NO_VERSION. */
 
-void dsp_exchange_hang_up(struct dsp_worker *w)
-{
-    for (struct dsp_route *r = w->routes; r < w->routes + w->route_count; r++) {
-        if (r->link)
-            dsp_link_close(r->link);
-        r->link = NULL;
-    }
-}
+    struct {
+        struct dsp_packet packet; /* A newer push replaces one that is under way. */
+        size_t chunks_unsent, chunks_out;
+    } push;
 
-bool dsp_exchange_close(struct dsp_worker *w)
+    struct pull {
+        bool unanswered;
+        struct dsp_packet packet; /* Once it is answered, its type is what the slice was rounded to. */
+        size_t chunks_begun, chunks_in;
+        uint64_t version; /* Of the chunks so far, or DSP_NO_VERSION if they differ. */
+    } pull;
+};
+
+/* Returns NULL once the session is down, which a failure of the GPU may cause in the middle of anything. */
+static struct dsp_link *link_of(const struct dsp_route *r)
 {
-    if (w->transport)
-        dsp_transport_close(w->transport);
-    bool exposed = false;
-    for (size_t i = 0; i < w->route_count; i++)
-        exposed |= w->routes[i].in_place && w->routes[i].download.asked;
-    free(w->routes);
-    w->transport = NULL;
-    w->routes = NULL;
-    w->route_count = 0;
-    return exposed;
+    const struct dsp_session *s = r->exchange->session;
+    return s->link_count > 0 ? s->links[r - r->exchange->routes].link : NULL;
 }
 
 /* A chunk on its way. */
-struct transfer {
+struct chunk {
     struct dsp_route *route;
     struct dsp_extent extent; /* In the whole vector. */
     enum dsp_dtype type;
-    void *halves;             /* NULL unless it is of 16 bits. */
+    void *halves;             /* NULL unless its values have 16 bits. */
     ucs_memory_type_t memory; /* Of what UCX is given. */
 };
 
-static struct transfer *new_transfer(struct dsp_route *r, const struct dsp_packet *packet)
+static struct chunk *new_chunk(struct dsp_route *r, const struct dsp_packet *packet)
 {
-    struct transfer *t = DSP_NEW(struct transfer);
-    *t = (struct transfer){r, dsp_chunk_extent(r->slice.count, packet->type, packet->chunk),
-                           .type = packet->type};
-    t->extent.offset += r->slice.offset;
-    bool direct = t->type == DSP_F32 && r->worker->gpu.messages == DSP_UCX_DIRECT;
-    t->memory = direct ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST;
-    if (t->type == DSP_BF16 || t->type == DSP_F16)
-        t->halves = dsp_reserve(NULL, &(size_t){0}, t->extent.count, dsp_dtype_size(t->type));
-    return t;
+    struct chunk *c = DSP_NEW(struct chunk);
+    *c = (struct chunk){r, dsp_chunk_extent(r->slice.count, packet->type, packet->chunk),
+                        .type = packet->type};
+    c->extent.offset += r->slice.offset;
+    bool direct = c->type == DSP_F32 && r->exchange->vectors->messages == DSP_UCX_DIRECT;
+    c->memory = direct ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST;
+    if (c->type == DSP_BF16 || c->type == DSP_F16)
+        c->halves = dsp_reserve(NULL, &(size_t){0}, c->extent.count, dsp_dtype_size(c->type));
+    return c;
 }
 
-static size_t size_of(const struct transfer *t)
+static void free_chunk(struct chunk *c)
 {
-    return t->extent.count * dsp_dtype_size(t->type);
+    free(c->halves);
+    free(c);
 }
 
-static void free_transfer(struct transfer *t)
+/* Pushes. */
+
+static void export_range(struct dsp_route *r, struct dsp_extent extent)
 {
-    free(t->halves);
-    free(t);
+    bool is_init = r->push.packet.kind == DSP_PACKET_INIT_PUSH;
+    (is_init ? dsp_vectors_export_parameters : dsp_vectors_export_gradient)(r->exchange->vectors, r->path,
+                                                                            extent);
 }
 
-/* To the shards. */
+static const void *prepare_payload(const struct chunk *c)
+{
+    const struct dsp_vectors *v = c->route->exchange->vectors;
+    const struct dsp_packet *packet = &c->route->push.packet;
+    bool is_init = packet->kind == DSP_PACKET_INIT_PUSH;
+    if (c->memory == UCS_MEMORY_TYPE_CUDA)
+        return (is_init ? v->params : v->gradient) + c->extent.offset;
+
+    export_range(c->route, c->extent);
+    if (c->type == DSP_BINNED)
+        return v->region.bins + c->extent.offset;
+    const float *values = (is_init ? v->region.params : v->region.gradient) + c->extent.offset;
+    if (!c->halves)
+        return values;
+    dsp_narrow(c->halves, c->type, values, c->extent.count, 1 / packet->scale);
+    return c->halves;
+}
 
 static void send_more(struct dsp_route *r);
 
 /* A send fails only with its link, which says so itself. */
-static void on_sent(void *transfer, DSP_UNUSED bool ok)
+static void on_sent(void *chunk, DSP_UNUSED bool ok)
 {
-    struct dsp_route *r = ((struct transfer *)transfer)->route;
-    free_transfer(transfer);
-    r->upload.chunks_out--;
+    struct dsp_route *r = ((struct chunk *)chunk)->route;
+    free_chunk(chunk);
+    r->push.chunks_out--;
     send_more(r);
-}
-
-/* Puts a stretch of the upload where its route has it. If the GPU fails, the link is gone. */
-static void put(struct dsp_route *r, struct dsp_extent extent)
-{
-    if (r->upload.packet.kind == DSP_PACKET_INIT_PUSH)
-        dsp_gpu_put_parameters(r->worker, r->in_place, extent);
-    else
-        dsp_gpu_put_gradient(r->worker, r->in_place, extent);
-}
-
-static const void *prepare_payload(const struct transfer *t)
-{
-    const struct dsp_worker *w = t->route->worker;
-    const struct dsp_packet *packet = &t->route->upload.packet;
-    bool supplying = packet->kind == DSP_PACKET_INIT_PUSH;
-    if (t->memory == UCS_MEMORY_TYPE_CUDA)
-        return (supplying ? w->gpu.params : w->gpu.gradient) + t->extent.offset;
-
-    put(t->route, t->extent);
-    if (t->type == DSP_BINNED)
-        return w->region.bins + t->extent.offset;
-    const float *values = (supplying ? w->region.params : w->region.gradient) + t->extent.offset;
-    if (!t->halves)
-        return values;
-    dsp_narrow(t->halves, t->type, values, t->extent.count, 1 / packet->scale);
-    return t->halves;
 }
 
 static void send_more(struct dsp_route *r)
 {
-    struct dsp_upload *u = &r->upload;
-    while (r->link && u->chunks_unsent > 0 && u->chunks_out < DSP_PACKET_WINDOW) {
-        u->packet.chunk = (uint32_t)(dsp_chunk_count(r->slice.count, u->packet.type) - u->chunks_unsent--);
-        struct transfer *t = new_transfer(r, &u->packet);
-        const void *payload = prepare_payload(t);
-        if (!r->link) {
-            free_transfer(t);
+    struct dsp_packet *packet = &r->push.packet;
+    while (link_of(r) && r->push.chunks_unsent > 0 && r->push.chunks_out < DSP_PACKET_WINDOW) {
+        packet->chunk = (uint32_t)(dsp_chunk_count(r->slice.count, packet->type) - r->push.chunks_unsent--);
+        struct chunk *c = new_chunk(r, packet);
+        const void *payload = prepare_payload(c);
+        if (!link_of(r)) {
+            free_chunk(c);
             return;
         }
-        u->chunks_out++;
-        dsp_link_send(r->link, &u->packet, payload, size_of(t), t->memory, on_sent, t);
+        r->push.chunks_out++;
+        dsp_link_send(link_of(r), packet, payload, c->extent.count * dsp_dtype_size(c->type), c->memory,
+                      on_sent, c);
     }
 }
 
-static void upload(struct dsp_route *r, struct dsp_packet packet)
+static void push_slice(struct dsp_route *r, struct dsp_packet packet)
 {
-    struct dsp_upload *u = &r->upload;
-    u->packet = packet;
-    if (r->in_place) {
-        put(r, r->slice);
-        if (r->link)
-            dsp_link_notify(r->link, &u->packet);
-    } else {
-        u->chunks_unsent = dsp_chunk_count(r->slice.count, packet.type);
+    r->push.packet = packet;
+    if (r->path == DSP__DATA_PATH__MESSAGES) {
+        r->push.chunks_unsent = dsp_chunk_count(r->slice.count, packet.type);
         send_more(r);
+        return;
     }
+    export_range(r, r->slice);
+    if (link_of(r))
+        dsp_link_notify(link_of(r), &packet);
 }
 
-void dsp_exchange_supply(struct dsp_worker *w)
+void dsp_exchange_push_parameters(struct dsp_exchange *x)
 {
-    for (struct dsp_route *r = w->routes; r < w->routes + w->route_count; r++) {
-        upload(r, (struct dsp_packet){DSP_PACKET_INIT_PUSH, w->identity, .scale = 1});
-        /* Or else it must compute with rounded values, like the others. */
-        if (w->welcome->broadcast_type == DSP_F32)
+    for (struct dsp_route *r = x->routes; r < x->routes + x->route_count; r++) {
+        push_slice(r, (struct dsp_packet){DSP_PACKET_INIT_PUSH, x->session->stamp, .scale = 1});
+        if (x->broadcast_type == DSP_F32) /* Otherwise it must pull rounded values, like the other workers. */
             r->version = 0;
     }
 }
 
-void dsp_exchange_push(struct dsp_worker *w, struct dsp_stamp stamp, double weight)
+/* Mapped memory has no wire to save bytes on. As messages, 16 bits carry the mean, since a sum would overflow
+ * fp16. */
+void dsp_exchange_push_gradient(struct dsp_exchange *x, struct dsp_stamp stamp, double weight)
 {
-    for (struct dsp_route *r = w->routes; r < w->routes + w->route_count; r++) {
-        /* In place there is no wire to save. On one, 16 bits carry the mean, since a sum would overflow fp16.
-         */
+    for (struct dsp_route *r = x->routes; r < x->routes + x->route_count; r++) {
         enum dsp_dtype type =
-            r->in_place && !w->region.bins ? DSP_F32 : (enum dsp_dtype)w->welcome->push_type;
+            r->path == DSP__DATA_PATH__MESSAGES || x->push_type == DSP_BINNED ? x->push_type : DSP_F32;
         float scale = dsp_dtype_size(type) == 2 && weight > 0 ? (float)weight : 1;
-        upload(r, (struct dsp_packet){DSP_PACKET_PUSH, stamp, .type = type, .scale = scale});
+        push_slice(r, (struct dsp_packet){DSP_PACKET_PUSH, stamp, .type = type, .scale = scale});
     }
 }
 
-/* From the shards. */
+/* Pulls. */
 
-static bool fetch_slice(struct dsp_route *r, uint64_t wanted, bool exact)
+static uint64_t usable_version(const struct dsp_route *r, bool exact)
 {
-    const struct dsp_worker *w = r->worker;
-    struct dsp_download *d = &r->download;
-    uint64_t held = exact && d->type != DSP_F32 ? DSP_NO_VERSION : r->version;
-    if (!d->asked && held != DSP_NO_VERSION && held >= wanted)
-        return true;
-
-    /* More work in the open step makes a pull for the next version premature. The new pull withdraws it. */
-    if (!d->asked || wanted < d->wanted) {
-        enum dsp_dtype type = exact ? DSP_F32 : (enum dsp_dtype)w->welcome->broadcast_type;
-        *d = (struct dsp_download){
-            .asked = true, .wanted = wanted, .held = held, .type = type, .serial = d->serial + 1};
-        struct dsp_packet pull = {DSP_PACKET_PULL, w->identity, .type = type, .serial = d->serial,
-                                  .have_version = held};
-        pull.stamp.step = wanted;
-        dsp_link_notify(r->link, &pull);
-    }
-    return false;
+    return exact && r->pull.packet.type != DSP_F32 ? DSP_NO_VERSION : r->version;
 }
 
-bool dsp_exchange_fetch(struct dsp_worker *w, uint64_t wanted, bool exact)
+bool dsp_exchange_has(const struct dsp_exchange *x, uint64_t version, bool exact)
 {
-    bool whole = true;
-    for (size_t i = 0; i < w->route_count; i++)
-        whole &= fetch_slice(&w->routes[i], wanted, exact);
-    return whole;
+    for (size_t i = 0; i < x->route_count; i++)
+        if (x->routes[i].pull.unanswered || usable_version(&x->routes[i], exact) != version)
+            return false;
+    return true;
 }
 
-static void on_received(void *transfer, bool ok)
+/* A worker that gets more work in the open step after its push needs the old version again. A pull for that
+ * withdraws the one for the next version. */
+void dsp_exchange_pull(struct dsp_exchange *x, uint64_t version, bool exact)
 {
-    struct transfer *t = transfer;
-    struct dsp_route *r = t->route;
-    struct dsp_download *d = &r->download;
-    if (ok && t->halves)
-        dsp_widen(r->worker->region.params + t->extent.offset, t->halves, t->type, t->extent.count);
-    if (ok && t->memory == UCS_MEMORY_TYPE_HOST)
-        dsp_gpu_take_parameters(r->worker, r->in_place, t->extent);
-    if (ok && ++d->chunks_in == dsp_chunk_count(r->slice.count, t->type)) {
-        r->version = d->version;
-        d->asked = false;
+    DSP_ASSERT(dsp_session_has_joined(x->session));
+    for (struct dsp_route *r = x->routes; r < x->routes + x->route_count; r++) {
+        uint64_t have = usable_version(r, exact);
+        if (r->pull.unanswered ? r->pull.packet.stamp.step <= version
+                               : have != DSP_NO_VERSION && have >= version)
+            continue;
+        struct dsp_packet packet = {DSP_PACKET_PULL, x->session->stamp,
+                                    .type = exact ? DSP_F32 : x->broadcast_type,
+                                    .serial = r->pull.packet.serial + 1, .have_version = have};
+        packet.stamp.step = version;
+        r->pull = (struct pull){.unanswered = true, .packet = packet};
+        dsp_link_notify(link_of(r), &packet);
     }
-    free_transfer(t);
+}
+
+static void on_received(void *chunk, bool ok)
+{
+    struct chunk *c = chunk;
+    struct dsp_route *r = c->route;
+    struct dsp_vectors *v = r->exchange->vectors;
+    if (ok && c->halves)
+        dsp_widen(v->region.params + c->extent.offset, c->halves, c->type, c->extent.count);
+    if (ok && c->memory == UCS_MEMORY_TYPE_HOST)
+        dsp_vectors_import_parameters(v, r->path, c->extent);
+    if (ok && ++r->pull.chunks_in == dsp_chunk_count(r->slice.count, c->type)) {
+        r->version = r->pull.version;
+        r->pull.unanswered = false;
+    }
+    free_chunk(c);
 }
 
 static void receive_chunk(struct dsp_route *r, const struct dsp_packet *packet, struct dsp_payload payload)
 {
-    const struct dsp_worker *w = r->worker;
-    struct dsp_download *d = &r->download;
-    bool agrees = d->chunks_offered++ == 0 || d->version == packet->stamp.step;
-    d->version = agrees ? packet->stamp.step : DSP_NO_VERSION;
+    const struct dsp_vectors *v = r->exchange->vectors;
+    bool agrees = r->pull.chunks_begun++ == 0 || r->pull.version == packet->stamp.step;
+    r->pull.version = agrees ? packet->stamp.step : DSP_NO_VERSION;
     r->version = DSP_NO_VERSION;
-    struct transfer *t = new_transfer(r, packet);
-    float *params = t->memory == UCS_MEMORY_TYPE_CUDA ? w->gpu.params : w->region.params;
-    dsp_transport_receive(w->transport, payload, t->halves ? t->halves : params + t->extent.offset, t->memory,
-                          on_received, t);
+    struct chunk *c = new_chunk(r, packet);
+    float *params = c->memory == UCS_MEMORY_TYPE_CUDA ? v->params : v->region.params;
+    dsp_transport_receive(r->exchange->session->transport, payload,
+                          c->halves ? c->halves : params + c->extent.offset, c->memory, on_received, c);
 }
 
 static bool is_whole_chunk(const struct dsp_route *r, const struct dsp_packet *packet, size_t size)
@@ -244,26 +217,73 @@ static bool is_whole_chunk(const struct dsp_route *r, const struct dsp_packet *p
                        dsp_dtype_size(packet->type);
 }
 
-void dsp_exchange_packet(void *worker, const struct dsp_packet *packet, struct dsp_payload payload)
+static void on_packet(void *exchange, const struct dsp_packet *packet, struct dsp_payload payload)
 {
-    struct dsp_worker *w = worker;
-    struct dsp_route *r = packet->shard < w->route_count ? &w->routes[packet->shard] : NULL;
-    bool expected = r && r->link && r->download.asked && packet->kind == DSP_PACKET_VALUES &&
-                    packet->serial == r->download.serial &&
-                    packet->stamp.credential == w->identity.credential &&
-                    packet->stamp.incarnation == w->identity.incarnation;
+    struct dsp_exchange *x = exchange;
+    struct dsp_session *s = x->session;
+    struct dsp_route *r = packet->shard < x->route_count ? &x->routes[packet->shard] : NULL;
+    bool expected = r && link_of(r) && r->pull.unanswered && packet->kind == DSP_PACKET_VALUES &&
+                    packet->serial == r->pull.packet.serial &&
+                    packet->stamp.credential == s->stamp.credential &&
+                    packet->stamp.incarnation == s->stamp.incarnation;
     if (!expected) {
-        dsp_transport_decline(w->transport, payload);
+        dsp_transport_decline(s->transport, payload);
     } else if (!payload.descriptor) {
-        if (packet->stamp.step != r->download.held) /* Or else the shard has written nothing. */
-            dsp_gpu_take_parameters(w, r->in_place, r->slice);
+        if (packet->stamp.step != r->pull.packet.have_version) /* Otherwise the shard has written nothing. */
+            dsp_vectors_import_parameters(x->vectors, r->path, r->slice);
         r->version = packet->stamp.step;
-        r->download.asked = false;
+        r->pull.unanswered = false;
     } else if (is_whole_chunk(r, packet, payload.size)) {
         receive_chunk(r, packet, payload);
     } else {
-        dsp_transport_decline(w->transport, payload);
-        dsp_worker_end(
-            w, &(struct dsp_error){DSP_ERR_PROTOCOL, "a shard sent a chunk that does not fit the model"});
+        dsp_transport_decline(s->transport, payload);
+        dsp_session_end(
+            s, &(struct dsp_error){DSP_ERR_PROTOCOL, "a shard sent a chunk that does not fit the model"});
     }
+}
+
+/* Opening and closing. */
+
+enum dsp_status dsp_exchange_open(struct dsp_exchange *x, struct dsp_error *err)
+{
+    struct dsp_session *s = x->session;
+    DSP_ASSERT(!s->transport);
+    return dsp_transport_open(&s->progress->loop, s->ucx, on_packet, x, &s->transport, err);
+}
+
+enum dsp_status dsp_exchange_connect(struct dsp_exchange *x, const struct dsp_layout *layout,
+                                     const Dsp__JoinReply *reply, struct dsp_error *err)
+{
+    if ((reply->push_type == DSP_BINNED) != (layout->norm_block > 0))
+        return dsp_fail(err, DSP_ERR_MISMATCH, "dsparam.reproducible has changed since this worker started");
+    if (reply->push_type > DSP_BINNED || reply->broadcast_type > DSP_F16 || reply->n_routes == 0 ||
+        reply->n_routes > dsp_layout_most_shards(layout))
+        return dsp_fail(err, DSP_ERR_PROTOCOL,
+                        "the head asks for data types or shards that this library cannot serve");
+    x->push_type = (enum dsp_dtype)reply->push_type;
+    x->broadcast_type = (enum dsp_dtype)reply->broadcast_type;
+    x->routes = dsp_alloc(x->route_count = reply->n_routes, sizeof *x->routes);
+    for (size_t i = 0; i < x->route_count; i++) {
+        x->routes[i] = (struct dsp_route){x, dsp_layout_slice(layout, i, x->route_count),
+                                          reply->routes[i]->data_path, .version = DSP_NO_VERSION};
+        if (x->routes[i].path >
+            (x->vectors->staging ? DSP__DATA_PATH__CUDA_IPC : DSP__DATA_PATH__SHARED_MEMORY))
+            return dsp_fail(err, DSP_ERR_PROTOCOL, "shard %zu claims memory that it was not given", i);
+    }
+    return dsp_session_open_links(x->session, reply, err);
+}
+
+bool dsp_exchange_close(struct dsp_exchange *x)
+{
+    DSP_ASSERT(!x->session->channel);
+    if (x->session->transport)
+        dsp_transport_close(x->session->transport);
+    x->session->transport = NULL;
+    bool exposed = false;
+    for (size_t i = 0; i < x->route_count; i++)
+        exposed |= x->routes[i].path != DSP__DATA_PATH__MESSAGES && x->routes[i].pull.unanswered;
+    free(x->routes);
+    x->routes = NULL;
+    x->route_count = 0;
+    return exposed;
 }

@@ -1,195 +1,153 @@
-/* The connection to a head: finding one, frames from it, and losing it. */
+#include "worker/lib/session.h"
+
+#include <math.h>
+#include <stdlib.h>
 #include <sys/eventfd.h>
 
-#include "proto/loop.h"
-#include "worker/lib/worker.h"
+#include "common/fsm.h"
+#include "proto/locator.h"
 
-#define FAREWELL_GRACE_MS 1000
+#define LINK_GRACE_MS 1000
+#define TO(state) DSP_TO(DSP_SESSION_##state)
 
-/* Losing it. */
+static const struct dsp_fsm_state states[] = {
+    [DSP_SESSION_DOWN] = {"down", TO(CONNECTING) | TO(ENDED)},
+    [DSP_SESSION_CONNECTING] = {"connecting", TO(CONNECTED) | TO(DOWN)},
+    [DSP_SESSION_CONNECTED] = {"connected", TO(JOINING) | TO(DOWN)},
+    [DSP_SESSION_JOINING] = {"joining", TO(JOINED) | TO(DOWN)},
+    [DSP_SESSION_JOINED] = {"joined", TO(FINISHING) | TO(DOWN)},
+    [DSP_SESSION_FINISHING] = {"finishing", TO(DOWN)},
+    [DSP_SESSION_ENDED] = {"ended", 0},
+};
 
-void dsp_session_close(struct dsp_worker *w, const struct dsp_error *why)
+void dsp_session_move(struct dsp_session *s, enum dsp_session_state state)
 {
-    w->lost = *why;
-    if (w->channel)
-        dsp_channel_close(w->channel, why);
-    w->channel = NULL;
-    dsp_exchange_hang_up(w);
-    uv_timer_stop(&w->timer);
-    eventfd_write(w->wake_fd, 1);
+    DSP_FSM_MOVE(states, s->state, state);
+    DSP_ASSERT(!s->channel == (state == DSP_SESSION_DOWN || state == DSP_SESSION_ENDED));
 }
 
-static void on_closed(void *worker, const struct dsp_error *why)
+enum dsp_status dsp_session_outcome(const struct dsp_session *s, struct dsp_error *err)
 {
-    struct dsp_worker *w = worker;
-    struct dsp_error err = *why;
-    if (why->code != DSP_DONE && why->code != DSP_ERR_TRAINING && why->code != DSP_RELEASED)
-        dsp_error_prefix(&err, "the head at %s", w->head.text);
-    w->channel = NULL;
-    if (dsp_is_transient(why->code) && w->draining)
-        dsp_worker_end(w, &(struct dsp_error){DSP_RELEASED, "it was leaving when the head went"});
-    else if (dsp_is_transient(why->code))
-        dsp_session_close(w, &err);
-    else
-        dsp_worker_turn_back(w, &err);
-}
-
-static void on_no_farewell(uv_timer_t *timer)
-{
-    struct dsp_worker *w = timer->data;
-    dsp_session_close(w, &w->link_error);
-}
-
-/* A shard breaks its link when the head dismisses us, and the reason is still on the way. Otherwise we must
- * not look as if we had crashed on a sample. */
-static void on_link_broken(void *route, const struct dsp_error *why)
-{
-    struct dsp_route *r = route;
-    struct dsp_worker *w = r->worker;
-    dsp_error_set(&w->link_error, DSP_RELEASED, "it lost shard %td: %s", r - w->routes, why->text);
-    uv_timer_start(&w->timer, on_no_farewell, FAREWELL_GRACE_MS, 0);
-}
-
-/* Frames. */
-
-void dsp_worker_send(struct dsp_worker *w, const Dsp__Frame *frame, uint64_t step)
-{
-    struct dsp_stamp stamp = w->identity;
-    stamp.step = step;
-    if (w->channel)
-        dsp_channel_send(w->channel, frame, &stamp);
-}
-
-static void on_opened(void *worker)
-{
-    struct dsp_worker *w = worker;
-    Dsp__JobRequest enquiry = DSP__JOB_REQUEST__INIT;
-    enquiry.ucx = (char *)dsp_ucx_signature();
-    enquiry.machine = w->machine.id;
-    enquiry.former_credential = w->identity.credential;
-    enquiry.can_be_main = w->watch.offered;
-    dsp_channel_send(w->channel, DSP_FRAME(JOB_REQUEST, job_request, &enquiry), NULL);
-}
-
-/* The caller has built its model from the first head's config, so a later head's only sets the pace. */
-static void take_job(struct dsp_worker *w, const Dsp__Job *message)
-{
-    w->greeted = true;
-    w->reconnect_s = message->reconnect_s;
-    w->may_share = message->share;
-    w->index = message->index;
-    w->committed = message->step;
-    w->updates = message->updates;
-    dsp_channel_keep_alive(w->channel, message->silence_s);
-    if (w->job_message)
-        return;
-    const Dsp__Job *job = w->job_message = dsp_message_copy(message);
-    w->job = (struct dsp_job){
-        .config = job->config,
-        .places = job->places,
-        .directory = dsp_format("%.*s", (int)job->directory.len,
-                                job->directory.len ? (char *)job->directory.data : ""),
-        .seed = job->seed,
-        .max_tokens = job->max_tokens,
-        .micro_batch = job->micro_batch,
-        .reproducible = job->reproducible,
-    };
-}
-
-static enum dsp_status take_welcome(struct dsp_worker *w, const Dsp__Frame *frame, struct dsp_error *err)
-{
-    w->welcome = dsp_message_copy(frame->join_reply);
-    w->identity = dsp_frame_stamp(frame);
-    if (!w->welcome->send_parameters)
-        DSP_TRY(dsp_state_match(w, err));
-    dsp_state_take(w);
-    return dsp_exchange_open(w, on_link_broken, err);
-}
-
-static void on_frame(void *worker, const Dsp__Frame *frame)
-{
-    struct dsp_worker *w = worker;
-    struct dsp_error err;
-    enum dsp_status status = DSP_OK;
-    if (dsp_steering_frame(w, frame))
-        return;
-    if (frame->body_case == DSP__FRAME__BODY_USER_STATE)
-        status = dsp_user_states_receive(&w->state.arriving, frame->user_state, "", &err);
-    else if (w->welcome)
-        status = dsp_steps_frame(w, frame, &err);
-    else if (frame->body_case == DSP__FRAME__BODY_JOIN_REPLY && w->transport)
-        status = take_welcome(w, frame, &err);
-    else if (frame->body_case == DSP__FRAME__BODY_JOB && !w->greeted)
-        take_job(w, frame->job);
-    else
-        status = dsp_fail(&err, DSP_ERR_PROTOCOL, "the head sent a frame of kind %d out of turn",
-                          frame->body_case);
-    if (status != DSP_OK)
-        dsp_worker_end(w, &err);
-}
-
-/* Finding it. */
-
-static void on_alarm(DSP_UNUSED uv_timer_t *timer)
-{
-}
-
-static bool time_is_up(void *worker)
-{
-    struct dsp_worker *w = worker;
-    return !uv_is_active((uv_handle_t *)&w->timer);
-}
-
-static bool try_is_over(void *worker)
-{
-    struct dsp_worker *w = worker;
-    return w->greeted || time_is_up(w);
-}
-
-static void wait_at_most(struct dsp_worker *w, double seconds, bool (*is_over)(void *worker))
-{
-    uv_update_time(&w->pump.loop);
-    uv_timer_start(&w->timer, on_alarm, dsp_milliseconds(seconds), 0);
-    dsp_pump_wait(&w->pump, is_over, w);
-    uv_timer_stop(&w->timer);
-}
-
-static enum dsp_status try_head(struct dsp_worker *w, const struct dsp_search *search, struct dsp_error *err)
-{
-    static const struct dsp_channel_events events = {on_opened, on_frame, on_closed};
-    union dsp_address address;
-    struct dsp_key key;
-    DSP_TRY(dsp_search_locate(search, &address, &key, err));
-    w->head = dsp_address_text(&address);
-    w->greeted = false;
-    dsp_steering_forget(w);
-    w->channel = dsp_channel_connect(&w->pump.loop, &address, &key, &events, w);
-    wait_at_most(w, DSP_MAX(search->start_s + search->timeout_s - dsp_now_s(), 1), try_is_over);
-    if (w->channel && !w->greeted) {
-        dsp_error_set(err, DSP_ERR_TIMEOUT, "the head at %s does not answer", w->head.text);
-        dsp_session_close(w, err);
-    }
-    if (w->channel)
+    if (s->state != DSP_SESSION_ENDED)
         return DSP_OK;
-    *err = w->lost;
+    *err = s->why;
     return dsp_error_code(err);
 }
 
-enum dsp_status dsp_session_open(struct dsp_worker *w, double timeout_s, struct dsp_error *err)
+void dsp_session_log(const struct dsp_session *s, const char *line)
 {
-    struct dsp_search search = {&w->locator, timeout_s, w->stage == DSP_WORKER_JOINED,
-                                .start_s = dsp_now_s()};
-    for (;;) {
-        DSP_TRY(dsp_worker_outcome(w, err));
-        struct dsp_error why;
-        if (try_head(w, &search, &why) == DSP_OK)
-            return DSP_OK;
-        if (!dsp_search_retry(&search, &why)) {
-            dsp_worker_turn_back(w, &why);
-            return dsp_worker_outcome(w, err);
-        }
-        if (why.text[0])
-            dsp_worker_log(w, why.text);
-        wait_at_most(w, search.pause_s, time_is_up);
+    if (s->log)
+        s->log(s->log_context, line);
+}
+
+/* Talking to the head. */
+
+void dsp_session_send(struct dsp_session *s, const Dsp__Frame *frame, uint64_t step)
+{
+    if (s->channel)
+        dsp_channel_send(s->channel, frame,
+                         &(struct dsp_stamp){s->stamp.incarnation, step, .credential = s->stamp.credential});
+}
+
+static bool is_answered(void *session)
+{
+    const struct dsp_session *s = session;
+    return s->reply || !s->channel;
+}
+
+enum dsp_status dsp_session_request(struct dsp_session *s, const char *text, struct dsp_error *err)
+{
+    DSP_TRY(dsp_session_outcome(s, err));
+    Dsp__Json message = DSP__JSON__INIT;
+    message.text = (char *)text;
+    dsp_session_send(s, DSP_FRAME(REQUEST, request, &message), 0);
+    free(s->reply);
+    s->reply = NULL;
+    dsp_progress_wait(s->progress, is_answered, s, INFINITY);
+    if (s->reply)
+        return DSP_OK;
+    DSP_TRY(dsp_session_outcome(s, err));
+    return dsp_fail(err, DSP_UNANSWERED, "%s", s->why.text);
+}
+
+/* Losing it. */
+
+void dsp_session_close(struct dsp_session *s, const struct dsp_error *why)
+{
+    if (s->state == DSP_SESSION_ENDED)
+        return;
+    s->why = *why;
+    if (s->channel)
+        dsp_channel_close(s->channel, why);
+    s->channel = NULL;
+    while (s->link_count > 0)
+        dsp_link_close(s->links[--s->link_count].link);
+    free(s->links);
+    s->links = NULL;
+    uv_timer_stop(&s->link_grace);
+    eventfd_write(s->wake_fd, 1);
+    if (s->state != DSP_SESSION_DOWN)
+        dsp_session_move(s, DSP_SESSION_DOWN);
+}
+
+void dsp_session_end(struct dsp_session *s, const struct dsp_error *why)
+{
+    dsp_session_close(s, why);
+    if (s->state != DSP_SESSION_ENDED)
+        dsp_session_move(s, DSP_SESSION_ENDED);
+}
+
+/* To a worker that has taken part, DSP_DONE would mean that it has the final parameters. */
+void dsp_session_give_up(struct dsp_session *s, struct dsp_error why)
+{
+    why.code = why.code == DSP_DONE && s->took_part ? DSP_RELEASED : why.code;
+    dsp_session_end(s, &why);
+}
+
+void dsp_session_on_closed(struct dsp_session *s, const struct dsp_error *why)
+{
+    struct dsp_error err = *why;
+    if (why->code != DSP_DONE && why->code != DSP_ERR_TRAINING && why->code != DSP_RELEASED)
+        dsp_error_prefix(&err, "the head at %s", s->head.text);
+    s->channel = NULL;
+    if (!dsp_is_transient(why->code))
+        dsp_session_give_up(s, err);
+    else if (s->draining)
+        dsp_session_end(s, &(struct dsp_error){DSP_RELEASED, "it was leaving when the head went"});
+    else
+        dsp_session_close(s, &err);
+}
+
+/* Links. */
+
+static void on_grace_over(uv_timer_t *timer)
+{
+    struct dsp_session *s = DSP_OWNER_OF(timer, struct dsp_session, link_grace);
+    dsp_session_close(s, &s->link_error);
+}
+
+/* A shard also breaks its link when the head closes our connection, so the head's reason gets a moment to
+ * arrive. If none does, we leave as DSP_RELEASED, so that the head does not blame the sample that we are
+ * running. */
+static void on_link_broken(void *link, const struct dsp_error *why)
+{
+    struct dsp_shard_link *l = link;
+    dsp_error_set(&l->session->link_error, DSP_RELEASED, "it lost shard %td: %s", l - l->session->links,
+                  why->text);
+    uv_timer_start(&l->session->link_grace, on_grace_over, LINK_GRACE_MS, 0);
+}
+
+enum dsp_status dsp_session_open_links(struct dsp_session *s, const Dsp__JoinReply *reply,
+                                       struct dsp_error *err)
+{
+    DSP_ASSERT(!s->links);
+    s->links = dsp_alloc(reply->n_routes, sizeof *s->links);
+    for (; s->link_count < reply->n_routes; s->link_count++) {
+        struct dsp_shard_link *l = &s->links[s->link_count];
+        l->session = s;
+        if (dsp_link_open(s->transport, reply->routes[s->link_count]->ucx_address, on_link_broken, l,
+                          &l->link, err) != DSP_OK)
+            return dsp_wrap(err, "shard %zu", s->link_count);
     }
+    return DSP_OK;
 }

@@ -1,59 +1,84 @@
-/* What the worker has to push. The caller adds to the gradient itself. In a reproducible job that holds one
- * micro-batch at a time, which is then moved into the bins. */
-#include <string.h>
+#include "worker/lib/sum.h"
 
+#include "common/fsm.h"
 #include "cpu/convert.h"
-#include "worker/lib/worker.h"
 
-#define CLEAR_SLICE ((size_t)1 << 22) /* The loop gets a turn between slices. */
-#define FOLD_SLICE ((size_t)1 << 12)  /* It is cleared while it is still in the cache. */
+#define TO(state) DSP_TO(DSP_SUM_##state)
 
-static void fold_on_host(const struct dsp_region *r, bool keep)
+/* After a void attempt, a sum that was pushed may get more micro-batches, and is pushed again. */
+static const struct dsp_fsm_state states[] = {
+    [DSP_SUM_EMPTY] = {"empty", TO(ACCUMULATING) | TO(DROPPED)},
+    [DSP_SUM_ACCUMULATING] = {"accumulating", TO(ACCUMULATING) | TO(PUSHED) | TO(DROPPED)},
+    [DSP_SUM_PUSHED] = {"pushed", TO(COMMITTED) | TO(ACCUMULATING) | TO(PUSHED) | TO(DROPPED)},
+    [DSP_SUM_COMMITTED] = {"committed", TO(EMPTY) | TO(DROPPED)},
+    [DSP_SUM_DROPPED] = {"dropped", TO(EMPTY) | TO(DROPPED)},
+};
+
+/* In a reproducible job the buffer holds one micro-batch at a time, which is moved into the bins here. */
+void dsp_sum_on_micro_batch(struct dsp_sum *s, uint64_t step, double weight)
 {
-    for (size_t at = 0; at < r->count; at += FOLD_SLICE) {
-        size_t count = DSP_MIN(FOLD_SLICE, r->count - at);
-        dsp_fold(r->bins + at, keep, r->gradient + at, count);
-        memset(r->gradient + at, 0, count * sizeof(float));
-    }
+    struct dsp_vectors *v = s->exchange->vectors;
+    DSP_ASSERT(s->state == DSP_SUM_EMPTY || s->step == step);
+    if (v->region.bins)
+        dsp_vectors_fold_gradient(v, s->state != DSP_SUM_EMPTY);
+    DSP_FSM_MOVE(states, s->state, DSP_SUM_ACCUMULATING);
+    s->step = step;
+    s->weight += weight;
+    dsp_local_states_on_report(s->states);
 }
 
-void dsp_sum_add(struct dsp_worker *w, uint64_t step, double weight)
+/* A push has a part for each shard, and one for the head: the user state, and then the word that it is
+ * complete. */
+void dsp_sum_push_if_due(struct dsp_sum *s)
 {
-    if (w->gpu.bins)
-        dsp_gpu_fold_gradient(w, w->sum.step == step);
-    else if (w->region.bins)
-        fold_on_host(&w->region, w->sum.step == step);
-    w->sum = (struct dsp_sum){.step = step, .weight = w->sum.weight + weight};
+    struct dsp_session *session = s->exchange->session;
+    const struct dsp_leased_batch *first = dsp_leases_first(s->leases);
+    bool has_work = s->leases->running.lease || (first && first->step == s->step);
+    if (s->requested.step == 0 || s->requested.step != s->step || has_work || dsp_sum_needs_clearing(s) ||
+        !session->channel)
+        return;
+    dsp_exchange_push_gradient(s->exchange, s->requested, s->weight);
+    if (!session->channel) /* The GPU has failed. */
+        return;
+    dsp_local_states_send_changed(s->states, s->requested, s->buffers_requested);
+    dsp_channel_send(session->channel, DSP_EMPTY_FRAME(PUSHED, pushed), &s->requested);
+    DSP_FSM_MOVE(states, s->state, DSP_SUM_PUSHED);
+    s->requested.step = 0;
 }
 
-/* Returns false if it was asked to `check`, and the gradient was not finite. */
-static bool clear_on_host(struct dsp_worker *w, bool check)
+enum dsp_status dsp_sum_on_commit(struct dsp_sum *s, uint64_t step, bool not_finite, struct dsp_error *err)
 {
-    bool finite = true;
-    for (size_t at = 0; at < w->layout.count; at += CLEAR_SLICE) {
-        size_t count = DSP_MIN(CLEAR_SLICE, w->layout.count - at);
-        finite = finite && (!check || dsp_is_finite(w->region.gradient + at, DSP_F32, count));
-        if (w->layout.count > CLEAR_SLICE)
-            dsp_clear(w->region.gradient + at, count);
-        else /* The next backward pass may find it in the cache. */
-            memset(w->region.gradient + at, 0, count * sizeof(float));
-        dsp_pump_turn(&w->pump);
-    }
-    return finite;
+    if (s->state == DSP_SUM_EMPTY || dsp_sum_needs_clearing(s))
+        return DSP_OK;
+    if (s->state != DSP_SUM_PUSHED || s->step != step || s->leases->running.lease)
+        return dsp_fail(err, DSP_ERR_PROTOCOL, "the head committed a step without this worker's sum");
+    DSP_FSM_MOVE(states, s->state, DSP_SUM_COMMITTED);
+    s->step_not_finite = not_finite;
+    return DSP_OK;
 }
 
-/* This overlaps with the shard's update, during which the worker has nothing else to do. The shard sees only
- * the sum of all workers, so it takes each one's own word to say whose was not finite. */
-void dsp_sum_clear(struct dsp_worker *w)
+void dsp_sum_drop(struct dsp_sum *s)
 {
-    struct dsp_sum spent = w->sum;
-    dsp_state_on_commit(w);
-    w->sum = (struct dsp_sum){0};
-    bool finite;
-    if (w->region.bins && spent.pushed) /* Its gradient is clear, and the next fold overwrites the bins. */
-        finite = !spent.suspect || dsp_is_finite(w->region.bins, DSP_BINNED, w->layout.count);
+    DSP_FSM_MOVE(states, s->state, DSP_SUM_DROPPED);
+    s->step = s->requested.step = 0;
+}
+
+/* This overlaps with the shards' update, during which the worker has nothing else to do. A shard sees only
+ * the sum of all workers, so if that was not finite, each worker checks its own and says so. */
+void dsp_sum_clear(struct dsp_sum *s)
+{
+    struct dsp_vectors *v = s->exchange->vectors;
+    bool committed = s->state == DSP_SUM_COMMITTED, check = committed && s->step_not_finite, finite;
+    uint64_t step = s->step;
+    DSP_FSM_MOVE(states, s->state, DSP_SUM_EMPTY);
+    s->step = 0;
+    s->weight = 0;
+    if (committed)
+        dsp_local_states_on_commit(s->states);
+    if (committed && v->region.bins) /* The buffer is clear already, and the next fold overwrites the bins. */
+        finite = !check || dsp_is_finite(v->region.bins, DSP_BINNED, v->region.count);
     else
-        finite = (w->gpu.device ? dsp_gpu_clear_gradient : clear_on_host)(w, spent.suspect);
+        finite = dsp_vectors_clear_gradient(v, check);
     if (!finite)
-        dsp_worker_send(w, DSP_EMPTY_FRAME(NOT_FINITE, not_finite), spent.step);
+        dsp_session_send(s->exchange->session, DSP_EMPTY_FRAME(NOT_FINITE, not_finite), step);
 }

@@ -1,21 +1,24 @@
-#include "worker/lib/pump.h"
+#include "worker/lib/progress.h"
 
+#include <math.h>
 #include <poll.h>
 #include <pthread.h>
+
+#include "proto/loop.h"
 
 /* A timer that a call starts is not known to the thread until it next wakes. */
 #define LONGEST_SLEEP_MS 50
 
-static void take_loop(struct dsp_pump *p)
+static void take_loop(struct dsp_progress *p)
 {
     uv_mutex_lock(&p->lock);
     if (p->gpu)
         p->gpu->sharing->bind(p->gpu);
 }
 
-static void run_between_calls(void *pump)
+static void run_between_calls(void *progress)
 {
-    struct dsp_pump *p = pump;
+    struct dsp_progress *p = progress;
     struct pollfd events = {.fd = uv_backend_fd(&p->loop), .events = POLLIN};
     take_loop(p);
     while (!p->stopping) {
@@ -28,22 +31,24 @@ static void run_between_calls(void *pump)
     uv_mutex_unlock(&p->lock);
 }
 
-static void close_loop(struct dsp_pump *p)
+static void close_loop(struct dsp_progress *p)
 {
-    uv_close((uv_handle_t *)&p->nudge, NULL);
+    uv_close((uv_handle_t *)&p->wake_thread, NULL);
     uv_close((uv_handle_t *)&p->before_sleep, NULL);
+    uv_close((uv_handle_t *)&p->deadline, NULL);
     uv_run(&p->loop, UV_RUN_DEFAULT);
     uv_loop_close(&p->loop);
     uv_mutex_destroy(&p->lock);
 }
 
-enum dsp_status dsp_pump_start(struct dsp_pump *p, struct dsp_error *err)
+enum dsp_status dsp_progress_start(struct dsp_progress *p, struct dsp_error *err)
 {
     int fault = uv_loop_init(&p->loop);
     if (fault)
         return dsp_fail(err, DSP_ERR_SYSTEM, "cannot make an event loop: %s", uv_strerror(fault));
-    uv_async_init(&p->loop, &p->nudge, NULL);
+    uv_async_init(&p->loop, &p->wake_thread, NULL);
     uv_prepare_init(&p->loop, &p->before_sleep);
+    uv_timer_init(&p->loop, &p->deadline);
     uv_mutex_init(&p->lock);
 
     sigset_t before = dsp_signals_block();
@@ -64,14 +69,14 @@ static sigset_t only_sigpipe(void)
     return set;
 }
 
-void dsp_pump_enter(struct dsp_pump *p)
+void dsp_progress_enter(struct dsp_progress *p)
 {
     sigset_t sigpipe = only_sigpipe();
     pthread_sigmask(SIG_BLOCK, &sigpipe, &p->caller_signals);
     take_loop(p);
 }
 
-static void restore_signals(const struct dsp_pump *p)
+static void restore_signals(const struct dsp_progress *p)
 {
     sigset_t sigpipe = only_sigpipe();
     if (sigismember(&p->caller_signals, SIGPIPE))
@@ -80,40 +85,49 @@ static void restore_signals(const struct dsp_pump *p)
     pthread_sigmask(SIG_UNBLOCK, &sigpipe, NULL);
 }
 
-void dsp_pump_turn(struct dsp_pump *p)
+void dsp_progress_turn(struct dsp_progress *p)
 {
     uv_run(&p->loop, UV_RUN_NOWAIT);
 }
 
 static void on_about_to_sleep(uv_prepare_t *handle)
 {
-    struct dsp_pump *p = DSP_OWNER_OF(handle, struct dsp_pump, before_sleep);
+    struct dsp_progress *p = DSP_OWNER_OF(handle, struct dsp_progress, before_sleep);
     if (p->wait_is_over(p->wait_context))
         uv_stop(&p->loop);
 }
 
-void dsp_pump_wait(struct dsp_pump *p, bool (*is_over)(void *context), void *context)
+static void on_deadline(uv_timer_t *timer)
 {
+    uv_stop(timer->loop);
+}
+
+void dsp_progress_wait(struct dsp_progress *p, bool (*is_over)(void *context), void *context,
+                       double timeout_s)
+{
+    if (isfinite(timeout_s))
+        dsp_timer_start(&p->deadline, on_deadline, timeout_s);
     p->wait_is_over = is_over;
     p->wait_context = context;
     uv_prepare_start(&p->before_sleep, on_about_to_sleep);
     uv_run(&p->loop, UV_RUN_DEFAULT);
     uv_prepare_stop(&p->before_sleep);
+    uv_timer_stop(&p->deadline);
 }
 
-void dsp_pump_leave(struct dsp_pump *p)
+void dsp_progress_leave(struct dsp_progress *p)
 {
-    dsp_pump_turn(p);
+    dsp_progress_turn(p);
     if (uv_backend_timeout(&p->loop) == 0)
-        uv_async_send(&p->nudge);
+        uv_async_send(&p->wake_thread);
     uv_mutex_unlock(&p->lock);
     restore_signals(p);
 }
 
-void dsp_pump_stop(struct dsp_pump *p)
+void dsp_progress_stop(struct dsp_progress *p)
 {
     p->stopping = true;
-    uv_async_send(&p->nudge);
+    uv_async_send(&p->wake_thread);
     uv_mutex_unlock(&p->lock);
     uv_thread_join(&p->thread);
 

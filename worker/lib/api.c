@@ -1,0 +1,405 @@
+/* The calls of dsparam.h. Each reads the caller's structs, takes the lock, and hands over to the module that
+ * does the work. */
+#include <stdlib.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "common/build_info.h"
+#include "worker/lib/join.h"
+#include "worker/lib/sized.h"
+#include "worker/lib/step.h"
+
+static enum dsp_status unlock(struct dsp_worker *w, enum dsp_status status)
+{
+    dsp_progress_leave(&w->progress);
+    return status;
+}
+
+/* Makes a call under the lock, and gives its status. */
+#define LOCKED(w, call) (dsp_progress_enter(&(w)->progress), unlock(w, call))
+
+const char *dsp_version(void)
+{
+    return DSP_VERSION;
+}
+
+/* Leaving. */
+
+static void on_asked_to_leave(uv_async_t *leave)
+{
+    struct dsp_worker *w = DSP_OWNER_OF(leave, struct dsp_worker, leave);
+    w->session.draining = true;
+    if (w->cancelled)
+        dsp_session_end(&w->session, &(struct dsp_error){DSP_RELEASED, "it was interrupted"});
+    else if (dsp_session_has_joined(&w->session))
+        dsp_session_send(&w->session, DSP_EMPTY_FRAME(DRAIN, drain), 0);
+    else
+        dsp_session_end(&w->session, &(struct dsp_error){DSP_RELEASED, "it was drained"});
+}
+
+void dsp_worker_drain(struct dsp_worker *w)
+{
+    uv_async_send(&w->leave);
+}
+
+void dsp_worker_cancel(struct dsp_worker *w)
+{
+    w->cancelled = true;
+    uv_async_send(&w->leave);
+}
+
+void dsp_worker_disown(const struct dsp_worker *w)
+{
+    if (w->session.channel)
+        dsp_channel_disown(w->session.channel);
+}
+
+void dsp_worker_abandon(struct dsp_worker *w, const char *why)
+{
+    if (!w)
+        return;
+    struct dsp_error err;
+    dsp_error_set(&err, DSP_ERR_LOST, "it gave up: %s", why ? why : "");
+    dsp_progress_enter(&w->progress);
+    dsp_session_end(&w->session, &err);
+    dsp_progress_leave(&w->progress);
+}
+
+void dsp_worker_close(struct dsp_worker *w)
+{
+    if (!w)
+        return;
+    dsp_progress_enter(&w->progress);
+    dsp_session_end(&w->session, &(struct dsp_error){DSP_ERR_LOST, "it left"});
+    dsp_exchange_close(&w->exchange);
+    if (w->session.ucx)
+        dsp_ucp.cleanup(w->session.ucx);
+    w->progress.gpu = NULL;
+    dsp_vectors_close(&w->vectors);
+    uv_close((uv_handle_t *)&w->session.link_grace, NULL);
+    uv_close((uv_handle_t *)&w->stream.expiry, NULL);
+    uv_close((uv_handle_t *)&w->leave, NULL);
+    dsp_progress_stop(&w->progress);
+
+    close(w->session.wake_fd);
+    dsp_leases_clear(&w->leases);
+    dsp_local_states_free(&w->states);
+    dsp_flow_reset(&w->flow);
+    dsp_declaration_free(&w->declaration);
+    dsp_message_free(w->join_reply);
+    dsp_message_free(w->session.job);
+    dsp_message_free(w->stream.claim);
+    const char *texts[] = {w->name,           w->session.reply,    w->locator.job_dir,
+                           w->locator.server, w->locator.key_file, w->job.config,
+                           w->job.places,     w->job.directory};
+    for (size_t i = 0; i < DSP_COUNT_OF(texts); i++)
+        free((char *)texts[i]);
+    free(w);
+}
+
+/* Connecting. */
+
+static char *copy_if_set(const char *text)
+{
+    return text ? dsp_strdup(text) : NULL;
+}
+
+/* The caller builds its model from the first head's config, so that one is kept whatever later heads say. */
+static enum dsp_status connect_first(struct dsp_worker *w, double timeout_s, struct dsp_error *err)
+{
+    uv_timer_init(&w->progress.loop, &w->session.link_grace);
+    uv_timer_init(&w->progress.loop, &w->stream.expiry);
+    uv_async_init(&w->progress.loop, &w->leave, on_asked_to_leave);
+    DSP_TRY(dsp_join_connect(w, timeout_s > 0 ? timeout_s : DSP_CONNECT_TIMEOUT_S, err));
+    const Dsp__Job *job = w->session.job;
+    char *directory =
+        dsp_format("%.*s", (int)job->directory.len, job->directory.len ? (char *)job->directory.data : "");
+    w->job = (struct dsp_job){dsp_strdup(job->config), dsp_strdup(job->places), directory,        job->seed,
+                              job->max_tokens,         job->micro_batch,        job->reproducible};
+    w->local = dsp_channel_local_address(w->session.channel);
+    return DSP_OK;
+}
+
+enum dsp_status dsp_worker_connect(const struct dsp_worker_options *options, struct dsp_worker **out,
+                                   struct dsp_error *err)
+{
+    struct dsp_worker_options o;
+    struct dsp_machine machine;
+    DSP_TRY(dsp_read_sized(&o, sizeof o, options, "dsp_worker_options", err));
+    struct dsp_locator locator = {o.job_dir, o.server, o.key_file};
+    DSP_TRY(dsp_locator_complete(&locator, err));
+    DSP_TRY(dsp_machine_identify(&machine, NULL, err));
+    DSP_TRY(dsp_ucx_load(err));
+
+    struct dsp_worker *w = DSP_NEW(struct dsp_worker);
+    struct dsp_session *s = &w->session;
+    *w = (struct dsp_worker){
+        .machine = machine,
+        .session = {&w->progress, .wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), .log = o.log,
+                    .log_context = o.log_context},
+        .vectors.session = s,
+        .exchange = {s, .vectors = &w->vectors},
+        .stream = {s, &w->leases, .guess = DSP__CLAIM__INIT},
+        .flow = {s, .can_be_main = o.watches},
+        .states.session = s,
+        .sum = {&w->exchange, &w->leases, .states = &w->states},
+    };
+    if ((s->wake_fd < 0 ? dsp_fail(err, DSP_ERR_SYSTEM, "cannot make an eventfd: %m")
+                        : dsp_progress_start(&w->progress, err)) != DSP_OK) {
+        close(s->wake_fd);
+        free(w);
+        return dsp_error_code(err);
+    }
+    const char *name = o.name && o.name[0] ? o.name : getenv("DSPARAM_WORKER_NAME");
+    w->name = dsp_strdup(name ? name : "");
+    w->locator = (struct dsp_locator){copy_if_set(locator.job_dir), copy_if_set(locator.server),
+                                      copy_if_set(locator.key_file)};
+    enum dsp_status status = LOCKED(w, connect_first(w, o.connect_timeout_s, err));
+    if (status == DSP_OK)
+        *out = w;
+    else
+        dsp_worker_close(w);
+    return status;
+}
+
+const struct dsp_job *dsp_worker_job(const struct dsp_worker *w)
+{
+    return &w->job;
+}
+
+const char *dsp_worker_name(const struct dsp_worker *w)
+{
+    return w->name;
+}
+
+int dsp_worker_wake_fd(const struct dsp_worker *w)
+{
+    return w->session.wake_fd;
+}
+
+/* Declaring and joining. Their slow parts run without the lock, so that heartbeats go on. */
+
+static enum dsp_status declare(struct dsp_worker *w, const struct dsp_model *given, struct dsp_error *err)
+{
+    struct dsp_model model;
+    DSP_TRY(dsp_session_outcome(&w->session, err));
+    if (w->declaration.manifest)
+        return dsp_fail(err, DSP_ERR_INPUT, "a worker declares its model once");
+    DSP_TRY(dsp_read_sized(&model, sizeof model, given, "dsp_model", err));
+    DSP_TRY(dsp_declare_model(&w->declaration, &model, w->job.reproducible, err));
+
+    bool share = w->session.job->share;
+    dsp_progress_leave(&w->progress);
+    enum dsp_status status = dsp_vectors_open(&w->vectors, &w->declaration.layout, model.gpu, share, err);
+    if (status == DSP_OK)
+        status = dsp_ucx_open(&w->local, &w->session.ucx, err);
+    dsp_progress_enter(&w->progress);
+    if (status != DSP_OK)
+        dsp_session_end(&w->session, err);
+    else if (dsp_ucx_supports_cuda(w->session.ucx))
+        w->progress.gpu = w->vectors.gpu;
+    return status;
+}
+
+enum dsp_status dsp_worker_declare(struct dsp_worker *w, const struct dsp_model *model, struct dsp_error *err)
+{
+    return LOCKED(w, declare(w, model, err));
+}
+
+static float *tensor_in(const struct dsp_worker *w, float *vector, size_t tensor)
+{
+    const struct dsp_layout *layout = &w->declaration.layout;
+    return vector && tensor < layout->tensor_count ? vector + layout->tensors[tensor].offset : NULL;
+}
+
+float *dsp_worker_parameters(const struct dsp_worker *w, size_t tensor)
+{
+    return tensor_in(w, w->vectors.params, tensor);
+}
+
+float *dsp_worker_gradient(const struct dsp_worker *w, size_t tensor)
+{
+    return tensor_in(w, w->vectors.gradient, tensor);
+}
+
+static enum dsp_status join(struct dsp_worker *w, const struct dsp_data *data, struct dsp_error *err)
+{
+    DSP_TRY(dsp_session_outcome(&w->session, err));
+    if (!w->declaration.manifest || w->session.took_part)
+        return dsp_fail(err, DSP_ERR_INPUT, "a worker joins once, after declaring its model");
+    dsp_progress_leave(&w->progress);
+    enum dsp_status status = dsp_declare_data(&w->declaration, data, err);
+    dsp_progress_enter(&w->progress);
+    DSP_TRY(status);
+    DSP_TRY(dsp_join(w, err));
+    free(w->name);
+    w->name = dsp_strdup(w->join_reply->name);
+    w->session.took_part = true;
+    if (data->stream)
+        dsp_worker_stream_read_on(&w->stream);
+    return DSP_OK;
+}
+
+enum dsp_status dsp_worker_join(struct dsp_worker *w, const struct dsp_data *data, struct dsp_error *err)
+{
+    struct dsp_data ours;
+    DSP_TRY(dsp_read_sized(&ours, sizeof ours, data, "dsp_data", err));
+    return LOCKED(w, join(w, &ours, err));
+}
+
+/* User state. */
+
+static enum dsp_status set_state(struct dsp_worker *w, const Dsp__UserState *item, struct dsp_error *err)
+{
+    DSP_TRY(dsp_session_outcome(&w->session, err));
+    if (!w->declaration.manifest)
+        return dsp_fail(err, DSP_ERR_INPUT, "dsp_worker_set_state() comes after declaring the model");
+    return w->session.took_part ? dsp_local_states_set(&w->states, item, w->job.reproducible, err)
+                                : dsp_local_states_declare(&w->states, item, w->declaration.manifest, err);
+}
+
+enum dsp_status dsp_worker_set_state(struct dsp_worker *w, const struct dsp_state *state,
+                                     struct dsp_error *err)
+{
+    struct dsp_state given;
+    DSP_TRY(dsp_read_sized(&given, sizeof given, state, "dsp_state", err));
+    if (!given.name || (given.byte_count > 0 && !given.bytes) || (given.rank > 0 && !given.shape))
+        return dsp_fail(err, DSP_ERR_INPUT, "a state lacks its name, its bytes or its shape");
+    Dsp__UserState item = DSP__USER_STATE__INIT;
+    item.name = (char *)given.name;
+    item.own = given.own;
+    item.at_once = given.at_once && !given.type && w->session.took_part;
+    item.type = given.type ? (char *)given.type : "";
+    item.n_shape = given.rank;
+    item.shape = (uint64_t *)given.shape;
+    item.bytes = (ProtobufCBinaryData){given.byte_count, (uint8_t *)given.bytes};
+    DSP_TRY(dsp_user_state_check(&item, err));
+    return LOCKED(w, set_state(w, &item, err));
+}
+
+const void *dsp_worker_get_state(struct dsp_worker *w, const char *name, size_t *byte_count)
+{
+    dsp_progress_enter(&w->progress);
+    const Dsp__UserState *item = dsp_local_states_get(&w->states, name);
+    dsp_progress_leave(&w->progress);
+    if (byte_count)
+        *byte_count = item ? item->bytes.len : 0;
+    return !item ? NULL : item->bytes.len ? (const void *)item->bytes.data : "";
+}
+
+/* Steps. */
+
+enum dsp_status dsp_worker_next(struct dsp_worker *w, struct dsp_batch *batch, struct dsp_error *err)
+{
+    struct dsp_batch ours = {.size = sizeof ours};
+    DSP_TRY(dsp_write_sized(batch, &ours, "dsp_batch", err));
+    DSP_TRY(LOCKED(w, dsp_step_next(w, &ours, err)));
+    return dsp_write_sized(batch, &ours, "dsp_batch", err);
+}
+
+bool dsp_worker_is_ready(struct dsp_worker *w)
+{
+    dsp_progress_enter(&w->progress);
+    bool ready = dsp_step_is_ready(w);
+    dsp_progress_leave(&w->progress);
+    return ready;
+}
+
+bool dsp_worker_peek(struct dsp_worker *w, size_t nth, struct dsp_batch *batch)
+{
+    dsp_progress_enter(&w->progress);
+    bool exists = nth < w->leases.count;
+    struct dsp_batch ours = exists ? dsp_step_describe(w, &w->leases.waiting[nth]) : (struct dsp_batch){0};
+    dsp_progress_leave(&w->progress);
+    return exists && dsp_write_sized(batch, &ours, "dsp_batch", &(struct dsp_error){0}) == DSP_OK;
+}
+
+enum dsp_status dsp_worker_report(struct dsp_worker *w, const struct dsp_result *result,
+                                  struct dsp_error *err)
+{
+    struct dsp_result ours;
+    DSP_TRY(dsp_read_sized(&ours, sizeof ours, result, "dsp_result", err));
+    return LOCKED(w, dsp_step_report(w, &ours, err));
+}
+
+enum dsp_status dsp_worker_out_of_memory(struct dsp_worker *w, struct dsp_error *err)
+{
+    return LOCKED(w, dsp_step_out_of_memory(w, err));
+}
+
+/* Streams. */
+
+enum dsp_status dsp_worker_claim(struct dsp_worker *w, uint32_t samples, uint64_t tokens,
+                                 struct dsp_error *err)
+{
+    if (samples == 0)
+        return dsp_fail(err, DSP_ERR_INPUT, "a micro-batch has at least one sample");
+    Dsp__Claim claim = DSP__CLAIM__INIT;
+    claim.samples = samples;
+    claim.tokens = tokens > 0 ? tokens : samples;
+    return LOCKED(w, dsp_worker_stream_claim(&w->stream, &claim, err));
+}
+
+enum dsp_status dsp_worker_guess(struct dsp_worker *w, struct dsp_error *err)
+{
+    Dsp__Claim claim = w->stream.guess;
+    claim.guess = true;
+    return LOCKED(w, dsp_worker_stream_claim(&w->stream, &claim, err));
+}
+
+enum dsp_status dsp_worker_end_stream(struct dsp_worker *w, const char *fault, struct dsp_error *err)
+{
+    Dsp__Claim claim = DSP__CLAIM__INIT;
+    claim.fault = (char *)fault;
+    return LOCKED(w, dsp_worker_stream_claim(&w->stream, &claim, err));
+}
+
+bool dsp_worker_confirm(struct dsp_worker *w)
+{
+    dsp_progress_enter(&w->progress);
+    bool confirmed = dsp_worker_stream_confirm(&w->stream);
+    dsp_progress_leave(&w->progress);
+    return confirmed;
+}
+
+enum dsp_status dsp_worker_attend(struct dsp_worker *w, struct dsp_error *err)
+{
+    return LOCKED(w, dsp_step_attend(w, err));
+}
+
+/* Flow control, and requests. */
+
+enum dsp_status dsp_worker_standing(struct dsp_worker *w, struct dsp_standing *standing,
+                                    struct dsp_error *err)
+{
+    dsp_progress_enter(&w->progress);
+    dsp_local_states_take_handover(&w->states);
+    struct dsp_standing now = {sizeof now,    w->committed.step,     w->committed.updates,
+                               w->flow.epoch, w->session.job->index, w->flow.main};
+    dsp_progress_leave(&w->progress);
+    return dsp_write_sized(standing, &now, "dsp_standing", err);
+}
+
+void dsp_worker_enter_epoch(struct dsp_worker *w, uint64_t epoch)
+{
+    dsp_progress_enter(&w->progress);
+    w->flow.epoch_limit = epoch + 1; /* UINT64_MAX makes it 0, which is no limit. */
+    dsp_flow_send(&w->flow);
+    dsp_progress_leave(&w->progress);
+}
+
+enum dsp_status dsp_worker_hold(struct dsp_worker *w, bool hold, struct dsp_error *err)
+{
+    return LOCKED(w, dsp_step_hold(w, hold, err));
+}
+
+enum dsp_status dsp_worker_request(struct dsp_worker *w, const char *request, const char **reply,
+                                   struct dsp_error *err)
+{
+    if (!request || !reply || strlen(request) > DSP_FRAME_LIMIT / 2)
+        return dsp_fail(err, DSP_ERR_INPUT,
+                        "a request is missing or too long, or has no place for its reply");
+    enum dsp_status status = LOCKED(w, dsp_session_request(&w->session, request, err));
+    *reply = status == DSP_OK ? w->session.reply : NULL;
+    return status;
+}

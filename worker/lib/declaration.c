@@ -1,0 +1,173 @@
+#include "worker/lib/declaration.h"
+
+#include <limits.h>
+#include <sodium.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "common/bounds.h"
+#include "proto/data.h"
+
+void dsp_declaration_free(struct dsp_declaration *d)
+{
+    dsp_message_free(d->manifest);
+    dsp_message_free(d->join);
+    free(d->layout.tensors);
+    free(d->config_offer);
+    free(d->lengths);
+}
+
+/* The model. */
+
+static enum dsp_status check_model(const struct dsp_model *model, struct dsp_error *err)
+{
+    if (!model->tensors || model->tensor_count == 0 || model->tensor_count > DSP_MAX_TENSORS)
+        return dsp_fail(err, DSP_ERR_INPUT, "a model has 1 to %d tensors, not %zu", DSP_MAX_TENSORS,
+                        model->tensors ? model->tensor_count : 0);
+    if (model->tensor_size != sizeof(struct dsp_tensor))
+        return dsp_fail(err, DSP_ERR_INPUT,
+                        "`tensor_size` is %zu, and this libdsparam's struct dsp_tensor has %zu bytes",
+                        model->tensor_size, sizeof(struct dsp_tensor));
+    for (size_t i = 0; i < model->tensor_count; i++)
+        if (!model->tensors[i].name || (model->tensors[i].rank > 0 && !model->tensors[i].shape))
+            return dsp_fail(err, DSP_ERR_INPUT, "tensor %zu lacks its name or its shape", i);
+    for (size_t i = 0; i < model->group_count; i++)
+        if (!model->groups || !model->groups[i])
+            return dsp_fail(err, DSP_ERR_INPUT, "parameter group %zu is NULL", i);
+    return DSP_OK;
+}
+
+enum dsp_status dsp_declare_model(struct dsp_declaration *d, const struct dsp_model *model, bool reproducible,
+                                  struct dsp_error *err)
+{
+    static const char *const one_group[] = {"{}"};
+    DSP_TRY(check_model(model, err));
+    Dsp__Tensor *tensors = dsp_alloc(model->tensor_count, sizeof *tensors);
+    Dsp__Manifest borrowed = DSP__MANIFEST__INIT;
+    borrowed.n_tensors = model->tensor_count;
+    borrowed.tensors = dsp_alloc(model->tensor_count, sizeof(Dsp__Tensor *));
+    borrowed.n_groups = model->group_count ? model->group_count : 1;
+    borrowed.groups = (char **)(model->group_count ? model->groups : one_group);
+    borrowed.export_config = (char *)model->export_config;
+    borrowed.frozen_fingerprint = model->frozen_fingerprint;
+    for (size_t i = 0; i < model->tensor_count; i++) {
+        Dsp__Tensor *t = borrowed.tensors[i] = &tensors[i];
+        dsp__tensor__init(t);
+        t->name = (char *)model->tensors[i].name;
+        t->n_shape = model->tensors[i].rank;
+        t->shape = (uint64_t *)model->tensors[i].shape;
+        t->group = model->tensors[i].group;
+    }
+
+    enum dsp_status status = dsp_layout_make(&d->layout, &borrowed, err);
+    if (status == DSP_OK) {
+        d->manifest = dsp_message_copy(&borrowed);
+        d->config_offer = dsp_strdup(model->config_offer ? model->config_offer : "");
+        if (reproducible)
+            dsp_layout_cut_norm_blocks(&d->layout);
+    }
+    free(borrowed.tensors);
+    free(tensors);
+    return status;
+}
+
+/* The data. */
+
+static enum dsp_status hash_lengths(const char *what, const uint32_t *lengths, size_t count, uint64_t *hash,
+                                    struct dsp_error *err)
+{
+    if (count == 0)
+        return DSP_OK;
+    if (!lengths)
+        return dsp_fail(err, DSP_ERR_INPUT, "the %ss' lengths are missing", what);
+    for (size_t i = 0; i < count; i++)
+        if (lengths[i] == 0 || lengths[i] > DSP_MAX_SAMPLE_LENGTH)
+            return dsp_fail(err, DSP_ERR_INPUT, "%s %zu has length %u; a length is from 1 to %d", what, i,
+                            lengths[i], DSP_MAX_SAMPLE_LENGTH);
+    uint64_t so_far[crypto_shorthash_KEYBYTES / sizeof *hash] = {*hash};
+    crypto_shorthash((uint8_t *)hash, (const uint8_t *)lengths, count * sizeof *lengths,
+                     (const uint8_t *)so_far);
+    return DSP_OK;
+}
+
+static enum dsp_status keep_data(struct dsp_declaration *d, const struct dsp_data *data, Dsp__Data *message,
+                                 struct dsp_error *err)
+{
+    size_t count, training = data->sample_count;
+    DSP_TRY(dsp_data_check(message, &count, err));
+    DSP_TRY(hash_lengths("sample", data->lengths, training, &message->lengths_hash, err));
+    DSP_TRY(hash_lengths("validation sample", data->validation_lengths, count - training,
+                         &message->lengths_hash, err));
+
+    char host[HOST_NAME_MAX + 1] = "";
+    gethostname(host, sizeof host);
+    Dsp__Join join = DSP__JOIN__INIT;
+    join.host = host;
+    join.pid = (uint32_t)getpid();
+    join.manifest = d->manifest;
+    join.config_offer = d->config_offer;
+    join.data = message;
+    join.max_tokens = data->max_tokens;
+    join.micro_batch = data->micro_batch;
+    join.padded = data->padded;
+    if (dsp__join__get_packed_size(&join) > DSP_FRAME_LIMIT / 2)
+        return dsp_fail(err, DSP_ERR_INPUT, "the model's names and configs take more than %d bytes",
+                        DSP_FRAME_LIMIT / 2);
+
+    if (!(d->lengths = malloc((count + 1) * sizeof *d->lengths)))
+        return dsp_fail(err, DSP_ERR_MEMORY, "no memory for the lengths of %zu samples", count);
+    for (; d->length_count < count; d->length_count++)
+        d->lengths[d->length_count] = d->length_count < training
+                                          ? data->lengths[d->length_count]
+                                          : data->validation_lengths[d->length_count - training];
+    d->join = dsp_message_copy(&join);
+    return DSP_OK;
+}
+
+enum dsp_status dsp_declare_data(struct dsp_declaration *d, const struct dsp_data *data,
+                                 struct dsp_error *err)
+{
+    Dsp__Data message = DSP__DATA__INIT;
+    message.stream = data->stream;
+    message.sample_count = data->sample_count;
+    message.fingerprint = data->fingerprint;
+    message.n_sets =
+        data->validation_sets ? DSP_MIN(data->validation_set_count, DSP_MAX_VALIDATION_SETS + 1) : 0;
+    message.sets = dsp_alloc(message.n_sets, sizeof(Dsp__ValidationSet *));
+    Dsp__ValidationSet *sets = dsp_alloc(message.n_sets, sizeof *sets);
+    for (size_t i = 0; i < message.n_sets; i++) {
+        dsp__validation_set__init(message.sets[i] = &sets[i]);
+        sets[i].name = (char *)data->validation_sets[i].name;
+        sets[i].sample_count = data->validation_sets[i].sample_count;
+    }
+    enum dsp_status status = keep_data(d, data, &message, err);
+    free(message.sets);
+    free(sets);
+    return status;
+}
+
+/* The caps. */
+
+/* This halves what the batch cost and not the cap, which may have been far above that. The token cap keeps
+ * room for any sample that the worker could take before, or the job might be left with no worker that can.
+ * Below that, the cap on samples is halved.  */
+void dsp_declaration_shrink_caps(struct dsp_declaration *d, const Dsp__Lease *lease,
+                                 uint32_t config_max_tokens)
+{
+    Dsp__Join *join = d->join;
+    size_t first = lease->kind == DSP_BATCH_VALIDATION ? join->data->sample_count : 0;
+    uint64_t sum = 0, longest = 0, needed = 0;
+    for (size_t i = 0; i < lease->n_samples && first + lease->samples[i] < d->length_count; i++) {
+        uint64_t length = DSP_MIN(d->lengths[first + lease->samples[i]], lease->max_length);
+        sum += length;
+        longest = DSP_MAX(longest, length);
+    }
+    uint64_t cap = join->max_tokens ? join->max_tokens : config_max_tokens ? config_max_tokens : UINT32_MAX;
+    for (size_t i = 0; i < d->length_count; i++)
+        needed = DSP_MAX(needed, DSP_MIN(d->lengths[i], cap));
+
+    uint64_t half = (join->padded ? lease->n_samples * longest : sum) / 2;
+    join->max_tokens = (uint32_t)DSP_MIN(DSP_MAX(half, needed), cap);
+    if (half < needed)
+        join->micro_batch = (uint32_t)lease->n_samples / 2;
+}

@@ -1,0 +1,140 @@
+#include "worker/lib/dispatch.h"
+
+#include <stdlib.h>
+#include <sys/eventfd.h>
+
+static enum dsp_status out_of_turn(const Dsp__Frame *frame, struct dsp_error *err)
+{
+    return dsp_fail(err, DSP_ERR_PROTOCOL, "the head sent a frame of kind %d out of turn", frame->body_case);
+}
+
+/* The frames of a step, in the order in which they come. */
+static enum dsp_status take_step_frame(struct dsp_worker *w, const Dsp__Frame *frame, struct dsp_error *err)
+{
+    struct dsp_session *s = &w->session;
+    struct dsp_stamp stamp = dsp_frame_stamp(frame);
+    if (!dsp_session_has_joined(s))
+        return out_of_turn(frame, err);
+    if (stamp.incarnation != s->stamp.incarnation || stamp.credential != s->stamp.credential)
+        return dsp_fail(err, DSP_ERR_PROTOCOL, "the head sent a frame with someone else's stamp");
+    switch (frame->body_case) {
+    case DSP__FRAME__BODY_LEASE:
+        if (stamp.step == 0 || frame->lease->kind > DSP_BATCH_VALIDATION ||
+            (frame->lease->n_samples == 0) != (frame->lease->kind == DSP_BATCH_CLAIMED))
+            return out_of_turn(frame, err);
+        dsp_leases_add(&w->leases, frame->lease, stamp.step);
+        return DSP_OK;
+    case DSP__FRAME__BODY_PUSH:
+        w->sum.requested = stamp;
+        w->sum.buffers_requested = frame->push->with_buffers;
+        dsp_sum_push_if_due(&w->sum);
+        return DSP_OK;
+    case DSP__FRAME__BODY_COMMIT:
+        w->committed.step = stamp.step;
+        w->committed.updates = frame->commit->updates;
+        w->committed.loss_scale = frame->commit->loss_scale;
+        w->committed.seen_any |= stamp.step > 0;
+        w->flow.record_due = frame->commit->record_follows;
+        return dsp_sum_on_commit(&w->sum, stamp.step, frame->commit->not_finite, err);
+    case DSP__FRAME__BODY_LINK_DOWN:
+        dsp_error_set(&s->link_error, DSP_RELEASED, "%s", frame->link_down->text);
+        dsp_session_close(s, &s->link_error);
+        return DSP_OK;
+    case DSP__FRAME__BODY_DRAIN:
+        s->draining = true;
+        eventfd_write(s->wake_fd, 1);
+        return DSP_OK;
+    case DSP__FRAME__BODY_FINISH:
+        if (s->state == DSP_SESSION_JOINED)
+            dsp_session_move(s, DSP_SESSION_FINISHING);
+        eventfd_write(s->wake_fd, 1);
+        return DSP_OK;
+    default:
+        return out_of_turn(frame, err);
+    }
+}
+
+static void on_job(struct dsp_worker *w, const Dsp__Job *job)
+{
+    dsp_session_move(&w->session, DSP_SESSION_CONNECTED);
+    dsp_message_free(w->session.job);
+    w->session.job = dsp_message_copy(job);
+    w->committed.step = job->step;
+    w->committed.updates = job->updates;
+    dsp_channel_keep_alive(w->session.channel, job->silence_s);
+}
+
+static enum dsp_status on_join_reply(struct dsp_worker *w, const Dsp__Frame *frame, struct dsp_error *err)
+{
+    dsp_session_move(&w->session, DSP_SESSION_JOINED);
+    w->session.stamp = dsp_frame_stamp(frame);
+    w->committed.step = w->session.stamp.step;
+    dsp_message_free(w->join_reply);
+    w->join_reply = dsp_message_copy(frame->join_reply);
+    if (!w->join_reply->send_parameters)
+        DSP_TRY(dsp_local_states_match(&w->states, err));
+    dsp_local_states_take_arrived(&w->states);
+    return dsp_exchange_connect(&w->exchange, &w->declaration.layout, w->join_reply, err);
+}
+
+/* The frames that may come before the worker has joined. */
+static enum dsp_status take_frame(struct dsp_worker *w, const Dsp__Frame *frame, struct dsp_error *err)
+{
+    switch (frame->body_case) {
+    case DSP__FRAME__BODY_JOB:
+        if (w->session.state != DSP_SESSION_CONNECTING)
+            return out_of_turn(frame, err);
+        on_job(w, frame->job);
+        return DSP_OK;
+    case DSP__FRAME__BODY_JOIN_REPLY:
+        return w->session.state == DSP_SESSION_JOINING ? on_join_reply(w, frame, err)
+                                                       : out_of_turn(frame, err);
+    case DSP__FRAME__BODY_USER_STATE:
+        return dsp_user_states_receive(&w->states.arriving, frame->user_state, "", err);
+    case DSP__FRAME__BODY_MAIN:
+        w->flow.main = true;
+        dsp_local_states_on_main(&w->states);
+        return DSP_OK;
+    case DSP__FRAME__BODY_NOT_MAIN:
+        dsp_flow_on_not_main(&w->flow);
+        return DSP_OK;
+    case DSP__FRAME__BODY_EPOCH:
+        dsp_flow_on_epoch(&w->flow, frame->epoch->number);
+        return DSP_OK;
+    case DSP__FRAME__BODY_RECORD:
+        dsp_flow_on_record(&w->flow, dsp_frame_stamp(frame).step, frame->record->text);
+        return DSP_OK;
+    case DSP__FRAME__BODY_REPLY:
+        free(w->session.reply);
+        w->session.reply = dsp_strdup(frame->reply->text);
+        return DSP_OK;
+    default:
+        return take_step_frame(w, frame, err);
+    }
+}
+
+static void on_frame(void *worker, const Dsp__Frame *frame)
+{
+    struct dsp_worker *w = worker;
+    struct dsp_error err;
+    if (take_frame(w, frame, &err) != DSP_OK)
+        dsp_session_end(&w->session, &err);
+}
+
+static void on_authenticated(void *worker)
+{
+    struct dsp_worker *w = worker;
+    Dsp__JobRequest request = DSP__JOB_REQUEST__INIT;
+    request.ucx = (char *)dsp_ucx_signature();
+    request.machine = w->machine.id;
+    request.former_credential = w->session.stamp.credential;
+    request.can_be_main = w->flow.can_be_main;
+    dsp_channel_send(w->session.channel, DSP_FRAME(JOB_REQUEST, job_request, &request), NULL);
+}
+
+static void on_closed(void *worker, const struct dsp_error *why)
+{
+    dsp_session_on_closed(&((struct dsp_worker *)worker)->session, why);
+}
+
+const struct dsp_channel_events dsp_worker_channel_events = {on_authenticated, on_frame, on_closed};

@@ -1,0 +1,40 @@
+/* Pushes and pulls: vectors to and from the shards.
+ *
+ * A slice moves either as one packet, if its shard has mapped the worker's memory, or as messages, a few
+ * chunks at a time. Messages may carry 16-bit values, which pass through a buffer of their own. The worker's
+ * vectors are always fp32. */
+#pragma once
+
+#include "worker/lib/vectors.h"
+
+struct dsp_exchange {
+    struct dsp_session *session;
+    struct dsp_vectors *vectors;
+    enum dsp_dtype push_type, broadcast_type;
+    struct dsp_route *routes; /* By shard. They outlast the session's links, until the transport is closed. */
+    size_t route_count;
+};
+
+/* Opens the session's transport, which a Join needs. */
+enum dsp_status dsp_exchange_open(struct dsp_exchange *x, struct dsp_error *err);
+
+/* Makes a route and a link to each shard. */
+enum dsp_status dsp_exchange_connect(struct dsp_exchange *x, const struct dsp_layout *layout,
+                                     const Dsp__JoinReply *reply, struct dsp_error *err);
+
+/* Ends all transfers, once the session is down. Returns whether some shard may yet answer a pull by writing
+ * to the worker's memory. */
+bool dsp_exchange_close(struct dsp_exchange *x);
+
+/* Each starts to send a whole vector, and goes on between calls. */
+void dsp_exchange_push_parameters(struct dsp_exchange *x);
+void dsp_exchange_push_gradient(struct dsp_exchange *x, struct dsp_stamp stamp, double weight);
+
+/* Whether the parameters are of `version`, and no shard will write to them. Unless they must
+ * be `exact`, values that were rounded to the job's broadcast type will do. */
+bool dsp_exchange_has(const struct dsp_exchange *x, uint64_t version, bool exact);
+
+/* Asks each shard for that version, unless it has been asked. A shard may answer with a later one, whose
+ * Commit is then on its way. Call it again after every turn of the loop until the above is true, since a pull
+ * that an update overtakes has to be repeated. */
+void dsp_exchange_pull(struct dsp_exchange *x, uint64_t version, bool exact);

@@ -1,0 +1,50 @@
+/* The worker's sum: what its gradient buffer holds, from the first micro-batch of a step to the commit.
+ *
+ * The caller adds each micro-batch's gradient to the buffer itself, so this module only keeps track of what
+ * is in there, pushes it and clears it. The sum is kept until the commit. A void attempt therefore costs
+ * another push, and no computing. */
+#pragma once
+
+#include "worker/lib/exchange.h"
+#include "worker/lib/leases.h"
+#include "worker/lib/local_states.h"
+
+enum dsp_sum_state {
+    DSP_SUM_EMPTY,
+    DSP_SUM_ACCUMULATING, /* It has micro-batches that have not been pushed. */
+    DSP_SUM_PUSHED,
+    DSP_SUM_COMMITTED, /* It is to be cleared, inside the caller's next call. */
+    DSP_SUM_DROPPED,   /* The same, but its session is over, and others redo its samples. */
+};
+
+struct dsp_sum {
+    struct dsp_exchange *exchange;
+    const struct dsp_leases *leases;
+    struct dsp_local_states *states;
+
+    enum dsp_sum_state state;
+    uint64_t step; /* 0 if it is empty or dropped. */
+    double weight;
+    bool step_not_finite; /* As the commit said. */
+
+    struct dsp_stamp requested; /* Of the push that the head waits for. Its step is 0 if there is none. */
+    bool buffers_requested;
+};
+
+/* Notes that the caller has added a micro-batch of `step` to the buffer. */
+void dsp_sum_on_micro_batch(struct dsp_sum *s, uint64_t step, double weight);
+
+/* Pushes if the head has requested that, and the worker has run all its leases of the step. The request
+ * usually comes first, so call this after both a request and a report. */
+void dsp_sum_push_if_due(struct dsp_sum *s);
+
+enum dsp_status dsp_sum_on_commit(struct dsp_sum *s, uint64_t step, bool not_finite, struct dsp_error *err);
+void dsp_sum_drop(struct dsp_sum *s);
+
+static inline bool dsp_sum_needs_clearing(const struct dsp_sum *s)
+{
+    return s->state == DSP_SUM_COMMITTED || s->state == DSP_SUM_DROPPED;
+}
+
+/* It runs the loop. */
+void dsp_sum_clear(struct dsp_sum *s);

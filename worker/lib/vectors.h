@@ -1,0 +1,54 @@
+/* The worker's parameters and gradient. They are in a region of host memory or, if the caller asked for that,
+ * on a GPU, with the region as a stop on the way to a shard.
+ *
+ * No daemon ever reaches parameters on a GPU itself. Their address must stay the same, and CUDA IPC cannot
+ * put new memory at an old address, so they could not be taken back from a daemon that has been replaced. A
+ * shard writes to a staging buffer instead, which can.
+ *
+ * Every call has finished with the GPU when it returns. Those without an `err` end the worker if the GPU
+ * fails. */
+#pragma once
+
+#include "proto/region.h"
+#include "worker/lib/session.h"
+
+struct dsp_vectors {
+    struct dsp_session *session;
+    struct dsp_region region;
+    float *params, *gradient; /* The caller's: the GPU's if there is one, and otherwise the region's. */
+
+    struct dsp_device *gpu;
+    struct dsp_binned *gpu_bins; /* Of a reproducible job. They always travel through the region. */
+    float *staging;              /* Laid out like `params`. NULL unless a shard has it or may be given it. */
+    bool pinned;                 /* The region is. */
+    enum {
+        DSP_UCX_UNTRIED,
+        DSP_UCX_STAGED,
+        DSP_UCX_DIRECT
+    } messages; /* Whether UCX takes the GPU's memory. */
+};
+
+/* `gpu` is as in struct dsp_model. It takes seconds for a large model, and needs no lock. Close them either
+ * way. */
+enum dsp_status dsp_vectors_open(struct dsp_vectors *v, const struct dsp_layout *layout, uint32_t gpu,
+                                 bool share, struct dsp_error *err);
+void dsp_vectors_close(struct dsp_vectors *v);
+
+/* Makes `staging` if it is missing, with room after it for the value by which a shard checks its mapping. */
+enum dsp_status dsp_vectors_make_staging(struct dsp_vectors *v, struct dsp_error *err);
+void dsp_vectors_drop_staging(struct dsp_vectors *v);
+
+/* Moves to new memory wherever a daemon might still write. The parameters stay, and the host's gradient is
+ * cleared. */
+enum dsp_status dsp_vectors_renew(struct dsp_vectors *v, struct dsp_error *err);
+
+/* Each copies a range between the GPU and the place where that path has it. Without a GPU they do nothing. */
+void dsp_vectors_export_parameters(struct dsp_vectors *v, Dsp__DataPath path, struct dsp_extent extent);
+void dsp_vectors_export_gradient(struct dsp_vectors *v, Dsp__DataPath path, struct dsp_extent extent);
+void dsp_vectors_import_parameters(struct dsp_vectors *v, Dsp__DataPath path, struct dsp_extent extent);
+
+/* Returns false if it was asked to `check`, and the gradient was not finite. It may run the loop. */
+bool dsp_vectors_clear_gradient(struct dsp_vectors *v, bool check);
+
+/* For a reproducible job: adds the gradient to the bins, as dsp_fold() does, and clears it. */
+void dsp_vectors_fold_gradient(struct dsp_vectors *v, bool keep);
