@@ -31,6 +31,7 @@ enum sim_kind {
 
     /* What workers do. */
     SIM_RECORD,
+    SIM_LATE_RECORD,
     SIM_AWAITED_RECORD,
     SIM_HANDOVER,
     SIM_SLOW_MAIN,
@@ -51,6 +52,7 @@ enum sim_kind {
     SIM_WORKER_SET,
     SIM_WORKER_STOP,
     SIM_WORKER_DRAIN,
+    SIM_WORKER_DRAIN_SELF,
     SIM_OPERATOR_STATUS,
     SIM_OPERATOR_CHECKPOINT,
     SIM_OPERATOR_SET,
@@ -61,6 +63,8 @@ enum sim_kind {
     SIM_OPERATOR_WAIT,
     SIM_OPERATOR_UNKNOWN,
     SIM_PIPELINED,
+    SIM_RESTART_PAUSED,
+    SIM_RESTART_WITH_RATE,
 
     SIM_KINDS
 };

@@ -151,8 +151,6 @@ static void have_stop(struct sim_slot *s, DSP_UNUSED double until_s)
 static void have_drain(struct sim_slot *s, DSP_UNUSED double until_s)
 {
     unsigned worker = sim_between(0, sim_job.workers - 1);
-    if (worker == s->trainer.number) /* The head cannot take that. */
-        return;
     s->trainer.request = (struct sim_request){SIM_DRAIN, .worker = worker,
                                               .name = sim_cluster.slots[sim_job.shards + worker].name};
 }
@@ -223,20 +221,11 @@ static struct sim_slot *draw_victim(const struct fault *f, struct sim_slot *busy
     return s->process ? s : NULL;
 }
 
-/* The main role does not survive every rollback, restart or silence, so a job that has one is spared those.
- */
-static bool endangers_main_role(const struct fault *f, const struct sim_slot *s)
-{
-    return !sim_slot_is_worker(s) || f->inject == terminate_all || f->inject == stop_job ||
-           f->inject == have_stop || f->inject == change_and_kill || f->inject == reset_connections ||
-           f->inject == cut_off || f->inject == cut_some || f->inject == freeze;
-}
-
 static void inject(void *busy_slot)
 {
     const struct fault *f = draw_fault();
     struct sim_slot *s = draw_victim(f, busy_slot);
-    if (!s || (sim_job.has_main && endangers_main_role(f, s)))
+    if (!s)
         return;
     double seconds = draw_duration_s();
     sim_trace(f->lasts ? "FAULT: %s %s for %.3f s" : "FAULT: %s %s", s->name, f->what, seconds);
@@ -271,7 +260,8 @@ void sim_faults_begin(void)
     while (schedule.total_weight == 0)
         for (size_t i = 0; i < DSP_COUNT_OF(faults); i++)
             schedule.total_weight += schedule.weights[i] = sim_between(0, 1) * faults[i].weight;
-    schedule.left = sim_between(0, MOST_FAULTS);
+    schedule.left =
+        sim_one_in(8) ? 0 : sim_between(1, MOST_FAULTS); /* Some checks need a job left in peace. */
     schedule.usual_gap = sim_between(4, 40) * sim_cluster.slot_count;
     draw_gap();
     sim_on_moment = on_moment;

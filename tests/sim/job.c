@@ -43,8 +43,8 @@ static void draw_data(struct sim_job *j)
 
 static void draw_main_role(struct sim_job *j)
 {
-    j->has_main = !j->streamed && !sim_one_in(3);
-    j->by_epochs = j->has_main && sim_one_in(2);
+    j->has_main = !sim_one_in(4);
+    j->by_epochs = !j->streamed && sim_one_in(2);
     j->main_sets_rates = j->has_main && sim_one_in(2);
     for (unsigned step = 1; j->main_sets_rates && step <= j->max_steps; step++)
         j->sets_rate[step] = sim_one_in(2);
@@ -86,7 +86,8 @@ void sim_job_draw(const char *directory, const char *config_path)
     j->streamed = sim_one_in(4);
     j->keeps_state = j->streamed || sim_one_in(2);
     j->worker_timeout_s = 0.5 * sim_between(1, 4);
-    j->lease_timeout_s = sim_between(2, 5);
+    j->lease_timeout_s =
+        sim_between(2, 5) + 2 * j->streamed; /* A stream may be slow twice under one lease. */
     j->stream_timeout_s = 0.25 * sim_between(2, 4);
     j->checkpoint_every = sim_between(0, 4);
     j->keep_checkpoints = sim_between(1, 2);

@@ -20,6 +20,8 @@ static void check_parameters(const struct sim_worker *w, uint64_t record, uint64
     uint64_t step = DSP_MAX(record, heard);
     while (step < committed && !sim_oracle_accepts(step, w->parameters, sim_session_is_open(w->session)))
         step++;
+    if (step > record)
+        sim_count(SIM_LATE_RECORD);
     if (step == committed) /* Otherwise they may only look like those, because a step was skipped. */
         sim_worker_show_parameters(w, step);
 }

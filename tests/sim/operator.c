@@ -99,9 +99,6 @@ static bool may_change(const struct client *c)
 /* A request that cannot be sent gives way to one for the status. */
 static void add_request(struct client *c, enum sim_command command, unsigned worker)
 {
-    for (unsigned i = 0; i < c->count && command == SIM_STOP; i++)
-        if (c->requests[i].command == SIM_CHECKPOINT) /* The head cannot take a stop behind that. */
-            c->requests[i].command = SIM_STATUS;
     struct sim_request r = {command, .worker = worker, .too_late = c->waits_for_end};
     r.name = sim_cluster.slots[sim_job.shards + worker].name;
     bool changes = command == SIM_SET || command == SIM_STOP || command == SIM_PAUSE || command == SIM_RESUME;
@@ -144,13 +141,13 @@ void sim_operator_ask_status(void)
     ask(SIM_STATUS);
 }
 
-/* A head that dies may or may not come back paused, so the operator goes on asking. */
+/* The operator asks until a head has acknowledged it. If the next head forgets that, the job never ends. */
 static void keep_resuming(DSP_UNUSED void *unused)
 {
-    scripts.resuming = !sim_cluster_has_finished();
+    scripts.resuming = sim_job_may_be_paused() && !sim_cluster_has_finished();
     if (!scripts.resuming)
         return;
-    if (sim_job_may_be_paused() && sim_now_s() >= scripts.resume_s)
+    if (sim_now_s() >= scripts.resume_s)
         ask(SIM_RESUME);
     sim_at(fmax(scripts.resume_s, sim_now_s() + sim_job.worker_timeout_s), keep_resuming, NULL);
 }

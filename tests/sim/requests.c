@@ -32,12 +32,17 @@ static void doubt_pause(void)
         requests.pause = PERHAPS_PAUSED;
 }
 
-void sim_requests_on_head_started(DSP_UNUSED bool resumes)
+void sim_requests_on_head_started(bool resumes)
 {
     requests.stop_sent = requests.worker_stop_sent = false;
-    if (requests.last_pause > 0) /* The last head may have died before it wrote a change down. */
-        requests.pause = PERHAPS_PAUSED;
-    sim_rates_doubt();
+    if (!resumes) {
+        doubt_pause();
+        sim_rates_doubt();
+    }
+    if (requests.pause == PAUSED)
+        sim_count(SIM_RESTART_PAUSED);
+    if (sim_rates_are_set())
+        sim_count(SIM_RESTART_WITH_RATE);
 }
 
 bool sim_job_must_be_paused(void)

@@ -29,7 +29,7 @@ void sim_trainer_draw(struct sim_trainer *t, unsigned number)
     if (sim_job.reproducible)
         t->max_tokens = t->micro_batch = 0;
     t->padded = sim_one_in(2);
-    t->watches = sim_job.has_main;
+    t->watches = sim_job.has_main && !sim_one_in(4);
     t->by_epochs = sim_job.by_epochs && !sim_one_in(6);
     t->guesses = sim_one_in(2);
     t->batch_s = sim_span_s(1e-4, 0.03);
@@ -46,8 +46,7 @@ static enum dsp_status intervene(struct program *p, struct dsp_error *err)
     if (sim_one_in(64))
         return sim_worker_request(
             &p->worker, (struct sim_request){.command = sim_one_in(3) ? SIM_CHECKPOINT : SIM_STATUS}, err);
-    /* A hold between batches pulls, and cannot take the loss of the head meanwhile. */
-    return p->worker.in_batch && sim_one_in(8) ? sim_worker_hold(&p->worker, err) : DSP_OK;
+    return sim_one_in(48) ? sim_worker_hold(&p->worker, err) : DSP_OK;
 }
 
 /* A micro-batch. */
@@ -143,7 +142,7 @@ static enum dsp_status end_epoch(struct program *p, const struct dsp_batch *batc
     struct sim_worker *w = &p->worker;
     sim_main_on_epoch_end(w, batch, p->entered_in == w->session ? w->epoch_limit : 0);
     sim_moment();
-    bool is_long = sim_job.eval_every == 0 && sim_one_in(3); /* A validation lease would time out. */
+    bool is_long = sim_one_in(5);
     if (is_long)
         sim_count(SIM_LONG_EPOCH_END);
     sim_sleep(is_long ? 1.1 * sim_job.lease_timeout_s : sim_delay_s(10 * p->trainer->batch_s));
@@ -158,9 +157,9 @@ static enum dsp_status take_batch(struct program *p, struct dsp_error *err)
     struct sim_worker *w = &p->worker;
     const struct sim_session *session = w->session;
     uint64_t heard = sim_worker_standing(w).step;
-    sim_worker_check_parameters(w); /* dsp_worker_is_ready() may start a pull. */
     struct sim_lookahead lookahead =
         sim_one_in(3) ? sim_look_ahead(w, p->last_step) : (struct sim_lookahead){0};
+    sim_worker_check_parameters(w);
     sim_session_on_record_done(session);
 
     struct dsp_batch batch = {.size = sizeof batch};
@@ -258,7 +257,7 @@ static enum dsp_status join(struct program *p, struct dsp_error *err)
     struct dsp_standing before = sim_worker_standing(w);
     if (t->by_epochs)
         sim_worker_enter_epoch(w, before.epoch);
-    if (sim_one_in(before.main ? 2 : 4)) /* It is slow to load its model. */
+    if (before.main ? !sim_one_in(3) : sim_one_in(5)) /* It is slow to load its model. */
         sim_sleep(sim_span_s(0.1, 2));
     DSP_TRY(declare(w->handle, err));
     DSP_TRY(dsp_worker_join(w->handle, &data, err));

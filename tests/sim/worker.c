@@ -84,7 +84,7 @@ static void keep_holding(struct sim_worker *w)
               last_commit);
     if (!w->in_batch && sim_tcp_is_open(w->session->connection))
         sim_worker_show_parameters(w, step);
-    bool is_long = sim_one_in(12);
+    bool is_long = sim_one_in(sim_is_undisturbed() ? 3 : 12);
     sim_count(is_long ? SIM_LONG_HOLD : SIM_HOLD);
     sim_moment();
     sim_sleep(is_long ? 1.1 * sim_job.lease_timeout_s : sim_span_s(1e-3, 0.1));
@@ -121,6 +121,8 @@ enum dsp_status sim_worker_request(struct sim_worker *w, struct sim_request r, s
     r.step = sim_worker_standing(w).step;
     if (r.command == SIM_CHECKPOINT || r.command == SIM_STOP)
         sim_session_ask_to_save(w->session, r.step);
+    if (r.command == SIM_DRAIN && r.worker == w->number) /* The head may release it in place of a reply. */
+        sim_count(SIM_WORKER_DRAIN_SELF);
     char text[SIM_REQUEST_SIZE];
     const char *reply;
     sim_request_send(&r, text);
