@@ -5,6 +5,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <stdlib.h>
 
 #define DSP_COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 #define DSP_MIN(a, b) ((a) < (b) ? (a) : (b))
@@ -24,6 +25,16 @@ __attribute__((returns_nonnull)) void *dsp_duplicate(const void *from, size_t si
 __attribute__((returns_nonnull)) char *dsp_strdup(const char *text);
 __attribute__((returns_nonnull)) DSP_PRINTF(1) char *dsp_format(const char *format, ...);
 #define DSP_NEW(type) ((type *)dsp_alloc(1, sizeof(type)))
+
+/* Frees a local pointer when it goes out of scope, as in `DSP_AUTOFREE char *path = dsp_format(...)`.
+ * Jansson's json_auto_t does the same for JSON. */
+#define DSP_AUTOFREE __attribute__((cleanup(dsp_free_pointee)))
+static inline void dsp_free_pointee(void *pointer)
+{
+    void *memory;
+    __builtin_memcpy(&memory, pointer, sizeof memory);
+    free(memory);
+}
 
 /* Returns `items`, moved if need be, with room for `count` of them. New room is not zeroed. */
 __attribute__((returns_nonnull)) void *dsp_reserve(void *items, size_t *capacity, size_t count, size_t size);
