@@ -3,11 +3,13 @@ import os
 import pytest
 
 pytest.register_assert_rewrite("rig", "paper", "scripted")
-from rig import PREFIX, ROOT, Job  # noqa: E402
+from rig import PREFIX, RIG_SETTINGS, ROOT, Job  # noqa: E402
 
-# The programs must keep to loopback by themselves, so no setting of the user's may reach them.
-for name in [name for name in os.environ if name.startswith(("UCX_", "DSPARAM_"))]:
-    del os.environ[name]
+# The programs must keep to loopback by themselves, so no setting of the user's may reach them. The rig's own
+# settings stay, since each of pytest-xdist's processes reads them afresh.
+for name in set(os.environ) - RIG_SETTINGS:
+    if name.startswith(("UCX_", "DSPARAM_")):
+        del os.environ[name]
 os.environ["DSPARAM_LIBRARY"] = str(PREFIX / "lib/libdsparam.so")
 os.environ["PYTHONPATH"] = f"{ROOT}/worker/python:{ROOT}/tests/e2e"
 os.environ["OMP_NUM_THREADS"] = "1"

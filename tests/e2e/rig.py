@@ -20,6 +20,7 @@ PROGRAMS = Path(os.environ.get("DSPARAM_PROGRAMS", PREFIX / "bin"))
 FORTUNES = Path("/usr/share/games/fortunes")
 FAULTS = int(os.environ.get("DSPARAM_FAULTS", 20))
 PATIENCE_S = float(os.environ.get("DSPARAM_PATIENCE_S", 120))
+RIG_SETTINGS = {"DSPARAM_BUILD", "DSPARAM_PROGRAMS", "DSPARAM_FAULTS", "DSPARAM_PATIENCE_S"}
 
 
 def lacking(what):
@@ -176,10 +177,14 @@ class Job:
             os.close(directory)
         return client
 
-    def status(self):
+    def ask(self, *requests):
+        """Sends the requests to the control socket in one write, and returns their replies."""
         with self.control() as client, client.makefile() as replies:
-            client.sendall(b'{"cmd":"status"}\n')
-            return json.loads(replies.readline())
+            client.sendall("".join(json.dumps(request) + "\n" for request in requests).encode())
+            return [json.loads(replies.readline()) for _ in requests]
+
+    def status(self):
+        return self.ask({"cmd": "status"})[0]
 
     def status_when(self, condition):
         return wait_until(lambda: status if condition(status := self.status()) else None, "a status")

@@ -79,6 +79,7 @@ Result = struct(
 lib = c.CDLL(PREFIX / "lib/libdsparam.so")
 lib.dsp_worker_parameters.restype = lib.dsp_worker_gradient.restype = pointer(c.c_float)
 lib.dsp_worker_get_state.restype = c.c_void_p
+lib.dsp_worker_is_ready.restype = c.c_bool
 
 
 class Failure(Exception):
@@ -102,9 +103,11 @@ def array(kind, items):
 
 
 class Worker:
-    def __init__(self, job, name="", timeout_s=PATIENCE_S):
+    def __init__(self, job, name="", timeout_s=PATIENCE_S, server=None):
         self.handle = c.c_void_p()
-        options = sized(Options, job_dir=bytes(job.dir), name=name.encode(), connect_timeout_s=timeout_s)
+        remote = {"server": server and server.encode(), "key_file": bytes(job.dir / "job.key")}
+        place = remote if server else {"job_dir": bytes(job.dir)}
+        options = sized(Options, name=name.encode(), connect_timeout_s=timeout_s, **place)
         call(lib.dsp_worker_connect, options, c.byref(self.handle))
 
     def __enter__(self):
@@ -187,6 +190,17 @@ class Worker:
 
     def out_of_memory(self):
         call(lib.dsp_worker_out_of_memory, self.handle)
+
+    def request(self, **request):
+        reply = text()
+        call(lib.dsp_worker_request, self.handle, json.dumps(request).encode(), c.byref(reply))
+        return json.loads(reply.value)
+
+    def hold(self, hold=True):
+        call(lib.dsp_worker_hold, self.handle, c.c_bool(hold))
+
+    def is_ready(self):
+        return lib.dsp_worker_is_ready(self.handle)
 
     def end_stream(self):
         call(lib.dsp_worker_end_stream, self.handle, None)

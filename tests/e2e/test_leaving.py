@@ -2,13 +2,16 @@
 
 import os
 import re
+import socket
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import paper
 import pytest
-from scripted import Failure, Worker, constant, sgd
+from rig import wait_until
+from scripted import DONE, VALIDATION, Failure, Worker, constant, sgd
 
 
 @pytest.mark.parametrize("how", ["dsctl", "sigterm"])
@@ -103,6 +106,25 @@ def test_a_sample_that_brings_down_every_worker_ends_the_job_with_its_id(make_jo
     assert job.checkpoints[-1] == 1
 
 
+@pytest.mark.parametrize("fault", [Worker.close, Worker.out_of_memory])
+def test_so_does_a_validation_sample(make_job, fault):
+    job = make_job(sgd(2, 9, eval_every=1))
+    daemon = job.listening()
+
+    def meet_the_sample_again_and_again():
+        worker = Worker(job).declare({"p": 1}).join([1] * 99, {"held out": [1] * 8})
+        for _ in range(100):
+            while 5 not in worker.next()[1] or worker.batch.kind != VALIDATION:
+                worker.report(1)
+            fault(worker)
+            if not worker.handle:
+                worker = Worker(job).declare({"p": 1}).join([1] * 99, {"held out": [1] * 8})
+
+    with pytest.raises(Failure):
+        meet_the_sample_again_and_again()
+    daemon.fails(1, "validation sample 5 has brought down")
+
+
 def test_so_does_one_that_never_fits_in_memory(make_job):
     def train(worker):
         while batch := worker.next():
@@ -152,3 +174,37 @@ def test_nothing_leaks_over_10000_steps_and_1000_joins(make_job, monkeypatch, re
             files_after <= files + 2 and segments_after <= segments
         )  # A socket or two may still be closing.
         assert memory_after < memory + 1000
+
+
+def test_a_worker_may_ask_for_its_own_drain(make_job):
+    job = make_job(sgd(2))
+    # With these, glibc overwrites all memory that is freed, so that any later use of it crashes.
+    daemon = job.listening(env={"GLIBC_TUNABLES": "glibc.malloc.perturb=85:glibc.malloc.tcache_count=0"})
+    with Worker(job, "me").declare({"p": 1}).join([1] * 2) as worker:
+        worker.next()
+        with pytest.raises(Failure, match="it was drained"):
+            worker.request(cmd="drain", worker="me")
+    assert job.status()["workers"] == []
+    with Worker(job).declare({"p": 1}).join([1] * 2) as worker:
+        assert worker.run(constant).params["p"].tolist() == [-1]
+    daemon.exits(0)
+
+
+def test_a_remote_worker_that_is_between_two_tries_hears_that_the_job_has_ended(make_job):
+    """A worker tries twice a second, so a head on a known port stays for its first second at least."""
+
+    def hears_of_the_end():
+        job = make_job(sgd(1))
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            server = f"127.0.0.1:{free.getsockname()[1]}"
+        started = time.monotonic()
+        daemon = job.listening("--listen", server)
+        job.dsctl("stop").exits(0)
+        with pytest.raises(Failure) as failure:
+            Worker(job, server=server, timeout_s=0.01)
+        in_time = time.monotonic() < started + 1
+        daemon.exits(0)
+        assert failure.value.code == DONE or not in_time, failure.value
+        return failure.value.code == DONE
+
+    wait_until(hears_of_the_end, "a try within the head's first second")

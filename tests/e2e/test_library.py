@@ -296,3 +296,19 @@ def test_the_library_exports_its_header_and_neither_exits_nor_prints_short_of_a_
         "signal",
         "sigaction",
     }
+
+
+def test_asking_whether_a_batch_is_ready_leaves_the_parameters_alone(make_job):
+    job = make_job(sgd(2))
+    job.listening("--workers=2")
+    with Worker(job, "a").declare({"p": 1}) as a, Worker(job, "b").declare({"p": 1}) as b:
+        for worker in (a, b):
+            worker.join([1] * 2, micro_batch=1)
+        batches = [worker.next() for worker in (a, b)]
+        a.report(*constant(a, *batches[0]))
+        job.status_when(lambda status: status["waiting_for"] == ["b"])
+        assert not a.is_ready()
+        b.report(*constant(b, *batches[1]))
+        assert b.next() is None and b.params["p"].tolist() == [-1]
+        assert a.params["p"].tolist() == [0]
+        assert a.next() is None and a.params["p"].tolist() == [-1]

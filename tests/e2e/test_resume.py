@@ -277,3 +277,15 @@ def test_a_slow_checkpoint_and_a_long_evaluation_evict_nobody(make_job):
         with open(job.dir / "eval.jsonl"):
             assert done.result().params["p"] == -3
     assert "warning" not in daemon.exits(0).log
+
+
+def test_the_first_worker_of_a_resumed_job_never_pulls_a_checkpoint_that_is_half_read(make_job):
+    job, model = make_job(sgd(1)), {"p": 20_000_000}
+    daemon = job.listening()
+    with Worker(job).declare(model).join([1] * 2) as worker:
+        worker.run(constant)
+    daemon.exits(0)
+    job.listening("--set=dsparam.max_steps=2")
+    with Worker(job).declare(model).join([1] * 2) as worker:
+        worker.hold()
+        assert (worker.params["p"] == -1).all()

@@ -9,7 +9,7 @@ import paper
 import pytest
 import toy
 from rig import wait_until
-from scripted import Worker, constant, sgd
+from scripted import Failure, Worker, constant, sgd
 
 
 def changes(job):
@@ -167,3 +167,60 @@ def test_a_spoilt_list_of_changes_is_named(make_job, line, cause):
     (job.dir / "changes.jsonl").write_text('{"step":1,"key":"lr","value":1}\n' + line + "\n")
     job.daemon("--set=dsparam.max_steps=21").fails(2, "changes.jsonl:2: ", cause)
     assert len(job.steps) == 20 and line in (job.dir / "changes.jsonl").read_text()
+
+
+def test_a_checkpoint_and_a_stop_in_one_write_both_take_effect(make_job):
+    job = make_job(paper.endless(checkpoint_every=0))
+    daemon = job.listening()
+    job.worker()
+    job.goes_on()
+    step = steer(job, "pause")["step"]
+    saved, stopped, after = job.ask({"cmd": "checkpoint"}, {"cmd": "stop"}, {"cmd": "status"})
+    assert (saved["state"], saved["checkpoint"]) == ("paused", step)
+    assert (stopped["state"], stopped["step"]) == (after["state"], after["step"]) == ("finished", step)
+    daemon.exits(0)
+    paper.check(job)
+
+
+def test_a_change_is_acknowledged_only_once_it_is_written(make_job):
+    job = make_job(paper.endless())
+    daemon = job.listening()
+    job.worker()
+    job.goes_on()
+    (job.dir / "changes.jsonl").mkdir()
+    job.dsctl("set", "lr", "0.05").fails(1, "a restart would lose it", "changes.jsonl")
+    for _ in range(2):  # The job is paused already when it is asked again.
+        job.dsctl("pause").fails(1, "a restart would lose it", "changes.jsonl")
+    (job.dir / "changes.jsonl").rmdir()
+    steer(job, "pause")
+    daemon.kill()
+    daemon.wait()
+    assert [change["value"] for change in changes(job)] == [0.05, True]
+
+
+def test_changes_outlive_a_head_that_had_no_checkpoint_yet(make_job):
+    job = make_job(sgd(1))
+    daemon = job.listening("--workers=2")
+    steer(job, "pause")
+    with Worker(job).declare({"p": 1}).join([1]):
+        wait_until(lambda: "1 of 2" in job.status()["detail"], "the model")
+        steer(job, "set", "lr", "0.25")
+        daemon.kill()
+        daemon.wait()
+    assert job.checkpoints == []
+    job.listening()
+    assert job.status()["paused"]
+    steer(job, "resume")
+    with Worker(job).declare({"p": 1}).join([1]) as worker:
+        assert worker.run(constant).params["p"].tolist() == [-0.25]
+
+
+def test_the_changes_to_a_job_that_failed_with_nothing_saved_do_not_bind_the_next(make_job):
+    job = make_job(sgd(1, eval_every=1))
+    daemon = job.listening()
+    steer(job, "pause")
+    with pytest.raises(Failure, match="no validation data"), Worker(job) as worker:
+        worker.declare({"p": 1}).join([1])
+    daemon.exits(2)
+    job.listening()
+    assert not job.status()["paused"]

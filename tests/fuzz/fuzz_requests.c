@@ -1,95 +1,103 @@
-/* The input is an operator's request, to a head of which only the answering is real. */
+/* The input is an operator's request, to a head of which only the commands and the change log are real. */
 #include "common/log.h"
-#include "server/head/internal.h"
+#include "server/head/admin.h"
 #include "tests/fuzz/fuzz.h"
 
 #define GROUPS 2
 
-static const char *obeyed; /* The command that the head was made to carry out. */
+static const char *carried_out; /* The command that had an effect on the rest of the head. */
+static unsigned replies;
 
-void dsp_head_stop(DSP_UNUSED struct dsp_head *h, DSP_UNUSED const struct dsp_error *failure)
+void dsp_job_stop(DSP_UNUSED struct dsp_head_job *j, DSP_UNUSED const struct dsp_error *why)
 {
-    obeyed = "stop";
+    carried_out = "stop";
 }
 
-void dsp_saving_request(DSP_UNUSED struct dsp_head *h)
+void dsp_checkpointer_request(DSP_UNUSED struct dsp_checkpointer *c)
 {
-    obeyed = "checkpoint";
+    carried_out = "checkpoint";
 }
 
-void dsp_member_drain(DSP_UNUSED struct dsp_member *m)
+void dsp_steps_drain_worker(DSP_UNUSED struct dsp_steps *s, DSP_UNUSED struct dsp_worker_entry *w)
 {
-    obeyed = "drain";
+    carried_out = "drain";
 }
 
-static struct dsp_head head;
-
-struct dsp_member *dsp_member_named(DSP_UNUSED const struct dsp_head *h, const char *name)
+void dsp_steps_apply(DSP_UNUSED struct dsp_steps *s, struct dsp_event event)
 {
-    static struct dsp_member worker = {&head, .stage = DSP_STAGE_WORKING, .name = "w",
-                                       .caps = {100, 10, false}};
+    carried_out = event.kind == DSP_EVENT_PAUSE ? "pause" : "resume";
+}
+
+void dsp_steps_apply_to(DSP_UNUSED struct dsp_steps *s, DSP_UNUSED const struct dsp_worker_entry *w, DSP_UNUSED struct dsp_event event)
+{
+    carried_out = "set";
+}
+
+struct dsp_worker_entry *dsp_workers_find_name(DSP_UNUSED const struct dsp_workers *all, const char *name)
+{
+    static struct dsp_worker_entry worker = {.state = DSP_ENTRY_WORKING, .name = "w", .caps = {100, 10, false}};
     return strcmp(name, "w") == 0 ? &worker : NULL;
 }
 
-void dsp_head_tell(DSP_UNUSED struct dsp_head *h, struct dsp_event event)
-{
-    obeyed = event.kind == DSP_EVENT_LIMITED ? "set" : event.kind == DSP_EVENT_PAUSE ? "pause" : "resume";
-}
-
-/* What is written must be read back as it was, or the job could not resume. */
-void dsp_journal_change(DSP_UNUSED struct dsp_journal *j, json_t *record)
-{
-    struct dsp_change read;
-    struct dsp_error err;
-    DSP_ASSERT(dsp_change_read(&read, json_string_value(json_object_get(record, "key")),
-                               json_object_get(record, "value"), DSP_BOUNDARY_TOKENS, GROUPS,
-                               &err) == DSP_OK);
-    const struct dsp_change *made = &head.changes.items[head.changes.count - 1];
-    DSP_ASSERT(read.kind == made->kind && read.number == made->number && read.boundary == made->boundary);
-    DSP_ASSERT(strcmp(read.worker, made->worker) == 0);
-    DSP_ASSERT(read.rates ? json_equal(read.rates, made->rates) : !made->rates);
-    json_decref(read.rates);
-    json_decref(record);
-}
-
-enum dsp_status dsp_journal_recall(DSP_UNUSED struct dsp_journal *j, DSP_UNUSED bool resumed,
-                                   DSP_UNUSED json_t *list, DSP_UNUSED struct dsp_error *err)
-{
-    return DSP_OK;
-}
-
-json_t *dsp_head_status(DSP_UNUSED const struct dsp_head *h, DSP_UNUSED bool ended)
+json_t *dsp_status_encode(DSP_UNUSED const struct dsp_status_view *v, DSP_UNUSED bool ended, DSP_UNUSED bool with_losses)
 {
     return json_object();
 }
 
-char *dsp_json_line(const json_t *value)
+void dsp_work_queue_submit(DSP_UNUSED struct dsp_work_queue *q, DSP_UNUSED dsp_work_fn *run, DSP_UNUSED dsp_work_fn *done, DSP_UNUSED void *context)
 {
-    return json_dumps(value, JSON_COMPACT);
+}
+
+static void on_reply(DSP_UNUSED struct dsp_request *r, const char *text)
+{
+    DSP_ASSERT(!strchr(text, '\n'));
+    replies++;
+}
+
+/* What is written must be read back as it was, or the job could not resume. */
+static void check_line(const json_t *line, const struct dsp_change *made)
+{
+    struct dsp_change read;
+    struct dsp_error err;
+    DSP_ASSERT(dsp_change_read(&read, json_string_value(json_object_get(line, "key")), json_object_get(line, "value"), DSP_BOUNDARY_TOKENS, GROUPS, &err) == DSP_OK);
+    DSP_ASSERT(read.kind == made->kind && read.number == made->number && read.boundary == made->boundary);
+    DSP_ASSERT(strcmp(read.worker, made->worker) == 0);
+    DSP_ASSERT(read.rates ? json_equal(read.rates, made->rates) : !made->rates);
+    json_decref(read.rates);
 }
 
 void fuzz(struct fuzz_input in)
 {
     dsp_log_up_to(DSP_LOG_ERROR);
-    head = (struct dsp_head){.state = fuzz_choose(&in, DSP_HEAD_ENDED + 1), .saving.step = DSP_NO_VERSION};
-    head.founded = fuzz_choose(&in, 2);
-    head.foundation =
-        (struct dsp_foundation){.config.boundary = fuzz_choose(&in, DSP_BOUNDARY_MICRO_STEPS + 1),
-                                .manifest = &(Dsp__Manifest){.n_groups = GROUPS},
-                                .data = &(Dsp__Data){.sample_count = 100},
-                                .longest = 5};
-    dsp_request_fn *answer = fuzz_choose(&in, 2) ? dsp_head_answer_worker : dsp_head_answer;
-    uint64_t until = 0;
-    obeyed = NULL;
-    char *reply = answer(&head, (const char *)in.bytes, in.size, &until);
-    DSP_ASSERT(reply ? !until && !strchr(reply, '\n') : until > 0);
-    free(reply);
+    struct dsp_head_job job = {
+        .life.state = (DSP_HEAD_TRAINING + fuzz_choose(&in, DSP_HEAD_EXITING)) % DSP_HEAD_EXITING,
+        .spec = {.manifest = &(Dsp__Manifest){.n_groups = GROUPS}, .data = &(Dsp__Data){.sample_count = 100}, .longest = 5},
+        .changes.file.fd = -1,
+        .checkpointer = {&job.steps, .saved_step = DSP_NO_VERSION},
+    };
+    job.steps.ledger.state = fuzz_choose(&in, 2) ? DSP_LEDGER_RUNNING : DSP_LEDGER_LOADING;
+    job.spec.config.boundary = fuzz_choose(&in, DSP_BOUNDARY_MICRO_STEPS + 1);
+    bool by_worker = fuzz_choose(&in, 2);
+    struct dsp_admin admin = {.job = &job};
+    struct dsp_request request = {.reply = on_reply};
+    carried_out = NULL;
+    replies = 0;
+    dsp_admin_on_request(&admin, &request, by_worker, (const char *)in.bytes, in.size);
+    dsp_admin_answer(&admin);
+    DSP_ASSERT(replies == (request.wait == DSP_REQUEST_IDLE));
 
-    json_t *request = json_loadb((const char *)in.bytes, in.size, 0, NULL);
-    const char *command = json_string_value(json_object_get(request, "cmd"));
-    DSP_ASSERT(!obeyed || (command && strcmp(command, obeyed) == 0));
-    json_decref(request);
-    json_decref(head.rates);
-    free(head.foundation.config.set_quotas.items);
-    dsp_changes_free(&head.changes);
+    /* The disk here never finishes, so no change may have been acknowledged. */
+    DSP_ASSERT(job.changes.count == json_array_size(job.changes.writing));
+    if (job.changes.count > 0) {
+        DSP_ASSERT(replies == 0);
+        check_line(json_array_get(job.changes.writing, 0), &job.changes.items[0]);
+    }
+
+    json_auto_t *body = json_loadb((const char *)in.bytes, in.size, 0, NULL);
+    const char *command = json_string_value(json_object_get(body, "cmd"));
+    DSP_ASSERT(!carried_out || (command && strcmp(command, carried_out) == 0));
+    dsp_rates_set(&job.steps.rates, NULL);
+    json_decref(job.changes.writing);
+    free(job.spec.config.set_quotas.items);
+    dsp_change_log_close(&job.changes);
 }
