@@ -9,15 +9,17 @@
 #define DSP_FRAME_LIMIT (16 << 20)
 #define DSP_HANDSHAKE_FRAME_LIMIT 1024 /* For a peer that has not yet shown the key. */
 
+/* Begins a message's initialiser, as in `Dsp__Epoch e = {DSP_MESSAGE(epoch), .number = 3}`. A string that is
+ * left out is NULL here, and empty once it has been sent or copied. */
+#define DSP_MESSAGE(type) PROTOBUF_C_MESSAGE_INIT(&dsp__##type##__descriptor)
+
 /* A frame around one message, as in DSP_FRAME(LEASE, lease, &lease). It lives to the end of the block. */
-#define DSP_FRAME(KIND, field, message)                                                                    \
-    (&(Dsp__Frame){PROTOBUF_C_MESSAGE_INIT(&dsp__frame__descriptor), .body_case = DSP__FRAME__BODY_##KIND, \
-                   .field = (message)})
+#define DSP_FRAME(KIND, field, message) \
+    (&(Dsp__Frame){DSP_MESSAGE(frame), .body_case = DSP__FRAME__BODY_##KIND, .field = (message)})
 #define DSP_EMPTY_FRAME(KIND, field) DSP_FRAME(KIND, field, &(Dsp__Empty)DSP__EMPTY__INIT)
 
 /* A struct dsp_error as a message, which lives as long. */
-#define DSP_REASON(error) \
-    (&(Dsp__Reason){PROTOBUF_C_MESSAGE_INIT(&dsp__reason__descriptor), (error)->code, (char *)(error)->text})
+#define DSP_REASON(error) (&(Dsp__Reason){DSP_MESSAGE(reason), (error)->code, (char *)(error)->text})
 
 /* Returns the frame's bytes, prefix included; release them with free(). `stamp` may be NULL. */
 uint8_t *dsp_frame_encode(const Dsp__Frame *frame, const struct dsp_stamp *stamp, size_t *size);

@@ -23,22 +23,22 @@ static enum dsp_status send_job(const struct dsp_steps *s, const struct dsp_life
         return dsp_fail(err, DSP_ERR_MISMATCH, "%s has %s, but the daemon has %s; UCX needs them equal", peer,
                         ucx, dsp_ucx_signature());
 
-    Dsp__Job job = DSP__JOB__INIT;
-    job.config = json_dumps(setup->source->values, JSON_COMPACT);
-    job.places = json_dumps(setup->source->places, JSON_COMPACT);
-    job.directory =
-        (ProtobufCBinaryData){strlen(setup->source->directory), (uint8_t *)setup->source->directory};
-    job.seed = (uint64_t)setup->config->seed;
-    job.max_tokens = (uint32_t)setup->config->max_tokens;
-    job.micro_batch = (uint32_t)setup->config->micro_batch;
-    job.silence_s = setup->config->worker_timeout_s;
-    job.reconnect_s = setup->config->reconnect_timeout_s;
-    job.share = share;
-    job.reproducible = setup->config->reproducible;
-    job.stream_timeout_s = setup->config->stream_timeout_s;
-    job.index = c->worker ? c->worker->number : 0;
-    job.step = s->ledger.committed;
-    job.updates = s->ledger.updates;
+    Dsp__Job job = {DSP_MESSAGE(job),
+                    .config = json_dumps(setup->source->values, JSON_COMPACT),
+                    .places = json_dumps(setup->source->places, JSON_COMPACT),
+                    .directory = (ProtobufCBinaryData){strlen(setup->source->directory),
+                                                       (uint8_t *)setup->source->directory},
+                    .seed = (uint64_t)setup->config->seed,
+                    .max_tokens = (uint32_t)setup->config->max_tokens,
+                    .micro_batch = (uint32_t)setup->config->micro_batch,
+                    .silence_s = setup->config->worker_timeout_s,
+                    .reconnect_s = setup->config->reconnect_timeout_s,
+                    .share = share,
+                    .reproducible = setup->config->reproducible,
+                    .stream_timeout_s = setup->config->stream_timeout_s,
+                    .index = c->worker ? c->worker->number : 0,
+                    .step = s->ledger.committed,
+                    .updates = s->ledger.updates};
     dsp_conn_send(c, DSP_FRAME(JOB, job, &job), NULL);
     dsp_channel_keep_alive(c->channel, job.silence_s);
     free(job.config);
@@ -183,10 +183,9 @@ void dsp_admission_begin(struct dsp_steps *s, struct dsp_worker_entry *w)
     w->join->manifest = NULL;
     dsp_workers_move(s->workers, w, DSP_ENTRY_ADMITTING);
 
-    Dsp__Admit admit = DSP__ADMIT__INIT;
-    admit.ucx_address = w->join->ucx_address;
-    admit.region = s->spec->setup->machine.id[0] ? w->join->region : NULL;
-    admit.init_push = w->sends_parameters;
+    Dsp__Admit admit = {DSP_MESSAGE(admit), .ucx_address = w->join->ucx_address,
+                        .region = s->spec->setup->machine.id[0] ? w->join->region : NULL,
+                        .init_push = w->sends_parameters};
     dsp_shards_send_all(s->shards, DSP_COMMAND(ADMIT, admit, &admit), w->stamp);
 }
 
@@ -203,10 +202,8 @@ static void send_join_reply(const struct dsp_steps *s, struct dsp_worker_entry *
 {
     size_t count = s->shards->count;
     Dsp__Route *routes = dsp_alloc(count, sizeof *routes);
-    Dsp__JoinReply reply = DSP__JOIN_REPLY__INIT;
-    reply.name = w->name;
-    reply.n_routes = count;
-    reply.routes = dsp_alloc(count, sizeof(Dsp__Route *));
+    Dsp__JoinReply reply = {DSP_MESSAGE(join_reply), .name = w->name, .n_routes = count,
+                            .routes = dsp_alloc(count, sizeof(Dsp__Route *))};
     for (size_t shard = 0; shard < count; shard++) {
         dsp__route__init(reply.routes[shard] = &routes[shard]);
         routes[shard].ucx_address = s->shards->slots[shard].join->ucx_address;

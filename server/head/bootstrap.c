@@ -18,12 +18,12 @@ static void open_ledger(struct dsp_bootstrap *b)
 
 static void init_shards(const struct dsp_steps *s)
 {
-    Dsp__Init init = DSP__INIT__INIT;
-    init.total = s->spec->layout.count;
-    init.moments = s->spec->shape.moments;
-    init.norm_block = s->spec->layout.norm_block;
-    init.averaged = s->spec->shape.averaged;
-    init.broadcast_type = s->spec->config.broadcast_type;
+    Dsp__Init init = {DSP_MESSAGE(init),
+                      .total = s->spec->layout.count,
+                      .moments = s->spec->shape.moments,
+                      .norm_block = s->spec->layout.norm_block,
+                      .averaged = s->spec->shape.averaged,
+                      .broadcast_type = s->spec->config.broadcast_type};
     dsp_shards_init_model(s->shards, &s->spec->layout, init, s->ledger.committed);
 }
 

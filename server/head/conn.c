@@ -84,8 +84,7 @@ static void on_closed(void *conn, const struct dsp_error *why)
 
 static void reply(struct dsp_request *r, const char *text)
 {
-    Dsp__Json message = DSP__JSON__INIT;
-    message.text = (char *)text;
+    Dsp__Json message = {DSP_MESSAGE(json), .text = (char *)text};
     dsp_conn_send(DSP_OWNER_OF(r, struct dsp_conn, request), DSP_FRAME(REPLY, reply, &message), NULL);
 }
 

@@ -15,8 +15,7 @@ static uint64_t step_of(const json_t *record)
 
 void dsp_main_role_send_epoch(const struct dsp_main_role *m, struct dsp_worker_entry *w)
 {
-    Dsp__Epoch message = DSP__EPOCH__INIT;
-    message.number = w->epoch_sent = m->epoch;
+    Dsp__Epoch message = {DSP_MESSAGE(epoch), .number = w->epoch_sent = m->epoch};
     dsp_worker_entry_send(w, DSP_FRAME(EPOCH, epoch, &message), 0, 0);
 }
 
@@ -45,8 +44,7 @@ void dsp_main_role_set_epoch(struct dsp_main_role *m, uint64_t epoch)
 
 static void send_record(const struct dsp_worker_entry *w, const json_t *record)
 {
-    Dsp__Json message = DSP__JSON__INIT;
-    message.text = dsp_json_line(record);
+    Dsp__Json message = {DSP_MESSAGE(json), .text = dsp_json_line(record)};
     dsp_worker_entry_send(w, DSP_FRAME(RECORD, record, &message), step_of(record), 0);
     free(message.text);
 }

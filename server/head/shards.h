@@ -8,9 +8,8 @@
 #include "server/shard/shard.h"
 
 /* A command around one message, as with DSP_FRAME. */
-#define DSP_COMMAND(KIND, field, message)                                \
-    (&(Dsp__Command){PROTOBUF_C_MESSAGE_INIT(&dsp__command__descriptor), \
-                     .what_case = DSP__COMMAND__WHAT_##KIND, .field = (message)})
+#define DSP_COMMAND(KIND, field, message) \
+    (&(Dsp__Command){DSP_MESSAGE(command), .what_case = DSP__COMMAND__WHAT_##KIND, .field = (message)})
 
 struct dsp_shard_slot {
     Dsp__ShardJoin *join;  /* NULL while the slot is empty. */

@@ -149,10 +149,7 @@ enum dsp_status dsp_spec_build(struct dsp_spec *s, const Dsp__Join *join, bool *
 
 Dsp__Join *dsp_spec_encode(const struct dsp_spec *s)
 {
-    Dsp__Join join = DSP__JOIN__INIT;
-    join.manifest = s->manifest;
-    join.data = s->data;
-    join.config_offer = s->offer;
+    Dsp__Join join = {DSP_MESSAGE(join), .manifest = s->manifest, .data = s->data, .config_offer = s->offer};
     return dsp_message_copy(&join);
 }
 

@@ -60,11 +60,8 @@ void dsp_steps_on_claim(struct dsp_steps *s, const struct dsp_worker_entry *w, c
 
 static void send_lease(const struct dsp_worker_entry *w, const struct dsp_lease *lease)
 {
-    Dsp__Lease message = DSP__LEASE__INIT;
-    message.id = lease->id;
-    message.kind = lease->kind;
-    message.max_length = lease->max_length;
-    message.n_samples = lease->samples.count;
+    Dsp__Lease message = {DSP_MESSAGE(lease), .id = lease->id, .kind = lease->kind,
+                          .max_length = lease->max_length, .n_samples = lease->samples.count};
     message.samples = dsp_alloc(lease->samples.count, sizeof *message.samples);
     for (size_t i = 0; i < lease->samples.count; i++)
         message.samples[i] = lease->samples.items[i].id;
@@ -81,8 +78,7 @@ static void send_lease(const struct dsp_worker_entry *w, const struct dsp_lease 
 static void request_push(struct dsp_steps *s, const struct dsp_worker_entry *w, const struct dsp_action *a)
 {
     dsp_debug("asking worker %s to push step %" PRIu64 ", attempt %u", w->name, a->step, a->attempt + 1);
-    Dsp__Push message = DSP__PUSH__INIT;
-    message.with_buffers = !s->buffers_requested;
+    Dsp__Push message = {DSP_MESSAGE(push), .with_buffers = !s->buffers_requested};
     s->buffers_requested = true;
     dsp_worker_entry_send(w, DSP_FRAME(PUSH, push, &message), a->step, a->attempt);
 }
@@ -153,11 +149,10 @@ void dsp_steps_on_reduced(struct dsp_steps *s)
 static void send_commit(const struct dsp_steps *s, const struct dsp_worker_entry *w,
                         const struct dsp_commit *c)
 {
-    Dsp__Commit message = DSP__COMMIT__INIT;
-    message.loss_scale = dsp_loss_scale_value(&s->ledger.loss_scale);
-    message.updates = s->ledger.updates;
-    message.not_finite = c && c->verdict == DSP_VERDICT_NOT_FINITE;
-    message.record_follows = c && w == s->main_role.worker;
+    Dsp__Commit message = {DSP_MESSAGE(commit), .loss_scale = dsp_loss_scale_value(&s->ledger.loss_scale),
+                           .updates = s->ledger.updates,
+                           .not_finite = c && c->verdict == DSP_VERDICT_NOT_FINITE,
+                           .record_follows = c && w == s->main_role.worker};
     dsp_worker_entry_send(w, DSP_FRAME(COMMIT, commit, &message), s->ledger.committed, 0);
 }
 

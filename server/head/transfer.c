@@ -120,10 +120,9 @@ static void on_file_used(void *chunk)
 static void use_shard(struct chunk *c)
 {
     struct dsp_shards *shards = c->transfer->all->shards;
-    Dsp__Chunk message = DSP__CHUNK__INIT;
-    message.vector = c->range.vector;
-    message.offset = c->range.extent.offset - shards->slots[c->shard].slice.offset;
-    message.count = c->range.extent.count;
+    Dsp__Chunk message = {DSP_MESSAGE(chunk), .vector = c->range.vector,
+                          .offset = c->range.extent.offset - shards->slots[c->shard].slice.offset,
+                          .count = c->range.extent.count};
     if (c->state == WRITING)
         message.values = (ProtobufCBinaryData){message.count * sizeof(float), (uint8_t *)c->values};
     c->at_shard = true;

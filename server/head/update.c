@@ -29,9 +29,9 @@ static void send_rules(const struct dsp_spec *spec, struct dsp_shards *shards, c
                        bool for_norms)
 {
     struct dsp_span *spans = dsp_alloc(spec->layout.tensor_count + DSP_MAX_NORM_BLOCKS, sizeof *spans);
-    Dsp__Update update = DSP__UPDATE__INIT;
-    update.scale = (float)c->scale;
-    update.average_gain = c->verdict == DSP_VERDICT_APPLY ? (float)(1 - spec->config.ema_decay) : 0;
+    Dsp__Update update = {DSP_MESSAGE(update), .scale = (float)c->scale,
+                          .average_gain =
+                              c->verdict == DSP_VERDICT_APPLY ? (float)(1 - spec->config.ema_decay) : 0};
     for (size_t shard = 0; shard < shards->count; shard++) {
         size_t count = 0;
         for (struct walk w = {&spec->layout, .slice = shards->slots[shard].slice}; next_span(&w);)

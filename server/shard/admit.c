@@ -43,9 +43,7 @@ static enum dsp_status open_memory(struct dsp_op *op, struct dsp_store *store,
 static void answer(struct dsp_op *op)
 {
     struct admission *a = (struct admission *)op;
-    Dsp__Admitted admitted = DSP__ADMITTED__INIT;
-    admitted.data_path = a->path;
-    admitted.fallback_reason = a->reason.text;
+    Dsp__Admitted admitted = {DSP_MESSAGE(admitted), .data_path = a->path, .fallback_reason = a->reason.text};
     if (op->peer)
         dsp_shard_notify(op->core, DSP_NOTICE(ADMITTED, admitted, &admitted), op->packet.stamp);
     else

@@ -23,9 +23,8 @@ static enum dsp_status run_pass(struct dsp_op *op, struct dsp_store *store, stru
 static void on_pass_done(struct dsp_op *op)
 {
     struct pass *pass = (struct pass *)op;
-    Dsp__Norms norms = DSP__NORMS__INIT;
-    norms.n_squares = 2 * pass->update.span_count;
-    norms.squares = (double *)pass->norms;
+    Dsp__Norms norms = {DSP_MESSAGE(norms), .n_squares = 2 * pass->update.span_count,
+                        .squares = (double *)pass->norms};
     if (pass->norms)
         dsp_shard_notify(op->core, DSP_NOTICE(LAMB_NORMS, lamb_norms, &norms), op->packet.stamp);
     for (size_t i = 0; i < pass->update.copy_count; i++) {

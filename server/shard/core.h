@@ -7,9 +7,8 @@
 #include "server/shard/shard.h"
 
 /* A notice around one message, as with DSP_FRAME. */
-#define DSP_NOTICE(KIND, field, message)                               \
-    (&(Dsp__Notice){PROTOBUF_C_MESSAGE_INIT(&dsp__notice__descriptor), \
-                    .what_case = DSP__NOTICE__WHAT_##KIND, .field = (message)})
+#define DSP_NOTICE(KIND, field, message) \
+    (&(Dsp__Notice){DSP_MESSAGE(notice), .what_case = DSP__NOTICE__WHAT_##KIND, .field = (message)})
 
 struct dsp_shard_core {
     struct dsp_shard_setup setup;

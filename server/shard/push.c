@@ -175,9 +175,7 @@ static enum dsp_status reduce(struct dsp_op *op, struct dsp_store *store, struct
 static void on_reduced(struct dsp_op *op)
 {
     struct reduction *r = (struct reduction *)op;
-    Dsp__Norms norms = DSP__NORMS__INIT;
-    norms.n_squares = r->norm_count;
-    norms.squares = r->squared_norms;
+    Dsp__Norms norms = {DSP_MESSAGE(norms), .n_squares = r->norm_count, .squares = r->squared_norms};
     dsp_shard_notify(op->core, DSP_NOTICE(REDUCED, reduced, &norms), op->packet.stamp);
     dsp_op_free(op);
 }

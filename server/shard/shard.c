@@ -111,10 +111,8 @@ static enum dsp_status copy_values(struct dsp_op *op, struct dsp_store *store, s
 static void on_copied(struct dsp_op *op)
 {
     struct copy *c = (struct copy *)op;
-    Dsp__Chunk chunk = DSP__CHUNK__INIT;
-    chunk.vector = c->vector;
-    chunk.offset = op->extent.offset;
-    chunk.count = op->extent.count;
+    Dsp__Chunk chunk = {DSP_MESSAGE(chunk), .vector = c->vector, .offset = op->extent.offset,
+                        .count = op->extent.count};
     chunk.values = (ProtobufCBinaryData){c->writing ? 0 : chunk.count * sizeof(float), (uint8_t *)c->values};
     dsp_shard_notify(op->core, DSP_NOTICE(CHUNK, chunk, &chunk), op->packet.stamp);
     dsp_op_free(op);
@@ -222,11 +220,11 @@ Dsp__ShardJoin *dsp_shard_describe(const struct dsp_shard *s)
 {
     char host[HOST_NAME_MAX + 1] = "";
     gethostname(host, sizeof host);
-    Dsp__ShardJoin join = DSP__SHARD_JOIN__INIT;
-    join.ucx = (char *)dsp_ucx_signature();
-    join.ucx_address = dsp_transport_address(s->core.transport);
-    join.machine = (char *)s->core.setup.machine.id;
-    join.host = host;
-    join.pid = (uint32_t)getpid();
+    Dsp__ShardJoin join = {DSP_MESSAGE(shard_join),
+                           .ucx = (char *)dsp_ucx_signature(),
+                           .ucx_address = dsp_transport_address(s->core.transport),
+                           .machine = (char *)s->core.setup.machine.id,
+                           .host = host,
+                           .pid = (uint32_t)getpid()};
     return dsp_message_copy(&join);
 }

@@ -334,9 +334,7 @@ enum dsp_status dsp_worker_claim(struct dsp_worker *w, uint32_t samples, uint64_
 {
     if (samples == 0)
         return dsp_fail(err, DSP_ERR_INPUT, "a micro-batch has at least one sample");
-    Dsp__Claim claim = DSP__CLAIM__INIT;
-    claim.samples = samples;
-    claim.tokens = tokens > 0 ? tokens : samples;
+    Dsp__Claim claim = {DSP_MESSAGE(claim), .samples = samples, .tokens = tokens > 0 ? tokens : samples};
     return LOCKED(w, dsp_worker_stream_claim(&w->stream, &claim, err));
 }
 
@@ -349,8 +347,7 @@ enum dsp_status dsp_worker_guess(struct dsp_worker *w, struct dsp_error *err)
 
 enum dsp_status dsp_worker_end_stream(struct dsp_worker *w, const char *fault, struct dsp_error *err)
 {
-    Dsp__Claim claim = DSP__CLAIM__INIT;
-    claim.fault = (char *)fault;
+    Dsp__Claim claim = {DSP_MESSAGE(claim), .fault = (char *)fault};
     return LOCKED(w, dsp_worker_stream_claim(&w->stream, &claim, err));
 }
 

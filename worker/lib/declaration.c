@@ -43,13 +43,13 @@ enum dsp_status dsp_declare_model(struct dsp_declaration *d, const struct dsp_mo
     static const char *const one_group[] = {"{}"};
     DSP_TRY(check_model(model, err));
     Dsp__Tensor *tensors = dsp_alloc(model->tensor_count, sizeof *tensors);
-    Dsp__Manifest borrowed = DSP__MANIFEST__INIT;
-    borrowed.n_tensors = model->tensor_count;
-    borrowed.tensors = dsp_alloc(model->tensor_count, sizeof(Dsp__Tensor *));
-    borrowed.n_groups = model->group_count ? model->group_count : 1;
-    borrowed.groups = (char **)(model->group_count ? model->groups : one_group);
-    borrowed.export_config = (char *)model->export_config;
-    borrowed.frozen_fingerprint = model->frozen_fingerprint;
+    Dsp__Manifest borrowed = {DSP_MESSAGE(manifest),
+                              .n_tensors = model->tensor_count,
+                              .tensors = dsp_alloc(model->tensor_count, sizeof(Dsp__Tensor *)),
+                              .n_groups = model->group_count ? model->group_count : 1,
+                              .groups = (char **)(model->group_count ? model->groups : one_group),
+                              .export_config = (char *)model->export_config,
+                              .frozen_fingerprint = model->frozen_fingerprint};
     for (size_t i = 0; i < model->tensor_count; i++) {
         Dsp__Tensor *t = borrowed.tensors[i] = &tensors[i];
         dsp__tensor__init(t);
@@ -101,15 +101,15 @@ static enum dsp_status keep_data(struct dsp_declaration *d, const struct dsp_dat
 
     char host[HOST_NAME_MAX + 1] = "";
     gethostname(host, sizeof host);
-    Dsp__Join join = DSP__JOIN__INIT;
-    join.host = host;
-    join.pid = (uint32_t)getpid();
-    join.manifest = d->manifest;
-    join.config_offer = d->config_offer;
-    join.data = message;
-    join.max_tokens = data->max_tokens;
-    join.micro_batch = data->micro_batch;
-    join.padded = data->padded;
+    Dsp__Join join = {DSP_MESSAGE(join),
+                      .host = host,
+                      .pid = (uint32_t)getpid(),
+                      .manifest = d->manifest,
+                      .config_offer = d->config_offer,
+                      .data = message,
+                      .max_tokens = data->max_tokens,
+                      .micro_batch = data->micro_batch,
+                      .padded = data->padded};
     if (dsp__join__get_packed_size(&join) > DSP_FRAME_LIMIT / 2)
         return dsp_fail(err, DSP_ERR_INPUT, "the model's names and configs take more than %d bytes",
                         DSP_FRAME_LIMIT / 2);
@@ -127,12 +127,11 @@ static enum dsp_status keep_data(struct dsp_declaration *d, const struct dsp_dat
 enum dsp_status dsp_declare_data(struct dsp_declaration *d, const struct dsp_data *data,
                                  struct dsp_error *err)
 {
-    Dsp__Data message = DSP__DATA__INIT;
-    message.stream = data->stream;
-    message.sample_count = data->sample_count;
-    message.fingerprint = data->fingerprint;
-    message.n_sets =
-        data->validation_sets ? DSP_MIN(data->validation_set_count, DSP_MAX_VALIDATION_SETS + 1) : 0;
+    Dsp__Data message = {DSP_MESSAGE(data), .stream = data->stream, .sample_count = data->sample_count,
+                         .fingerprint = data->fingerprint,
+                         .n_sets = data->validation_sets
+                                       ? DSP_MIN(data->validation_set_count, DSP_MAX_VALIDATION_SETS + 1)
+                                       : 0};
     message.sets = dsp_alloc(message.n_sets, sizeof(Dsp__ValidationSet *));
     Dsp__ValidationSet *sets = dsp_alloc(message.n_sets, sizeof *sets);
     for (size_t i = 0; i < message.n_sets; i++) {

@@ -124,11 +124,9 @@ static void on_frame(void *worker, const Dsp__Frame *frame)
 static void on_authenticated(void *worker)
 {
     struct dsp_worker *w = worker;
-    Dsp__JobRequest request = DSP__JOB_REQUEST__INIT;
-    request.ucx = (char *)dsp_ucx_signature();
-    request.machine = w->machine.id;
-    request.former_credential = w->session.stamp.credential;
-    request.can_be_main = w->flow.can_be_main;
+    Dsp__JobRequest request = {DSP_MESSAGE(job_request), .ucx = (char *)dsp_ucx_signature(),
+                               .machine = w->machine.id, .former_credential = w->session.stamp.credential,
+                               .can_be_main = w->flow.can_be_main};
     dsp_channel_send(w->session.channel, DSP_FRAME(JOB_REQUEST, job_request, &request), NULL);
 }
 

@@ -5,10 +5,8 @@
 
 Dsp__FlowControl dsp_flow_message(const struct dsp_flow *f)
 {
-    Dsp__FlowControl message = DSP__FLOW_CONTROL__INIT;
-    message.acked_step = f->acked_step;
-    message.hold = f->hold;
-    message.epoch_limit = f->epoch_limit;
+    Dsp__FlowControl message = {DSP_MESSAGE(flow_control), .acked_step = f->acked_step, .hold = f->hold,
+                                .epoch_limit = f->epoch_limit};
     return message;
 }
 

@@ -58,8 +58,7 @@ static bool is_answered(void *session)
 enum dsp_status dsp_session_request(struct dsp_session *s, const char *text, struct dsp_error *err)
 {
     DSP_TRY(dsp_session_outcome(s, err));
-    Dsp__Json message = DSP__JSON__INIT;
-    message.text = (char *)text;
+    Dsp__Json message = {DSP_MESSAGE(json), .text = (char *)text};
     dsp_session_send(s, DSP_FRAME(REQUEST, request, &message), 0);
     free(s->reply);
     s->reply = NULL;

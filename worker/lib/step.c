@@ -142,19 +142,19 @@ enum dsp_status dsp_step_report(struct dsp_worker *w, const struct dsp_result *r
         return dsp_fail(err, DSP_ERR_INPUT, "a batch's weight is a count of 0 or more, not %g",
                         result->weight);
 
-    Dsp__Report report = DSP__REPORT__INIT;
-    report.lease = running->lease->id;
-    report.weight = result->weight;
-    report.loss_sum = result->loss_sum;
-    report.seconds = dsp_now_s() - w->leases.running_since_s;
-    report.used =
-        (ProtobufCBinaryData){result->used ? w->declaration.layout.tensor_count : 0, (uint8_t *)result->used};
-    report.correct = result->correct;
-    report.tokens = result->tokens;
-    report.samples = result->samples;
-    report.rates = (double *)result->rates;
-    report.momenta = (double *)result->momenta;
-    report.n_rates = result->rates ? w->declaration.manifest->n_groups : 0;
+    Dsp__Report report = {DSP_MESSAGE(report),
+                          .lease = running->lease->id,
+                          .weight = result->weight,
+                          .loss_sum = result->loss_sum,
+                          .seconds = dsp_now_s() - w->leases.running_since_s,
+                          .used = (ProtobufCBinaryData){result->used ? w->declaration.layout.tensor_count : 0,
+                                                        (uint8_t *)result->used},
+                          .correct = result->correct,
+                          .tokens = result->tokens,
+                          .samples = result->samples,
+                          .rates = (double *)result->rates,
+                          .momenta = (double *)result->momenta,
+                          .n_rates = result->rates ? w->declaration.manifest->n_groups : 0};
     report.n_momenta = result->momenta ? report.n_rates : 0;
     dsp_session_send(&w->session, DSP_FRAME(REPORT, report, &report), running->step);
     w->stream.guess.samples = result->samples;
