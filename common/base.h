@@ -26,9 +26,10 @@ __attribute__((returns_nonnull)) char *dsp_strdup(const char *text);
 __attribute__((returns_nonnull)) DSP_PRINTF(1) char *dsp_format(const char *format, ...);
 #define DSP_NEW(type) ((type *)dsp_alloc(1, sizeof(type)))
 
-/* Frees a local pointer when it goes out of scope, as in `DSP_AUTOFREE char *path = dsp_format(...)`.
- * Jansson's json_auto_t does the same for JSON. */
-#define DSP_AUTOFREE __attribute__((cleanup(dsp_free_pointee)))
+/* Has `release` called with a local variable's address when that goes out of scope. DSP_AUTOFREE does so with
+ * free(), as in `DSP_AUTOFREE char *path = dsp_format(...)`, and Jansson's json_auto_t does so for JSON. */
+#define DSP_SCOPED(release) __attribute__((cleanup(release)))
+#define DSP_AUTOFREE DSP_SCOPED(dsp_free_pointee)
 static inline void dsp_free_pointee(void *pointer)
 {
     void *memory;

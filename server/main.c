@@ -1,9 +1,8 @@
-/* dsparamd: reads the command line and the config, and takes hold of the job directory and a device. With
+/* dsparamd: reads the command line and the config, and opens the job directory and a device. With
  * --shard, it needs only the device. */
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/resource.h>
 #include <sysexits.h>
 #include <unistd.h>
@@ -79,13 +78,13 @@ static enum dsp_status parse(struct arguments *a, int argc, char **argv, struct 
     return DSP_OK;
 }
 
-/* A line for each reason, since a DeepSpeed file may have dozens of keys that are ignored for the same one.
- */
-static void log_ignored(json_t *ignored)
+/* The ignored keys get a line for each reason, since a DeepSpeed file may have dozens with the same one. */
+static void log_remarks(const struct dsp_config *config)
 {
-    json_t *keys_by_reason = json_object(), *value;
+    json_auto_t *keys_by_reason = json_object();
+    json_t *value;
     const char *key;
-    json_object_foreach(ignored, key, value) {
+    json_object_foreach(config->ignored, key, value) {
         const char *reason = json_string_value(value);
         const char *others = json_string_value(json_object_get(keys_by_reason, reason));
         json_object_set_new(keys_by_reason, reason,
@@ -93,12 +92,6 @@ static void log_ignored(json_t *ignored)
     }
     json_object_foreach(keys_by_reason, key, value)
         dsp_log("ignored, because %s: %s", key, json_string_value(value));
-    json_decref(keys_by_reason);
-}
-
-static void log_remarks(const struct dsp_config *config)
-{
-    log_ignored(config->ignored);
     for (size_t i = 0; i < json_array_size(config->warnings); i++)
         dsp_warn("%s", json_string_value(json_array_get(config->warnings, i)));
 }
@@ -115,47 +108,41 @@ static void allow_many_files(void)
 
 static enum dsp_status open_device(const struct arguments *a, struct dsp_device **out, struct dsp_error *err)
 {
-    struct dsp_device_request request = {
-        .choice = a->device, .threads = a->threads, .open_cpu = dsp_cpu_open};
-    return dsp_device_open(&request, out, err);
+    return dsp_device_open(
+        &(struct dsp_device_request){.choice = a->device, .threads = a->threads, .open_cpu = dsp_cpu_open},
+        out, err);
 }
 
-static enum dsp_status run_shard_server(const struct arguments *a, struct dsp_shard_server_setup setup,
-                                        struct dsp_error *err)
+static void close_device(struct dsp_device **device)
+{
+    if (*device)
+        (*device)->ops->close(*device);
+}
+
+static enum dsp_status run_shard_server(const struct arguments *a, const union dsp_address *local,
+                                        struct dsp_machine machine, struct dsp_error *err)
 {
     static char name[32];
     snprintf(name, sizeof name, "shard-%u", a->shard);
     dsp_log_name(name);
-    DSP_TRY(open_device(a, &setup.device, err));
-    enum dsp_status status = dsp_shard_server_run(&setup, err);
+    DSP_SCOPED(close_device) struct dsp_device *device = NULL;
+    DSP_TRY(open_device(a, &device, err));
+    enum dsp_status status =
+        dsp_shard_server_run(&(struct dsp_shard_server_setup){a->job, a->shard, local, machine, device}, err);
     if (status == DSP_DONE)
         dsp_log("the job has ended");
-    setup.device->ops->close(setup.device);
     return status;
 }
 
-static enum dsp_status run_head(const struct arguments *a, struct dsp_head_setup setup, struct dsp_error *err)
+/* Whether the job ran to the limits that the config still has. There is then no need to wait for a worker. */
+static bool is_complete(const struct dsp_head_setup *setup)
 {
-    DSP_TRY(open_device(a, &setup.device, err));
-    char *control = a->control ? dsp_strdup(a->control) : dsp_job_dir_file(setup.dir, DSP_CONTROL_FILE);
-    setup.control_path = control;
-    log_remarks(setup.config);
-    struct dsp_exporter *exporter = NULL;
-    enum dsp_status status = a->metrics ? dsp_exporter_open(a->metrics, control, &exporter, err) : DSP_OK;
-    if (status == DSP_OK)
-        status = dsp_head_run(&setup, err);
-    dsp_exporter_close(exporter);
-    free(control);
-    setup.device->ops->close(setup.device);
-    return status;
-}
-
-/* Whether the job ran to the limits that the config still has. Then there is no need to wait for a worker. */
-static bool is_complete(const json_t *last, const struct dsp_config *config)
-{
+    DSP_SCOPED(dsp_config_free) struct dsp_config config = {0};
+    json_auto_t *last = dsp_locator_last_status(&(struct dsp_locator){.job_dir = setup->dir->path});
     return dsp_job_state_of(last) == DSP_JOB_FINISHED && json_is_false(json_object_get(last, "stopped")) &&
-           json_integer_value(json_object_get(last, "max_steps")) == config->max_steps &&
-           json_integer_value(json_object_get(last, "epochs")) == config->epochs;
+           dsp_config_read(&config, setup->source, NULL, setup->workers, &(struct dsp_error){0}) == DSP_OK &&
+           json_integer_value(json_object_get(last, "max_steps")) == config.max_steps &&
+           json_integer_value(json_object_get(last, "epochs")) == config.epochs;
 }
 
 /* To systemd, a service that exits without having been ready has failed, and is to be started again. */
@@ -171,88 +158,65 @@ static void say_nothing_is_left(void)
     }
 }
 
-/* Takes the last status away before the checkpoint is read, which is slow, lest a new worker believe it. */
-static enum dsp_status look_back(const struct dsp_head_setup *setup, struct dsp_checkpoint *checkpoint,
-                                 struct dsp_error *err)
+static enum dsp_status run_head(const struct arguments *a, struct dsp_head_setup setup, struct dsp_error *err)
 {
-    if (dsp_checkpoint_dir_is_empty(setup->dir->checkpoints)) {
-        dsp_job_dir_reopen(setup->dir);
-        return DSP_OK;
-    }
-    struct dsp_config config;
-    json_t *last = dsp_locator_last_status(&(struct dsp_locator){.job_dir = setup->dir->path});
-    bool complete = false;
-    if (dsp_config_read(&config, setup->source, NULL, setup->workers, err) == DSP_OK) {
-        complete = is_complete(last, &config);
-        dsp_config_free(&config);
-    }
-    json_decref(last);
-    if (complete) {
+    DSP_SCOPED(dsp_config_source_free) struct dsp_config_source source = {0};
+    DSP_SCOPED(dsp_config_free) struct dsp_config config = {0};
+    DSP_TRY(dsp_config_load(&source, a->config, a->overrides.items, a->overrides.count, err));
+    setup.source = &source;
+    setup.config = &config;
+
+    /* A bad config makes no directory. In one that exists, a checkpoint has a say in how the config is read.
+     */
+    if (access(a->job.job_dir, F_OK) != 0)
+        DSP_TRY(dsp_config_read(&config, &source, NULL, setup.workers, err));
+    DSP_SCOPED(dsp_job_dir_close) struct dsp_job_dir dir = {0};
+    DSP_TRY(dsp_job_dir_open(&dir, a->job.job_dir, err));
+    setup.dir = &dir;
+    bool resumes = !dsp_checkpoint_dir_is_empty(dir.checkpoints);
+    if (resumes && is_complete(&setup)) {
         say_nothing_is_left();
         return DSP_DONE;
     }
-    dsp_job_dir_reopen(setup->dir);
-    return dsp_checkpoint_dir_find(setup->dir->checkpoints, checkpoint, err);
-}
 
-static enum dsp_status run_in(const struct arguments *a, struct dsp_head_setup setup, struct dsp_error *err)
-{
-    struct dsp_checkpoint checkpoint = {0};
-    DSP_TRY(look_back(&setup, &checkpoint, err));
-    if (checkpoint.spec) {
+    /* The last status goes before the checkpoint is read, which is slow, so that no new worker believes it.
+     */
+    dsp_job_dir_reopen(&dir);
+    DSP_SCOPED(dsp_checkpoint_free) struct dsp_checkpoint checkpoint = {0};
+    if (resumes) {
+        DSP_TRY(dsp_checkpoint_dir_find(dir.checkpoints, &checkpoint, err));
         setup.resume = &checkpoint;
         setup.workers = checkpoint.workers;
     }
-    struct dsp_config config;
-    enum dsp_status status = dsp_config_read(&config, setup.source, NULL, setup.workers, err);
-    if (status == DSP_OK) {
-        setup.config = &config;
-        status = run_head(a, setup, err);
-        dsp_config_free(&config);
-    }
-    dsp_checkpoint_free(&checkpoint);
-    return status;
-}
+    dsp_config_free(&config);
+    DSP_TRY(dsp_config_read(&config, &source, NULL, setup.workers, err));
 
-static enum dsp_status run_with(const struct arguments *a, struct dsp_head_setup setup, struct dsp_error *err)
-{
-    /* A bad config makes no directory. In one that exists, a checkpoint may have a say in how it is read. */
-    struct dsp_config config;
-    if (access(a->job.job_dir, F_OK) != 0) {
-        DSP_TRY(dsp_config_read(&config, setup.source, NULL, setup.workers, err));
-        dsp_config_free(&config);
-    }
-    struct dsp_job_dir dir;
-    DSP_TRY(dsp_job_dir_open(&dir, a->job.job_dir, err));
-    setup.dir = &dir;
-    enum dsp_status status = run_in(a, setup, err);
-    dsp_job_dir_close(&dir);
+    DSP_SCOPED(close_device) struct dsp_device *device = NULL;
+    DSP_TRY(open_device(a, &device, err));
+    DSP_AUTOFREE char *control =
+        a->control ? dsp_strdup(a->control) : dsp_job_dir_file(&dir, DSP_CONTROL_FILE);
+    setup.device = device;
+    setup.control_path = control;
+    log_remarks(&config);
+    struct dsp_exporter *exporter = NULL;
+    if (a->metrics)
+        DSP_TRY(dsp_exporter_open(a->metrics, control, &exporter, err));
+    enum dsp_status status = dsp_head_run(&setup, err);
+    dsp_exporter_close(exporter);
     return status;
 }
 
 static enum dsp_status run(const struct arguments *a, struct dsp_error *err)
 {
-    struct dsp_config_source source;
-    struct dsp_head_setup setup = {.source = &source,
-                                   .workers = DSP_MAX(a->workers, 1),
-                                   .quorum = DSP_MAX(a->workers, 1),
-                                   .shards = DSP_MAX(a->shards, 1)};
+    struct dsp_head_setup setup = {
+        .workers = DSP_MAX(a->workers, 1), .quorum = DSP_MAX(a->workers, 1), .shards = DSP_MAX(a->shards, 1)};
     if (dsp_address_resolve(a->listen ? a->listen : "127.0.0.1:0", &setup.listen, err) != DSP_OK)
         return dsp_fail(err, DSP_ERR_INPUT, "--listen: %s", err->text);
     DSP_TRY(dsp_machine_identify(&setup.machine, a->data_path, err));
     DSP_TRY(dsp_ucx_load(err)); /* It changes the environment for a moment, so it goes before any thread. */
     allow_many_files();
-    if (a->shard > 0)
-        return run_shard_server(a,
-                                (struct dsp_shard_server_setup){a->job, a->shard,
-                                                                a->listen ? &setup.listen : NULL,
-                                                                .machine = setup.machine},
-                                err);
-
-    DSP_TRY(dsp_config_load(&source, a->config, a->overrides.items, a->overrides.count, err));
-    enum dsp_status status = run_with(a, setup, err);
-    dsp_config_source_free(&source);
-    return status;
+    return a->shard > 0 ? run_shard_server(a, a->listen ? &setup.listen : NULL, setup.machine, err)
+                        : run_head(a, setup, err);
 }
 
 /* Until the event loop takes over, there is nothing to save. */

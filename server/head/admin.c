@@ -13,6 +13,7 @@ struct call {
     struct dsp_head_job *job;
     struct dsp_request *request;
     const json_t *body;
+    const char *name; /* Of the command. */
     bool by_worker;
     json_t *bad_input; /* For `set`: whether a refusal is the request's own fault. */
 };
@@ -39,23 +40,7 @@ static void note_finished_step(const struct call *c)
     m->finished_step = c->by_worker ? m->last_step : m->finished_step;
 }
 
-/* Its empty reply shows that the head has handled all that the client sent before. */
-static enum dsp_status run_ping(DSP_UNUSED struct call *c, DSP_UNUSED struct dsp_error *err)
-{
-    return DSP_OK;
-}
-
-static enum dsp_status run_status(struct call *c, DSP_UNUSED struct dsp_error *err)
-{
-    return wait_for(c, DSP_REQUEST_READY, 0);
-}
-
-static enum dsp_status run_wait(struct call *c, DSP_UNUSED struct dsp_error *err)
-{
-    return wait_for(c, DSP_REQUEST_END, 0);
-}
-
-static enum dsp_status run_stop(struct call *c, struct dsp_error *err)
+static enum dsp_status run_stop(struct call *c, DSP_UNUSED struct dsp_error *err)
 {
     struct dsp_head_job *j = c->job;
     note_finished_step(c);
@@ -66,19 +51,19 @@ static enum dsp_status run_stop(struct call *c, struct dsp_error *err)
     dsp_job_stop(j, &(struct dsp_error){.code = DSP_DONE});
     dsp_set_paused(j, false); /* Whoever runs a stopped job again wants it to train. */
     dsp_change_log_flush(&j->changes);
-    return run_wait(c, err);
+    return wait_for(c, DSP_REQUEST_END, 0);
 }
 
 static enum dsp_status run_checkpoint(struct call *c, struct dsp_error *err)
 {
     struct dsp_head_job *j = c->job;
     if (dsp_lifecycle_is_ending(&j->life))
-        return run_wait(c, err);
+        return wait_for(c, DSP_REQUEST_END, 0);
     if (dsp_lifecycle_is_rolling_back(&j->life))
         return dsp_fail(err, DSP_ERR_LOST,
                         "there is nothing to save: the job has lost a shard, and is rolling back");
     if (dsp_checkpointer_is_up_to_date(&j->checkpointer))
-        return run_status(c, err);
+        return wait_for(c, DSP_REQUEST_READY, 0);
     if (j->life.state != DSP_HEAD_TRAINING)
         return dsp_fail(err, DSP_ERR_TRAINING,
                         "there is nothing to save: no worker has supplied the model yet");
@@ -97,25 +82,15 @@ static enum dsp_status run_drain(struct call *c, struct dsp_error *err)
     if (!w)
         return dsp_fail(err, DSP_ERR_INPUT, "the job has no \"worker\" named '%.200s'", name ? name : "");
     dsp_steps_drain_worker(&c->job->steps, w);
-    return run_status(c, err);
+    return wait_for(c, DSP_REQUEST_READY, 0);
 }
 
-static enum dsp_status set_paused(struct call *c, bool paused, struct dsp_error *err)
+static enum dsp_status run_pause_or_resume(struct call *c, struct dsp_error *err)
 {
     if (dsp_lifecycle_is_ending(&c->job->life))
         return dsp_fail(err, DSP_ERR_TRAINING, "the job has ended");
-    dsp_set_paused(c->job, paused);
+    dsp_set_paused(c->job, strcmp(c->name, "pause") == 0);
     return wait_for_changes(c);
-}
-
-static enum dsp_status run_pause(struct call *c, struct dsp_error *err)
-{
-    return set_paused(c, true, err);
-}
-
-static enum dsp_status run_resume(struct call *c, struct dsp_error *err)
-{
-    return set_paused(c, false, err);
 }
 
 static enum dsp_status run_set(struct call *c, struct dsp_error *err)
@@ -127,25 +102,35 @@ static enum dsp_status run_set(struct call *c, struct dsp_error *err)
     enum dsp_status status = dsp_set(c->job, key, value, c->by_worker, &c->request->from_step, err);
     c->bad_input = json_boolean(status == DSP_ERR_INPUT);
     DSP_TRY(status);
-    return c->request->from_step ? wait_for_changes(c) : run_status(c, err);
+    return c->request->from_step ? wait_for_changes(c) : wait_for(c, DSP_REQUEST_READY, 0);
 }
 
+/* The empty reply to a ping shows that the head has handled all that the client sent before. */
 static const struct {
     const char *name;
     enum dsp_status (*run)(struct call *c, struct dsp_error *err);
-} commands[] = {{"status", run_status},         {"wait", run_wait},     {"stop", run_stop},
-                {"checkpoint", run_checkpoint}, {"drain", run_drain},   {"set", run_set},
-                {"pause", run_pause},           {"resume", run_resume}, {"ping", run_ping}};
+    enum dsp_request_wait wait; /* For a command that has nothing to run. */
+} commands[] = {
+    {"status", .wait = DSP_REQUEST_READY},
+    {"wait", .wait = DSP_REQUEST_END},
+    {"ping", .wait = DSP_REQUEST_IDLE},
+    {"stop", .run = run_stop},
+    {"checkpoint", .run = run_checkpoint},
+    {"drain", .run = run_drain},
+    {"set", .run = run_set},
+    {"pause", .run = run_pause_or_resume},
+    {"resume", .run = run_pause_or_resume},
+};
 
 static enum dsp_status run(struct call *c, struct dsp_error *err)
 {
-    const char *name = json_string_value(json_object_get(c->body, "cmd"));
+    const char *name = c->name = json_string_value(json_object_get(c->body, "cmd"));
     if (!name)
         return dsp_fail(err, DSP_ERR_INPUT,
                         "a request is an object with a \"cmd\", such as {\"cmd\":\"status\"}");
     for (size_t i = 0; i < DSP_COUNT_OF(commands); i++)
         if (strcmp(commands[i].name, name) == 0)
-            return commands[i].run(c, err);
+            return commands[i].run ? commands[i].run(c, err) : wait_for(c, commands[i].wait, 0);
     return dsp_fail(err, DSP_ERR_INPUT,
                     "unknown command '%.100s'; there are status, wait, stop, checkpoint, pause, resume, "
                     "drain, set and ping",
@@ -156,10 +141,9 @@ static enum dsp_status run(struct call *c, struct dsp_error *err)
 
 static void reply(struct dsp_request *r, json_t *value)
 {
-    char *line = dsp_json_line(value);
+    DSP_AUTOFREE char *line = dsp_json_line(value);
     dsp_request_cancel(r);
     r->reply(r, line);
-    free(line);
     json_decref(value);
 }
 
@@ -169,7 +153,7 @@ void dsp_admin_on_request(struct dsp_admin *a, struct dsp_request *r, bool by_wo
     DSP_ASSERT(r->wait == DSP_REQUEST_IDLE);
     json_error_t fault;
     struct dsp_error err;
-    json_t *body = json_loadb(text, size, JSON_DECODE_ANY, &fault);
+    json_auto_t *body = json_loadb(text, size, JSON_DECODE_ANY, &fault);
     *r = (struct dsp_request){r->reply, .with_losses = json_is_true(json_object_get(body, "losses"))};
     struct call c = {a->job, r, body, .by_worker = by_worker};
     if (!body)
@@ -181,7 +165,6 @@ void dsp_admin_on_request(struct dsp_admin *a, struct dsp_request *r, bool by_wo
         reply(r, json_object());
     else
         LIST_INSERT_HEAD(&a->pending, r, pending);
-    json_decref(body);
 }
 
 static bool wait_is_over(const struct dsp_head_job *j, const struct dsp_request *r)

@@ -201,7 +201,7 @@ static const char *describe_paths(const struct dsp_worker_entry *w, size_t all)
 static void send_join_reply(const struct dsp_steps *s, struct dsp_worker_entry *w)
 {
     size_t count = s->shards->count;
-    Dsp__Route *routes = dsp_alloc(count, sizeof *routes);
+    DSP_AUTOFREE Dsp__Route *routes = dsp_alloc(count, sizeof *routes);
     Dsp__JoinReply reply = {DSP_MESSAGE(join_reply), .name = w->name, .n_routes = count,
                             .routes = dsp_alloc(count, sizeof(Dsp__Route *))};
     for (size_t shard = 0; shard < count; shard++) {
@@ -216,7 +216,6 @@ static void send_join_reply(const struct dsp_steps *s, struct dsp_worker_entry *
     dsp_workers_send_user_states(s->workers, w);
     dsp_worker_entry_send(w, DSP_FRAME(JOIN_REPLY, join_reply, &reply), s->ledger.committed, 0);
     free(reply.routes);
-    free(routes);
 }
 
 void dsp_admission_on_admitted(struct dsp_steps *s, struct dsp_worker_entry *w, size_t shard,

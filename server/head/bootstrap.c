@@ -29,36 +29,28 @@ static void init_shards(const struct dsp_steps *s)
 
 /* From a checkpoint. */
 
-struct search {
-    struct dsp_bootstrap *owner;
-    struct dsp_error error;
-};
-
-static void search(void *context)
+static void search(void *bootstrap)
 {
-    struct search *s = context;
-    struct dsp_bootstrap *b = s->owner;
-    if (dsp_checkpoint_dir_find(b->steps->spec->setup->dir->checkpoints, &b->found, &s->error) != DSP_OK)
-        return;
-    s->error.code = DSP_OK;
-    b->validated = dsp_logs_rewind(b->steps->log.logs, b->found.position.step, b->found.spec->data->n_sets);
+    struct dsp_bootstrap *b = bootstrap;
+    b->error.code = dsp_checkpoint_dir_find(b->steps->spec->setup->dir->checkpoints, &b->found, &b->error);
+    if (b->error.code == DSP_OK)
+        b->validated =
+            dsp_logs_rewind(b->steps->log.logs, b->found.position.step, b->found.spec->data->n_sets);
 }
 
-static void on_searched(void *context)
+static void on_searched(void *bootstrap)
 {
-    struct search *s = context;
-    s->owner->from = s->error.code == DSP_OK ? &s->owner->found : NULL;
-    dsp_events_deliver(s->owner->steps->events,
-                       (struct dsp_head_event){DSP_HEAD_CHECKPOINT_FOUND, .error = &s->error});
-    free(s);
+    struct dsp_bootstrap *b = bootstrap;
+    b->from = b->error.code == DSP_OK ? &b->found : NULL;
+    dsp_events_deliver(b->steps->events,
+                       (struct dsp_head_event){DSP_HEAD_CHECKPOINT_FOUND, .error = &b->error});
 }
 
 void dsp_bootstrap_find_checkpoint(struct dsp_bootstrap *b)
 {
     b->from = NULL;
     dsp_checkpoint_free(&b->found);
-    dsp_work_queue_submit(b->checkpointer->transfers->disk, search, on_searched,
-                          dsp_duplicate(&(struct search){.owner = b}, sizeof(struct search)));
+    dsp_work_queue_submit(b->checkpointer->transfers->disk, search, on_searched, b);
 }
 
 enum dsp_status dsp_bootstrap_restore_head(struct dsp_bootstrap *b, struct dsp_error *err)

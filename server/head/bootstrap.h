@@ -13,6 +13,7 @@ struct dsp_bootstrap {
 
     const struct dsp_checkpoint *from; /* NULL for a new job. */
     struct dsp_checkpoint found;       /* What `from` points to after a rollback. */
+    struct dsp_error error;            /* Of looking for that. */
     bool validated;                    /* Its step has all its scores. */
     uint32_t returning;                /* How many workers are likely to come back. */
 

@@ -64,18 +64,16 @@ void dsp_change_log_apply_quotas(const struct dsp_change_log *log, struct dsp_co
 
 static void announce(const struct dsp_change *c, const char *source)
 {
-    json_t *line = dsp_change_encode(c);
+    json_auto_t *line = dsp_change_encode(c);
     const char *key = json_string_value(json_object_get(line, "key"));
     const json_t *value = json_object_get(line, "value");
-    char *text = json_dumps(value, JSON_ENCODE_ANY | JSON_REAL_PRECISION(15));
+    DSP_AUTOFREE char *text = json_dumps(value, JSON_ENCODE_ANY | JSON_REAL_PRECISION(15));
     if (c->kind == DSP_CHANGE_PAUSE)
         dsp_log("%s after step %" PRIu64 ", %s", c->number ? "paused" : "no longer paused", c->step - 1,
                 source);
     else
         dsp_log("%s is %s from step %" PRIu64 " on, %s", key, json_is_null(value) ? "as configured" : text,
                 c->step, source);
-    free(text);
-    json_decref(line);
 }
 
 void dsp_change_log_add(struct dsp_change_log *log, const struct dsp_change *c)

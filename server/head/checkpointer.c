@@ -102,11 +102,10 @@ static void make_draft(void *context)
     for (size_t i = 0; i < save->vector_count; i++)
         shapes[i] = (struct dsp_named_shape){dsp_vector_names[save->vectors[i].vector],
                                              &save->vectors[i].extent.count, 1};
-    char *path = dsp_checkpoint_dir_draft_vectors_path(save->root);
+    DSP_AUTOFREE char *path = dsp_checkpoint_dir_draft_vectors_path(save->root);
     save->has_file =
         dsp_checkpoint_dir_begin(save->root, &save->error) == DSP_OK &&
         dsp_safetensors_create(&save->file, path, shapes, save->vector_count, &save->error) == DSP_OK;
-    free(path);
 }
 
 static void start(struct dsp_checkpointer *c, struct dsp_save *save)

@@ -38,8 +38,9 @@ static void open_file(void *context)
     struct export_file *x = context;
     const Dsp__Manifest *manifest = x->request.spec->manifest;
     const struct dsp_user_states *states = &x->user_states;
-    struct dsp_named_shape *shapes = dsp_alloc(manifest->n_tensors + states->count, sizeof *shapes);
-    const char **types = dsp_alloc(manifest->n_tensors + states->count, sizeof *types);
+    DSP_AUTOFREE struct dsp_named_shape *shapes =
+        dsp_alloc(manifest->n_tensors + states->count, sizeof *shapes);
+    DSP_AUTOFREE const char **types = dsp_alloc(manifest->n_tensors + states->count, sizeof *types);
     size_t count = 0;
     for (; count < manifest->n_tensors; count++) {
         const Dsp__Tensor *t = manifest->tensors[count];
@@ -55,8 +56,6 @@ static void open_file(void *context)
     x->has_file =
         dsp_directory_make(x->directory, &x->error) == DSP_OK &&
         dsp_safetensors_create_typed(&x->file, x->weights, shapes, types, count, &x->error) == DSP_OK;
-    free(shapes);
-    free(types);
 }
 
 static void close_file(void *context)
@@ -92,7 +91,7 @@ static void on_opened(void *context)
         return;
     }
     const struct dsp_layout *layout = &r->spec->layout;
-    struct dsp_range *ranges = dsp_alloc(layout->tensor_count, sizeof *ranges);
+    DSP_AUTOFREE struct dsp_range *ranges = dsp_alloc(layout->tensor_count, sizeof *ranges);
     for (size_t i = 0; i < layout->tensor_count; i++)
         ranges[i] = (struct dsp_range){x->vector, layout->tensors[i]};
     char *saved = r->checkpoint != DSP_NO_VERSION
@@ -100,7 +99,6 @@ static void on_opened(void *context)
                       : NULL;
     dsp_transfer_start(r->transfers, &(struct dsp_transfer_request){ranges, layout->tensor_count, saved,
                                                                     &x->file, on_copied, x});
-    free(ranges);
 }
 
 /* An earlier run of the job may have had an average. */

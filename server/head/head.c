@@ -1,12 +1,84 @@
-/* The head's process: its event loop, its signals, its control socket and its reports to systemd. */
+/* The head's process. It puts the job's modules together, and runs the event loop with its signals, its
+ * control socket and its reports to systemd. */
 #include "server/head/head.h"
 
 #include <signal.h>
 
+#include "common/bounds.h"
 #include "common/log.h"
 #include "server/head/dispatch.h"
 #include "server/io/control_socket.h"
 #include "server/monitor/watchdog.h"
+
+/* Close the job whatever this returns. It must stay at its address until the loop has run after that. */
+static enum dsp_status open_job(struct dsp_head_job *j, const struct dsp_head_setup *setup, uv_loop_t *loop,
+                                struct dsp_events events, struct dsp_error *err)
+{
+    *j = (struct dsp_head_job){
+        .setup = setup,
+        .address = setup->listen,
+        /* Peers may have been trying a port that was chosen beforehand since before we listened. */
+        .linger_until_s = dsp_address_port(&setup->listen) ? dsp_now_s() + DSP_LINGER_S : 0,
+        .events = events,
+        .conns = {&j->events, &setup->dir->key, .list = TAILQ_HEAD_INITIALIZER(j->conns.list)},
+        .spec.setup = setup,
+        .shards.events = &j->events,
+        .workers = {TAILQ_HEAD_INITIALIZER(j->workers.list),
+                    .by_number = dsp_alloc(DSP_MAX_WORKERS, sizeof(struct dsp_worker_entry *))},
+        .changes = {&j->events, .file = {dsp_job_dir_file(setup->dir, DSP_CHANGES_FILE), .fd = -1}},
+        .transfers.shards = &j->shards,
+        .steps = {&j->events, &j->spec, &j->shards, &j->workers, &j->changes,
+                  .main_role.workers = &j->workers, .log.logs = &j->logs},
+        .checkpointer = {&j->steps, &j->transfers, .last_try_s = dsp_now_s()},
+        .bootstrap = {&j->steps, &j->checkpointer, .from = setup->resume},
+        .status = {&j->life, &j->steps, .checkpointer = &j->checkpointer},
+    };
+    uv_timer_init(loop, &j->timeout);
+    uv_timer_init(loop, &j->steps.tick);
+    uv_tcp_init(loop, &j->conns.listener);
+    DSP_TRY(dsp_logs_open(&j->logs, setup->dir, err));
+    DSP_TRY(dsp_work_queue_open(loop, &j->disk, err));
+    j->logs.disk = j->changes.disk = j->transfers.disk = j->disk;
+    DSP_TRY(dsp_conns_listen(&j->conns, &j->address, err));
+    DSP_TRY(dsp_shards_open(
+        &j->shards, setup->shards,
+        (struct dsp_shard_setup){loop, setup->device, j->address, .machine = setup->machine}, err));
+
+    const struct dsp_checkpoint *from = setup->resume;
+    DSP_TRY(dsp_bootstrap_restore_head(&j->bootstrap, err));
+    DSP_TRY(dsp_change_log_read(&j->changes, from ? j->spec.manifest->n_groups : 0, err));
+    if (from) {
+        dsp_change_log_apply_quotas(&j->changes, &j->spec.config);
+        j->bootstrap.validated = dsp_logs_rewind(&j->logs, from->position.step, j->spec.data->n_sets);
+        dsp_job_dir_keep_later_model(setup->dir, from->position.step);
+    }
+    return DSP_OK;
+}
+
+static void close_job(struct dsp_head_job *j)
+{
+    DSP_ASSERT(TAILQ_EMPTY(&j->conns.list) && !j->checkpointer.current && !j->checkpointer.next);
+    if (j->disk)
+        dsp_work_queue_close(j->disk);
+    dsp_logs_close(&j->logs);
+    dsp_shards_close(&j->shards);
+    dsp_steps_drop_ledger(&j->steps);
+    dsp_rates_set(&j->steps.rates, NULL);
+    dsp_step_log_reset(&j->steps.log, NULL);
+    json_decref(j->steps.main_role.unacked);
+    json_decref(j->steps.main_role.rates_before);
+    json_decref(j->status.final_workers);
+    dsp_checkpoint_free(&j->bootstrap.found);
+    dsp_change_log_close(&j->changes);
+    dsp_user_states_clear(&j->workers.user_states);
+    dsp_spec_clear(&j->spec);
+    free(j->workers.by_number);
+    free(j->events.queue);
+    free(j->last_status);
+    uv_close((uv_handle_t *)&j->timeout, NULL);
+    uv_close((uv_handle_t *)&j->steps.tick, NULL);
+    uv_close((uv_handle_t *)&j->conns.listener, NULL);
+}
 
 static void on_signal(uv_signal_t *handle, int number)
 {
@@ -41,7 +113,7 @@ enum dsp_status dsp_head_run(const struct dsp_head_setup *setup, struct dsp_erro
     struct dsp_head_job job;
     struct dsp_admin admin = {.job = &job};
     struct dsp_control *control = NULL;
-    enum dsp_status status = dsp_job_open(&job, setup, &loop, dsp_dispatcher(&admin), err);
+    enum dsp_status status = open_job(&job, setup, &loop, dsp_dispatcher(&admin), err);
     if (status == DSP_OK)
         status = dsp_control_open(&loop, setup->control_path, on_request, &job.events, &control, err);
     uv_signal_t signals[2];
@@ -57,7 +129,7 @@ enum dsp_status dsp_head_run(const struct dsp_head_setup *setup, struct dsp_erro
         uv_close((uv_handle_t *)&signals[i], NULL);
     if (control)
         dsp_control_close(control);
-    dsp_job_close(&job);
+    close_job(&job);
     uv_run(&loop, UV_RUN_DEFAULT); /* The last frames leave, and handles finish closing. */
     uv_loop_close(&loop);
     return status;

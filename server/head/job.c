@@ -14,8 +14,6 @@
 #include "server/interruption.h"
 #include "server/io/json.h"
 
-#define LINGER_S (2 * DSP_LONGEST_RETRY_S)
-
 static void on_timer(uv_timer_t *timer)
 {
     dsp_events_deliver(&DSP_OWNER_OF(timer, struct dsp_head_job, timeout)->events,
@@ -83,33 +81,25 @@ void dsp_job_on_ledger_ended(struct dsp_head_job *j)
         begin_ending(j, dsp_steps_conclude(&j->steps, j->life.stopped_on_request, j->bootstrap.from));
 }
 
-struct last_status {
-    struct dsp_head_job *job;
-    char *line;
-};
-
-static void write_status(void *context)
+static void write_status(void *job)
 {
-    const struct last_status *s = context;
-    dsp_logs_sync(&s->job->logs);
-    dsp_job_dir_write_status(s->job->setup->dir, s->line);
+    const struct dsp_head_job *j = job;
+    dsp_logs_sync(&j->logs);
+    dsp_job_dir_write_status(j->setup->dir, j->last_status);
 }
 
-static void on_status_written(void *context)
+static void on_status_written(void *job)
 {
-    struct last_status *s = context;
-    dsp_events_deliver(&s->job->events, (struct dsp_head_event){.kind = DSP_HEAD_STATUS_WRITTEN});
-    free(s->line);
-    free(s);
+    dsp_events_deliver(&((struct dsp_head_job *)job)->events,
+                       (struct dsp_head_event){.kind = DSP_HEAD_STATUS_WRITTEN});
 }
 
 static void begin_writing_status(struct dsp_head_job *j)
 {
     enter(j, DSP_HEAD_WRITING_STATUS);
-    json_t *status = dsp_status_encode(&j->status, true, true);
-    struct last_status s = {j, dsp_json_line(status)};
-    json_decref(status);
-    dsp_work_queue_submit(j->disk, write_status, on_status_written, dsp_duplicate(&s, sizeof s));
+    json_auto_t *status = dsp_status_encode(&j->status, true, true);
+    j->last_status = dsp_json_line(status);
+    dsp_work_queue_submit(j->disk, write_status, on_status_written, j);
 }
 
 static void remove_first_checkpoint(void *root)
@@ -274,9 +264,9 @@ static void log_departure(const struct dsp_head_job *j, const struct dsp_conn *c
                       (c->role == DSP_ROLE_CLIENT || j->life.state > DSP_HEAD_TRAINING);
     if (why->code == DSP_DONE || j->life.outcome.code != DSP_OK || is_routine)
         return;
-    char *who = c->slot                           ? dsp_format("shard %u", c->slot->join->shard)
-                : c->worker && c->worker->name[0] ? dsp_format("worker %s", c->worker->name)
-                                                  : NULL;
+    DSP_AUTOFREE char *who = c->slot                           ? dsp_format("shard %u", c->slot->join->shard)
+                             : c->worker && c->worker->name[0] ? dsp_format("worker %s", c->worker->name)
+                                                               : NULL;
     if (who && why->code == DSP_RELEASED)
         dsp_log("%s has left: %s", who, why->text);
     else if (who)
@@ -285,14 +275,13 @@ static void log_departure(const struct dsp_head_job *j, const struct dsp_conn *c
         dsp_warn("a worker at %s did not join: %s", c->address.text, why->text);
     else
         dsp_conn_log_refusal(c);
-    free(who);
 }
 
 void dsp_job_on_closed(struct dsp_head_job *j, struct dsp_conn *c)
 {
     log_departure(j, c);
     if ((c->worker || c->slot) && !dsp_lifecycle_has_ended(&j->life))
-        j->linger_until_s = dsp_now_s() + LINGER_S;
+        j->linger_until_s = dsp_now_s() + DSP_LINGER_S;
     if (j->life.state == DSP_HEAD_LOADING && c->worker == j->bootstrap.worker) {
         enter(j, DSP_HEAD_AWAIT_FIRST_WORKER);
         dsp_bootstrap_abandon(&j->bootstrap);
@@ -414,74 +403,4 @@ bool dsp_job_advance(struct dsp_head_job *j)
         break;
     }
     return j->life.state != before;
-}
-
-/* Opening and closing. */
-
-enum dsp_status dsp_job_open(struct dsp_head_job *j, const struct dsp_head_setup *setup, uv_loop_t *loop,
-                             struct dsp_events events, struct dsp_error *err)
-{
-    *j = (struct dsp_head_job){
-        .setup = setup,
-        .address = setup->listen,
-        /* Peers may have been trying a port that was chosen beforehand since before we listened. */
-        .linger_until_s = dsp_address_port(&setup->listen) ? dsp_now_s() + LINGER_S : 0,
-        .events = events,
-        .conns = {&j->events, &setup->dir->key, .list = TAILQ_HEAD_INITIALIZER(j->conns.list)},
-        .spec.setup = setup,
-        .shards.events = &j->events,
-        .workers = {TAILQ_HEAD_INITIALIZER(j->workers.list),
-                    .by_number = dsp_alloc(DSP_MAX_WORKERS, sizeof(struct dsp_worker_entry *))},
-        .changes = {&j->events, .file = {dsp_job_dir_file(setup->dir, DSP_CHANGES_FILE), .fd = -1}},
-        .transfers.shards = &j->shards,
-        .steps = {&j->events, &j->spec, &j->shards, &j->workers, &j->changes,
-                  .main_role.workers = &j->workers, .log.logs = &j->logs},
-        .checkpointer = {&j->steps, &j->transfers, .last_try_s = dsp_now_s()},
-        .bootstrap = {&j->steps, &j->checkpointer, .from = setup->resume},
-        .status = {&j->life, &j->steps, .checkpointer = &j->checkpointer},
-    };
-    uv_timer_init(loop, &j->timeout);
-    uv_timer_init(loop, &j->steps.tick);
-    uv_tcp_init(loop, &j->conns.listener);
-    DSP_TRY(dsp_logs_open(&j->logs, setup->dir, err));
-    DSP_TRY(dsp_work_queue_open(loop, &j->disk, err));
-    j->logs.disk = j->changes.disk = j->transfers.disk = j->disk;
-    DSP_TRY(dsp_conns_listen(&j->conns, &j->address, err));
-    DSP_TRY(dsp_shards_open(
-        &j->shards, setup->shards,
-        (struct dsp_shard_setup){loop, setup->device, j->address, .machine = setup->machine}, err));
-
-    const struct dsp_checkpoint *from = setup->resume;
-    DSP_TRY(dsp_bootstrap_restore_head(&j->bootstrap, err));
-    DSP_TRY(dsp_change_log_read(&j->changes, from ? j->spec.manifest->n_groups : 0, err));
-    if (from) {
-        dsp_change_log_apply_quotas(&j->changes, &j->spec.config);
-        j->bootstrap.validated = dsp_logs_rewind(&j->logs, from->position.step, j->spec.data->n_sets);
-        dsp_job_dir_keep_later_model(setup->dir, from->position.step);
-    }
-    return DSP_OK;
-}
-
-void dsp_job_close(struct dsp_head_job *j)
-{
-    DSP_ASSERT(TAILQ_EMPTY(&j->conns.list) && !j->checkpointer.current && !j->checkpointer.next);
-    if (j->disk)
-        dsp_work_queue_close(j->disk);
-    dsp_logs_close(&j->logs);
-    dsp_shards_close(&j->shards);
-    dsp_steps_drop_ledger(&j->steps);
-    dsp_rates_set(&j->steps.rates, NULL);
-    dsp_step_log_reset(&j->steps.log, NULL);
-    json_decref(j->steps.main_role.unacked);
-    json_decref(j->steps.main_role.rates_before);
-    json_decref(j->status.final_workers);
-    dsp_checkpoint_free(&j->bootstrap.found);
-    dsp_change_log_close(&j->changes);
-    dsp_user_states_clear(&j->workers.user_states);
-    dsp_spec_clear(&j->spec);
-    free(j->workers.by_number);
-    free(j->events.queue);
-    uv_close((uv_handle_t *)&j->timeout, NULL);
-    uv_close((uv_handle_t *)&j->steps.tick, NULL);
-    uv_close((uv_handle_t *)&j->conns.listener, NULL);
 }

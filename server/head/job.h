@@ -1,9 +1,11 @@
 /* The job: the head's modules put together, and the rules that take it through the states of lifecycle.h.
- * Every function but the first and the last is for use while an event is being handled. */
+ * Every function is for use while an event is being handled. */
 #pragma once
 
 #include "server/head/bootstrap.h"
 #include "server/head/status.h"
+
+#define DSP_LINGER_S (2 * DSP_LONGEST_RETRY_S)
 
 struct dsp_head_job {
     const struct dsp_head_setup *setup;
@@ -11,6 +13,7 @@ struct dsp_head_job {
     struct dsp_lifecycle life;
     uv_timer_t timeout;    /* Of the present state. */
     double linger_until_s; /* Until then, some peer may be about to try to connect again. */
+    char *last_status;     /* The text of status.json. */
 
     /* Each of these may use those above it. */
     struct dsp_events events;
@@ -27,10 +30,6 @@ struct dsp_head_job {
     struct dsp_bootstrap bootstrap;
     struct dsp_status_view status;
 };
-
-/* Close the job whatever this returns. It must stay at its address until the loop has run after that. */
-enum dsp_status dsp_job_open(struct dsp_head_job *j, const struct dsp_head_setup *setup, uv_loop_t *loop,
-                             struct dsp_events events, struct dsp_error *err);
 
 /* Does one thing that the present state was waiting to do, as in struct dsp_events. */
 bool dsp_job_advance(struct dsp_head_job *j);
@@ -53,5 +52,3 @@ void dsp_job_on_model_exported(struct dsp_head_job *j, const struct dsp_error *e
  * since the second closes the connections of workers who may have made some. */
 void dsp_job_on_status_written(struct dsp_head_job *j);
 void dsp_job_release_workers(struct dsp_head_job *j);
-
-void dsp_job_close(struct dsp_head_job *j);

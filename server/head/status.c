@@ -98,7 +98,7 @@ char *dsp_status_line(void *view)
     const struct dsp_status_view *v = view;
     struct summary summary = summarize(v, dsp_lifecycle_has_ended(v->life));
     int64_t max_steps = dsp_spec_config(v->steps->spec)->max_steps;
-    json_t *awaited = list_awaited(v);
+    json_auto_t *awaited = list_awaited(v);
 
     char *line;
     size_t size;
@@ -116,7 +116,6 @@ char *dsp_status_line(void *view)
     if (json_array_size(awaited) > NAMES_SHOWN)
         fprintf(out, " and %zu more", json_array_size(awaited) - NAMES_SHOWN);
     fclose(out);
-    json_decref(awaited);
     json_decref(summary.detail);
     return line;
 }

@@ -28,7 +28,8 @@ static bool next_span(struct walk *w)
 static void send_rules(const struct dsp_spec *spec, struct dsp_shards *shards, const struct dsp_commit *c,
                        bool for_norms)
 {
-    struct dsp_span *spans = dsp_alloc(spec->layout.tensor_count + DSP_MAX_NORM_BLOCKS, sizeof *spans);
+    DSP_AUTOFREE struct dsp_span *spans =
+        dsp_alloc(spec->layout.tensor_count + DSP_MAX_NORM_BLOCKS, sizeof *spans);
     Dsp__Update update = {DSP_MESSAGE(update), .scale = (float)c->scale,
                           .average_gain =
                               c->verdict == DSP_VERDICT_APPLY ? (float)(1 - spec->config.ema_decay) : 0};
@@ -42,7 +43,6 @@ static void send_rules(const struct dsp_spec *spec, struct dsp_shards *shards, c
                                  : DSP_COMMAND(UPDATE, update, &update),
                        (struct dsp_stamp){.step = c->plan.step}, 2 * count);
     }
-    free(spans);
 }
 
 void dsp_update_begin(struct dsp_spec *spec, struct dsp_shards *shards, const struct dsp_rates *rates,

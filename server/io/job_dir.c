@@ -22,26 +22,21 @@ char *dsp_job_dir_file(const struct dsp_job_dir *d, const char *name)
 
 static void remove_file(const struct dsp_job_dir *d, const char *name)
 {
-    char *path = dsp_job_dir_file(d, name);
+    DSP_AUTOFREE char *path = dsp_job_dir_file(d, name);
     unlink(path);
-    free(path);
 }
 
 static bool rename_file(const struct dsp_job_dir *d, const char *name, const char *new_name)
 {
-    char *from = dsp_job_dir_file(d, name), *to = dsp_job_dir_file(d, new_name);
-    bool renamed = rename(from, to) == 0;
-    free(from);
-    free(to);
-    return renamed;
+    DSP_AUTOFREE char *from = dsp_job_dir_file(d, name), *to = dsp_job_dir_file(d, new_name);
+    return rename(from, to) == 0;
 }
 
 /* The kernel drops the lock when the daemon dies, so there is never a stale one. */
 static enum dsp_status take_lock(struct dsp_job_dir *d, struct dsp_error *err)
 {
-    char *path = dsp_job_dir_file(d, DSP_LOCK_FILE);
+    DSP_AUTOFREE char *path = dsp_job_dir_file(d, DSP_LOCK_FILE);
     d->lock = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
-    free(path);
     if (d->lock < 0)
         return dsp_fail(err, DSP_ERR_SYSTEM, "cannot write in the job directory %s: %m", d->path);
     if (flock(d->lock, LOCK_EX | LOCK_NB) == 0)
@@ -52,22 +47,9 @@ static enum dsp_status take_lock(struct dsp_job_dir *d, struct dsp_error *err)
     return DSP_OK;
 }
 
-static enum dsp_status refuse_results(const struct dsp_job_dir *d, const char *name, struct dsp_error *err)
+static enum dsp_status load_key(struct dsp_job_dir *d, struct dsp_error *err)
 {
-    char *path = dsp_job_dir_file(d, name);
-    struct stat found;
-    enum dsp_status status = DSP_OK;
-    if (stat(path, &found) == 0 && found.st_size > 0)
-        status = dsp_fail(err, DSP_ERR_INPUT,
-                          "%s is from an earlier job that has no checkpoint, and would be overwritten; "
-                          "choose another --job-dir",
-                          path);
-    free(path);
-    return status;
-}
-
-static enum dsp_status load_key(struct dsp_job_dir *d, const char *path, struct dsp_error *err)
-{
+    DSP_AUTOFREE char *path = dsp_job_dir_file(d, DSP_KEY_FILE);
     struct stat found;
     if (stat(path, &found) != 0)
         DSP_TRY(dsp_key_create(path, err));
@@ -76,82 +58,70 @@ static enum dsp_status load_key(struct dsp_job_dir *d, const char *path, struct 
     return dsp_key_read(path, &d->key, err);
 }
 
-static enum dsp_status prepare(struct dsp_job_dir *d, struct dsp_error *err)
+enum dsp_status dsp_job_dir_open(struct dsp_job_dir *d, const char *path, struct dsp_error *err)
 {
+    DSP_TRY(dsp_directory_make(path, err));
+    *d = (struct dsp_job_dir){path, dsp_format("%s/" DSP_CHECKPOINTS_DIR, path), .lock = -1};
     DSP_TRY(take_lock(d, err));
     static const char *const results[] = {DSP_STEPS_FILE, DSP_SCORES_FILE,
                                           DSP_MODEL_DIR "/model.safetensors"};
-    for (size_t i = 0; i < DSP_COUNT_OF(results) && dsp_checkpoint_dir_is_empty(d->checkpoints); i++)
-        DSP_TRY(refuse_results(d, results[i], err));
+    for (size_t i = 0; i < DSP_COUNT_OF(results) && dsp_checkpoint_dir_is_empty(d->checkpoints); i++) {
+        DSP_AUTOFREE char *result = dsp_job_dir_file(d, results[i]);
+        struct stat found;
+        if (stat(result, &found) == 0 && found.st_size > 0)
+            return dsp_fail(err, DSP_ERR_INPUT,
+                            "%s is from an earlier job that has no checkpoint, and would be overwritten; "
+                            "choose another --job-dir",
+                            result);
+    }
+    d->is_ours = true;
     remove_file(d, DSP_ENDPOINT_FILE);
-    char *key_path = dsp_job_dir_file(d, DSP_KEY_FILE);
-    enum dsp_status status = load_key(d, key_path, err);
-    free(key_path);
-    return status;
-}
-
-enum dsp_status dsp_job_dir_open(struct dsp_job_dir *d, const char *path, struct dsp_error *err)
-{
-    *d = (struct dsp_job_dir){.path = path, .lock = -1};
-    DSP_TRY(dsp_directory_make(path, err));
-    d->checkpoints = dsp_job_dir_file(d, DSP_CHECKPOINTS_DIR);
-    if (prepare(d, err) == DSP_OK)
-        return DSP_OK;
-    if (d->lock >= 0)
-        close(d->lock);
-    free(d->checkpoints);
-    return dsp_error_code(err);
+    return load_key(d, err);
 }
 
 void dsp_job_dir_reopen(const struct dsp_job_dir *d)
 {
-    json_t *last = dsp_locator_last_status(&(struct dsp_locator){.job_dir = d->path});
+    json_auto_t *last = dsp_locator_last_status(&(struct dsp_locator){.job_dir = d->path});
     if (dsp_job_state_is_final(dsp_job_state_of(last)) && dsp_checkpoint_dir_is_empty(d->checkpoints))
         remove_file(d, DSP_CHANGES_FILE);
-    json_decref(last);
     rename_file(d, DSP_STATUS_FILE, HIDDEN_STATUS_FILE);
 }
 
 void dsp_job_dir_write_status(const struct dsp_job_dir *d, const char *status)
 {
-    char *path = dsp_job_dir_file(d, DSP_STATUS_FILE);
+    DSP_AUTOFREE char *path = dsp_job_dir_file(d, DSP_STATUS_FILE);
     struct dsp_error err;
     if (dsp_file_write(path, 0666, status, &err) != DSP_OK)
         dsp_warn("%s", err.text);
-    free(path);
 }
 
 void dsp_job_dir_keep_later_model(const struct dsp_job_dir *d, uint64_t step)
 {
-    char *path = dsp_job_dir_file(d, HIDDEN_STATUS_FILE);
-    json_t *last = json_load_file(path, 0, NULL);
+    DSP_AUTOFREE char *path = dsp_job_dir_file(d, HIDDEN_STATUS_FILE);
+    json_auto_t *last = json_load_file(path, 0, NULL);
     json_int_t last_step = json_integer_value(json_object_get(last, "step"));
-    char *name = dsp_format(DSP_MODEL_DIR ".step-%lld", last_step);
+    DSP_AUTOFREE char *name = dsp_format(DSP_MODEL_DIR ".step-%lld", last_step);
     if (last_step > (json_int_t)step && rename_file(d, DSP_MODEL_DIR, name))
         dsp_warn("the last run got further than its checkpoint, so its model is kept as %s/%s", d->path,
                  name);
-    json_decref(last);
-    free(name);
-    free(path);
 }
 
 enum dsp_status dsp_job_dir_advertise(const struct dsp_job_dir *d, const union dsp_address *address,
                                       struct dsp_error *err)
 {
-    char *text = dsp_address_for_others(address), *line = dsp_format("%s\n", text);
-    char *path = dsp_job_dir_file(d, DSP_ENDPOINT_FILE);
+    DSP_AUTOFREE char *text = dsp_address_for_others(address), *line = dsp_format("%s\n", text);
+    DSP_AUTOFREE char *path = dsp_job_dir_file(d, DSP_ENDPOINT_FILE);
     remove_file(d, HIDDEN_STATUS_FILE);
-    enum dsp_status status = dsp_file_write(path, 0666, line, err);
-    free(path);
-    free(line);
-    free(text);
-    return status;
+    return dsp_file_write(path, 0666, line, err);
 }
 
 void dsp_job_dir_close(struct dsp_job_dir *d)
 {
-    rename_file(d, HIDDEN_STATUS_FILE, DSP_STATUS_FILE);
-    remove_file(d, DSP_ENDPOINT_FILE);
-    close(d->lock);
+    if (d->is_ours) {
+        rename_file(d, HIDDEN_STATUS_FILE, DSP_STATUS_FILE);
+        remove_file(d, DSP_ENDPOINT_FILE);
+    }
+    if (d->path && d->lock >= 0)
+        close(d->lock);
     free(d->checkpoints);
 }

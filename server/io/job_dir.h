@@ -7,6 +7,7 @@ struct dsp_job_dir {
     const char *path; /* Borrowed. */
     char *checkpoints;
     int lock;
+    bool is_ours; /* It is locked, and holds no other job's results. */
     struct dsp_key key;
 };
 
@@ -29,7 +30,7 @@ void dsp_job_dir_keep_later_model(const struct dsp_job_dir *d, uint64_t step);
 enum dsp_status dsp_job_dir_advertise(const struct dsp_job_dir *d, const union dsp_address *address,
                                       struct dsp_error *err);
 
-/* Takes back the advertisement and the lock. */
+/* Takes back the advertisement and the lock. It also takes a zeroed one, and one that failed to open. */
 void dsp_job_dir_close(struct dsp_job_dir *d);
 
 /* Release the result with free(). */

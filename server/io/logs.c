@@ -54,11 +54,10 @@ static void write_line(void *context)
             json_array_append_new(ids, json_integer(line->samples.items[i].id));
         json_object_set_new(line->record, "sample_ids", ids);
     }
-    char *text = dsp_json_line(line->record);
+    DSP_AUTOFREE char *text = dsp_json_line(line->record);
     size_t size = strlen(text) + 1;
     text[size - 1] = '\n';
     dsp_record_file_append(line->file, text, size);
-    free(text);
     (line->file == &line->logs->steps ? dsp_event_file_add_step
                                       : dsp_event_file_add_score)(&line->logs->tensorboard, line->record);
     json_decref(line->record);

@@ -139,7 +139,7 @@ enum dsp_status dsp_store_update(struct dsp_store *s, struct dsp_update update, 
 
 enum dsp_status dsp_store_digest(struct dsp_store *s, size_t offset, uint64_t *digest, struct dsp_error *err)
 {
-    uint32_t *bits = dsp_alloc(DSP_CHUNK_ELEMENTS, sizeof *bits);
+    DSP_AUTOFREE uint32_t *bits = dsp_alloc(DSP_CHUNK_ELEMENTS, sizeof *bits);
     enum dsp_status status = DSP_OK;
     uint64_t total = 0;
     for (size_t chunk = 0; chunk < dsp_chunk_count(s->shape.count, DSP_F32) && status == DSP_OK; chunk++) {
@@ -148,7 +148,6 @@ enum dsp_status dsp_store_digest(struct dsp_store *s, size_t offset, uint64_t *d
         for (size_t i = 0; i < extent.count; i++)
             total += dsp_mix((uint64_t)(offset + extent.offset + i) << 32 | bits[i]);
     }
-    free(bits);
     *digest = total;
     return status;
 }

@@ -42,7 +42,7 @@ enum dsp_status dsp_declare_model(struct dsp_declaration *d, const struct dsp_mo
 {
     static const char *const one_group[] = {"{}"};
     DSP_TRY(check_model(model, err));
-    Dsp__Tensor *tensors = dsp_alloc(model->tensor_count, sizeof *tensors);
+    DSP_AUTOFREE Dsp__Tensor *tensors = dsp_alloc(model->tensor_count, sizeof *tensors);
     Dsp__Manifest borrowed = {DSP_MESSAGE(manifest),
                               .n_tensors = model->tensor_count,
                               .tensors = dsp_alloc(model->tensor_count, sizeof(Dsp__Tensor *)),
@@ -67,7 +67,6 @@ enum dsp_status dsp_declare_model(struct dsp_declaration *d, const struct dsp_mo
             dsp_layout_cut_norm_blocks(&d->layout);
     }
     free(borrowed.tensors);
-    free(tensors);
     return status;
 }
 
@@ -133,7 +132,7 @@ enum dsp_status dsp_declare_data(struct dsp_declaration *d, const struct dsp_dat
                                        ? DSP_MIN(data->validation_set_count, DSP_MAX_VALIDATION_SETS + 1)
                                        : 0};
     message.sets = dsp_alloc(message.n_sets, sizeof(Dsp__ValidationSet *));
-    Dsp__ValidationSet *sets = dsp_alloc(message.n_sets, sizeof *sets);
+    DSP_AUTOFREE Dsp__ValidationSet *sets = dsp_alloc(message.n_sets, sizeof *sets);
     for (size_t i = 0; i < message.n_sets; i++) {
         dsp__validation_set__init(message.sets[i] = &sets[i]);
         sets[i].name = (char *)data->validation_sets[i].name;
@@ -141,7 +140,6 @@ enum dsp_status dsp_declare_data(struct dsp_declaration *d, const struct dsp_dat
     }
     enum dsp_status status = keep_data(d, data, &message, err);
     free(message.sets);
-    free(sets);
     return status;
 }
 

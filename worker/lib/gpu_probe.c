@@ -83,9 +83,8 @@ enum dsp_status dsp_gpu_probe_ucx(struct dsp_session *s, struct dsp_device *d, s
     void *memory;
     DSP_TRY(d->ops->alloc(d, 2 * BYTES, &memory, err));
     struct probe p = {.from = memory, .to = (char *)memory + BYTES};
-    char *host = dsp_alloc(2, BYTES);
+    DSP_AUTOFREE char *host = dsp_alloc(2, BYTES);
     enum dsp_status status = compare(s, d, &p, host, err);
-    free(host);
     d->ops->release(d, memory);
     return status;
 }
