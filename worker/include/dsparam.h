@@ -286,7 +286,7 @@ void dsp_worker_enter_epoch(struct dsp_worker *w, uint64_t epoch);
 
 /* While any worker holds the job, nothing is committed and that worker is never late. Between batches, taking
  * a hold also brings the parameters up to the last commit. It may return DSP_UNANSWERED, and holds all the
- * same. */
+ * same; the parameters may then be a mix of two steps', until the next dsp_worker_next(). */
 enum dsp_status dsp_worker_hold(struct dsp_worker *w, bool hold, struct dsp_error *err);
 
 /* Sends a request of the control socket's, such as {"cmd":"checkpoint"}, and waits for the reply, which is
