@@ -14,6 +14,7 @@ void dsp_log_up_to(enum dsp_log_level level);
 void dsp_log_name(const char *name);
 
 /* Control characters in the result are escaped, so users' text may be passed as it is. */
-DSP_PRINTF(1) void dsp_debug(const char *format, ...);
-DSP_PRINTF(1) void dsp_log(const char *format, ...);
-DSP_PRINTF(1) void dsp_warn(const char *format, ...);
+DSP_PRINTF(2) void dsp_log_at(enum dsp_log_level level, const char *format, ...);
+#define dsp_debug(...) dsp_log_at(DSP_LOG_DEBUG, __VA_ARGS__)
+#define dsp_log(...) dsp_log_at(DSP_LOG_INFO, __VA_ARGS__)
+#define dsp_warn(...) dsp_log_at(DSP_LOG_WARNING, __VA_ARGS__)

@@ -64,30 +64,14 @@ void dsp_log_up_to(DSP_UNUSED enum dsp_log_level level)
 {
 }
 
-void dsp_debug(DSP_UNUSED const char *format, ...)
+void dsp_log_at(enum dsp_log_level level, const char *format, ...)
 {
-}
-
-__attribute__((format(printf, 2, 0))) static void log_line(const char *level, const char *format,
-                                                           va_list args)
-{
+    if (level == DSP_LOG_DEBUG)
+        return;
     char text[1024];
+    va_list args;
+    va_start(args, format);
     vsnprintf(text, sizeof text, format, args);
-    sim_trace("%s%s", level, text);
-}
-
-void dsp_log(const char *format, ...)
-{
-    va_list args;
-    va_start(args, format);
-    log_line("", format, args);
     va_end(args);
-}
-
-void dsp_warn(const char *format, ...)
-{
-    va_list args;
-    va_start(args, format);
-    log_line("warning: ", format, args);
-    va_end(args);
+    sim_trace("%s%s", level == DSP_LOG_WARNING ? "warning: " : "", text);
 }
