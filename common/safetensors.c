@@ -30,8 +30,7 @@ size_t dsp_safetensors_type_size(const char *type)
 }
 
 /* Adds a tensor that starts at byte `*offset`. Returns false if its name cannot be a key. */
-static bool describe(json_t *header, const struct dsp_named_shape *tensor, const char *type,
-                     json_int_t *offset)
+static bool describe(json_t *header, const struct dsp_named_shape *tensor, json_int_t *offset)
 {
     if (json_object_get(header, tensor->name))
         return false;
@@ -41,56 +40,38 @@ static bool describe(json_t *header, const struct dsp_named_shape *tensor, const
         json_array_append_new(shape, json_integer((json_int_t)tensor->shape[i]));
         count *= tensor->shape[i];
     }
-    json_int_t begin = *offset, end = begin + (json_int_t)(count * dsp_safetensors_type_size(type));
+    json_int_t begin = *offset, end = begin + (json_int_t)(count * dsp_safetensors_type_size(tensor->type));
     *offset = end;
     json_t *entry =
-        json_pack("{s:s, s:o, s:[II]}", "dtype", type, "shape", shape, "data_offsets", begin, end);
+        json_pack("{s:s, s:o, s:[II]}", "dtype", tensor->type, "shape", shape, "data_offsets", begin, end);
     return json_object_set_new(header, tensor->name, entry) == 0;
 }
 
 static void write_header(struct dsp_draft *draft, const json_t *header)
 {
-    /* Spaces bring the data to a multiple of 8 bytes, so that readers can use it in place. */
+    /* Spaces bring the data to a multiple of 8 bytes, so that readers can use it without a copy. */
     size_t length = json_dumpb(header, NULL, 0, JSON_COMPACT);
     uint64_t padded = dsp_round_up(length, 8);
-    char *text = memset(dsp_alloc(padded, 1), ' ', padded);
+    DSP_AUTOFREE char *text = memset(dsp_alloc(padded, 1), ' ', padded);
     json_dumpb(header, text, length, JSON_COMPACT);
     dsp_draft_write(draft, &padded, sizeof padded);
     dsp_draft_write(draft, text, padded);
-    free(text);
 }
 
 enum dsp_status dsp_safetensors_create(struct dsp_safetensors_writer *w, const char *path,
                                        const struct dsp_named_shape *tensors, size_t count,
                                        struct dsp_error *err)
 {
-    return dsp_safetensors_create_typed(w, path, tensors, NULL, count, err);
-}
-
-enum dsp_status dsp_safetensors_create_typed(struct dsp_safetensors_writer *w, const char *path,
-                                             const struct dsp_named_shape *tensors, const char *const *types,
-                                             size_t count, struct dsp_error *err)
-{
-    json_t *header = json_pack("{s:{s:s}}", METADATA, "format", "pt");
+    json_auto_t *header = json_pack("{s:{s:s}}", METADATA, "format", "pt");
     json_int_t bytes = 0;
-    enum dsp_status status = DSP_OK;
-    for (size_t i = 0; i < count && status == DSP_OK; i++)
-        if (!describe(header, &tensors[i], types ? types[i] : "F32", &bytes))
-            status = dsp_fail(err, DSP_ERR_INPUT, "cannot write %s: the name '%s' is taken, or is not UTF-8",
-                              path, tensors[i].name);
-    if (status == DSP_OK)
-        status = dsp_draft_open(&w->draft, path, 0666, err);
-    if (status == DSP_OK) {
-        write_header(&w->draft, header);
-        w->bytes_left = (uint64_t)bytes;
-    }
-    json_decref(header);
-    return status;
-}
-
-void dsp_safetensors_append(struct dsp_safetensors_writer *w, const float *values, size_t count)
-{
-    dsp_safetensors_append_bytes(w, values, count * sizeof *values);
+    for (size_t i = 0; i < count; i++)
+        if (!describe(header, &tensors[i], &bytes))
+            return dsp_fail(err, DSP_ERR_INPUT, "cannot write %s: the name '%s' is taken, or is not UTF-8",
+                            path, tensors[i].name);
+    DSP_TRY(dsp_draft_open(&w->draft, path, 0666, err));
+    write_header(&w->draft, header);
+    w->bytes_left = (uint64_t)bytes;
+    return DSP_OK;
 }
 
 void dsp_safetensors_append_bytes(struct dsp_safetensors_writer *w, const void *bytes, size_t size)
@@ -167,8 +148,7 @@ static enum dsp_status parse_tensors(struct dsp_safetensors *f, json_t *header, 
     json_object_foreach(header, name, entry) {
         struct dsp_stored_tensor *t = &f->tensors[f->tensor_count++];
         t->name = dsp_strdup(name);
-        if (parse_tensor(entry, (const unsigned char *)f->mapping + data_at, f->size - data_at, t, err) !=
-            DSP_OK)
+        if (parse_tensor(entry, f->mapping + data_at, f->size - data_at, t, err) != DSP_OK)
             return dsp_wrap(err, "tensor '%s'", name);
     }
     qsort(f->tensors, f->tensor_count, sizeof *f->tensors, by_name);
@@ -186,14 +166,12 @@ static enum dsp_status parse_header(struct dsp_safetensors *f, struct dsp_error 
         return dsp_fail(err, DSP_ERR_INPUT, "the file ends inside its header");
 
     json_error_t fault;
-    json_t *header =
+    json_auto_t *header =
         json_loadb((const char *)f->mapping + sizeof length, length, JSON_REJECT_DUPLICATES, &fault);
     if (!header)
         return dsp_fail(err, DSP_ERR_INPUT, "its header is damaged at byte %d: %s", fault.position,
                         fault.text);
-    enum dsp_status status = parse_tensors(f, header, sizeof length + length, err);
-    json_decref(header);
-    return status;
+    return parse_tensors(f, header, sizeof length + length, err);
 }
 
 static enum dsp_status map_file(struct dsp_safetensors *f, int fd, struct dsp_error *err)
@@ -263,11 +241,11 @@ static float from_f16(uint16_t half)
     return half & 0x8000 ? -size : size;
 }
 
-/* Or reading a file larger than our own memory would leave all of it counted against us. */
+/* Drops pages that have been read. Otherwise all of a large file would count as this process's memory. */
 static void forget_pages(const struct dsp_safetensors *f, const unsigned char *bytes, size_t size)
 {
-    size_t offset = (size_t)(bytes - (unsigned char *)f->mapping), into_page = offset % (size_t)getpagesize();
-    madvise((char *)f->mapping + offset - into_page, into_page + size, MADV_DONTNEED);
+    size_t offset = (size_t)(bytes - f->mapping), into_page = offset % (size_t)getpagesize();
+    madvise(f->mapping + offset - into_page, into_page + size, MADV_DONTNEED);
 }
 
 enum dsp_status dsp_safetensors_read(const struct dsp_safetensors *f, const struct dsp_stored_tensor *t,

@@ -9,30 +9,25 @@ struct dsp_named_shape {
     const char *name;
     const uint64_t *shape; /* `rank` sizes, outermost first. */
     uint32_t rank;
+    const char *type; /* As the format spells it: "F32", "BF16", "BOOL". */
 };
 
 /* The bytes in one element of a type such as "I64"; 0 for a type that the format does not have. */
 size_t dsp_safetensors_type_size(const char *type);
 
-/* Writes tensors without holding them in memory. The file gets its name only once it is whole. */
+/* Writes tensors without keeping them in memory. The file gets its name only once it is whole. */
 struct dsp_safetensors_writer {
     struct dsp_draft draft;
     uint64_t bytes_left;
 };
 
-/* Writes the header, for fp32 tensors. `tensors` is borrowed only for the call. On success, end with
+/* Writes the header. `tensors` is borrowed only for the call. On success, end with
  * publish() or discard(). */
 enum dsp_status dsp_safetensors_create(struct dsp_safetensors_writer *w, const char *path,
                                        const struct dsp_named_shape *tensors, size_t count,
                                        struct dsp_error *err);
 
-/* The same with a type for each. */
-enum dsp_status dsp_safetensors_create_typed(struct dsp_safetensors_writer *w, const char *path,
-                                             const struct dsp_named_shape *tensors, const char *const *types,
-                                             size_t count, struct dsp_error *err);
-
-/* Each takes the tensors' values in order, in pieces of any size. A failure is kept for publish(). */
-void dsp_safetensors_append(struct dsp_safetensors_writer *w, const float *values, size_t count);
+/* Takes the tensors' bytes in order, in pieces of any size. A failure is kept for publish(). */
 void dsp_safetensors_append_bytes(struct dsp_safetensors_writer *w, const void *bytes, size_t size);
 
 /* Needs every value to have been appended. Either call ends the writer, whatever the outcome. */
@@ -53,7 +48,7 @@ struct dsp_safetensors {
     char *path;
     struct dsp_stored_tensor *tensors; /* Sorted by name. */
     size_t tensor_count;
-    void *mapping;
+    unsigned char *mapping;
     size_t size;
 };
 

@@ -1,6 +1,5 @@
 #include "server/checkpoint/user_state_file.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 #include "common/safetensors.h"
@@ -11,8 +10,7 @@
 enum dsp_status dsp_user_states_write(const struct dsp_user_states *s, const char *path,
                                       struct dsp_error *err)
 {
-    struct dsp_named_shape *shapes = dsp_alloc(s->count, sizeof *shapes);
-    const char **types = dsp_alloc(s->count, sizeof *types);
+    DSP_AUTOFREE struct dsp_named_shape *shapes = dsp_alloc(s->count, sizeof *shapes);
     for (size_t i = 0; i < s->count; i++) {
         const Dsp__UserState *item = s->items[i];
         bool buffer = dsp_user_state_is_buffer(item);
@@ -20,14 +18,12 @@ enum dsp_status dsp_user_states_write(const struct dsp_user_states *s, const cha
             dsp_format("%s%s%s%s", buffer ? BUFFER : BLOB, item->name, item->own ? "@" : "", item->owner);
         shapes[i].shape = buffer ? item->shape : &item->bytes.len;
         shapes[i].rank = buffer ? (uint32_t)item->n_shape : 1;
-        types[i] = buffer ? item->type : "U8";
+        shapes[i].type = buffer ? item->type : "U8";
     }
     struct dsp_safetensors_writer file;
-    enum dsp_status status = dsp_safetensors_create_typed(&file, path, shapes, types, s->count, err);
+    enum dsp_status status = dsp_safetensors_create(&file, path, shapes, s->count, err);
     for (size_t i = 0; i < s->count; i++)
         free((char *)shapes[i].name);
-    free(shapes);
-    free(types);
     DSP_TRY(status);
 
     for (size_t i = 0; i < s->count; i++)
@@ -46,16 +42,15 @@ static enum dsp_status read_item(struct dsp_user_states *s, struct dsp_stored_te
     } else if (strncmp(t->name, BLOB, strlen(BLOB)) != 0 || strcmp(t->type, "U8") != 0) {
         return dsp_fail(err, DSP_ERR_INPUT, "'%s' is neither a buffer nor a blob", t->name);
     }
-    char *name = dsp_strdup(strchr(t->name, ':') + 1), *rest = name;
+    DSP_AUTOFREE char *name = dsp_strdup(strchr(t->name, ':') + 1);
+    char *rest = name;
     item.name = strsep(&rest, "@");
     item.own = rest != NULL;
     item.owner = rest ? rest : "";
     item.bytes = (ProtobufCBinaryData){t->count * dsp_safetensors_type_size(t->type), (uint8_t *)t->bytes};
-    enum dsp_status status = dsp_user_state_check(&item, err);
-    if (status == DSP_OK)
-        dsp_user_states_put(s, &item);
-    free(name);
-    return status;
+    DSP_TRY(dsp_user_state_check(&item, err));
+    dsp_user_states_put(s, &item);
+    return DSP_OK;
 }
 
 enum dsp_status dsp_user_states_read(struct dsp_user_states *s, const char *path, struct dsp_error *err)

@@ -101,7 +101,7 @@ static void make_draft(void *context)
     struct dsp_named_shape shapes[DSP_VECTOR_COUNT];
     for (size_t i = 0; i < save->vector_count; i++)
         shapes[i] = (struct dsp_named_shape){dsp_vector_names[save->vectors[i].vector],
-                                             &save->vectors[i].extent.count, 1};
+                                             &save->vectors[i].extent.count, 1, "F32"};
     DSP_AUTOFREE char *path = dsp_checkpoint_dir_draft_vectors_path(save->root);
     save->has_file =
         dsp_checkpoint_dir_begin(save->root, &save->error) == DSP_OK &&

@@ -40,22 +40,19 @@ static void open_file(void *context)
     const struct dsp_user_states *states = &x->user_states;
     DSP_AUTOFREE struct dsp_named_shape *shapes =
         dsp_alloc(manifest->n_tensors + states->count, sizeof *shapes);
-    DSP_AUTOFREE const char **types = dsp_alloc(manifest->n_tensors + states->count, sizeof *types);
     size_t count = 0;
     for (; count < manifest->n_tensors; count++) {
         const Dsp__Tensor *t = manifest->tensors[count];
-        shapes[count] = (struct dsp_named_shape){t->name, t->shape, (uint32_t)t->n_shape};
-        types[count] = "F32";
+        shapes[count] = (struct dsp_named_shape){t->name, t->shape, (uint32_t)t->n_shape, "F32"};
     }
     for (size_t i = 0; i < states->count; i++) {
         const Dsp__UserState *item = states->items[i];
-        shapes[count] = (struct dsp_named_shape){item->name, item->shape, (uint32_t)item->n_shape};
-        types[count] = item->type;
+        shapes[count] =
+            (struct dsp_named_shape){item->name, item->shape, (uint32_t)item->n_shape, item->type};
         count += dsp_user_state_is_buffer(item);
     }
-    x->has_file =
-        dsp_directory_make(x->directory, &x->error) == DSP_OK &&
-        dsp_safetensors_create_typed(&x->file, x->weights, shapes, types, count, &x->error) == DSP_OK;
+    x->has_file = dsp_directory_make(x->directory, &x->error) == DSP_OK &&
+                  dsp_safetensors_create(&x->file, x->weights, shapes, count, &x->error) == DSP_OK;
 }
 
 static void close_file(void *context)

@@ -99,7 +99,8 @@ static void use_file(void *chunk)
     if (c->state == READING)
         read_values(c->transfer, c->range, c->values, &c->error);
     else
-        dsp_safetensors_append(c->transfer->request.to, c->values, c->range.extent.count);
+        dsp_safetensors_append_bytes(c->transfer->request.to, c->values,
+                                     c->range.extent.count * sizeof(float));
 }
 
 static void advance(struct dsp_transfer *t);

@@ -124,17 +124,17 @@ void rig_export(const struct dsp_weights *weights, const char *config, size_t cu
     const struct dsp_named_weight *items = weights->items;
     struct dsp_named_shape *shapes =
         own((struct owned){.memory = dsp_alloc(weights->count + 1, sizeof *shapes)});
-    shapes[0].name = "h.0.attn.masked_bias";
+    shapes[0] = (struct dsp_named_shape){.name = "h.0.attn.masked_bias", .type = "F32"};
     for (size_t i = 0; i < weights->count; i++)
-        shapes[i + 1] = (struct dsp_named_shape){items[i].name + cut, items[i].shape, items[i].rank};
+        shapes[i + 1] = (struct dsp_named_shape){items[i].name + cut, items[i].shape, items[i].rank, "F32"};
 
     struct dsp_error err;
     struct dsp_safetensors_writer w;
     assert_ok(dsp_safetensors_create(&w, rig_path("model.safetensors"), shapes, weights->count + 1, &err),
               &err);
-    dsp_safetensors_append(&w, &(float){-1e4F}, 1);
+    dsp_safetensors_append_bytes(&w, &(float){-1e4F}, sizeof(float));
     for (size_t i = 0; i < weights->count; i++)
-        dsp_safetensors_append(&w, items[i].slot->values, items[i].count);
+        dsp_safetensors_append_bytes(&w, items[i].slot->values, items[i].count * sizeof(float));
     assert_ok(dsp_safetensors_publish(&w, &err), &err);
     assert_ok(dsp_file_write(rig_path("config.json"), 0600, config, &err), &err);
 }

@@ -39,10 +39,10 @@ static void read_values(const struct dsp_safetensors *f, const char *name, uint6
 }
 
 static const struct dsp_named_shape tensors[] = {
-    {"z.weight", (const uint64_t[]){3, 5}, 2},
-    {"empty", (const uint64_t[]){4, 0}, 2},
-    {"a \"scalar\"", NULL, 0},
-    {"b", (const uint64_t[]){7}, 1},
+    {"z.weight", (const uint64_t[]){3, 5}, 2, "F32"},
+    {"empty", (const uint64_t[]){4, 0}, 2, "F32"},
+    {"a \"scalar\"", NULL, 0, "F32"},
+    {"b", (const uint64_t[]){7}, 1, "F32"},
 };
 #define VALUES 23
 
@@ -52,8 +52,8 @@ static const char *write_tensors(const float *values)
     struct dsp_safetensors_writer w;
     const char *path = rig_path("model.safetensors");
     assert_ok(dsp_safetensors_create(&w, path, tensors, DSP_COUNT_OF(tensors), &err), &err);
-    dsp_safetensors_append(&w, values, 4);
-    dsp_safetensors_append(&w, values + 4, VALUES - 4);
+    dsp_safetensors_append_bytes(&w, values, 4 * sizeof *values);
+    dsp_safetensors_append_bytes(&w, values + 4, (VALUES - 4) * sizeof *values);
     assert_int_not_equal(access(path, F_OK), 0);
     assert_ok(dsp_safetensors_publish(&w, &err), &err);
     return path;
@@ -83,7 +83,8 @@ TEST(what_is_written_in_pieces_reads_back)
 
 TEST(a_writer_that_does_not_finish_leaves_nothing)
 {
-    static const struct dsp_named_shape twins[] = {{.name = "a"}, {.name = "a"}};
+    static const struct dsp_named_shape twins[] = {{.name = "a", .type = "F32"},
+                                                   {.name = "a", .type = "F32"}};
     struct dsp_error err;
     struct dsp_safetensors_writer w;
     assert_int_equal(dsp_safetensors_create(&w, rig_path("x"), twins, 2, &err), DSP_ERR_INPUT);
