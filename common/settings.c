@@ -17,7 +17,9 @@ void dsp_settings_init(struct dsp_settings *s, json_t *values, json_t *places)
                                .places = places,
                                .asked = json_object(),
                                .open = json_object(),
-                               .optional = json_object()};
+                               .optional = json_object(),
+                               .warnings = json_array(),
+                               .ignored = json_object()};
 }
 
 enum dsp_status dsp_settings_finish(struct dsp_settings *s, struct dsp_error *err)
@@ -25,12 +27,14 @@ enum dsp_status dsp_settings_finish(struct dsp_settings *s, struct dsp_error *er
     json_decref(s->asked);
     json_decref(s->open);
     json_decref(s->optional);
+    json_decref(s->warnings);
+    json_decref(s->ignored);
     if (s->error.code != DSP_OK)
         *err = s->error;
     return s->error.code;
 }
 
-/* A table's entry for the key, or else for the innermost section around it. */
+/* Returns a table's entry for the key, or else for the innermost section around it. */
 static json_t *innermost(const json_t *table, const char *key)
 {
     for (size_t size = strlen(key);;) {
@@ -58,13 +62,20 @@ void dsp_settings_refuse(struct dsp_settings *s, const char *key, const char *fo
         dsp_error_prefix(&s->error, "%s", place);
 }
 
+void dsp_settings_warn(struct dsp_settings *s, const char *format, ...)
+{
+    va_list args;
+    va_start(args, format);
+    json_array_append_new(s->warnings, json_vsprintf(format, args));
+    va_end(args);
+}
+
 bool dsp_settings_expected(struct dsp_settings *s, const char *key, const json_t *value, const char *what)
 {
     /* Fifteen digits show a number as it was typed. */
-    char *shown = json_dumps(value, JSON_ENCODE_ANY | JSON_REAL_PRECISION(15));
+    DSP_AUTOFREE char *shown = json_dumps(value, JSON_ENCODE_ANY | JSON_REAL_PRECISION(15));
     DSP_ASSERT(shown);
     dsp_settings_refuse(s, key, "expected %s, not %.60s%s", what, shown, strlen(shown) > 60 ? "..." : "");
-    free(shown);
     return false;
 }
 
@@ -86,9 +97,8 @@ json_t *dsp_settings_value(struct dsp_settings *s, const char *key)
         size_t end = (size_t)(part - key) + size;
         bool numbered = size > 0 && strspn(part, DIGITS) == size;
         if (value && part > key && !json_is_object(value) && !(numbered && json_is_array(value))) {
-            char *section = dsp_format("%.*s", (int)(part - key - 1), key);
+            DSP_AUTOFREE char *section = dsp_format("%.*s", (int)(part - key - 1), key);
             dsp_settings_expected(s, section, value, numbered ? "a list" : "an object");
-            free(section);
             break;
         }
 
@@ -106,7 +116,21 @@ json_t *dsp_settings_value(struct dsp_settings *s, const char *key)
     return NULL;
 }
 
-/* NaN unless it is a number, or a string that holds a decimal one. */
+json_t *dsp_settings_section(struct dsp_settings *s, const char *key)
+{
+    json_t *section = dsp_settings_value(s, key);
+    if (section && !json_is_object(section))
+        dsp_settings_expected(s, key, section, "an object");
+    return section;
+}
+
+void dsp_settings_ignore(struct dsp_settings *s, const char *key, const char *reason)
+{
+    if (dsp_settings_value(s, key))
+        json_object_set_new(s->ignored, key, json_string(reason));
+}
+
+/* Returns NaN unless the value is a number, or a string that spells a decimal one. */
 static double as_real(const json_t *value)
 {
     if (json_is_number(value))
@@ -167,8 +191,7 @@ bool dsp_settings_integer(struct dsp_settings *s, const char *key, int64_t min, 
         *out = integer;
         return true;
     }
-    char what[80];
-    snprintf(what, sizeof what, "a whole number from %" PRId64 " to %" PRId64, min, max);
+    DSP_AUTOFREE char *what = dsp_format("a whole number from %" PRId64 " to %" PRId64, min, max);
     return dsp_settings_expected(s, key, value, what);
 }
 
@@ -180,7 +203,7 @@ static int find_name(const char *const *names, const json_t *value)
     return -1;
 }
 
-/* 1 for true and 0 for false, however they are spelt; otherwise as as_real(). */
+/* Returns 1 for true and 0 for false, however they are spelt. Any other value is read by as_real(). */
 static double as_truth(const json_t *value)
 {
     static const char *const yes[] = {"true", "yes", "on", NULL}, *const no[] = {"false", "no", "off", NULL};
@@ -203,11 +226,11 @@ bool dsp_settings_bool(struct dsp_settings *s, const char *key, bool *out)
 
 bool dsp_settings_switch(struct dsp_settings *s, const char *key)
 {
-    char *switch_key = dsp_format(json_is_object(dsp_settings_value(s, key)) ? "%s.enabled" : "%s", key);
+    DSP_AUTOFREE char *switch_key =
+        dsp_format(json_is_object(dsp_settings_value(s, key)) ? "%s.enabled" : "%s", key);
     bool on = false;
     dsp_settings_allow_auto(s, switch_key);
     dsp_settings_bool(s, switch_key, &on);
-    free(switch_key);
     return on;
 }
 
@@ -270,11 +293,11 @@ void dsp_settings_require(struct dsp_settings *s, const char *key)
         dsp_settings_refuse(s, key, "is missing");
 }
 
-/* Levenshtein's, one row at a time. */
+/* Computes the Levenshtein distance, one row of the table at a time. */
 static size_t edit_distance(const char *a, const char *b)
 {
     size_t width = strlen(b);
-    size_t *row = dsp_alloc(width + 1, sizeof *row);
+    DSP_AUTOFREE size_t *row = dsp_alloc(width + 1, sizeof *row);
     for (size_t j = 0; j <= width; j++)
         row[j] = j;
     for (; *a; a++) {
@@ -285,12 +308,10 @@ static size_t edit_distance(const char *a, const char *b)
             row[j] = DSP_MIN(replaced, DSP_MIN(row[j], row[j - 1]) + 1);
         }
     }
-    size_t distance = row[width];
-    free(row);
-    return distance;
+    return row[width];
 }
 
-/* Among the names asked for directly in `section`; NULL if there are none. */
+/* Returns the nearest of the names that were asked for directly in `section`, or NULL if there are none. */
 static const char *nearest_asked(const struct dsp_settings *s, const char *section, const char *name)
 {
     size_t prefix = strlen(section), least = SIZE_MAX;
@@ -310,20 +331,17 @@ static const char *nearest_asked(const struct dsp_settings *s, const char *secti
 
 void dsp_settings_refuse_unknown(struct dsp_settings *s, const char *section)
 {
-    json_t *members = dsp_settings_value(s, section), *unused;
-    if (members && !json_is_object(members))
-        dsp_settings_expected(s, section, members, "an object");
+    json_t *members = dsp_settings_section(s, section), *unused;
     const char *name;
     json_object_foreach(members, name, unused) {
         const char *nearest = nearest_asked(s, section, name);
         if (nearest && strcmp(nearest, name) == 0)
             continue;
-        char *key = dsp_format("%s.%s", section, name);
+        DSP_AUTOFREE char *key = dsp_format("%s.%s", section, name);
         if (nearest)
             dsp_settings_refuse(s, key, "unknown key; did you mean \"%s\"?", nearest);
         else
             dsp_settings_refuse(s, key, "unknown key");
-        free(key);
         return;
     }
 }

@@ -16,6 +16,8 @@ struct dsp_settings {
     json_t *asked;  /* The keys that a reader has asked for, as an object used as a set. */
     json_t *open; /* The keys whose value was "auto" -> whether they need a real one. They read as absent. */
     json_t *optional; /* The keys and sections in which "auto" may stand for the default, as a set. */
+    json_t *warnings; /* A list of sentences for the user. */
+    json_t *ignored;  /* Dotted key -> why it changes nothing. */
     struct dsp_error error;
 };
 
@@ -40,6 +42,9 @@ bool dsp_settings_switch(struct dsp_settings *s, const char *key);
 /* The value as it is, or NULL where the others return false. */
 json_t *dsp_settings_value(struct dsp_settings *s, const char *key);
 
+/* Likewise, but it refuses any value other than an object. */
+json_t *dsp_settings_section(struct dsp_settings *s, const char *key);
+
 /* Of several spellings of one key, ending with NULL: the one that has a value, or else the first. Two that
  * disagree are a fault. */
 const char *dsp_settings_spelling(struct dsp_settings *s, const char *const *keys);
@@ -49,6 +54,12 @@ void dsp_settings_require(struct dsp_settings *s, const char *key);
 
 /* Records a fault that only the caller can see. `key` need not be present. */
 DSP_PRINTF(3) void dsp_settings_refuse(struct dsp_settings *s, const char *key, const char *format, ...);
+
+/* Adds a sentence to `warnings`. */
+DSP_PRINTF(2) void dsp_settings_warn(struct dsp_settings *s, const char *format, ...);
+
+/* Adds the key and the reason to `ignored`, if the key is given. */
+void dsp_settings_ignore(struct dsp_settings *s, const char *key, const char *reason);
 
 /* Refuses a value as "expected `what`, not `value`". Returns false. */
 bool dsp_settings_expected(struct dsp_settings *s, const char *key, const json_t *value, const char *what);

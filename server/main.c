@@ -140,7 +140,8 @@ static bool is_complete(const struct dsp_head_setup *setup)
     DSP_SCOPED(dsp_config_free) struct dsp_config config = {0};
     json_auto_t *last = dsp_locator_last_status(&(struct dsp_locator){.job_dir = setup->dir->path});
     return dsp_job_state_of(last) == DSP_JOB_FINISHED && json_is_false(json_object_get(last, "stopped")) &&
-           dsp_config_read(&config, setup->source, NULL, setup->workers, &(struct dsp_error){0}) == DSP_OK &&
+           dsp_config_read(&config, setup->source, DSP_CONFIG_LEASED, NULL, setup->workers,
+                           &(struct dsp_error){0}) == DSP_OK &&
            json_integer_value(json_object_get(last, "max_steps")) == config.max_steps &&
            json_integer_value(json_object_get(last, "epochs")) == config.epochs;
 }
@@ -169,7 +170,7 @@ static enum dsp_status run_head(const struct arguments *a, struct dsp_head_setup
     /* A bad config makes no directory. In one that exists, a checkpoint has a say in how the config is read.
      */
     if (access(a->job.job_dir, F_OK) != 0)
-        DSP_TRY(dsp_config_read(&config, &source, NULL, setup.workers, err));
+        DSP_TRY(dsp_config_read(&config, &source, DSP_CONFIG_LEASED, NULL, setup.workers, err));
     DSP_SCOPED(dsp_job_dir_close) struct dsp_job_dir dir = {0};
     DSP_TRY(dsp_job_dir_open(&dir, a->job.job_dir, err));
     setup.dir = &dir;
@@ -189,7 +190,7 @@ static enum dsp_status run_head(const struct arguments *a, struct dsp_head_setup
         setup.workers = checkpoint.workers;
     }
     dsp_config_free(&config);
-    DSP_TRY(dsp_config_read(&config, &source, NULL, setup.workers, err));
+    DSP_TRY(dsp_config_read(&config, &source, DSP_CONFIG_LEASED, NULL, setup.workers, err));
 
     DSP_SCOPED(close_device) struct dsp_device *device = NULL;
     DSP_TRY(open_device(a, &device, err));

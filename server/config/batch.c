@@ -4,11 +4,8 @@
 #include "server/config/batch.h"
 
 #include <inttypes.h>
-#include <stdio.h>
-#include <stdlib.h>
 
 #include "common/bounds.h"
-#include "server/config/unknown_keys.h"
 
 #define TOKENS_KEY "dsparam.train_batch_tokens"
 #define SCHEDULE_KEY "dsparam.batch_schedule"
@@ -72,10 +69,9 @@ static void refuse_as_deepspeed(struct dsp_settings *s, struct dsp_batch_keys ke
     if (!keys.size) {
         dsp_settings_refuse(s, size_keys[0], "strict_batch needs this or %s", micro_keys[0]);
     } else if (!adds_up(keys, workers)) {
-        char *arithmetic = describe_product(keys, workers);
+        DSP_AUTOFREE char *arithmetic = describe_product(keys, workers);
         dsp_settings_refuse(s, dsp_settings_spelling(s, size_keys),
                             "is %" PRId64 ", but %s; strict_batch needs them equal", keys.size, arithmetic);
-        free(arithmetic);
     }
 }
 
@@ -103,9 +99,9 @@ struct dsp_batch_keys dsp_batch_resolve(struct dsp_settings *s, uint32_t workers
 
 static void ignore_if_given(struct dsp_config *config, struct dsp_settings *s, const char *key)
 {
-    char *reason = dsp_format("the step's boundary is \"%s\"", dsp_boundary_names[config->boundary]);
-    dsp_unknown_keys_ignore(s, key, reason, config->ignored);
-    free(reason);
+    DSP_AUTOFREE char *reason =
+        dsp_format("the step's boundary is \"%s\"", dsp_boundary_names[config->boundary]);
+    dsp_settings_ignore(s, key, reason);
 }
 
 static void close_by_tokens(struct dsp_config *config, struct dsp_settings *s, int64_t tokens)
@@ -127,13 +123,11 @@ static void close_by_samples(struct dsp_config *config, struct dsp_settings *s, 
         dsp_settings_refuse(s, "dsparam.boundary", "\"samples\" needs %s or %s", size_keys[0], micro_keys[0]);
     if (adds_up(keys, workers) || config->reproducible)
         return;
-    char *arithmetic = describe_product(keys, workers);
-    json_t *warning =
-        json_sprintf("train_batch_size is %" PRId64 ", but %s; train_batch_size decides each step, "
-                     "in micro-batches of at most %" PRId64,
-                     keys.size, arithmetic, keys.micro_batch);
-    json_array_append_new(config->warnings, warning);
-    free(arithmetic);
+    DSP_AUTOFREE char *arithmetic = describe_product(keys, workers);
+    dsp_settings_warn(s,
+                      "train_batch_size is %" PRId64 ", but %s; train_batch_size decides each step, "
+                      "in micro-batches of at most %" PRId64,
+                      keys.size, arithmetic, keys.micro_batch);
 }
 
 static void close_by_micro_steps(struct dsp_config *config, struct dsp_settings *s,
@@ -142,28 +136,25 @@ static void close_by_micro_steps(struct dsp_config *config, struct dsp_settings 
     config->quota = keys.accumulation;
     bool mismatch = !adds_up(keys, workers);
     if (config->streamed && !mismatch && keys.size > 0 && dsp_settings_value(s, "dsparam.max_tokens"))
-        json_array_append_new(
-            config->warnings,
-            json_string("dsparam.max_tokens may cut a stream's micro-batches short, and its steps with them; "
-                        "to hold train_batch_size, set dsparam.boundary to \"samples\""));
+        dsp_settings_warn(
+            s, "dsparam.max_tokens may cut a stream's micro-batches short, and its steps with them; "
+               "to hold train_batch_size, set dsparam.boundary to \"samples\"");
     if ((expected && !mismatch) || any_open(s))
         return;
-    json_array_append_new(
-        config->warnings,
-        json_sprintf("%s: a step will be %" PRId64 " micro-batch%s from each live worker, so "
-                     "its size depends on the workers",
-                     mismatch ? "train_batch_size does not decide" : "no batch size is given",
-                     keys.accumulation, keys.accumulation == 1 ? "" : "es"));
+    dsp_settings_warn(s,
+                      "%s: a step will be %" PRId64 " micro-batch%s from each live worker, so "
+                      "its size depends on the workers",
+                      mismatch ? "train_batch_size does not decide" : "no batch size is given",
+                      keys.accumulation, keys.accumulation == 1 ? "" : "es");
 }
 
 static void read_schedule_entry(struct dsp_piecewise *schedule, struct dsp_settings *s, size_t index,
                                 const json_t *entry, int64_t max_quota)
 {
     bool named = json_is_object(entry);
-    char key[64], step_key[80], quota_key[80];
-    snprintf(key, sizeof key, SCHEDULE_KEY ".%zu", index);
-    snprintf(step_key, sizeof step_key, "%s.%s", key, named ? "step" : "0");
-    snprintf(quota_key, sizeof quota_key, "%s.%s", key, named ? "quota" : "1");
+    DSP_AUTOFREE char *key = dsp_format(SCHEDULE_KEY ".%zu", index);
+    DSP_AUTOFREE char *step_key = dsp_format("%s.%s", key, named ? "step" : "0");
+    DSP_AUTOFREE char *quota_key = dsp_format("%s.%s", key, named ? "quota" : "1");
     if (named ? json_object_size(entry) != 2 : json_array_size(entry) != 2)
         dsp_settings_expected(s, key, entry, "{\"step\": N, \"quota\": Q} or [N, Q]");
     dsp_settings_require(s, step_key);
@@ -194,13 +185,12 @@ static void check_step_size(struct dsp_config *config, struct dsp_settings *s, b
 {
     if (config->boundary != DSP_BOUNDARY_SAMPLES || config->quota <= DSP_MAX_STEP_SAMPLES)
         return;
-    char *excess = dsp_format("a step of %" PRId64 " samples is past the limit of %d", config->quota,
-                              DSP_MAX_STEP_SAMPLES);
+    DSP_AUTOFREE char *excess = dsp_format("a step of %" PRId64 " samples is past the limit of %d",
+                                           config->quota, DSP_MAX_STEP_SAMPLES);
     if (preview)
-        json_array_append_new(config->warnings, json_sprintf("%s: dsparamd refuses it", excess));
+        dsp_settings_warn(s, "%s: dsparamd refuses it", excess);
     else
         dsp_settings_refuse(s, dsp_settings_spelling(s, size_keys), "%s", excess);
-    free(excess);
 }
 
 /* Returns the resolved keys that stay true while the job runs, with 0 for the others. */
@@ -227,14 +217,11 @@ static void drop_micro_batch(struct dsp_config *config, struct dsp_settings *s)
 {
     struct dsp_batch_keys given = read_given(s);
     if (config->boundary == DSP_BOUNDARY_SAMPLES && !given.size)
-        json_array_append_new(
-            config->warnings,
-            json_string("the batch size depends on the number of workers, and the result with it; "
-                        "for a job that is reproducible on any number, give train_batch_size"));
+        dsp_settings_warn(s, "the batch size depends on the number of workers, and the result with it; "
+                             "for a job that is reproducible on any number, give train_batch_size");
     else if (given.micro_batch > 0)
-        json_array_append_new(config->warnings,
-                              json_string("the micro-batch size has no effect: a reproducible job is cut by "
-                                          "dsparam.max_tokens alone"));
+        dsp_settings_warn(s, "the micro-batch size has no effect: a reproducible job is cut by "
+                             "dsparam.max_tokens alone");
     config->micro_batch = config->batch_keys.micro_batch = config->batch_keys.accumulation = 0;
 }
 
@@ -279,6 +266,5 @@ void dsp_batch_read(struct dsp_config *config, struct dsp_settings *s, uint32_t 
 
     read_schedule(config, s);
     if (config->batch_schedule.count > 0 && config->boundary == DSP_BOUNDARY_MICRO_STEPS && !chosen)
-        json_array_append_new(config->warnings,
-                              json_string(SCHEDULE_KEY " counts micro-steps per worker here, not samples"));
+        dsp_settings_warn(s, SCHEDULE_KEY " counts micro-steps per worker here, not samples");
 }

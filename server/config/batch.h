@@ -7,7 +7,7 @@
  * fault under "dsparam.strict_batch"; otherwise the size wins, and the missing ones are rounded up. */
 struct dsp_batch_keys dsp_batch_resolve(struct dsp_settings *s, uint32_t workers);
 
-/* Sets the config's boundary, quotas, caps and batch keys, and adds to its warnings and ignored keys. Its
+/* Sets the config's boundary, quotas, caps and batch keys. Its
  * `streamed` and `reproducible` must be set. A step past DSP_MAX_STEP_SAMPLES is a fault, or in a `preview` a
  * warning. */
 void dsp_batch_read(struct dsp_config *config, struct dsp_settings *s, uint32_t workers, bool preview);

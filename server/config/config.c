@@ -4,7 +4,6 @@
 #include "server/config/config.h"
 
 #include <math.h>
-#include <stdlib.h>
 
 #include "common/bounds.h"
 #include "server/config/batch.h"
@@ -18,19 +17,11 @@
 #define REPRODUCIBLE_KEY "dsparam.reproducible"
 #define OWN_STREAMS "each worker reads its own stream"
 
-enum purpose { LEASED, STREAMED, PREVIEW };
-
-static void warn_of_no_effect(struct dsp_config *c, const char *key, const char *reason)
-{
-    json_array_append_new(c->warnings, json_sprintf("%s has no effect: %s", key, reason));
-}
-
 /* If there is a reason why the flag cannot apply, it is off whatever the config says. */
-static bool read_flag(struct dsp_config *c, struct dsp_settings *s, const char *key, bool on,
-                      const char *why_not)
+static bool read_flag(struct dsp_settings *s, const char *key, bool on, const char *why_not)
 {
     if (dsp_settings_bool(s, key, &on) && on && why_not)
-        warn_of_no_effect(c, key, why_not);
+        dsp_settings_warn(s, "%s has no effect: %s", key, why_not);
     return on && !why_not;
 }
 
@@ -40,7 +31,7 @@ static void read_duration(struct dsp_config *c, struct dsp_settings *s)
     dsp_settings_integer(s, "dsparam.epochs", 1, DSP_MAX_STEPS, &c->epochs);
     bool repeats_stream = c->streamed && c->epochs > 1;
     if (repeats_stream)
-        warn_of_no_effect(c, "dsparam.epochs", OWN_STREAMS ", once");
+        dsp_settings_warn(s, "dsparam.epochs has no effect: " OWN_STREAMS ", once");
     if (repeats_stream || (!c->max_steps && !c->epochs))
         c->epochs = 1;
     dsp_settings_integer(s, "dsparam.eval_every", 0, DSP_MAX_STEPS, &c->eval_every);
@@ -51,11 +42,11 @@ static void read_samples(struct dsp_config *c, struct dsp_settings *s)
     static const char *const drop_last_keys[] = {"dsparam.drop_last", "dataloader_drop_last", NULL};
     static const char *const oversize_names[] = {"error", "skip", NULL};
     const char *why_not = c->streamed ? OWN_STREAMS : NULL;
-    c->shuffle = read_flag(c, s, "dsparam.shuffle", true, why_not);
-    c->group_by_length = read_flag(c, s, "dsparam.group_by_length", false, why_not);
+    c->shuffle = read_flag(s, "dsparam.shuffle", true, why_not);
+    c->group_by_length = read_flag(s, "dsparam.group_by_length", false, why_not);
     if (!why_not && c->boundary == DSP_BOUNDARY_MICRO_STEPS)
         why_not = "under the boundary \"micro_steps\", a step has no size to fall short of";
-    c->drop_last = read_flag(c, s, dsp_settings_spelling(s, drop_last_keys), false, why_not);
+    c->drop_last = read_flag(s, dsp_settings_spelling(s, drop_last_keys), false, why_not);
 
     int oversize = 0;
     dsp_settings_choice(s, "dsparam.oversize", oversize_names, &oversize);
@@ -69,7 +60,7 @@ static bool read_update(struct dsp_config *c, struct dsp_settings *s)
 {
     static const char *const clip_keys[] = {"gradient_clipping", "fp16.clip", NULL};
     bool named = dsp_optimizer_read(&c->optimizer, s);
-    dsp_schedule_read(&c->schedule, &c->optimizer, s, c->warnings);
+    dsp_schedule_read(&c->schedule, &c->optimizer, s);
 
     /* "fp16" may be a plain switch, which has no keys to ask for. */
     bool nested = json_is_object(json_object_get(s->values, "fp16"));
@@ -129,25 +120,16 @@ static void read_tensorboard(struct dsp_tensorboard *t, struct dsp_settings *s)
     dsp_settings_text(s, "tensorboard.job_name", &t->job_name);
 }
 
-/* The section's contents are dsworker's to check. */
-static void check_worker_section(struct dsp_settings *s, const char *key)
-{
-    json_t *section = dsp_settings_value(s, key);
-    if (section && !json_is_object(section))
-        dsp_settings_expected(s, key, section, "an object");
-}
-
-static void warn_of_open_keys(struct dsp_config *c, struct dsp_settings *s, bool has_optimizer)
+static void warn_of_open_keys(struct dsp_settings *s, bool has_optimizer)
 {
     if (!has_optimizer && dsp_settings_value(s, "optimizer.params"))
-        json_array_append_new(c->warnings,
-                              json_string("optimizer has no type: the first worker must name one"));
+        dsp_settings_warn(s, "optimizer has no type: the first worker must name one");
     const char *key;
     json_t *needed;
     json_object_foreach(s->open, key, needed) {
         const char *outcome = json_is_true(needed) ? "the first worker must fill it in"
                                                    : "it has its default unless the first worker fills it in";
-        json_array_append_new(c->warnings, json_sprintf("%s is \"auto\": %s", key, outcome));
+        dsp_settings_warn(s, "%s is \"auto\": %s", key, outcome);
     }
 }
 
@@ -160,14 +142,14 @@ static void refuse_open_keys(struct dsp_settings *s, bool has_optimizer)
                             "\"optimizer\": {\"type\": \"AdamW\", \"params\": {\"lr\": 1e-3}}");
 }
 
-static enum dsp_status read_for(enum purpose purpose, struct dsp_config *config,
-                                const struct dsp_config_source *source, json_t *offer, uint32_t workers,
+enum dsp_status dsp_config_read(struct dsp_config *config, const struct dsp_config_source *source,
+                                enum dsp_config_purpose purpose, json_t *offer, uint32_t workers,
                                 struct dsp_error *err)
 {
     if (offer && !json_is_object(offer))
         return dsp_fail(err, DSP_ERR_INPUT, "the first worker's offer is not a JSON object");
     struct dsp_config c = {
-        .streamed = purpose == STREAMED,
+        .streamed = purpose == DSP_CONFIG_STREAMED,
         .clip_norm = 1,
         .worker_timeout_s = 60,
         .lease_timeout_s = 1800,
@@ -175,17 +157,15 @@ static enum dsp_status read_for(enum purpose purpose, struct dsp_config *config,
         .reconnect_timeout_s = 300,
         .keep_checkpoints = 2,
         .values = json_deep_copy(source->values),
-        .warnings = json_array(),
-        .ignored = json_object(),
     };
-    json_t *places = json_copy(source->places);
+    json_auto_t *places = json_copy(source->places);
     struct dsp_settings s;
     dsp_settings_init(&s, c.values, places);
     if (offer)
         dsp_offer_apply(&s, offer);
 
     dsp_settings_bool(&s, REPRODUCIBLE_KEY, &c.reproducible);
-    dsp_batch_read(&c, &s, workers, purpose == PREVIEW);
+    dsp_batch_read(&c, &s, workers, purpose == DSP_CONFIG_PREVIEW);
     read_duration(&c, &s);
     read_samples(&c, &s);
     dsp_curriculum_read(&c.curriculum, &s);
@@ -196,18 +176,19 @@ static enum dsp_status read_for(enum purpose purpose, struct dsp_config *config,
     read_timeouts(&c, &s);
     read_checkpoints(&c, &s);
     read_tensorboard(&c.tensorboard, &s);
-    check_worker_section(&s, "dsparam.model");
-    check_worker_section(&s, "dsparam.data");
-    dsp_unknown_keys_review(&s, c.ignored);
+    dsp_settings_section(&s, "dsparam.model"); /* dsworker checks what is in these two. */
+    dsp_settings_section(&s, "dsparam.data");
+    dsp_unknown_keys_review(&s);
 
     if (offer)
         refuse_open_keys(&s, has_optimizer);
     else
-        warn_of_open_keys(&c, &s, has_optimizer);
+        warn_of_open_keys(&s, has_optimizer);
     c.open = json_incref(s.open);
+    c.warnings = json_incref(s.warnings);
+    c.ignored = json_incref(s.ignored);
 
     enum dsp_status status = dsp_settings_finish(&s, err);
-    json_decref(places);
     if (status == DSP_OK)
         *config = c;
     else
@@ -215,29 +196,11 @@ static enum dsp_status read_for(enum purpose purpose, struct dsp_config *config,
     return status;
 }
 
-enum dsp_status dsp_config_read(struct dsp_config *config, const struct dsp_config_source *source,
-                                json_t *offer, uint32_t workers, struct dsp_error *err)
-{
-    return read_for(LEASED, config, source, offer, workers, err);
-}
-
-enum dsp_status dsp_config_read_streamed(struct dsp_config *config, const struct dsp_config_source *source,
-                                         json_t *offer, uint32_t workers, struct dsp_error *err)
-{
-    return read_for(STREAMED, config, source, offer, workers, err);
-}
-
-enum dsp_status dsp_config_preview(struct dsp_config *config, const struct dsp_config_source *source,
-                                   uint32_t workers, struct dsp_error *err)
-{
-    return read_for(PREVIEW, config, source, NULL, workers, err);
-}
-
 void dsp_config_free(struct dsp_config *config)
 {
     free(config->batch_schedule.items);
     free(config->set_quotas.items);
-    dsp_curriculum_free(&config->curriculum);
+    free(config->curriculum.levels.items);
     json_decref(config->values);
     json_decref(config->warnings);
     json_decref(config->ignored);
@@ -266,20 +229,16 @@ enum dsp_status dsp_config_group(const struct dsp_config *config, json_t *params
         return dsp_fail(err, DSP_ERR_INPUT, "a parameter group is not a JSON object");
     json_t *job = json_object_get(config->values, "optimizer"), *merged = json_copy(params);
     json_object_update_missing(merged, json_object_get(job, "params"));
-    json_t *values =
+    json_auto_t *values =
         json_pack("{s{sO?so}}", "optimizer", "type", json_object_get(job, "type"), "params", merged);
-    json_t *ignored = json_object();
 
     struct dsp_settings s;
     dsp_settings_init(&s, values, NULL);
     struct dsp_optimizer group;
     dsp_optimizer_read(&group, &s);
-    dsp_unknown_keys_review(&s, ignored);
+    dsp_unknown_keys_review(&s);
     dsp_settings_refuse_open(&s);
-    enum dsp_status status = dsp_settings_finish(&s, err);
-    json_decref(ignored);
-    json_decref(values);
-    if (status == DSP_OK)
-        *out = group;
-    return status;
+    DSP_TRY(dsp_settings_finish(&s, err));
+    *out = group;
+    return DSP_OK;
 }

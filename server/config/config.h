@@ -48,7 +48,7 @@ struct dsp_config {
     int64_t max_steps, epochs;
     int64_t seed;
     bool shuffle, drop_last, group_by_length;
-    bool skip_oversize; /* A sample that no worker can hold is skipped and counted, instead of an error. */
+    bool skip_oversize; /* A sample that fits no worker is skipped and counted, instead of an error. */
     struct dsp_curriculum curriculum;
     int64_t eval_every; /* Steps; 0 for never. */
 
@@ -82,6 +82,16 @@ struct dsp_config {
     json_t *open;     /* The dotted keys that are still "auto", as in common/settings.h. */
 };
 
+enum dsp_config_purpose {
+    /* Workers lease samples from the head. */
+    DSP_CONFIG_LEASED,
+    /* Workers have streams. train_batch_size does not pick the boundary, and keys about leased samples are
+       turned off, with a warning. */
+    DSP_CONFIG_STREAMED,
+    /* A leased job is described and never run, so a step too large for the daemon is only a warning. */
+    DSP_CONFIG_PREVIEW,
+};
+
 /* Reads the config of a job whose first step waits for `workers` workers.
  *
  * Without an `offer`, "auto" and a missing optimizer are allowed, and read as defaults; the quota may then be
@@ -90,18 +100,8 @@ struct dsp_config {
  * leaves `*config` alone.
  */
 enum dsp_status dsp_config_read(struct dsp_config *config, const struct dsp_config_source *source,
-                                json_t *offer, uint32_t workers, struct dsp_error *err);
-
-/* The same for a job whose workers have streams: train_batch_size no longer picks the boundary, and keys that
- * are about leased samples are turned off, with a warning. */
-enum dsp_status dsp_config_read_streamed(struct dsp_config *config, const struct dsp_config_source *source,
-                                         json_t *offer, uint32_t workers, struct dsp_error *err);
-
-/* As dsp_config_read() without an offer, for describing a job and never for running it: a step too large for
- * the daemon is only a warning. */
-enum dsp_status dsp_config_preview(struct dsp_config *config, const struct dsp_config_source *source,
-                                   uint32_t workers, struct dsp_error *err);
-
+                                enum dsp_config_purpose purpose, json_t *offer, uint32_t workers,
+                                struct dsp_error *err);
 void dsp_config_free(struct dsp_config *config);
 
 /* The quota of a step, as scheduled or set. Steps count from 1, skipped ones included. */

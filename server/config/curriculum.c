@@ -2,7 +2,6 @@
 
 #include <math.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "common/bounds.h"
@@ -35,8 +34,7 @@ static int64_t read_required(struct dsp_settings *s, struct key key, int64_t min
 
 static int64_t read_item(struct dsp_settings *s, struct key list, size_t index, int64_t max)
 {
-    char number[24];
-    snprintf(number, sizeof number, "%zu", index);
+    DSP_AUTOFREE char *number = dsp_format("%zu", index);
     return read_required(s, key_in(list.text, number), 0, max);
 }
 
@@ -153,12 +151,6 @@ void dsp_curriculum_read(struct dsp_curriculum *c, struct dsp_settings *s)
     }
 }
 
-void dsp_curriculum_free(struct dsp_curriculum *c)
-{
-    free(c->levels.items);
-    *c = (struct dsp_curriculum){0};
-}
-
 int64_t dsp_curriculum_difficulty(const struct dsp_curriculum *c, uint64_t step)
 {
     DSP_ASSERT(c->kind != DSP_CURRICULUM_NONE);
@@ -167,7 +159,8 @@ int64_t dsp_curriculum_difficulty(const struct dsp_curriculum *c, uint64_t step)
     if (c->kind == DSP_CURRICULUM_DISCRETE)
         return dsp_piecewise_at(&c->levels, step, c->min);
 
-    /* Rounded apart from the sum, as in Python: a fused multiply-add could land across a whole number. */
+    /* The product is rounded before the sum, as in Python. A fused multiply-add could land across a whole
+     * number. */
     volatile double climbed =
         pow((double)step / (double)c->total_steps, 1 / c->degree) * (double)(c->max - c->min);
     double length = floor(climbed + (double)c->min);

@@ -16,10 +16,9 @@ struct dsp_curriculum {
     struct dsp_piecewise levels; /* Discrete. */
 };
 
-/* Reads "curriculum_learning", at the top level or under "data_efficiency". Free the result even after a
+/* Reads "curriculum_learning", at the top level or under "data_efficiency". Free `levels.items` even after a
  * fault. */
 void dsp_curriculum_read(struct dsp_curriculum *c, struct dsp_settings *s);
-void dsp_curriculum_free(struct dsp_curriculum *c);
 
 /* At a step, counted from 1, skipped steps included; there must be a curriculum. As in DeepSpeed, rounding
  * can take it below `min`, even to 0. */

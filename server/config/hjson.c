@@ -36,16 +36,18 @@ static enum dsp_status read_named(struct parser *p, const char *name, bool in_li
 
 static enum dsp_status read_item(struct parser *p, json_t *list)
 {
-    char index[24];
-    snprintf(index, sizeof index, "%zu", json_array_size(list));
+    DSP_AUTOFREE char *index = dsp_format("%zu", json_array_size(list));
     json_t *value;
     DSP_TRY(read_named(p, index, true, &value));
     json_array_append_new(list, value);
     return DSP_OK;
 }
 
-static enum dsp_status read_after_key(struct parser *p, json_t *object, const char *name)
+static enum dsp_status read_member(struct parser *p, json_t *object)
 {
+    json_auto_t *word = NULL;
+    DSP_TRY(dsp_lexer_key(&p->sc, &word));
+    const char *name = json_string_value(word);
     struct dsp_spot key_end = p->sc.spot;
     if (!*name)
         return dsp_lexer_fail(&p->sc, key_end, "the key is empty");
@@ -66,18 +68,10 @@ static enum dsp_status read_after_key(struct parser *p, json_t *object, const ch
     return DSP_OK;
 }
 
-static enum dsp_status read_member(struct parser *p, json_t *object)
-{
-    json_t *name;
-    DSP_TRY(dsp_lexer_key(&p->sc, &name));
-    enum dsp_status status = read_after_key(p, object, json_string_value(name));
-    json_decref(name);
-    return status;
-}
-
 /* Reads from an opening bracket through `closer`, or with no closer, to the end of the text. */
-static enum dsp_status fill(struct parser *p, json_t *container, char closer)
+static enum dsp_status read_container(struct parser *p, char closer, json_t **out)
 {
+    json_auto_t *container = closer == ']' ? json_array() : json_object();
     struct dsp_spot opened = p->sc.spot;
     char opener = *p->sc.next;
     if (closer)
@@ -97,18 +91,8 @@ static enum dsp_status fill(struct parser *p, json_t *container, char closer)
     if (closer)
         dsp_lexer_take(&p->sc, closer);
     p->depth--;
+    *out = json_incref(container);
     return DSP_OK;
-}
-
-static enum dsp_status read_container(struct parser *p, char closer, json_t **out)
-{
-    json_t *container = closer == ']' ? json_array() : json_object();
-    enum dsp_status status = fill(p, container, closer);
-    if (status == DSP_OK)
-        *out = container;
-    else
-        json_decref(container);
-    return status;
 }
 
 static enum dsp_status read_value(struct parser *p, bool in_list, json_t **out)
@@ -118,30 +102,15 @@ static enum dsp_status read_value(struct parser *p, bool in_list, json_t **out)
     return dsp_lexer_scalar(&p->sc, in_list, out);
 }
 
-/* Publishes `value` if nothing but blanks and comments follows it. */
+/* Gives out a new reference to `value` if nothing but blanks and comments follows it. */
 static enum dsp_status finish(struct parser *p, json_t *value, json_t **out)
 {
-    enum dsp_status status = dsp_lexer_skip(&p->sc);
-    if (status == DSP_OK && *p->sc.next)
-        status = dsp_lexer_fail(&p->sc, p->sc.spot, "unexpected text after the end of the %s",
-                                json_is_object(value) ? "outermost object" : "value");
-    if (status == DSP_OK)
-        *out = value;
-    else
-        json_decref(value);
-    return status;
-}
-
-static enum dsp_status read_document(struct parser *p, json_t **out)
-{
     DSP_TRY(dsp_lexer_skip(&p->sc));
-    if (!*p->sc.next)
-        return dsp_lexer_fail(&p->sc, p->sc.spot, "the file is empty");
-    if (*p->sc.next == '[')
-        return dsp_lexer_fail(&p->sc, p->sc.spot, "expected an object, not a list");
-    json_t *root;
-    DSP_TRY(read_container(p, *p->sc.next == '{' ? '}' : '\0', &root));
-    return finish(p, root, out);
+    if (*p->sc.next)
+        return dsp_lexer_fail(&p->sc, p->sc.spot, "unexpected text after the end of the %s",
+                              json_is_object(value) ? "outermost object" : "value");
+    *out = json_incref(value);
+    return DSP_OK;
 }
 
 enum dsp_status dsp_hjson_read(const char *name, const char *text, size_t size, json_t **values,
@@ -149,29 +118,32 @@ enum dsp_status dsp_hjson_read(const char *name, const char *text, size_t size, 
 {
     char plain_name[sizeof err->text]; /* A path is any bytes, but a place must be UTF-8. */
     dsp_text_escape(plain_name, sizeof plain_name, name);
-    struct parser p = {0};
+    json_auto_t *found = json_pack("{ss}", "", plain_name);
+    struct parser p = {.places = found};
     DSP_TRY(dsp_lexer_init(&p.sc, plain_name, text, size, err));
-    p.places = json_pack("{ss}", "", plain_name);
-    enum dsp_status status = read_document(&p, values);
-    if (status == DSP_OK)
-        *places = p.places;
-    else
-        json_decref(p.places);
-    return status;
+    DSP_TRY(dsp_lexer_skip(&p.sc));
+    if (!*p.sc.next)
+        return dsp_lexer_fail(&p.sc, p.sc.spot, "the file is empty");
+    if (*p.sc.next == '[')
+        return dsp_lexer_fail(&p.sc, p.sc.spot, "expected an object, not a list");
+    json_auto_t *root = NULL;
+    DSP_TRY(read_container(&p, *p.sc.next == '{' ? '}' : '\0', &root));
+    DSP_TRY(finish(&p, root, values));
+    *places = json_incref(found);
+    return DSP_OK;
 }
 
 enum dsp_status dsp_hjson_read_value(const char *name, const char *text, json_t **value,
                                      struct dsp_error *err)
 {
-    struct parser p = {0};
+    json_auto_t *places = json_object();
+    struct parser p = {.places = places};
     DSP_TRY(dsp_lexer_init(&p.sc, name, text, strlen(text), err));
     if (strspn(text, "{[\"'") == 0) {
         *value = dsp_bare_value(text, strlen(text));
         return DSP_OK;
     }
-    p.places = json_object();
-    json_t *parsed;
-    enum dsp_status status = read_value(&p, false, &parsed);
-    json_decref(p.places);
-    return status == DSP_OK ? finish(&p, parsed, value) : status;
+    json_auto_t *parsed = NULL;
+    DSP_TRY(read_value(&p, false, &parsed));
+    return finish(&p, parsed, value);
 }

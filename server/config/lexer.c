@@ -1,7 +1,6 @@
 #include "server/config/lexer.h"
 
 #include <ctype.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "common/text.h"
@@ -166,7 +165,7 @@ enum dsp_status dsp_lexer_key(struct dsp_lexer *sc, json_t **out)
 
 json_t *dsp_bare_value(const char *text, size_t size)
 {
-    char *word = dsp_format("%.*s", (int)size, text);
+    DSP_AUTOFREE char *word = dsp_format("%.*s", (int)size, text);
     json_t *value = NULL;
     if (strcasecmp(word, "true") == 0 || strcasecmp(word, "false") == 0)
         value = json_boolean(tolower((unsigned char)*word) == 't');
@@ -174,7 +173,6 @@ json_t *dsp_bare_value(const char *text, size_t size)
         value = json_null();
     else if (*word == '-' || isdigit((unsigned char)*word))
         value = json_loads(word, JSON_DECODE_ANY, NULL);
-    free(word);
     return value ? value : json_stringn(text, size);
 }
 

@@ -1,7 +1,5 @@
 #include "server/config/offer.h"
 
-#include <stdlib.h>
-
 static json_t *complete(struct dsp_settings *s, const char *key, json_t *given, json_t *offered);
 
 static void complete_object(struct dsp_settings *s, const char *section, json_t *given, json_t *offered)
@@ -9,22 +7,20 @@ static void complete_object(struct dsp_settings *s, const char *section, json_t 
     const char *name;
     json_t *value;
     json_object_foreach(offered, name, value) {
-        char *key = dsp_format("%s%s%s", section, *section ? "." : "", name);
+        DSP_AUTOFREE char *key = dsp_format("%s%s%s", section, *section ? "." : "", name);
         json_t *filling = complete(s, key, json_object_get(given, name), value);
         if (filling)
             json_object_set_new(given, name, filling);
-        free(key);
     }
 }
 
 static void complete_list(struct dsp_settings *s, const char *list, json_t *given, json_t *offered)
 {
     for (size_t i = 0; i < json_array_size(given); i++) {
-        char *key = dsp_format("%s.%zu", list, i);
+        DSP_AUTOFREE char *key = dsp_format("%s.%zu", list, i);
         json_t *filling = complete(s, key, json_array_get(given, i), json_array_get(offered, i));
         if (filling)
             json_array_set_new(given, i, filling);
-        free(key);
     }
 }
 
@@ -43,10 +39,9 @@ static json_t *complete(struct dsp_settings *s, const char *key, json_t *given, 
     } else if (json_array_size(given) > 0 && json_array_size(given) == json_array_size(offered)) {
         complete_list(s, key, given, offered);
     } else if (!dsp_settings_same(given, offered)) {
-        char *shown = json_dumps(offered, JSON_ENCODE_ANY | JSON_REAL_PRECISION(15));
+        DSP_AUTOFREE char *shown = json_dumps(offered, JSON_ENCODE_ANY | JSON_REAL_PRECISION(15));
         dsp_settings_refuse(s, key, "the first worker has %.100s; make them agree, or write \"auto\" here",
                             shown);
-        free(shown);
     }
     return NULL;
 }

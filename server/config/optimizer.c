@@ -69,13 +69,16 @@ static void read_lamb(struct dsp_optimizer *o, struct dsp_settings *s)
 
 static void read_adagrad(struct dsp_optimizer *o, struct dsp_settings *s)
 {
+    o->lr = 1e-2; /* Adagrad has its own defaults for these two. */
+    o->epsilon = 1e-10;
     dsp_settings_real(s, PARAMS "eps", 0, INFINITY, &o->epsilon);
     dsp_settings_real(s, PARAMS "lr_decay", 0, INFINITY, &o->lr_decay);
     dsp_settings_real(s, PARAMS "initial_accumulator_value", 0, INFINITY, &o->initial_squares);
 }
 
-static const struct dsp_optimizer sgd_defaults = {.kind = DSP_OPTIMIZER_SGD, .lr = 1e-3};
-static const struct dsp_optimizer adam_defaults = {
+/* These are DeepSpeed's defaults, of which each type uses those that it has. Lion's paper has a beta2 of
+ * 0.99. */
+static const struct dsp_optimizer defaults = {
     .kind = DSP_OPTIMIZER_ADAM,
     .lr = 1e-3,
     .decoupled = true,
@@ -83,53 +86,33 @@ static const struct dsp_optimizer adam_defaults = {
     .beta2 = 0.999,
     .epsilon = 1e-8,
     .bias_correction = true,
-};
-static const struct dsp_optimizer lamb_defaults = {
-    .kind = DSP_OPTIMIZER_LAMB,
-    .lr = 1e-3,
-    .beta1 = 0.9,
-    .beta2 = 0.999,
-    .epsilon = 1e-8,
-    .bias_correction = true,
     .min_trust = 0.01,
     .max_trust = 10,
-};
-static const struct dsp_optimizer lion_defaults = {
-    .kind = DSP_OPTIMIZER_LION,
-    .lr = 1e-3,
-    .decoupled = true,
-    .beta1 = 0.9,
-    .beta2 = 0.999, /* This is DeepSpeed's default; the paper has 0.99. */
-};
-static const struct dsp_optimizer adagrad_defaults = {
-    .kind = DSP_OPTIMIZER_ADAGRAD,
-    .lr = 1e-2,
-    .epsilon = 1e-10,
 };
 
 static const struct {
     const char *name;
-    const struct dsp_optimizer *defaults;
+    enum dsp_optimizer_kind kind;
+    bool decoupled;
     void (*read)(struct dsp_optimizer *o, struct dsp_settings *s);
 } types[] = {
-    {"SGD", &sgd_defaults, read_sgd},      {"Adam", &adam_defaults, read_adam},
-    {"AdamW", &adam_defaults, read_adamw}, {"Lamb", &lamb_defaults, read_lamb},
-    {"Lion", &lion_defaults, read_betas},  {"Adagrad", &adagrad_defaults, read_adagrad},
+    {"SGD", DSP_OPTIMIZER_SGD, false, read_sgd},     {"Adam", DSP_OPTIMIZER_ADAM, true, read_adam},
+    {"AdamW", DSP_OPTIMIZER_ADAM, true, read_adamw}, {"Lamb", DSP_OPTIMIZER_LAMB, false, read_lamb},
+    {"Lion", DSP_OPTIMIZER_LION, true, read_betas},  {"Adagrad", DSP_OPTIMIZER_ADAGRAD, false, read_adagrad},
 };
 
 bool dsp_optimizer_read(struct dsp_optimizer *o, struct dsp_settings *s)
 {
-    *o = adam_defaults;
-    json_t *params = dsp_settings_value(s, "optimizer.params");
-    if (params && !json_is_object(params))
-        dsp_settings_expected(s, "optimizer.params", params, "an object");
+    *o = defaults;
+    dsp_settings_section(s, "optimizer.params");
     const char *name;
     if (!dsp_settings_text(s, "optimizer.type", &name))
         return false;
     for (size_t i = 0; i < DSP_COUNT_OF(types); i++) {
         if (strcasecmp(name, types[i].name) != 0)
             continue;
-        *o = *types[i].defaults;
+        o->kind = types[i].kind;
+        o->decoupled = types[i].decoupled;
         types[i].read(o, s);
         dsp_settings_real(s, PARAMS "lr", 0, INFINITY, &o->lr);
         dsp_settings_real(s, PARAMS "weight_decay", 0, INFINITY, &o->weight_decay);
@@ -180,7 +163,8 @@ struct dsp_rule dsp_optimizer_rule(const struct dsp_optimizer *o, uint64_t nth)
         rule.rate = o->lr / filled(o, o->beta1, nth);
         rule.unbias2 = 1 / sqrt(filled(o, o->beta2, nth));
         break;
-    case DSP_OPTIMIZER_LAMB: /* DeepSpeed corrects the rate only, and not the direction that it measures. */
+    case DSP_OPTIMIZER_LAMB: /* DeepSpeed corrects the rate only, and not the direction whose norm it takes.
+                              */
         rule.kind = DSP_RULE_LAMB;
         rule.rate = o->lr * sqrt(filled(o, o->beta2, nth)) / filled(o, o->beta1, nth);
         rule.l2 = 0;

@@ -2,7 +2,6 @@
 
 #include <float.h>
 #include <math.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "server/config/unknown_keys.h"
@@ -57,29 +56,29 @@ static struct dsp_loss_scale read_dynamic_scale(struct dsp_settings *s)
     return ls;
 }
 
-static void ignore_dynamic_keys(struct dsp_settings *s, const char *reason, json_t *ignored)
+static void ignore_dynamic_keys(struct dsp_settings *s, const char *reason)
 {
     static const char *const keys[] = {"fp16.initial_scale_power", "fp16.loss_scale_window",
                                        "fp16.hysteresis", "fp16.consecutive_hysteresis",
                                        "fp16.min_loss_scale"};
     for (size_t i = 0; i < DSP_COUNT_OF(keys); i++)
-        dsp_unknown_keys_ignore(s, keys[i], reason, ignored);
+        dsp_settings_ignore(s, keys[i], reason);
 }
 
-static struct dsp_loss_scale read_loss_scale(struct dsp_settings *s, bool enabled, json_t *ignored)
+static struct dsp_loss_scale read_loss_scale(struct dsp_settings *s, bool enabled)
 {
     if (!json_is_object(dsp_settings_value(s, "fp16")))
         return enabled ? default_scale : (struct dsp_loss_scale){0};
     if (!enabled) {
-        dsp_unknown_keys_ignore(s, SCALE_KEY, DSP_FEATURE_IS_OFF, ignored);
-        ignore_dynamic_keys(s, DSP_FEATURE_IS_OFF, ignored);
+        dsp_settings_ignore(s, SCALE_KEY, DSP_FEATURE_IS_OFF);
+        ignore_dynamic_keys(s, DSP_FEATURE_IS_OFF);
         return (struct dsp_loss_scale){0};
     }
     double scale = 0;
     dsp_settings_real(s, SCALE_KEY, 0, FLT_MAX, &scale);
     if (scale == 0)
         return read_dynamic_scale(s);
-    ignore_dynamic_keys(s, "the loss scale is static", ignored);
+    ignore_dynamic_keys(s, "the loss scale is static");
     return (struct dsp_loss_scale){.scale = scale};
 }
 
@@ -91,9 +90,8 @@ static void refuse_fp16_keys(struct dsp_settings *s, const char *section)
     json_object_foreach(json_object_get(s->values, section), name, unused) {
         if (!strstr(name, "scale") && !strstr(name, "hysteresis") && strcmp(name, "auto_cast") != 0)
             continue;
-        char *key = dsp_format("%s.%s", section, name);
+        DSP_AUTOFREE char *key = dsp_format("%s.%s", section, name);
         dsp_settings_refuse(s, key, "as in DeepSpeed, this key is for fp16 only; remove it");
-        free(key);
     }
 }
 
@@ -102,7 +100,7 @@ void dsp_precision_read(struct dsp_config *config, struct dsp_settings *s)
     config->precision = read_precision(s);
     refuse_fp16_keys(s, "bf16");
     refuse_fp16_keys(s, "bfloat16");
-    config->loss_scale = read_loss_scale(s, config->precision == DSP_F16, config->ignored);
+    config->loss_scale = read_loss_scale(s, config->precision == DSP_F16);
     config->push_type = read_type(s, "communication_data_type");
     config->broadcast_type = read_type(s, "dsparam.broadcast_data_type");
 }

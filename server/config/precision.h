@@ -3,5 +3,5 @@
 
 #include "server/config/config.h"
 
-/* Sets the config's precision, push and broadcast types and loss scale, and adds to its ignored keys. */
+/* Sets the config's precision, push and broadcast types and loss scale. */
 void dsp_precision_read(struct dsp_config *config, struct dsp_settings *s);

@@ -19,7 +19,7 @@ static void read_rate(struct dsp_settings *s, const char *key, double *out)
     dsp_settings_real(s, key, 0, INFINITY, out);
 }
 
-static struct dsp_warmup read_warmup(enum dsp_schedule_kind kind, struct dsp_settings *s, json_t *warnings)
+static struct dsp_warmup read_warmup(enum dsp_schedule_kind kind, struct dsp_settings *s)
 {
     struct dsp_warmup w = {
         .steps = 1000, .max_lr = kind == DSP_SCHEDULE_WARMUP_DECAY ? 1e-3 : -1, .end_ratio = 1e-4};
@@ -30,9 +30,8 @@ static struct dsp_warmup read_warmup(enum dsp_schedule_kind kind, struct dsp_set
     dsp_settings_text(s, PARAMS "warmup_type", &type);
     w.linear = strcmp(type, "linear") == 0;
     if (!w.linear && strcmp(type, "log") != 0)
-        json_array_append_new(warnings,
-                              json_string(PARAMS "warmup_type is not exactly \"linear\" or \"log\", "
-                                                 "so as in DeepSpeed the warm-up is logarithmic"));
+        dsp_settings_warn(s, PARAMS "warmup_type is not exactly \"linear\" or \"log\", "
+                                    "so as in DeepSpeed the warm-up is logarithmic");
 
     if (kind == DSP_SCHEDULE_WARMUP_COSINE) {
         read_rate(s, PARAMS "warmup_min_ratio", &w.start_ratio);
@@ -109,18 +108,18 @@ static enum dsp_schedule_kind read_kind(struct dsp_settings *s)
 
 /* Warns if the optimizer names a rate, and the schedule has another in its place. */
 static void warn_of_rate(const struct dsp_optimizer *base, const char *key, double rate,
-                         struct dsp_settings *s, json_t *warnings)
+                         struct dsp_settings *s)
 {
     bool open = json_object_get(s->open, key);
     if (rate >= 0 && rate != base->lr && !open && dsp_settings_value(s, "optimizer.params.lr"))
-        json_array_append_new(warnings,
-                              json_sprintf("optimizer.params.lr (%g) has no effect: as in DeepSpeed, "
-                                           "the rate comes from %s (%g)",
-                                           base->lr, key, rate));
+        dsp_settings_warn(s,
+                          "optimizer.params.lr (%g) has no effect: as in DeepSpeed, "
+                          "the rate comes from %s (%g)",
+                          base->lr, key, rate);
 }
 
 void dsp_schedule_read(struct dsp_schedule *schedule, const struct dsp_optimizer *base,
-                       struct dsp_settings *s, json_t *warnings)
+                       struct dsp_settings *s)
 {
     *schedule = (struct dsp_schedule){.kind = read_kind(s)};
     switch (schedule->kind) {
@@ -129,20 +128,19 @@ void dsp_schedule_read(struct dsp_schedule *schedule, const struct dsp_optimizer
     case DSP_SCHEDULE_WARMUP:
     case DSP_SCHEDULE_WARMUP_DECAY:
     case DSP_SCHEDULE_WARMUP_COSINE:
-        schedule->warmup = read_warmup(schedule->kind, s, warnings);
-        warn_of_rate(base, PARAMS "warmup_max_lr", schedule->warmup.max_lr, s, warnings);
+        schedule->warmup = read_warmup(schedule->kind, s);
+        warn_of_rate(base, PARAMS "warmup_max_lr", schedule->warmup.max_lr, s);
         break;
     case DSP_SCHEDULE_ONE_CYCLE:
         schedule->cycle = read_cycle(base, s);
-        warn_of_rate(base, PARAMS "cycle_max_lr", schedule->cycle.max_lr, s, warnings);
+        warn_of_rate(base, PARAMS "cycle_max_lr", schedule->cycle.max_lr, s);
         if (schedule->cycle.moves_betas && dsp_settings_value(s, "optimizer.params.betas"))
-            json_array_append_new(warnings,
-                                  json_string("optimizer.params.betas has no effect: as in DeepSpeed, "
-                                              "OneCycle sets both unless cycle_momentum is false"));
+            dsp_settings_warn(s, "optimizer.params.betas has no effect: as in DeepSpeed, "
+                                 "OneCycle sets both unless cycle_momentum is false");
         break;
     case DSP_SCHEDULE_RANGE_TEST:
         schedule->range_test = read_range_test(s);
-        warn_of_rate(base, PARAMS "lr_range_test_min_lr", schedule->range_test.min_lr, s, warnings);
+        warn_of_rate(base, PARAMS "lr_range_test_min_lr", schedule->range_test.min_lr, s);
         break;
     }
 }

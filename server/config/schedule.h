@@ -46,9 +46,9 @@ struct dsp_schedule {
 };
 
 /* Reads the "scheduler" section. Where DeepSpeed does something that its author may not expect, so do we, and
- * add a sentence to `warnings`. */
+ * warn of it. */
 void dsp_schedule_read(struct dsp_schedule *schedule, const struct dsp_optimizer *base,
-                       struct dsp_settings *s, json_t *warnings);
+                       struct dsp_settings *s);
 
 /* The optimizer as the job's `nth` update uses it, counted from 1. Skipped steps do not count. */
 struct dsp_optimizer dsp_schedule_at(const struct dsp_schedule *s, const struct dsp_optimizer *base,

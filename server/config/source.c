@@ -13,7 +13,7 @@
 
 /* Puts `value` at a dotted key below `section`, making objects on the way. Returns false if the way leads
  * through something else, or past the end of a list. */
-static bool plant(json_t *section, const char *key, json_t *value)
+static bool set_value(json_t *section, const char *key, json_t *value)
 {
     size_t size = strcspn(key, ".");
     bool numbered = strspn(key, "0123456789") == size;
@@ -29,10 +29,10 @@ static bool plant(json_t *section, const char *key, json_t *value)
         inner = json_object();
         json_object_setn_new(section, key, size, inner);
     }
-    return plant(inner, key + size + 1, value);
+    return set_value(inner, key + size + 1, value);
 }
 
-/* Whatever is under the key now comes from the command line, not from the file. */
+/* Whatever is under the key comes from the command line, not from the file. */
 static void move_place(json_t *places, const char *key)
 {
     size_t size = strlen(key);
@@ -54,36 +54,21 @@ static bool is_dotted_key(const char *key)
            key[0] != '.' && key[size - 1] != '.' && !strstr(key, "..");
 }
 
-static enum dsp_status set_key(struct dsp_config_source *source, const char *key, const char *text,
-                               struct dsp_error *err)
-{
-    char *name = dsp_format("--set %s", key);
-    json_t *value;
-    enum dsp_status status = dsp_hjson_read_value(name, text, &value, err);
-    free(name);
-    DSP_TRY(status);
-    bool planted = plant(source->values, key, value);
-    json_decref(value);
-    if (!planted)
-        return dsp_fail(err, DSP_ERR_INPUT, "--set %s: the config has no object or list item to hold that",
-                        key);
-    move_place(source->places, key);
-    return DSP_OK;
-}
-
-static enum dsp_status apply_override(struct dsp_config_source *source, const char *override,
+static enum dsp_status apply_override(json_t *values, json_t *places, const char *override,
                                       struct dsp_error *err)
 {
     const char *equals = strchrnul(override, '=');
-    char *key = dsp_format("%.*s", (int)(equals - override), override);
-    enum dsp_status status;
-    if (*equals && is_dotted_key(key))
-        status = set_key(source, key, equals + 1, err);
-    else
-        status = dsp_fail(err, DSP_ERR_INPUT, "--set %.200s: expected KEY=VALUE, as in dsparam.max_steps=20",
-                          override);
-    free(key);
-    return status;
+    DSP_AUTOFREE char *key = dsp_format("%.*s", (int)(equals - override), override);
+    if (!*equals || !is_dotted_key(key))
+        return dsp_fail(err, DSP_ERR_INPUT, "--set %.200s: expected KEY=VALUE, as in dsparam.max_steps=20",
+                        override);
+    DSP_AUTOFREE char *name = dsp_format("--set %s", key);
+    json_auto_t *value = NULL;
+    DSP_TRY(dsp_hjson_read_value(name, equals + 1, &value, err));
+    if (!set_value(values, key, value))
+        return dsp_fail(err, DSP_ERR_INPUT, "%s: the config has no object or list item to hold that", name);
+    move_place(places, key);
+    return DSP_OK;
 }
 
 /* A config from a pipe has no directory, so its paths start from the current one. */
@@ -91,34 +76,26 @@ static enum dsp_status find_directory(const char *path, char **out, struct dsp_e
 {
     struct stat about;
     bool piped = stat(path, &about) != 0 || !S_ISREG(about.st_mode) || strcmp(path, "/dev/stdin") == 0;
-    char *copy = dsp_strdup(path);
+    DSP_AUTOFREE char *copy = dsp_strdup(path);
     *out = realpath(piped ? "." : dirname(copy), NULL);
-    enum dsp_status status = DSP_OK;
-    if (!*out)
-        status = dsp_fail(err, DSP_ERR_INPUT, "cannot find the directory of %s: %m", path);
-    free(copy);
-    return status;
+    return *out ? DSP_OK : dsp_fail(err, DSP_ERR_INPUT, "cannot find the directory of %s: %m", path);
 }
 
 enum dsp_status dsp_config_load(struct dsp_config_source *source, const char *path,
                                 const char *const *overrides, size_t override_count, struct dsp_error *err)
 {
-    char *text;
+    DSP_AUTOFREE char *text = NULL;
     size_t size;
     DSP_TRY(dsp_file_read(path, DSP_MAX_CONFIG_BYTES, &text, &size, err));
-    struct dsp_config_source loaded = {0};
-    enum dsp_status status = dsp_hjson_read(path, text, size, &loaded.values, &loaded.places, err);
-    free(text);
-    for (size_t i = 0; i < override_count && status == DSP_OK; i++)
-        status = apply_override(&loaded, overrides[i], err);
-    if (status == DSP_OK)
-        status = find_directory(path, &loaded.directory, err);
-
-    if (status == DSP_OK)
-        *source = loaded;
-    else
-        dsp_config_source_free(&loaded);
-    return status;
+    json_auto_t *values = NULL;
+    json_auto_t *places = NULL;
+    DSP_TRY(dsp_hjson_read(path, text, size, &values, &places, err));
+    for (size_t i = 0; i < override_count; i++)
+        DSP_TRY(apply_override(values, places, overrides[i], err));
+    char *directory;
+    DSP_TRY(find_directory(path, &directory, err));
+    *source = (struct dsp_config_source){json_incref(values), json_incref(places), directory};
+    return DSP_OK;
 }
 
 void dsp_config_source_free(struct dsp_config_source *source)

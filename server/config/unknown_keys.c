@@ -5,7 +5,6 @@
 
 #include <ctype.h>
 #include <fnmatch.h>
-#include <stdlib.h>
 #include <string.h>
 
 /* In both tables a key is a shell pattern, and the first match counts. */
@@ -47,7 +46,7 @@ static const struct feature {
 #define CURRICULUM "no enabled curriculum of sequence lengths reads it"
 #define SPLIT "every worker holds the whole model"
 
-/* A section's reason holds for everything in it. */
+/* A section's reason applies to everything in it. */
 static const struct {
     const char *key, *reason;
 } ignorable[] = {
@@ -123,20 +122,18 @@ static bool is_wanted(struct dsp_settings *s, const struct feature *feature, con
 {
     if (!feature->harmless)
         return dsp_settings_switch(s, key);
-    json_t *choices = json_loads(feature->harmless, 0, NULL);
+    json_auto_t *choices = json_loads(feature->harmless, 0, NULL);
     DSP_ASSERT(choices);
     bool harmless = dsp_settings_is_unset(value);
     for (size_t i = 0; i < json_array_size(choices); i++)
         harmless |= dsp_settings_same(value, json_array_get(choices, i));
-    json_decref(choices);
     return !harmless;
 }
 
 static const char *reason_for_unknown(const struct dsp_settings *s, const char *key)
 {
-    char *inside = dsp_format("dsparam.%s", key);
+    DSP_AUTOFREE char *inside = dsp_format("dsparam.%s", key);
     bool ours = json_object_get(s->asked, inside);
-    free(inside);
     return ours ? "it is read only inside \"dsparam\"" : "neither DeepSpeed nor dsparam knows this key";
 }
 
@@ -153,7 +150,7 @@ static bool is_closed(const char *section)
 }
 
 /* Text beside a "type" is a comment to DeepSpeed. Any other stray there is likely a misplaced parameter. */
-static bool is_remark(const char *section, const json_t *members, const json_t *value)
+static bool is_comment(const char *section, const json_t *members, const json_t *value)
 {
     bool typed = strcmp(section, "optimizer") == 0 || strcmp(section, "scheduler") == 0;
     return typed && json_object_get(members, "type") && json_is_string(value) &&
@@ -168,11 +165,9 @@ static bool belongs_to_others(struct dsp_settings *s, const char *key)
            (strcmp(key, "scheduler.params") == 0 && !dsp_settings_value(s, "scheduler.type"));
 }
 
-static void review_members(struct dsp_settings *s, const char *section, json_t *members, const char *reason,
-                           json_t *ignored);
+static void review_members(struct dsp_settings *s, const char *section, json_t *members, const char *reason);
 
-static void review(struct dsp_settings *s, const char *key, json_t *value, const char *reason,
-                   json_t *ignored)
+static void review(struct dsp_settings *s, const char *key, json_t *value, const char *reason)
 {
     bool is_degree = strcmp(key, "pipeline") == 0 || strcmp(key, "tensor_parallel") == 0;
     if (is_degree && json_number_value(value) > 1)
@@ -184,42 +179,34 @@ static void review(struct dsp_settings *s, const char *key, json_t *value, const
     reason = own_reason ? own_reason : reason;
 
     if (json_is_object(value) && !belongs_to_others(s, key))
-        review_members(s, key, value, reason, ignored);
+        review_members(s, key, value, reason);
     else if (!json_object_get(s->asked, key) ||
              (feature && feature->harmless && json_is_string(value) && dsp_settings_is_unset(value)))
-        json_object_set_new(ignored, key, json_string(reason ? reason : reason_for_unknown(s, key)));
+        json_object_set_new(s->ignored, key, json_string(reason ? reason : reason_for_unknown(s, key)));
     if (own_reason)
         json_object_set(s->asked, key, json_null()); /* A closed section then admits the key. */
 }
 
-static void review_members(struct dsp_settings *s, const char *section, json_t *members, const char *reason,
-                           json_t *ignored)
+static void review_members(struct dsp_settings *s, const char *section, json_t *members, const char *reason)
 {
     const char *name;
     json_t *value;
     json_object_foreach(members, name, value) {
-        char *key = dsp_format("%s%s%s", section, *section ? "." : "", name);
+        DSP_AUTOFREE char *key = dsp_format("%s%s%s", section, *section ? "." : "", name);
         if (strchr(name, '.') && (json_object_get(s->asked, key) || find_feature(key)))
             dsp_settings_refuse(s, key, "a file needs nested objects; only --set takes a dotted key");
-        review(s, key, value, reason, ignored);
-        if (is_remark(section, members, value))
+        review(s, key, value, reason);
+        if (is_comment(section, members, value))
             json_object_set(s->asked, key, json_null());
-        free(key);
     }
     if (is_closed(section))
         dsp_settings_refuse_unknown(s, section);
 }
 
-void dsp_unknown_keys_ignore(struct dsp_settings *s, const char *key, const char *reason, json_t *ignored)
-{
-    if (dsp_settings_value(s, key))
-        json_object_set_new(ignored, key, json_string(reason));
-}
-
-void dsp_unknown_keys_review(struct dsp_settings *s, json_t *ignored)
+void dsp_unknown_keys_review(struct dsp_settings *s)
 {
     /* Unsupported keys count as known, so that the error for a misspelt one can suggest it. */
     for (size_t i = 0; i < DSP_COUNT_OF(unsupported); i++)
         json_object_set(s->asked, unsupported[i].key, json_null());
-    review_members(s, "", s->values, NULL, ignored);
+    review_members(s, "", s->values, NULL);
 }

@@ -92,7 +92,7 @@ enum dsp_status dsp_job_plan_make(struct dsp_job_plan *plan, const struct dsp_co
     if (!asked.parameters)
         DSP_TRY(count_parameters(source, &asked.parameters, err));
     struct dsp_job_plan p = {.asked = asked};
-    DSP_TRY(dsp_config_preview(&p.config, source, asked.workers, err));
+    DSP_TRY(dsp_config_read(&p.config, source, DSP_CONFIG_PREVIEW, NULL, asked.workers, err));
 
     p.has_epoch = asked.samples > 0 && counts_samples(&p.config);
     if (p.has_epoch)

@@ -80,8 +80,9 @@ static enum dsp_status complete_config(struct dsp_spec *s, const char *offer_tex
     json_t *offer;
     s->offer = dsp_strdup(offer_text);
     DSP_TRY(parse_object("the worker's config offer", offer_text, &offer, err));
-    enum dsp_status status = (s->data->stream ? dsp_config_read_streamed : dsp_config_read)(
-        &s->config, s->setup->source, offer, s->setup->workers, err);
+    enum dsp_config_purpose purpose = s->data->stream ? DSP_CONFIG_STREAMED : DSP_CONFIG_LEASED;
+    enum dsp_status status =
+        dsp_config_read(&s->config, s->setup->source, purpose, offer, s->setup->workers, err);
     json_decref(offer);
     DSP_TRY(status);
     if (s->config.eval_every > 0 && s->data->n_sets == 0)

@@ -29,7 +29,7 @@ static inline enum dsp_status read_config(struct dsp_config *config, const char 
 {
     struct dsp_config_source source = source_of(text);
     json_t *offered = offer ? tree_of(offer) : NULL;
-    enum dsp_status status = dsp_config_read(config, &source, offered, 2, err);
+    enum dsp_status status = dsp_config_read(config, &source, DSP_CONFIG_LEASED, offered, 2, err);
     json_decref(offered);
     dsp_config_source_free(&source);
     return status;

@@ -135,7 +135,7 @@ TEST(streams_count_micro_steps_unless_told_otherwise)
         struct dsp_config_source source = source_of(rows[i].text);
         struct dsp_config c;
         struct dsp_error err;
-        assert_ok(dsp_config_read_streamed(&c, &source, NULL, 2, &err), &err);
+        assert_ok(dsp_config_read(&c, &source, DSP_CONFIG_STREAMED, NULL, 2, &err), &err);
         require(c.boundary == rows[i].boundary && c.quota == rows[i].quota, "%s: %d %s", rows[i].text,
                 (int)c.quota, dsp_boundary_names[c.boundary]);
         assert_true(c.streamed && !c.shuffle && !c.group_by_length && !c.drop_last && c.epochs == 1);

@@ -169,7 +169,7 @@ TEST(an_offer_leaves_no_trace_in_the_source)
     json_t *offer = tree_of(SGD "train_batch_size: 4");
     struct dsp_config c;
     struct dsp_error err;
-    assert_ok(dsp_config_read(&c, &source, offer, 1, &err), &err);
+    assert_ok(dsp_config_read(&c, &source, DSP_CONFIG_LEASED, offer, 1, &err), &err);
     assert_true(json_equal(source.values, before.values) && json_equal(source.places, before.places));
     dsp_config_free(&c);
     json_decref(offer);

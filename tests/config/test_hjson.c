@@ -152,7 +152,7 @@ TEST(a_damaged_file_is_read_or_refused_in_one_line)
         struct dsp_error err;
         enum dsp_status status = dsp_hjson_read("f", text, size, &source.values, &source.places, &err);
         if (status == DSP_OK)
-            status = dsp_config_read(&config, &source, NULL, 2, &err);
+            status = dsp_config_read(&config, &source, DSP_CONFIG_LEASED, NULL, 2, &err);
         accepted += status == DSP_OK;
         require(status == DSP_OK || (strncmp(err.text, "f:", 2) == 0 && dsp_text_is_plain(err.text)),
                 "seed %u: %s", (unsigned)seed, err.text);

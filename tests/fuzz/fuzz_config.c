@@ -5,9 +5,6 @@
 
 #define MAX_OVERRIDES 8
 
-typedef enum dsp_status read_fn(struct dsp_config *config, const struct dsp_config_source *source,
-                                json_t *offer, uint32_t workers, struct dsp_error *err);
-
 static json_t *object_of(struct fuzz_input part)
 {
     json_t *value = json_loadb((const char *)part.bytes, part.size, 0, NULL);
@@ -32,12 +29,12 @@ static void check_runnable(const struct dsp_config *c)
         dsp_loss_scale_update(&scale, step < 4);
 }
 
-static void found(read_fn *read, const struct dsp_config_source *source, json_t *offer, json_t *group,
-                  uint32_t workers)
+static void found(enum dsp_config_purpose purpose, const struct dsp_config_source *source, json_t *offer,
+                  json_t *group, uint32_t workers)
 {
     struct dsp_config config;
     struct dsp_error err = {0};
-    if (!fuzz_ok(read(&config, source, offer, workers, &err), &err))
+    if (!fuzz_ok(dsp_config_read(&config, source, purpose, offer, workers, &err), &err))
         return;
     check_runnable(&config);
     fuzz_ok(dsp_config_group(&config, group, &(struct dsp_optimizer){0}, &err), &err);
@@ -50,13 +47,13 @@ static void read_each_way(const struct dsp_config_source *source, json_t *offer,
     struct dsp_config config;
     struct dsp_error err = {0};
     json_t *before = json_deep_copy(source->values);
-    bool starts = fuzz_ok(dsp_config_read(&config, source, NULL, workers, &err), &err);
+    bool starts = fuzz_ok(dsp_config_read(&config, source, DSP_CONFIG_LEASED, NULL, workers, &err), &err);
     if (starts) {
         dsp_config_free(&config);
-        found(dsp_config_read, source, offer, group, workers);
-        found(dsp_config_read_streamed, source, offer, group, workers);
+        found(DSP_CONFIG_LEASED, source, offer, group, workers);
+        found(DSP_CONFIG_STREAMED, source, offer, group, workers);
     }
-    if (fuzz_ok(dsp_config_preview(&config, source, workers, &err), &err))
+    if (fuzz_ok(dsp_config_read(&config, source, DSP_CONFIG_PREVIEW, NULL, workers, &err), &err))
         dsp_config_free(&config);
     else
         DSP_ASSERT(!starts);
