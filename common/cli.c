@@ -20,8 +20,7 @@ static const struct dsp_option log_level_option = {
 
 static void print_option(const char *name, const char *value, const char *help)
 {
-    char left[64];
-    snprintf(left, sizeof left, "--%s %s", name, value ? value : "");
+    DSP_AUTOFREE char *left = dsp_format("--%s %s", name, value ? value : "");
     printf("  %-26s %s\n", left, help);
 }
 
@@ -53,18 +52,12 @@ enum dsp_status dsp_cli_number(const char *what, const char *text, uint32_t min,
     return DSP_OK;
 }
 
-static bool is_named(const struct dsp_option *option, const char *name, size_t length)
-{
-    return strncmp(option->name, name, length) == 0 && option->name[length] == '\0';
-}
-
-static const struct dsp_option *find_option(const struct dsp_program *program, const char *name,
-                                            size_t length)
+static const struct dsp_option *find_option(const struct dsp_program *program, const char *name)
 {
     for (size_t i = 0; i < program->option_count; i++)
-        if (is_named(&program->options[i], name, length))
+        if (strcmp(program->options[i].name, name) == 0)
             return &program->options[i];
-    return is_named(&log_level_option, name, length) ? &log_level_option : NULL;
+    return strcmp(log_level_option.name, name) == 0 ? &log_level_option : NULL;
 }
 
 /* Takes the option at argv[*at], and moves `at` to its value if that is a word of its own. Unlike
@@ -74,28 +67,27 @@ static enum dsp_status take_option(const struct dsp_program *program, char **arg
 {
     const char *word = argv[*at];
     size_t length = strcspn(word, "=");
-    const struct dsp_option *option = word[1] == '-' ? find_option(program, word + 2, length - 2) : NULL;
+    DSP_AUTOFREE char *name = dsp_format("%.*s", (int)length, word);
+    const struct dsp_option *option = name[1] == '-' ? find_option(program, name + 2) : NULL;
     if (!option)
-        return dsp_fail(err, DSP_ERR_INPUT, "unknown option '%.*s'; see --help", (int)length, word);
+        return dsp_fail(err, DSP_ERR_INPUT, "unknown option '%s'; see --help", name);
     if (option->flag) {
         if (word[length])
-            return dsp_fail(err, DSP_ERR_INPUT, "--%s takes no value", option->name);
+            return dsp_fail(err, DSP_ERR_INPUT, "%s takes no value", name);
         *option->flag = true;
         return DSP_OK;
     }
 
     const char *value = word[length] ? word + length + 1 : argv[++*at];
     if (!value)
-        return dsp_fail(err, DSP_ERR_INPUT, "--%s needs a value: %s", option->name, option->value);
+        return dsp_fail(err, DSP_ERR_INPUT, "%s needs a value: %s", name, option->value);
     if (option->text) {
         *option->text = value;
     } else if (option->each) {
         append(option->each, value);
     } else {
         DSP_ASSERT(option->number);
-        char what[64];
-        snprintf(what, sizeof what, "--%s", option->name);
-        return dsp_cli_number(what, value, option->min, option->max, option->number, err);
+        return dsp_cli_number(name, value, option->min, option->max, option->number, err);
     }
     return DSP_OK;
 }
@@ -103,25 +95,26 @@ static enum dsp_status take_option(const struct dsp_program *program, char **arg
 static enum dsp_status choose_log_level(struct dsp_error *err)
 {
     static const char *const names[] = {"error", "warning", "info", "debug"};
-    const char *wish = log_level ? log_level : getenv(LOG_LEVEL_VARIABLE);
-    if (!log_level && (!wish || !wish[0]))
+    const char *chosen = log_level ? log_level : getenv(LOG_LEVEL_VARIABLE);
+    if (!log_level && (!chosen || !chosen[0]))
         return DSP_OK;
     for (enum dsp_log_level level = 0; level < DSP_COUNT_OF(names); level++) {
-        if (strcasecmp(wish, names[level]) == 0) {
+        if (strcasecmp(chosen, names[level]) == 0) {
             dsp_log_up_to(level);
             setenv(LOG_LEVEL_VARIABLE, names[level], true); /* For the programs that this one starts. */
             return DSP_OK;
         }
     }
     return dsp_fail(err, DSP_ERR_INPUT, "%s takes error, warning, info or debug, not '%s'",
-                    log_level ? "--log-level" : LOG_LEVEL_VARIABLE, wish);
+                    log_level ? "--log-level" : LOG_LEVEL_VARIABLE, chosen);
 }
 
 enum dsp_status dsp_cli_parse(const struct dsp_program *program, int argc, char **argv, struct dsp_error *err)
 {
     dsp_log_name(program->name);
     signal(SIGPIPE, SIG_IGN);
-    for (int fd = 0; fd <= STDERR_FILENO; fd++) /* Or a socket would take its number, and get the log. */
+    /* A socket could otherwise take the number of a closed standard descriptor, and receive the log. */
+    for (int fd = 0; fd <= STDERR_FILENO; fd++)
         if (fcntl(fd, F_GETFD) < 0)
             open("/dev/null", O_RDWR);
 

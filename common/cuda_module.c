@@ -12,7 +12,7 @@
 
 #define MODULE_FILE "libdsparam-cuda.so"
 
-/* That of the shared library which this code is in; NULL if it is in the program. */
+/* Returns the directory of the shared library that this code is in, or NULL if it is in the program. */
 static char *library_directory(void)
 {
     static const char here;
@@ -20,25 +20,7 @@ static char *library_directory(void)
     struct link_map *library;
     if (!dladdr1(&here, &about, (void **)&library, RTLD_DL_LINKMAP) || !library->l_name[0])
         return NULL;
-    char *path = realpath(library->l_name, NULL);
-    if (path)
-        *strrchr(path, '/') = '\0';
-    return path;
-}
-
-/* Frees `directory`, which may be NULL. */
-static char *look_in(char *directory, const char *const *places)
-{
-    char *path = NULL;
-    for (; directory && !path && *places; places++) {
-        path = dsp_format("%s/%s/" MODULE_FILE, directory, *places);
-        if (access(path, F_OK) != 0) {
-            free(path);
-            path = NULL;
-        }
-    }
-    free(directory);
-    return path;
+    return dsp_directory_of(library->l_name);
 }
 
 /* Looks relative to libdsparam and to the program, so that an installed tree or a wheel can be moved, and a
@@ -48,19 +30,28 @@ static char *find_module(void)
     const char *chosen = getenv("DSPARAM_CUDA_MODULE");
     if (chosen && *chosen)
         return dsp_strdup(chosen);
-    char *path = look_in(library_directory(), (const char *[]){".", "dsparam", NULL});
-    return path ? path
-                : look_in(dsp_program_directory(), (const char *[]){"../" DSP_MODULE_DIR, "cuda", NULL});
+    DSP_AUTOFREE char *library = library_directory();
+    DSP_AUTOFREE char *program = dsp_directory_of("/proc/self/exe");
+    const struct {
+        const char *base, *relative;
+    } places[] = {{library, "."}, {library, "dsparam"}, {program, "../" DSP_MODULE_DIR}, {program, "cuda"}};
+    for (size_t i = 0; i < DSP_COUNT_OF(places); i++) {
+        if (!places[i].base)
+            continue;
+        DSP_AUTOFREE char *path = dsp_format("%s/%s/" MODULE_FILE, places[i].base, places[i].relative);
+        if (access(path, F_OK) == 0)
+            return dsp_strdup(path);
+    }
+    return NULL;
 }
 
 /* The module stays loaded: the CUDA runtime does not survive being unloaded. */
 enum dsp_status dsp_cuda_load(const struct dsp_cuda_entry **out, struct dsp_error *err)
 {
-    char *path = find_module();
+    DSP_AUTOFREE char *path = find_module();
     if (!path)
         return dsp_fail(err, DSP_ERR_DEVICE, "this build has no CUDA module; build it with nvcc on PATH");
     void *module = dlopen(path, RTLD_NOW | RTLD_LOCAL);
-    free(path);
     const struct dsp_cuda_entry *entry = module ? dlsym(module, DSP_CUDA_ENTRY) : NULL;
     if (!entry)
         return dsp_fail(err, DSP_ERR_DEVICE, "cannot load the CUDA module: %s", dlerror());

@@ -1,4 +1,4 @@
-/* Choosing a program's device. */
+/* Turns the value of --device into an open device. It logs its choice, so only the programs use it. */
 #include "common/device.h"
 
 #include <stdlib.h>

@@ -152,7 +152,7 @@ struct dsp_sharing_ops {
     enum dsp_status (*share)(struct dsp_device *d, void *memory, struct dsp_memory_handle *out,
                              struct dsp_error *err);
     /* Makes another process's allocation device memory here too. The handle does not say how large it is.
-     * Nothing orders the two processes' work: one must sync() before it tells the other to go on. */
+     * Nothing orders the two processes' work: one must sync() before it lets the other go on. */
     enum dsp_status (*attach)(struct dsp_device *d, const struct dsp_memory_handle *handle, void **out,
                               struct dsp_error *err);
     void (*detach)(struct dsp_device *d, void *memory); /* Waits likewise. */

@@ -53,15 +53,12 @@ int dsp_write_all(int fd, const void *bytes, size_t size)
 
 enum dsp_status dsp_draft_open(struct dsp_draft *d, const char *path, mode_t mode, struct dsp_error *err)
 {
-    char *temporary = dsp_format("%s.tmp", path);
+    DSP_AUTOFREE char *temporary = dsp_format("%s.tmp", path);
     unlink(temporary); /* A leftover would keep its old mode. */
     int fd = open(temporary, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
-    if (fd < 0) {
-        dsp_error_set(err, DSP_ERR_SYSTEM, "cannot write %s: %m", path);
-        free(temporary);
-        return DSP_ERR_SYSTEM;
-    }
-    *d = (struct dsp_draft){.path = dsp_strdup(path), .temporary = temporary, .fd = fd};
+    if (fd < 0)
+        return dsp_fail(err, DSP_ERR_SYSTEM, "cannot write %s: %m", path);
+    *d = (struct dsp_draft){.path = dsp_strdup(path), .temporary = dsp_strdup(temporary), .fd = fd};
     return DSP_OK;
 }
 
@@ -71,16 +68,15 @@ void dsp_draft_write(struct dsp_draft *d, const void *bytes, size_t size)
         d->fault = dsp_write_all(d->fd, bytes, size);
 }
 
-/* Some file systems cannot sync a directory, and there is nothing more to try. */
+/* Failures are ignored, because some file systems cannot sync a directory. */
 void dsp_directory_sync_entry(const char *path)
 {
-    char *copy = dsp_strdup(path);
+    DSP_AUTOFREE char *copy = dsp_strdup(path);
     int fd = open(dirname(copy), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (fd >= 0) {
         fsync(fd);
         close(fd);
     }
-    free(copy);
 }
 
 enum dsp_status dsp_draft_publish(struct dsp_draft *d, struct dsp_error *err)
@@ -114,21 +110,20 @@ enum dsp_status dsp_file_write(const char *path, mode_t mode, const char *text, 
 
 enum dsp_status dsp_directory_make(const char *path, struct dsp_error *err)
 {
-    char *prefix = dsp_strdup(path);
+    DSP_AUTOFREE char *prefix = dsp_strdup(path);
     for (char *slash = strchr(prefix, '/'); slash; slash = strchr(slash + 1, '/')) {
         *slash = '\0';
-        mkdir(prefix, 0777); /* If this matters and fails, so does the last one. */
+        mkdir(prefix, 0777); /* A failure that matters makes the last mkdir() fail too. */
         *slash = '/';
     }
-    free(prefix);
     if (mkdir(path, 0777) != 0 && errno != EEXIST)
         return dsp_fail(err, DSP_ERR_SYSTEM, "cannot create the directory %s: %m", path);
     return DSP_OK;
 }
 
-char *dsp_program_directory(void)
+char *dsp_directory_of(const char *file)
 {
-    char *path = realpath("/proc/self/exe", NULL);
+    char *path = realpath(file, NULL);
     char *slash = path ? strrchr(path, '/') : NULL;
     if (slash)
         *slash = '\0';

@@ -39,5 +39,6 @@ enum dsp_status dsp_directory_make(const char *path, struct dsp_error *err);
 /* Makes it durable that `path` has its name. */
 void dsp_directory_sync_entry(const char *path);
 
-/* The directory of the running program, or NULL without /proc. Release it with free(). */
-char *dsp_program_directory(void);
+/* The absolute directory that a file is really in, past any links, or NULL if there is no such file. Release
+ * it with free(). */
+char *dsp_directory_of(const char *file);

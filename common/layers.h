@@ -86,7 +86,8 @@ struct dsp_cross_entropy {
 };
 
 struct dsp_layer_ops {
-    /* How many logits are worth holding at once, since each slice of them costs passes over a whole matrix.
+    /* How many logits are worth keeping in memory at once, since each slice of them costs passes over a whole
+     * matrix.
      */
     size_t slice_logits;
 

@@ -23,7 +23,7 @@ bool dsp_service_open(struct dsp_service *s)
 {
     const char *path = getenv("NOTIFY_SOCKET"), *watched = getenv("WATCHDOG_PID");
     if (!path || !path[0] || (watched && strtol(watched, NULL, 10) != getpid()))
-        return false; /* Under dsrun or a script, the settings are those of our parent. */
+        return false; /* Under dsrun or a script, WATCHDOG_PID names our parent. */
 
     *s = (struct dsp_service){.period_s = fmax(SHORTEST_PERIOD_S, fmin(1, watchdog_s() / 3)),
                               .address.sun_family = AF_UNIX};
@@ -46,7 +46,7 @@ bool dsp_service_open(struct dsp_service *s)
 static void send_report(const struct dsp_service *s, const char *news, const char *status)
 {
     char plain[512], message[sizeof plain + 64];
-    dsp_text_escape(plain, sizeof plain, status); /* A line break would start an order to systemd. */
+    dsp_text_escape(plain, sizeof plain, status); /* A line break would start a command to systemd. */
     int size = snprintf(message, sizeof message, "%s\nSTATUS=%s\n", news, plain);
     sendto(s->fd, message, (size_t)size, MSG_NOSIGNAL, (const struct sockaddr *)&s->address,
            (socklen_t)s->address_size);

@@ -18,8 +18,8 @@ struct dsp_service {
 /* Returns false, with nothing to close, unless a service manager wants reports. */
 bool dsp_service_open(struct dsp_service *s);
 
-/* Says that the program is ready, and gives the line for `systemctl status`, which may hold users' text. Only
- * a report that is `alive` feeds the watchdog. Never blocks. */
+/* Says that the program is ready, and gives the line for `systemctl status`, which may contain users' text.
+ * Only a report that is `alive` feeds the watchdog. Never blocks. */
 void dsp_service_report(const struct dsp_service *s, bool alive, const char *status);
 
 /* Says that the program is about to exit, with a last line. */

@@ -11,12 +11,9 @@ size_t dsp_utf8_size(const char *text, size_t available)
         return 0;
     if (bytes[0] < 0x80)
         return 1;
-    size_t size = bytes[0] >= 0xf8   ? 0
-                  : bytes[0] >= 0xf0 ? 4
-                  : bytes[0] >= 0xe0 ? 3
-                  : bytes[0] >= 0xc0 ? 2
-                                     : 0;
-    if (size == 0 || size > available)
+    /* The first byte has a leading 1 bit for each byte of the character. */
+    size_t size = (size_t)__builtin_clz(~((uint32_t)bytes[0] << 24));
+    if (size < 2 || size > 4 || size > available)
         return 0;
     uint32_t point = bytes[0] & (0x7fU >> size);
     for (size_t i = 1; i < size; i++) {

@@ -31,7 +31,7 @@ enum dsp_status dsp_address_resolve(const char *text, union dsp_address *out, st
     if (fault)
         return dsp_fail(err, DSP_ERR_LOST, "cannot find the host '%s': %s", host, gai_strerror(fault));
 
-    /* IPv4 first, so that both ends make the same choice for a name that has both. */
+    /* IPv4 is preferred, so that both ends make the same choice for a name that has both. */
     const struct addrinfo *chosen = found;
     for (const struct addrinfo *i = found; chosen->ai_family != AF_INET && i->ai_next; i = i->ai_next)
         if (i->ai_next->ai_family == AF_INET)
@@ -143,9 +143,8 @@ int dsp_local_socket_attach(int fd, const char *path, bool listening)
     const char *slash = strrchr(path, '/');
     int directory = -1;
     if (length >= sizeof address.sun_path && slash) {
-        char *parent = dsp_format("%.*s/", (int)(slash - path), path);
+        DSP_AUTOFREE char *parent = dsp_format("%.*s/", (int)(slash - path), path);
         directory = open(parent, O_PATH | O_DIRECTORY | O_CLOEXEC);
-        free(parent);
         if (directory < 0)
             return errno;
         length = (size_t)snprintf(address.sun_path, sizeof address.sun_path, "/proc/self/fd/%d%s", directory,

@@ -6,7 +6,6 @@
 #include "proto/channel.h"
 
 #include <sodium.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/queue.h>
 #include <unistd.h>
@@ -187,12 +186,9 @@ void dsp_channel_send_source(struct dsp_channel *c, struct dsp_frame_source *sou
  * peers could use up every descriptor. */
 void dsp_channel_close(struct dsp_channel *c, const struct dsp_error *why)
 {
-    Dsp__Reason reason = DSP__REASON__INIT;
-    reason.code = why->code;
-    reason.text = (char *)why->text;
     c->events = NULL;
     uv_timer_start(&c->timer, on_lingered, LINGER_MS, 0);
-    dsp_channel_send(c, DSP_FRAME(CLOSE, close, &reason), NULL);
+    dsp_channel_send(c, DSP_FRAME(CLOSE, close, DSP_REASON(why)), NULL);
 }
 
 /* Ends the channel from our side, and reports that to the owner. */

@@ -34,7 +34,7 @@ enum dsp_status dsp_data_check(const Dsp__Data *data, size_t *length_count, stru
     return DSP_OK;
 }
 
-static enum dsp_status find_difference(const Dsp__Data *job, const Dsp__Data *worker, struct dsp_error *err)
+enum dsp_status dsp_data_match(const Dsp__Data *job, const Dsp__Data *worker, struct dsp_error *err)
 {
     if (job->stream != worker->stream)
         return dsp_fail(err, DSP_ERR_MISMATCH, "%s has a stream, and %s a data set to lease from",
@@ -52,12 +52,5 @@ static enum dsp_status find_difference(const Dsp__Data *job, const Dsp__Data *wo
         return dsp_fail(err, DSP_ERR_MISMATCH, "the samples differ in length");
     if (job->fingerprint != worker->fingerprint)
         return dsp_fail(err, DSP_ERR_MISMATCH, "the samples differ in content");
-    return DSP_OK;
-}
-
-enum dsp_status dsp_data_match(const Dsp__Data *job, const Dsp__Data *worker, struct dsp_error *err)
-{
-    if (find_difference(job, worker, err) != DSP_OK)
-        return dsp_wrap(err, "the worker's data is not the job's");
     return DSP_OK;
 }

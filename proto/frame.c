@@ -1,7 +1,6 @@
 #include "proto/frame.h"
 
 #include <endian.h>
-#include <stdlib.h>
 #include <string.h>
 
 #define PREFIX_SIZE sizeof(uint32_t)
@@ -106,10 +105,9 @@ void dsp_decoder_free(struct dsp_decoder *d)
 void *dsp_message_copy(const void *message)
 {
     const ProtobufCMessage *from = message;
-    uint8_t *bytes = dsp_alloc(1, protobuf_c_message_get_packed_size(from));
+    DSP_AUTOFREE uint8_t *bytes = dsp_alloc(1, protobuf_c_message_get_packed_size(from));
     void *copy =
         protobuf_c_message_unpack(from->descriptor, NULL, protobuf_c_message_pack(from, bytes), bytes);
-    free(bytes);
     DSP_ASSERT(copy);
     return copy;
 }

@@ -2,7 +2,6 @@
 
 #include <ctype.h>
 #include <sodium.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "common/file.h"
@@ -17,7 +16,7 @@ static void need_sodium(void)
 
 enum dsp_status dsp_key_read(const char *path, struct dsp_key *key, struct dsp_error *err)
 {
-    char *text;
+    DSP_AUTOFREE char *text = NULL;
     size_t start = 0, end;
     need_sodium();
     DSP_TRY(dsp_file_read(path, 4096, &text, &end, err));
@@ -27,7 +26,6 @@ enum dsp_status dsp_key_read(const char *path, struct dsp_key *key, struct dsp_e
         start++;
     crypto_generichash(key->bytes, sizeof key->bytes, (uint8_t *)text + start, end - start, NULL, 0);
     sodium_memzero(text, end);
-    free(text);
     if (end - start < SHORTEST_SECRET)
         return dsp_fail(err, DSP_ERR_KEY, "%s is too short for a job key: it has %zu bytes and needs %d",
                         path, end - start, SHORTEST_SECRET);

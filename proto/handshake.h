@@ -1,4 +1,4 @@
-/* Both sides prove that they hold the job key, and neither sends it. No I/O here.
+/* Both sides prove that they have the job key, and neither sends it. No I/O here.
  *
  *     client: Hello(version, nonce)   server: Hello(version, nonce)   client: Proof   server: Proof
  *
@@ -12,7 +12,7 @@ struct dsp_key {
     uint8_t bytes[32];
 };
 
-/* A key file holds any secret of 16 bytes or more. White space around it does not count. */
+/* A key file contains any secret of 16 bytes or more. White space around it does not count. */
 enum dsp_status dsp_key_read(const char *path, struct dsp_key *key, struct dsp_error *err);
 enum dsp_status dsp_key_create(const char *path, struct dsp_error *err);
 

@@ -3,7 +3,6 @@
 #include <inttypes.h>
 #include <jansson.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "common/bounds.h"
@@ -31,9 +30,10 @@ static enum dsp_status check_tensor(const Dsp__Tensor *t, size_t group_count, js
     return DSP_OK;
 }
 
-static enum dsp_status place_tensors(struct dsp_layout *layout, const Dsp__Manifest *manifest, json_t *names,
+static enum dsp_status place_tensors(struct dsp_layout *layout, const Dsp__Manifest *manifest,
                                      struct dsp_error *err)
 {
+    json_auto_t *names = json_object();
     for (size_t i = 0; i < manifest->n_tensors; i++) {
         size_t count;
         if (check_tensor(manifest->tensors[i], manifest->n_groups, names, &count, err) != DSP_OK)
@@ -61,9 +61,7 @@ enum dsp_status dsp_layout_make(struct dsp_layout *layout, const Dsp__Manifest *
 
     struct dsp_layout made = {.tensors = dsp_alloc(tensor_count, sizeof *made.tensors),
                               .tensor_count = tensor_count};
-    json_t *names = json_object();
-    enum dsp_status status = place_tensors(&made, manifest, names, err);
-    json_decref(names);
+    enum dsp_status status = place_tensors(&made, manifest, err);
     if (status == DSP_OK)
         *layout = made;
     else
@@ -122,8 +120,8 @@ static bool same_tensor(const Dsp__Tensor *a, const Dsp__Tensor *b)
            (a->n_shape == 0 || memcmp(a->shape, b->shape, a->n_shape * sizeof *a->shape) == 0);
 }
 
-static enum dsp_status find_difference(const Dsp__Manifest *job, const Dsp__Manifest *worker,
-                                       struct dsp_error *err)
+enum dsp_status dsp_manifest_match(const Dsp__Manifest *job, const Dsp__Manifest *worker,
+                                   struct dsp_error *err)
 {
     size_t shared = DSP_MIN(job->n_tensors, worker->n_tensors), i = 0;
     while (i < shared && same_tensor(job->tensors[i], worker->tensors[i]))
@@ -151,12 +149,4 @@ static enum dsp_status find_difference(const Dsp__Manifest *job, const Dsp__Mani
     i -= DSP_MIN(i, 20);
     return dsp_fail(err, DSP_ERR_MISMATCH, "its config.json has '%.40s' where the job's has '%.40s'",
                     theirs + i, ours + i);
-}
-
-enum dsp_status dsp_manifest_match(const Dsp__Manifest *job, const Dsp__Manifest *worker,
-                                   struct dsp_error *err)
-{
-    if (find_difference(job, worker, err) != DSP_OK)
-        return dsp_wrap(err, "the worker's model is not the job's");
-    return DSP_OK;
 }

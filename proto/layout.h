@@ -5,7 +5,7 @@
 #include "common/device.h"
 #include "proto/frame.h"
 
-/* Tensors start at multiples of this many elements. The gaps hold zeros. */
+/* Tensors start at multiples of this many elements. The gaps are zeros. */
 #define DSP_TENSOR_ALIGN 16
 
 /* A slice of it travels in chunks of this many elements, which pay no heed to where tensors begin. */

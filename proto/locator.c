@@ -38,18 +38,12 @@ enum dsp_status dsp_locator_complete(struct dsp_locator *l, struct dsp_error *er
 
 static enum dsp_status read_endpoint(const char *job_dir, union dsp_address *address, struct dsp_error *err)
 {
-    char *path = dsp_format("%s/" DSP_ENDPOINT_FILE, job_dir), *text;
-    enum dsp_status status = dsp_file_read(path, 4096, &text, NULL, err);
-    if (status != DSP_OK) {
-        status = err->code = DSP_ERR_LOST;
-    } else {
-        text[strcspn(text, "\r\n")] = '\0';
-        if (dsp_address_resolve(text, address, err) != DSP_OK)
-            status = dsp_wrap(err, "%s", path);
-        free(text);
-    }
-    free(path);
-    return status;
+    DSP_AUTOFREE char *path = dsp_format("%s/" DSP_ENDPOINT_FILE, job_dir);
+    DSP_AUTOFREE char *text = NULL;
+    if (dsp_file_read(path, 4096, &text, NULL, err) != DSP_OK)
+        return dsp_fail(err, DSP_ERR_LOST, "%s", err->text);
+    text[strcspn(text, "\r\n")] = '\0';
+    return dsp_address_resolve(text, address, err) == DSP_OK ? DSP_OK : dsp_wrap(err, "%s", path);
 }
 
 enum dsp_status dsp_locator_read(const struct dsp_locator *l, union dsp_address *address, struct dsp_key *key,
@@ -57,11 +51,11 @@ enum dsp_status dsp_locator_read(const struct dsp_locator *l, union dsp_address 
 {
     DSP_TRY(l->server ? dsp_address_resolve(l->server, address, err)
                       : read_endpoint(l->job_dir, address, err));
-    char *path = l->key_file ? dsp_strdup(l->key_file) : dsp_format("%s/" DSP_KEY_FILE, l->job_dir);
+    DSP_AUTOFREE char *path =
+        l->key_file ? dsp_strdup(l->key_file) : dsp_format("%s/" DSP_KEY_FILE, l->job_dir);
     enum dsp_status status = dsp_key_read(path, key, err);
     if (status == DSP_ERR_INPUT && access(path, F_OK) != 0) /* The head may be about to make it. */
         status = err->code = DSP_ERR_LOST;
-    free(path);
     return status;
 }
 
@@ -69,23 +63,17 @@ json_t *dsp_locator_last_status(const struct dsp_locator *l)
 {
     if (!l->job_dir)
         return NULL;
-    char *path = dsp_format("%s/" DSP_STATUS_FILE, l->job_dir);
-    json_t *status = json_load_file(path, 0, NULL);
-    free(path);
-    if (json_is_string(json_object_get(status, "state")))
-        return status;
-    json_decref(status);
-    return NULL;
+    DSP_AUTOFREE char *path = dsp_format("%s/" DSP_STATUS_FILE, l->job_dir);
+    json_auto_t *status = json_load_file(path, 0, NULL);
+    return json_is_string(json_object_get(status, "state")) ? json_incref(status) : NULL;
 }
 
 bool dsp_locator_has_endpoint(const struct dsp_locator *l)
 {
     if (!l->job_dir)
         return false;
-    char *path = dsp_format("%s/" DSP_ENDPOINT_FILE, l->job_dir);
-    bool found = access(path, F_OK) == 0;
-    free(path);
-    return found;
+    DSP_AUTOFREE char *path = dsp_format("%s/" DSP_ENDPOINT_FILE, l->job_dir);
+    return access(path, F_OK) == 0;
 }
 
 /* Searching. */
@@ -94,7 +82,7 @@ bool dsp_locator_has_endpoint(const struct dsp_locator *l)
  * likely to mend it and try again, perhaps starting this worker first. */
 static enum dsp_status check_end(const struct dsp_search *s, struct dsp_error *err)
 {
-    json_t *last = dsp_locator_last_status(s->locator);
+    json_auto_t *last = dsp_locator_last_status(s->locator);
     if (!last)
         return DSP_OK;
     const char *detail = json_string_value(json_object_get(last, "detail"));
@@ -107,7 +95,6 @@ static enum dsp_status check_end(const struct dsp_search *s, struct dsp_error *e
                                              : "the job has failed";
     dsp_error_set(err, ended && dsp_now_s() > s->start_s + DSP_RESTART_GRACE_S ? outcome : DSP_ERR_LOST,
                   "%s%s%s", news, detail && detail[0] ? ": " : "", detail ? detail : "");
-    json_decref(last);
     return dsp_error_code(err);
 }
 

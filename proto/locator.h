@@ -6,7 +6,7 @@
 #include "proto/address.h"
 #include "proto/handshake.h"
 
-/* What a job directory holds. */
+/* The files of a job directory. */
 #define DSP_ENDPOINT_FILE "endpoint"
 #define DSP_KEY_FILE "job.key"
 #define DSP_LOCK_FILE "head.lock"

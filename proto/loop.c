@@ -1,7 +1,6 @@
 #include "proto/loop.h"
 
 #include <math.h>
-#include <stdlib.h>
 
 #include "common/base.h"
 

@@ -1,7 +1,7 @@
 /* The header of every data-plane message. No I/O here.
  *
- * A shard's slice of a vector moves either as one packet per chunk, each with a payload, or in place: as a
- * single packet without a payload, which says that the worker's mapped buffer holds the whole of it. */
+ * A shard's slice of a vector moves either as one packet per chunk, each with a payload, or through
+ * shared memory: a single packet without a payload then says that all of it is in the worker's region. */
 #pragma once
 
 #include "common/device.h"
@@ -14,7 +14,7 @@
 
 /* The first three go to a shard, and the last to a worker. */
 enum dsp_packet_kind {
-    DSP_PACKET_INIT_PUSH = 1, /* The founder's initial parameters. */
+    DSP_PACKET_INIT_PUSH = 1, /* The first worker's initial parameters. */
     DSP_PACKET_PUSH = 2,      /* A gradient for the stamp's step and attempt. */
     DSP_PACKET_PULL = 3,      /* Answer once you have the stamp's version. Replaces an unanswered pull. */
     DSP_PACKET_VALUES = 4,    /* Parameters of the stamp's version. No payload if it has them already. */

@@ -29,28 +29,18 @@ enum dsp_status dsp_machine_identify(struct dsp_machine *m, const char *data_pat
         return dsp_fail(err, DSP_ERR_INPUT, "%s takes auto or messages, not '%s'",
                         data_path ? "--data-path" : "DSPARAM_DATA_PATH", path);
 
-    char *boot;
+    DSP_AUTOFREE char *boot = NULL;
     struct stat pids;
     struct dsp_error ignored;
     if (stat("/proc/self/ns/pid", &pids) == 0 &&
-        dsp_file_read("/proc/sys/kernel/random/boot_id", 64, &boot, NULL, &ignored) == DSP_OK) {
+        dsp_file_read("/proc/sys/kernel/random/boot_id", 64, &boot, NULL, &ignored) == DSP_OK)
         snprintf(m->id, sizeof m->id, "%.36s/%ju", boot, (uintmax_t)pids.st_ino);
-        free(boot);
-    }
     return DSP_OK;
 }
 
-/* A process id and a descriptor could by now lead to something else, so the name has a secret in it. */
-struct name {
-    char text[32];
-};
-
-static struct name name_of(uint64_t secret)
-{
-    struct name name;
-    snprintf(name.text, sizeof name.text, "dsparam-%016" PRIx64, secret);
-    return name;
-}
+/* A process id and a descriptor may have been reused by the time that a daemon opens them, so the memory's
+ * name has a secret in it. */
+#define NAME_FORMAT "dsparam-%016" PRIx64
 
 /* A file's huge pages can be mapped as such only at an address that is a multiple of their size. */
 static void *map_aligned(size_t size, int flags, int fd)
@@ -68,15 +58,16 @@ static void *map_aligned(size_t size, int flags, int fd)
 
 /* The worker's side. */
 
-/* All of it is allocated now, since a page that cannot be had later would be a SIGBUS, perhaps in a daemon.
- */
+/* All pages are allocated at once, because one that could not be had later would raise SIGBUS, perhaps in a
+ * daemon. */
 static void *map_shared(size_t size, Dsp__Region *handle)
 {
     struct rlimit files;
-    if (getrlimit(RLIMIT_FSIZE, &files) != 0 || files.rlim_cur < size) /* Or it would be a SIGXFSZ. */
+    if (getrlimit(RLIMIT_FSIZE, &files) != 0 || files.rlim_cur < size) /* fallocate() would raise SIGXFSZ. */
         return MAP_FAILED;
     uint64_t secret = dsp_secret_number();
-    int fd = memfd_create(name_of(secret).text, MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    DSP_AUTOFREE char *name = dsp_format(NAME_FORMAT, secret);
+    int fd = memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING);
     if (fd < 0)
         return MAP_FAILED;
     void *memory = MAP_FAILED;
@@ -142,6 +133,7 @@ void dsp_region_destroy(struct dsp_region *r)
 /* Looks before it opens, since opening a device or a FIFO is not harmless. Returns -1 with errno set. */
 static int open_handle(const Dsp__Region *handle)
 {
+    DSP_AUTOFREE char *name = dsp_format(NAME_FORMAT, handle->secret);
     char path[64], target[64] = "";
     snprintf(path, sizeof path, "/proc/%u/fd/%d", handle->pid, handle->fd);
     int place = open(path, O_PATH | O_CLOEXEC), fd = -1;
@@ -149,7 +141,7 @@ static int open_handle(const Dsp__Region *handle)
         return -1;
     snprintf(path, sizeof path, "/proc/self/fd/%d", place);
     errno = ESTALE;
-    if (readlink(path, target, sizeof target - 1) > 0 && strstr(target, name_of(handle->secret).text))
+    if (readlink(path, target, sizeof target - 1) > 0 && strstr(target, name))
         fd = open(path, O_RDWR | O_CLOEXEC);
     close(place);
     return fd;

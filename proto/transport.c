@@ -4,7 +4,6 @@
  * back into it. */
 #include "proto/transport.h"
 
-#include <stdlib.h>
 #include <sys/queue.h>
 
 #define MESSAGE_ID 0

@@ -7,6 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/file.h"
+
 #define TCP_SEGMENT_SIZE "256k"
 
 struct dsp_ucp dsp_ucp;
@@ -90,14 +92,12 @@ static void list_rdma_ports(FILE *list)
     if (glob("/sys/class/infiniband/*/ports/*/state", 0, NULL, &ports) != 0)
         return;
     for (size_t i = 0; i < ports.gl_pathc; i++) {
-        char device[64], port[8], state[32] = "";
-        FILE *file = fopen(ports.gl_pathv[i], "re");
-        if (!file)
-            continue;
-        if (fgets(state, sizeof state, file) && strstr(state, ": ACTIVE") &&
+        char device[64], port[8];
+        DSP_AUTOFREE char *state = NULL;
+        if (dsp_file_read(ports.gl_pathv[i], 4096, &state, NULL, &(struct dsp_error){0}) == DSP_OK &&
+            strstr(state, ": ACTIVE") &&
             sscanf(ports.gl_pathv[i], "/sys/class/infiniband/%63[^/]/ports/%7[^/]", device, port) == 2)
             fprintf(list, ",%s:%s", device, port);
-        fclose(file);
     }
     globfree(&ports);
 }
@@ -132,12 +132,12 @@ static enum dsp_status configure(ucp_config_t *config, const union dsp_address *
         {"UCX_NET_DEVICES", devices, 0},
         /* The newer protocols never complete a receive whose sender has died. */
         {"UCX_PROTO_ENABLE", "n", 0},
-        /* Or else an unreachable peer blocks the event loop. */
+        /* Without this, an unreachable peer blocks the event loop. */
         {"UCX_TCP_CONN_NB", "y", tcp},
         /* TCP completes a zero-copy send twice, and aborts, if the peer dies in the middle of it. RDMA's
          * rendezvous is not affected by this threshold. */
         {"UCX_ZCOPY_THRESH", "inf", 0},
-        /* The default of 8 kB is a system call for each. */
+        /* Each segment costs a system call, and the default is only 8 kB. */
         {"UCX_TCP_TX_SEG_SIZE", TCP_SEGMENT_SIZE, tcp},
         {"UCX_TCP_RX_SEG_SIZE", TCP_SEGMENT_SIZE, tcp},
     };

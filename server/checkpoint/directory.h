@@ -25,6 +25,6 @@ void dsp_checkpoint_dir_remove(const char *root, uint64_t step);
 
 bool dsp_checkpoint_dir_is_empty(const char *root);
 
-/* Reads the newest checkpoint whose checksums hold. Newer ones are named in the log, and renamed so that they
- * are neither used nor removed. Fails, and renames nothing, if there is no such checkpoint. */
+/* Reads the newest checkpoint whose checksums match. Newer ones are named in the log, and renamed so that
+ * they are neither used nor removed. Fails, and renames nothing, if there is no such checkpoint. */
 enum dsp_status dsp_checkpoint_dir_find(const char *root, struct dsp_checkpoint *out, struct dsp_error *err);

@@ -1,9 +1,6 @@
 #include "server/checkpoint/manifest.h"
 
-#include <ctype.h>
 #include <sodium.h>
-#include <stdlib.h>
-#include <string.h>
 
 #include "common/bounds.h"
 #include "proto/data.h"
@@ -27,13 +24,9 @@ void dsp_checkpoint_free(struct dsp_checkpoint *c)
 static json_t *encode_spec(const Dsp__Join *spec)
 {
     size_t size = dsp__join__get_packed_size(spec), text_size = sodium_base64_encoded_len(size, BASE64);
-    uint8_t *bytes = dsp_alloc(size, 1);
-    char *text = dsp_alloc(text_size, 1);
-    json_t *value =
-        json_string(sodium_bin2base64(text, text_size, bytes, dsp__join__pack(spec, bytes), BASE64));
-    free(text);
-    free(bytes);
-    return value;
+    DSP_AUTOFREE uint8_t *bytes = dsp_alloc(size, 1);
+    DSP_AUTOFREE char *text = dsp_alloc(text_size, 1);
+    return json_string(sodium_bin2base64(text, text_size, bytes, dsp__join__pack(spec, bytes), BASE64));
 }
 
 /* Only `steps` is read back. The rest is there so that the vectors can be read without dsparam. */
@@ -62,7 +55,7 @@ char *dsp_checkpoint_encode(const struct dsp_checkpoint *c)
 {
     const struct dsp_position *p = &c->position;
     /* clang-format off */
-    json_t *root = json_pack("{si sI sI sI sI sI s{sI sI sI sI} s{sf sI sI} sO so so}",
+    json_auto_t *root = json_pack("{si sI sI sI sI sI s{sI sI sI sI} s{sf sI sI} sO so so sI sI sI so sO? sO*}",
         "format", DSP_CHECKPOINT_FORMAT,
         "step", (json_int_t)p->step,
         "updates", (json_int_t)p->updates,
@@ -80,18 +73,16 @@ char *dsp_checkpoint_encode(const struct dsp_checkpoint *c)
             "clean_steps", (json_int_t)p->loss_scale.clean_steps,
         "settings", c->settings,
         "tensors", encode_tensors(c),
-        "founding", encode_spec(c->spec));
+        "founding", encode_spec(c->spec),
+        "epoch", (json_int_t)p->epoch,
+        "streams", (json_int_t)p->streams,
+        "samples", (json_int_t)c->samples,
+        "losses", dsp_curve_encode(&c->losses),
+        "rates", c->rates,
+        "unseen", c->unacked);
     /* clang-format on */
-    json_object_set_new(root, "epoch", json_integer((json_int_t)p->epoch));
-    json_object_set_new(root, "streams", json_integer(p->streams));
-    json_object_set_new(root, "samples", json_integer((json_int_t)c->samples));
-    json_object_set_new(root, "losses", dsp_curve_encode(&c->losses));
-    json_object_set(root, "rates", c->rates ? c->rates : json_null());
-    if (c->unacked)
-        json_object_set(root, "unseen", c->unacked);
     char *text = json_dumps(root, JSON_INDENT(1));
     DSP_ASSERT(text);
-    json_decref(root);
     return text;
 }
 
@@ -133,11 +124,10 @@ static void read_position(struct dsp_position *p, struct dsp_settings *s, int64_
 static enum dsp_status decode_spec(struct dsp_checkpoint *c, const json_t *value, struct dsp_error *err)
 {
     size_t size = json_string_length(value), length_count;
-    uint8_t *bytes = dsp_alloc(size, 1);
+    DSP_AUTOFREE uint8_t *bytes = dsp_alloc(size, 1);
     if (size > 0 &&
         sodium_base642bin(bytes, size, json_string_value(value), size, NULL, &size, NULL, BASE64) == 0)
         c->spec = dsp_message_unpack(&dsp__join__descriptor, bytes, size);
-    free(bytes);
     if (!c->spec)
         return dsp_fail(err, DSP_ERR_INPUT, "founding: cannot be decoded");
     struct dsp_layout layout;
@@ -175,8 +165,7 @@ static enum dsp_status decode(struct dsp_checkpoint *c, json_t *root, struct dsp
         read_count(&s, "unseen.step", DSP_MAX((int64_t)c->position.step, 1), (int64_t)c->position.step);
     c->tensor_steps = dsp_alloc(c->spec->manifest->n_tensors, sizeof *c->tensor_steps);
     for (size_t i = 0; i < c->spec->manifest->n_tensors; i++) {
-        char key[48];
-        snprintf(key, sizeof key, "tensors.%zu.steps", i);
+        DSP_AUTOFREE char *key = dsp_format("tensors.%zu.steps", i);
         c->tensor_steps[i] = read_count(&s, key, 0, (int64_t)c->position.updates);
     }
     return dsp_settings_finish(&s, err);
@@ -185,11 +174,10 @@ static enum dsp_status decode(struct dsp_checkpoint *c, json_t *root, struct dsp
 enum dsp_status dsp_checkpoint_decode(struct dsp_checkpoint *c, const char *text, struct dsp_error *err)
 {
     json_error_t fault;
-    json_t *root = json_loads(text, 0, &fault);
+    json_auto_t *root = json_loads(text, 0, &fault);
     *c = (struct dsp_checkpoint){0};
     enum dsp_status status =
         root ? decode(c, root, err) : dsp_fail(err, DSP_ERR_INPUT, "line %d: %s", fault.line, fault.text);
-    json_decref(root);
     if (status != DSP_OK)
         dsp_checkpoint_free(c);
     return status;
@@ -197,43 +185,34 @@ enum dsp_status dsp_checkpoint_decode(struct dsp_checkpoint *c, const char *text
 
 /* What may not change. */
 
-/* Adam and AdamW keep the same state, so they count as one. */
-static json_t *optimizer_family(const struct dsp_config *config)
-{
-    const char *type =
-        json_string_value(json_object_get(json_object_get(config->values, "optimizer"), "type"));
-    char name[32] = "adam";
-    for (size_t i = 0;
-         config->optimizer.kind != DSP_OPTIMIZER_ADAM && i + 1 < sizeof name && (i == 0 || type[i - 1]); i++)
-        name[i] = (char)tolower((unsigned char)type[i]);
-    return json_string(name);
-}
-
 json_t *dsp_checkpoint_settings(const struct dsp_config *config)
 {
-    return json_pack("{sI sb sb so}", "dsparam.seed", (json_int_t)config->seed, "dsparam.shuffle",
+    /* Adam and AdamW keep the same moments, so they count as one. */
+    static const char *const families[] = {
+        [DSP_OPTIMIZER_SGD] = "sgd",   [DSP_OPTIMIZER_ADAM] = "adam",       [DSP_OPTIMIZER_LAMB] = "lamb",
+        [DSP_OPTIMIZER_LION] = "lion", [DSP_OPTIMIZER_ADAGRAD] = "adagrad",
+    };
+    return json_pack("{sI sb sb ss}", "dsparam.seed", (json_int_t)config->seed, "dsparam.shuffle",
                      config->shuffle, "dsparam.group_by_length", config->group_by_length, "optimizer.type",
-                     optimizer_family(config));
+                     families[config->optimizer.kind]);
 }
 
 enum dsp_status dsp_checkpoint_match(const struct dsp_checkpoint *c, const struct dsp_config *config,
                                      struct dsp_error *err)
 {
-    json_t *now = dsp_checkpoint_settings(config), *value;
-    enum dsp_status status = DSP_OK;
+    json_auto_t *current = dsp_checkpoint_settings(config);
     const char *key;
-    json_object_foreach(now, key, value) {
+    json_t *value;
+    json_object_foreach(current, key, value) {
         const json_t *saved = json_object_get(c->settings, key);
-        if (status == DSP_OK && saved && !json_equal(saved, value)) {
-            char *was = json_dumps(saved, JSON_ENCODE_ANY), *is = json_dumps(value, JSON_ENCODE_ANY);
-            status = dsp_fail(err, DSP_ERR_INPUT,
-                              "%s is %s, but the job's checkpoint was made with %s; put it back, or choose "
-                              "another --job-dir",
-                              key, is, was);
-            free(was);
-            free(is);
+        if (saved && !json_equal(saved, value)) {
+            DSP_AUTOFREE char *was = json_dumps(saved, JSON_ENCODE_ANY);
+            DSP_AUTOFREE char *is = json_dumps(value, JSON_ENCODE_ANY);
+            return dsp_fail(err, DSP_ERR_INPUT,
+                            "%s is %s, but the job's checkpoint was made with %s; put it back, or choose "
+                            "another --job-dir",
+                            key, is, was);
         }
     }
-    json_decref(now);
-    return status;
+    return DSP_OK;
 }

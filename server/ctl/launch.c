@@ -62,7 +62,7 @@ static char *nth_item(const char *list, size_t index)
 /* Prefers the program that lies beside dsrun, and otherwise leaves it to PATH. */
 static char *find_program(const char *name)
 {
-    char *directory = dsp_program_directory();
+    char *directory = dsp_directory_of("/proc/self/exe");
     char *path = dsp_format("%s/%s", directory ? directory : "", name);
     free(directory);
     if (access(path, X_OK) == 0)

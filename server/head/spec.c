@@ -160,6 +160,9 @@ enum dsp_status dsp_spec_match(const struct dsp_spec *s, const Dsp__Join *join, 
     DSP_TRY(dsp_layout_make(&layout, join->manifest, err));
     free(layout.tensors);
     DSP_TRY(dsp_data_check(join->data, &(size_t){0}, err));
-    DSP_TRY(dsp_manifest_match(s->manifest, join->manifest, err));
-    return dsp_data_match(s->data, join->data, err);
+    if (dsp_manifest_match(s->manifest, join->manifest, err) != DSP_OK)
+        return dsp_wrap(err, "the worker's model is not the job's");
+    if (dsp_data_match(s->data, join->data, err) != DSP_OK)
+        return dsp_wrap(err, "the worker's data is not the job's");
+    return DSP_OK;
 }
