@@ -14,9 +14,10 @@ static void check_round_trip(struct dsp_checkpoint c)
     Dsp__Tensor tensor = DSP__TENSOR__INIT;
     tensor.name = "weight";
     Dsp__Manifest model = DSP__MANIFEST__INIT;
-    model.n_tensors = model.n_groups = 1;
+    model.n_tensors = 1;
     model.tensors = &(Dsp__Tensor *){&tensor};
-    model.groups = &(char *){"{}"};
+    model.n_groups = c.spec->manifest->n_groups; /* There is a rate for each. */
+    model.groups = c.spec->manifest->groups;
     Dsp__Data data = DSP__DATA__INIT;
     data.stream = c.spec->data->stream;
     data.sample_count = c.spec->data->sample_count;
