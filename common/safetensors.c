@@ -197,9 +197,7 @@ enum dsp_status dsp_safetensors_open(struct dsp_safetensors *f, const char *path
     struct dsp_safetensors file = {0};
     enum dsp_status status = map_file(&file, fd, err);
     close(fd);
-    if (status != DSP_OK)
-        return dsp_wrap(err, "%s", path);
-    if (parse_header(&file, err) != DSP_OK) {
+    if (status != DSP_OK || parse_header(&file, err) != DSP_OK) {
         dsp_safetensors_close(&file);
         return dsp_wrap(err, "%s", path);
     }
@@ -214,7 +212,8 @@ void dsp_safetensors_close(struct dsp_safetensors *f)
         free(f->tensors[i].name);
     free(f->tensors);
     free(f->path);
-    munmap(f->mapping, f->size);
+    if (f->mapping)
+        munmap(f->mapping, f->size);
 }
 
 const struct dsp_stored_tensor *dsp_safetensors_find(const struct dsp_safetensors *f, const char *name)

@@ -54,7 +54,7 @@ struct dsp_safetensors {
 
 /* Checks every offset and size. A missing or damaged file fails with DSP_ERR_INPUT. */
 enum dsp_status dsp_safetensors_open(struct dsp_safetensors *f, const char *path, struct dsp_error *err);
-void dsp_safetensors_close(struct dsp_safetensors *f);
+void dsp_safetensors_close(struct dsp_safetensors *f); /* Takes a zeroed one. */
 
 /* Returns NULL if there is no such tensor. */
 const struct dsp_stored_tensor *dsp_safetensors_find(const struct dsp_safetensors *f, const char *name);

@@ -64,9 +64,8 @@ static void make_proof(const struct dsp_handshake *h, bool of_client,
 
 static void send_hello(struct dsp_handshake *h)
 {
-    Dsp__Hello hello = DSP__HELLO__INIT;
-    hello.version = DSP_PROTOCOL_VERSION;
-    hello.nonce = (ProtobufCBinaryData){sizeof h->nonces[0], h->nonces[h->is_client]};
+    Dsp__Hello hello = {DSP_MESSAGE(hello), .version = DSP_PROTOCOL_VERSION,
+                        .nonce = {sizeof h->nonces[0], h->nonces[h->is_client]}};
     h->send(h, DSP_FRAME(HELLO, hello, &hello));
 }
 
@@ -74,8 +73,7 @@ static void send_proof(struct dsp_handshake *h)
 {
     uint8_t mac[crypto_auth_hmacsha256_BYTES];
     make_proof(h, h->is_client, mac);
-    Dsp__Proof proof = DSP__PROOF__INIT;
-    proof.mac = (ProtobufCBinaryData){sizeof mac, mac};
+    Dsp__Proof proof = {DSP_MESSAGE(proof), .mac = {sizeof mac, mac}};
     h->send(h, DSP_FRAME(PROOF, proof, &proof));
 }
 

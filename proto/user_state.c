@@ -28,7 +28,7 @@ static Dsp__UserState *store(const Dsp__UserState *item)
 {
     struct stored *s = DSP_NEW(struct stored);
     *s = (struct stored){*item, 1, item->bytes.len};
-    s->item.base = (ProtobufCMessage)PROTOBUF_C_MESSAGE_INIT(&dsp__user_state__descriptor);
+    s->item.base = (ProtobufCMessage)DSP_MESSAGE(user_state);
     s->item.name = dsp_strdup(item->name);
     s->item.type = dsp_strdup(item->type);
     s->item.owner = dsp_strdup(item->owner);

@@ -55,11 +55,9 @@ static enum dsp_status read_item(struct dsp_user_states *s, struct dsp_stored_te
 
 enum dsp_status dsp_user_states_read(struct dsp_user_states *s, const char *path, struct dsp_error *err)
 {
-    struct dsp_safetensors file;
+    DSP_SCOPED(dsp_safetensors_close) struct dsp_safetensors file = {0};
     DSP_TRY(dsp_safetensors_open(&file, path, err));
-    enum dsp_status status = DSP_OK;
-    for (size_t i = 0; i < file.tensor_count && status == DSP_OK; i++)
-        status = read_item(s, &file.tensors[i], err);
-    dsp_safetensors_close(&file);
-    return status;
+    for (size_t i = 0; i < file.tensor_count; i++)
+        DSP_TRY(read_item(s, &file.tensors[i], err));
+    return DSP_OK;
 }
