@@ -4,7 +4,7 @@
 #include <dlfcn.h>
 #include <stdlib.h>
 
-#include "cpu/state.h"
+#include "cpu/device.h"
 
 #define LIBRARY "libopenblas.so.0"
 
@@ -18,7 +18,7 @@
 static void *library;
 static __typeof__(cblas_sgemm) *sgemm;
 
-/* OpenBLAS starts its threads as it loads, and only the environment can tell it not to. A build that uses
+/* OpenBLAS starts its threads as it loads, and only the environment can prevent that. A build that uses
  * OpenMP reads the second variable. */
 static void *open_without_threads(void)
 {

@@ -6,7 +6,7 @@
 #include <sys/mman.h>
 
 #include "common/text.h"
-#include "cpu/state.h"
+#include "cpu/device.h"
 
 /* Elements in a tile: about as much work as it takes to wake a thread, so smaller calls wake none. */
 #define TILE ((size_t)1 << 16)

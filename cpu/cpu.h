@@ -13,9 +13,8 @@ struct dsp_simd;
 enum dsp_status dsp_cpu_open_at(const struct dsp_simd *level, unsigned threads, struct dsp_device **out,
                                 struct dsp_error *err);
 
-/* Gives a CPU device its layers. The first call loads OpenBLAS and changes the environment while it does, so
- * make it before starting other threads. A program that never calls this never loads OpenBLAS. */
-enum dsp_status dsp_cpu_add_layers(struct dsp_device *d, struct dsp_error *err);
-
-/* dsp_cpu_open(), then dsp_cpu_add_layers(). */
+/* The same two, for a device with layers. The first call loads OpenBLAS and changes the environment while it
+ * does, so make it before starting other threads. A program that calls neither never loads OpenBLAS. */
 enum dsp_status dsp_cpu_open_with_layers(unsigned threads, struct dsp_device **out, struct dsp_error *err);
+enum dsp_status dsp_cpu_open_with_layers_at(const struct dsp_simd *level, unsigned threads,
+                                            struct dsp_device **out, struct dsp_error *err);

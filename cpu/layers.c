@@ -7,7 +7,7 @@
 
 #include "cpu/blas.h"
 #include "cpu/cpu.h"
-#include "cpu/state.h"
+#include "cpu/device.h"
 
 /* Elements in a tile of rows. */
 #define TILE ((size_t)1 << 15)
@@ -319,12 +319,16 @@ static const struct dsp_layer_ops layers = {
     .cross_entropy = cross_entropy,
 };
 
-enum dsp_status dsp_cpu_add_layers(struct dsp_device *d, struct dsp_error *err)
+enum dsp_status dsp_cpu_open_with_layers_at(const struct dsp_simd *level, unsigned threads,
+                                            struct dsp_device **out, struct dsp_error *err)
 {
     const char *kernels;
     DSP_TRY(dsp_blas_load(&kernels, err));
+    DSP_TRY(dsp_cpu_open_at(level, threads, out, err));
+    struct dsp_device *d = *out;
     d->layers = &layers;
-    /* Worth a place in the log: on a processor newer than itself, OpenBLAS may choose very slow kernels. */
+    /* The log names the kernels, because OpenBLAS may choose very slow ones on a processor newer than itself.
+     */
     size_t used = strlen(d->name);
     snprintf(d->name + used, sizeof d->name - used, " with OpenBLAS's %s kernels", kernels);
     return DSP_OK;
@@ -332,12 +336,7 @@ enum dsp_status dsp_cpu_add_layers(struct dsp_device *d, struct dsp_error *err)
 
 enum dsp_status dsp_cpu_open_with_layers(unsigned threads, struct dsp_device **out, struct dsp_error *err)
 {
-    struct dsp_device *d;
-    DSP_TRY(dsp_cpu_open(threads, &d, err));
-    enum dsp_status status = dsp_cpu_add_layers(d, err);
-    if (status == DSP_OK)
-        *out = d;
-    else
-        d->ops->close(d);
-    return status;
+    const struct dsp_simd *level;
+    DSP_TRY(dsp_simd_choose(getenv("DSPARAM_SIMD"), &level, err));
+    return dsp_cpu_open_with_layers_at(level, threads, out, err);
 }

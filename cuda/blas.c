@@ -58,7 +58,7 @@ enum dsp_status dsp_cuda_blas_open(struct dsp_cuda_blas *b, struct dsp_cuda_queu
     return dsp_cuda_queue_sync(q, err);
 }
 
-/* Nobody is left to hear of a failure here. */
+/* Failures are ignored, since no caller could act on them. */
 void dsp_cuda_blas_close(struct dsp_cuda_blas *b)
 {
     if (b->handle)

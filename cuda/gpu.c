@@ -1,11 +1,10 @@
 /* The device itself: its memory, and transfers to and from that. */
 #include "cuda/gpu.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 #include "common/text.h"
-#include "cuda/state.h"
+#include "cuda/device.h"
 
 /* cuBLAS loads each of its kernels into the GPU's memory on first use, which is too late to make do with
  * less. */
@@ -53,7 +52,7 @@ static void gpu_upload(struct dsp_device *d, void *to, const void *host, size_t 
 {
     struct dsp_cuda_queue *q = &dsp_gpu_enter(d)->queue;
     dsp_cuda_follow(q, q->uploads, q->stream);
-    if (bytes > 0 && dsp_cuda_reach(q, host))
+    if (bytes > 0 && dsp_cuda_device_pointer(q, host))
         DSP_CUDA_CALL(q, cudaMemcpyAsync, to, host, bytes, cudaMemcpyHostToDevice, q->uploads);
     else
         dsp_cuda_upload(q, to, host, bytes);
@@ -62,7 +61,7 @@ static void gpu_upload(struct dsp_device *d, void *to, const void *host, size_t 
 
 static void fetch(struct dsp_cuda_queue *q, void *host, struct dsp_cuda_download download)
 {
-    if (download.bytes > 0 && dsp_cuda_reach(q, host)) {
+    if (download.bytes > 0 && dsp_cuda_device_pointer(q, host)) {
         dsp_cuda_follow(q, q->downloads, q->stream);
         DSP_CUDA_CALL(q, cudaMemcpyAsync, host, download.from, download.bytes, cudaMemcpyDeviceToHost,
                       q->downloads);

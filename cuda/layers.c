@@ -1,6 +1,6 @@
 /* The GPU's layers. Each only enqueues: none allocates, and none waits. */
+#include "cuda/device.h"
 #include "cuda/gpu.h"
-#include "cuda/state.h"
 
 #define LAUNCH(d, launcher, ...)                             \
     do {                                                     \

@@ -1,6 +1,6 @@
 /* Linear layers. In fp32, cuBLAS takes the matrices as they are. In 16 bits it takes rounded copies, padded
  * with zeros: its fast kernels need rows of whole 16-byte accesses, and GPT-2's vocabulary is 50,257. */
-#include "cuda/state.h"
+#include "cuda/device.h"
 
 /* What cuBLAS likes best. */
 #define ALIGNMENT 256

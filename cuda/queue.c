@@ -28,7 +28,7 @@ void dsp_cuda_queue_open(struct dsp_cuda_queue *q, int gpu)
     }
 }
 
-/* Nobody is left to hear of a failure here, and the rest should be given back regardless. */
+/* Failures are ignored, since no caller could act on them, and the rest should be given back regardless. */
 void dsp_cuda_queue_close(struct dsp_cuda_queue *q)
 {
     dsp_cuda_queue_wait(q);
@@ -58,7 +58,7 @@ void dsp_cuda_follow(struct dsp_cuda_queue *q, cudaStream_t follower, cudaStream
     DSP_CUDA_CALL(q, cudaStreamWaitEvent, follower, q->mark, 0);
 }
 
-void *dsp_cuda_reach(struct dsp_cuda_queue *q, const void *memory)
+void *dsp_cuda_device_pointer(struct dsp_cuda_queue *q, const void *memory)
 {
     struct cudaPointerAttributes found = {0};
     if (!memory || !DSP_CUDA_CALL(q, cudaPointerGetAttributes, &found, memory))
@@ -118,7 +118,7 @@ bool dsp_cuda_download_next(struct dsp_cuda_queue *q, struct dsp_cuda_download *
     if (d->offset == d->bytes)
         return false;
 
-    /* A slot may still hold an upload, but `stream` is behind that. */
+    /* A slot may still contain an upload, but `stream` already waits for that. */
     if (d->requested == 0)
         dsp_cuda_follow(q, q->downloads, q->stream);
     size_t horizon = DSP_MIN(d->bytes, d->offset + DSP_CUDA_SLOTS * DSP_CUDA_SLOT_BYTES);

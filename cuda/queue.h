@@ -43,11 +43,12 @@ void dsp_cuda_queue_close(struct dsp_cuda_queue *q);
 /* CUDA keeps a current GPU for each thread, and callers change threads: start every operation with this. */
 void dsp_cuda_queue_enter(struct dsp_cuda_queue *q);
 
-/* Holds what is enqueued on `follower` from now on until what `leader` has now is done. */
+/* Makes later work on `follower` wait for the work that is already on `leader`. */
 void dsp_cuda_follow(struct dsp_cuda_queue *q, cudaStream_t follower, cudaStream_t leader);
 
-/* The address at which kernels can reach device memory or pinned memory; NULL for other host memory. */
-void *dsp_cuda_reach(struct dsp_cuda_queue *q, const void *memory);
+/* Returns the address by which kernels access device memory or pinned memory, or NULL for other host memory.
+ */
+void *dsp_cuda_device_pointer(struct dsp_cuda_queue *q, const void *memory);
 
 /* Sleeps until the streams are idle. It waits even after a fault, since earlier work may still be running. */
 void dsp_cuda_queue_wait(struct dsp_cuda_queue *q);

@@ -2,7 +2,7 @@
 #include <assert.h>
 #include <string.h>
 
-#include "cuda/state.h"
+#include "cuda/device.h"
 
 static_assert(sizeof(struct dsp_memory_handle) == sizeof(cudaIpcMemHandle_t), "a handle is CUDA's");
 
@@ -50,7 +50,7 @@ static enum dsp_status attach(struct dsp_device *d, const struct dsp_memory_hand
     void *memory;
     DSP_TRY(explain(g, cudaIpcOpenMemHandle(&memory, theirs, cudaIpcMemLazyEnablePeerAccess),
                     "reach another process's memory", err));
-    /* A step would take memory that kernels cannot reach for the host's, and stage it with memcpy(). */
+    /* A step would mistake memory without a device pointer for host memory, and read it with memcpy(). */
     struct cudaPointerAttributes found = {0};
     if (cudaPointerGetAttributes(&found, memory) != cudaSuccess || !found.devicePointer) {
         (void)cudaIpcCloseMemHandle(memory);

@@ -1,26 +1,13 @@
-/* The operations of a step: summing parts, and applying optimizers. Kernels read and write in place whatever
- * they can reach; only pageable host memory is staged. */
-#include <stdlib.h>
+/* The operations of a step: summing parts, and applying optimizers. Kernels read and write device memory and
+ * pinned memory directly. Only pageable host memory is staged. */
 #include <string.h>
 
-#include "cuda/state.h"
-
-/* Returns the parts at the addresses where kernels reach them, which is NULL for those to be staged. */
-static struct dsp_part *reach_parts(struct dsp_gpu *g, const struct dsp_reduce *r, bool *any_staged)
-{
-    struct dsp_part *parts = dsp_alloc(r->part_count, sizeof *parts);
-    *any_staged = false;
-    for (size_t i = 0; i < r->part_count; i++) {
-        parts[i] = r->parts[i];
-        parts[i].values = dsp_cuda_reach(&g->queue, parts[i].values);
-        *any_staged |= !parts[i].values;
-    }
-    return parts;
-}
+#include "cuda/device.h"
 
 /* One launch, for `pass`'s elements from `at` on. Its parts arrive in one bank of the scratch while the
- * launch before it reads the other. */
-static void reduce_pass(struct dsp_gpu *g, struct dsp_reduce pass, const struct dsp_part *reached, size_t at,
+ * launch before it reads the other. `mapped` has each part's device pointer, or NULL if it is to be staged.
+ */
+static void reduce_pass(struct dsp_gpu *g, struct dsp_reduce pass, const char *const *mapped, size_t at,
                         double *norm_terms)
 {
     struct dsp_cuda_queue *q = &g->queue;
@@ -30,8 +17,8 @@ static void reduce_pass(struct dsp_gpu *g, struct dsp_reduce pass, const struct 
     for (size_t i = 0; i < pass.part_count; i++) {
         size_t size = dsp_dtype_size(pass.parts[i].type);
         parts[i] = pass.parts[i];
-        if (reached[i].values) {
-            parts[i].values = (const char *)reached[i].values + at * size;
+        if (mapped[i]) {
+            parts[i].values = mapped[i] + at * size;
         } else {
             void *room = g->scratch->parts[bank][i];
             dsp_cuda_upload(q, room, (const char *)parts[i].values + at * size, pass.count * size);
@@ -46,9 +33,13 @@ static void reduce_pass(struct dsp_gpu *g, struct dsp_reduce pass, const struct 
 
 static void reduce_parts(struct dsp_gpu *g, const struct dsp_reduce *r, double *norm_terms)
 {
-    bool any_staged;
-    struct dsp_part *reached = reach_parts(g, r, &any_staged);
-    size_t chunk = any_staged ? DSP_GPU_CHUNK : r->count;
+    DSP_AUTOFREE const char **mapped = dsp_alloc(r->part_count, sizeof *mapped);
+    size_t chunk = r->count;
+    for (size_t i = 0; i < r->part_count; i++) {
+        mapped[i] = dsp_cuda_device_pointer(&g->queue, r->parts[i].values);
+        if (!mapped[i])
+            chunk = DSP_GPU_CHUNK;
+    }
     dsp_cuda_follow(&g->queue, g->queue.uploads, g->queue.stream); /* Other operations use the scratch too. */
     for (size_t at = 0; at < r->count; at += chunk) {
         for (size_t first = 0; first < r->part_count; first += DSP_CUDA_MAX_PARTS) {
@@ -60,10 +51,9 @@ static void reduce_parts(struct dsp_gpu *g, const struct dsp_reduce *r, double *
                 .part_count = DSP_MIN(r->part_count - first, DSP_CUDA_MAX_PARTS),
             };
             bool last = first + pass.part_count == r->part_count;
-            reduce_pass(g, pass, reached + first, at, last ? norm_terms : NULL);
+            reduce_pass(g, pass, mapped + first, at, last ? norm_terms : NULL);
         }
     }
-    free(reached);
 }
 
 static double add_norm_terms(struct dsp_gpu *g)
@@ -97,14 +87,14 @@ void dsp_gpu_reduce(struct dsp_device *d, const struct dsp_reduce *r)
 static void merge_part(struct dsp_gpu *g, const struct dsp_merge *m)
 {
     struct dsp_cuda_queue *q = &g->queue;
-    const char *reached = dsp_cuda_reach(q, m->parts->values);
+    const char *mapped = dsp_cuda_device_pointer(q, m->parts->values);
     size_t size = dsp_dtype_size(m->parts->type),
-           chunk = reached ? m->count : sizeof g->scratch->floats / size;
+           chunk = mapped ? m->count : sizeof g->scratch->floats / size;
     for (size_t at = 0; at < m->count; at += chunk) {
-        struct dsp_part part = {reached ? (const void *)reached : g->scratch->floats, m->parts->type, 1};
+        struct dsp_part part = {mapped ? (const void *)mapped : g->scratch->floats, m->parts->type, 1};
         struct dsp_merge pass = {
             m->bins + at, DSP_MIN(m->count - at, chunk), m->keep, &part, 1, m->sum ? m->sum + at : NULL};
-        if (!reached) {
+        if (!mapped) {
             dsp_cuda_follow(q, q->uploads, q->stream);
             dsp_cuda_upload(q, g->scratch->floats, (const char *)m->parts->values + at * size,
                             pass.count * size);
@@ -181,19 +171,19 @@ static void stage_copies(struct dsp_gpu *g, const struct dsp_update *u)
 void dsp_gpu_update(struct dsp_device *d, const struct dsp_update *u)
 {
     struct dsp_gpu *g = dsp_gpu_enter(d);
-    float **reached = dsp_alloc(2 * u->copy_count, sizeof *reached), **pageable = reached + u->copy_count;
+    DSP_AUTOFREE float **mapped = dsp_alloc(2 * u->copy_count, sizeof *mapped);
+    float **pageable = mapped + u->copy_count;
     struct dsp_update direct = *u, staged = *u;
-    direct.copies = reached;
+    direct.copies = mapped;
     staged.copies = pageable;
     direct.copy_count = staged.copy_count = 0;
     for (size_t i = 0; i < u->copy_count; i++) {
-        float *copy = dsp_cuda_reach(&g->queue, u->copies[i]);
+        float *copy = dsp_cuda_device_pointer(&g->queue, u->copies[i]);
         if (copy)
-            reached[direct.copy_count++] = copy;
+            mapped[direct.copy_count++] = copy;
         else
             pageable[staged.copy_count++] = u->copies[i];
     }
     DSP_CUDA_CALL(&g->queue, dsp_cuda_launch_update, g->queue.stream, &direct);
     stage_copies(g, &staged);
-    free(reached);
 }

@@ -1,4 +1,4 @@
-/* Attention that holds only a small block of scores at a time. The forward pass keeps a running softmax, and
+/* Attention that keeps only a small block of scores at a time. The forward pass keeps a running softmax, and
  * saves the log of each query's denominator; from that the backward pass works the probabilities out again.
  *
  * Queries lie along the lanes of a vector. So the softmax needs no sum across lanes, keys and values are read
@@ -214,7 +214,7 @@ struct running {
 };
 
 /* Turns the block's scores into such weights, first moving the sums to the new top. */
-static void weigh(const struct block *b, struct running *r, union strip *scores)
+static void advance_softmax(const struct block *b, struct running *r, union strip *scores)
 {
     for (size_t v = 0; v < STRIP_VECTORS; v++) {
         vec top = r->top.vectors[v];
@@ -245,7 +245,7 @@ static void forward(const struct dsp_attention *a, size_t sequence, size_t head)
 
         while (next_keys(&b)) {
             score(&b, scores, a->qkv, q);
-            weigh(&b, &r, scores);
+            advance_softmax(&b, &r, scores);
             add_to_queries(&b, out, a->qkv + b.v_at, scores);
         }
 

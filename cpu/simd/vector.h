@@ -9,7 +9,6 @@
 #include <math.h>
 #include <string.h>
 
-#include "common/base.h"
 #include "common/device.h"
 
 #define DSP_INLINE static inline __attribute__((always_inline))

@@ -1,4 +1,4 @@
-/* The twin test holds any device to the plain loops that define its operations. Its parts share this. */
+/* The twin test compares any device with the plain loops that define its operations. Its parts share this. */
 #pragma once
 
 #include <sys/types.h>
@@ -12,7 +12,7 @@ extern struct dsp_device *device;
 /* Another of the same kind. A GPU ignores `threads`. */
 struct dsp_device *open_device(unsigned threads);
 
-/* Around each size at which some device changes its ways: a vector, a block, a tile, a staging buffer. */
+/* Around each size at which some device takes another path: a vector, a block, a tile, a staging buffer. */
 extern const size_t awkward_counts[];
 extern const size_t awkward_count_count;
 
@@ -41,7 +41,7 @@ void twin_free(struct twin *t);
 /* Makes the device's side what `want` is now. */
 void twin_upload(const struct twin *t);
 
-/* Drains the device and compares. `tolerance` is both relative and absolute; a NaN never passes. */
+/* Syncs the device and compares. `tolerance` is both relative and absolute; a NaN never passes. */
 void twin_check(const struct twin *t, const char *name, double tolerance);
 
 /* Each returns how many of its tests failed. */

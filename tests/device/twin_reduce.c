@@ -50,13 +50,13 @@ static struct dsp_part random_part(enum dsp_dtype type, size_t count, size_t ske
     return (struct dsp_part){(char *)memory + skew * dsp_dtype_size(type), type, 3 * random_float()};
 }
 
-struct trial {
+struct test_case {
     size_t count, skew;
     size_t part_count, first_type; /* The parts take the types in turn. */
     bool keep, without_norm;
 };
 
-static void compare(struct trial t)
+static void compare(struct test_case t)
 {
     struct twin sum = twin_new(device, t.count, t.skew);
     struct dsp_part *parts = dsp_alloc(t.part_count, sizeof *parts);
@@ -83,35 +83,36 @@ TEST(every_type_at_awkward_lengths)
 {
     for (size_t i = 0; i < awkward_count_count; i++)
         for (size_t type = 0; type < DSP_COUNT_OF(types); type++)
-            compare((struct trial){awkward_counts[i], .part_count = 1, .first_type = type,
-                                   .keep = (i + type) % 2});
+            compare((struct test_case){awkward_counts[i], .part_count = 1, .first_type = type,
+                                       .keep = (i + type) % 2});
 }
 
 TEST(every_alignment)
 {
     for (size_t skew = 0; skew < 16; skew++) {
-        compare((struct trial){2100, skew, .part_count = 3, .keep = false});
-        compare((struct trial){2100, skew, .part_count = 3, .keep = true});
+        compare((struct test_case){2100, skew, .part_count = 3, .keep = false});
+        compare((struct test_case){2100, skew, .part_count = 3, .keep = true});
     }
 }
 
 TEST(from_no_parts_to_many)
 {
     for (size_t part_count = 0; part_count <= 25; part_count++) {
-        compare((struct trial){2100, .part_count = part_count, .keep = false});
-        compare((struct trial){2100, .part_count = part_count, .keep = true});
-        compare((struct trial){2100, .part_count = part_count, .keep = part_count % 2, .without_norm = true});
+        compare((struct test_case){2100, .part_count = part_count, .keep = false});
+        compare((struct test_case){2100, .part_count = part_count, .keep = true});
+        compare(
+            (struct test_case){2100, .part_count = part_count, .keep = part_count % 2, .without_norm = true});
     }
 }
 
 TEST(many_parts_longer_than_a_staging_buffer)
 {
-    compare((struct trial){(2 << 18) + 5, .skew = 1, .part_count = 9});
+    compare((struct test_case){(2 << 18) + 5, .skew = 1, .part_count = 9});
 }
 
 TEST(the_norm_alone_of_more_than_a_grid_covers_at_once)
 {
-    compare((struct trial){(1 << 21) + 2049, .keep = true});
+    compare((struct test_case){(1 << 21) + 2049, .keep = true});
 }
 
 TEST(a_sum_that_is_not_kept_is_not_read)

@@ -121,7 +121,7 @@ static void copy_check(struct copy c, const struct twin *params, const struct ds
     free(want.memory);
 }
 
-struct trial {
+struct test_case {
     size_t count; /* Of each vector. */
     const struct dsp_span *spans;
     size_t span_count;
@@ -153,7 +153,7 @@ static void compare_passes(const struct dsp_update *u, struct vectors *x)
     twin_check(&x->average, "average", TOLERANCE);
 }
 
-static void compare(struct trial t)
+static void compare(struct test_case t)
 {
     struct vectors x;
     struct twin *all[] = {&x.p, &x.m, &x.v, &x.sum, &x.average};
@@ -204,8 +204,8 @@ TEST(every_rule_at_awkward_lengths)
     for (size_t i = 0; i < awkward_count_count; i++) {
         for (enum dsp_rule_kind kind = 0; kind < KIND_COUNT; kind++) {
             struct dsp_span span = {0, awkward_counts[i], random_rule(kind)};
-            compare((struct trial){span.count, &span, 1, .copy_count = (i + kind) % 3, .copy_type = kind % 3,
-                                   .averaged = i % 2});
+            compare((struct test_case){span.count, &span, 1, .copy_count = (i + kind) % 3,
+                                       .copy_type = kind % 3, .averaged = i % 2});
         }
     }
 }
@@ -215,9 +215,9 @@ TEST(every_alignment_shared_or_not)
     for (size_t skew = 0; skew < 16; skew++) {
         for (enum dsp_rule_kind kind = 0; kind < KIND_COUNT; kind++) {
             struct dsp_span span = {0, 4200, random_rule(kind)};
-            compare((struct trial){span.count, &span, 1, skew, .stagger = 0, .copy_count = 1});
-            compare((struct trial){span.count, &span, 1, skew, .stagger = 1, .copy_count = 1,
-                                   .copy_type = (skew + kind) % 3, .averaged = true});
+            compare((struct test_case){span.count, &span, 1, skew, .stagger = 0, .copy_count = 1});
+            compare((struct test_case){span.count, &span, 1, skew, .stagger = 1, .copy_count = 1,
+                                       .copy_type = (skew + kind) % 3, .averaged = true});
         }
     }
 }
@@ -225,7 +225,7 @@ TEST(every_alignment_shared_or_not)
 TEST(no_spans_change_nothing)
 {
     struct dsp_span unused = {0};
-    compare((struct trial){100, &unused, 0, .copy_count = 1});
+    compare((struct test_case){100, &unused, 0, .copy_count = 1});
 }
 
 /* As a model's tensors: mostly small, some empty, each with its own rule, and here and there a gap. */
@@ -238,8 +238,8 @@ TEST(many_spans_with_gaps_between)
         spans[i] = (struct dsp_span){end + gap, count, random_rule(i % KIND_COUNT)};
         end += gap + count;
     }
-    compare((struct trial){end + 5, spans, DSP_COUNT_OF(spans), .copy_count = 3, .copy_type = DSP_F16,
-                           .averaged = true});
+    compare((struct test_case){end + 5, spans, DSP_COUNT_OF(spans), .copy_count = 3, .copy_type = DSP_F16,
+                               .averaged = true});
 }
 
 TEST(spans_in_any_order)
@@ -247,15 +247,15 @@ TEST(spans_in_any_order)
     struct dsp_span spans[] = {{5000, 5000, random_rule(DSP_RULE_ADAM)},
                                {3, 4997, random_rule(DSP_RULE_SGD)},
                                {10001, 2, random_rule(DSP_RULE_NESTEROV)}};
-    compare((struct trial){10010, spans, DSP_COUNT_OF(spans), .copy_count = 2});
+    compare((struct test_case){10010, spans, DSP_COUNT_OF(spans), .copy_count = 2});
 }
 
 TEST(copies_longer_than_all_the_staging_buffers)
 {
     struct dsp_span span = {3, (5 << 18) + 1, random_rule(DSP_RULE_ADAM)};
-    compare((struct trial){span.count + 6, &span, 1, .copy_count = 2});
+    compare((struct test_case){span.count + 6, &span, 1, .copy_count = 2});
     span = (struct dsp_span){3, (1 << 21) + 9, random_rule(DSP_RULE_KEEP)};
-    compare((struct trial){span.count + 6, &span, 1, .copy_count = 2, .copy_type = DSP_BF16});
+    compare((struct test_case){span.count + 6, &span, 1, .copy_count = 2, .copy_type = DSP_BF16});
 }
 
 TEST(norms_of_spans_that_share_tiles_or_outgrow_a_grid)
@@ -264,7 +264,7 @@ TEST(norms_of_spans_that_share_tiles_or_outgrow_a_grid)
                                {70001, 70001, random_rule(DSP_RULE_ADAM)},
                                {140002, 0, random_rule(DSP_RULE_LAMB)},
                                {140002, (1 << 20) + 4099, random_rule(DSP_RULE_LAMB)}};
-    compare((struct trial){spans[3].offset + spans[3].count, spans, .span_count = DSP_COUNT_OF(spans)});
+    compare((struct test_case){spans[3].offset + spans[3].count, spans, .span_count = DSP_COUNT_OF(spans)});
 }
 
 /* Lanes past a span's end hold zeros, and with no epsilon their direction is 0 / 0. */

@@ -36,8 +36,7 @@ struct dsp_device *rig_open(const char *level, unsigned threads)
         level && strcmp(level, "wide") == 0 ? DSP_OK : dsp_simd_choose(level, &simd, &err);
     struct dsp_device *d;
     assert_ok(status, &err);
-    assert_ok(dsp_cpu_open_at(simd, threads, &d, &err), &err);
-    assert_ok(dsp_cpu_add_layers(d, &err), &err);
+    assert_ok(dsp_cpu_open_with_layers_at(simd, threads, &d, &err), &err);
     return d;
 }
 

@@ -1,15 +1,17 @@
-/* What the self-test tries: every operation of a device, at sizes around those where one changes its ways. */
+/* What the self-test checks: every operation of a device, at sizes around those where a kernel takes another
+ * path. */
 #pragma once
 
-#include "worker/dsworker/self_test/trial.h"
+#include "worker/dsworker/self_test/harness.h"
 
 struct dsp_check {
     const char *name;
-    dsp_trial_fn *run;
+    dsp_case_fn *run;
     const size_t (*shapes)[3]; /* Their meaning is up to `run`. */
     size_t shape_count;
-    enum dsp_dtype type;
-    bool multiplies; /* The type is a layer's precision, which not every device takes. */
+    /* A precision is a type for matrix products, which not every device can vary. */
+    enum { DSP_CHECK_FP32, DSP_CHECK_EVERY_TYPE, DSP_CHECK_EVERY_PRECISION } types;
+    bool variant; /* As in struct dsp_case. */
 };
 
 /* Ends with one that has no name. */

@@ -1,7 +1,6 @@
 #include "worker/dsworker/self_test/speed.h"
 
 #include <stdio.h>
-#include <stdlib.h>
 
 #include "common/text.h"
 #include "worker/models/gpt2.h"
@@ -91,7 +90,7 @@ static const struct kernel {
     unsigned passes; /* The fewest times that it can read or write a whole vector. */
     enum dsp_rule_kind kind;
 } kernels[] = {
-    {"copy", copy, .passes = 2}, /* The first is the yardstick. */
+    {"copy", copy, .passes = 2}, /* The others are compared with this one. */
     {"sum", sum, .passes = 3},
     {"sgd", update, 3, DSP_RULE_SGD},
     {"adagrad", update, 5, DSP_RULE_ADAGRAD},
@@ -106,7 +105,7 @@ static const struct kernel {
     {"cross-entropy", cross_entropy, .passes = 2},
 };
 
-/* The seconds that one run takes. The shorter trials on the way are its warm-up. */
+/* The seconds that one run takes. The shorter timings on the way warm the device up. */
 static enum dsp_status time_kernel(struct bench *b, const struct kernel *k, double *seconds,
                                    struct dsp_error *err)
 {
@@ -143,7 +142,7 @@ static enum dsp_status resize(struct bench *b, size_t rows, struct dsp_error *er
 static enum dsp_status print_kernels(struct bench *b, struct dsp_error *err)
 {
     static const struct kernel probe = {"adam", update, 7, DSP_RULE_ADAM};
-    double seconds = 0, yardstick = 0;
+    double seconds = 0, copy_speed = 0;
     for (size_t rows = FIRST_ROWS; b->rows < MOST_ROWS && 8 * seconds < QUICK_S;
          rows = DSP_MIN(8 * rows, MOST_ROWS)) {
         DSP_TRY(resize(b, rows, err));
@@ -153,61 +152,54 @@ static enum dsp_status print_kernels(struct bench *b, struct dsp_error *err)
     for (const struct kernel *k = kernels; k < kernels + DSP_COUNT_OF(kernels); k++) {
         DSP_TRY(time_kernel(b, k, &seconds, err));
         double speed = (double)(k->passes * b->count * sizeof(float)) / seconds;
-        yardstick = k == kernels ? speed : yardstick;
-        printf("%-16s %9.2f GB/s %6.1f%% of a copy\n", k->name, speed / 1e9, 100 * speed / yardstick);
+        copy_speed = k == kernels ? speed : copy_speed;
+        printf("%-16s %9.2f GB/s %6.1f%% of a copy\n", k->name, speed / 1e9, 100 * speed / copy_speed);
     }
     return DSP_OK;
 }
+
+#define GPT2_BLOCKS .epsilon = 1e-5F, .deviation = 0.02F, .causal = true
 
 static const struct model_size {
     struct dsp_gpt2_config config;
     size_t tokens;
 } model_sizes[] = {
-    {{{.layers = 1, .width = 64, .heads = 1}, 257, 64}, 128},
-    {{{.layers = 2, .width = 256, .heads = 4}, 4099, 512}, 2048},
-    {{{.layers = 12, .width = 768, .heads = 12}, 50257, 1024}, 16384},
+    {{{.layers = 1, .width = 64, .heads = 1, .inner = 256, GPT2_BLOCKS}, 257, 64}, 128},
+    {{{.layers = 2, .width = 256, .heads = 4, .inner = 1024, GPT2_BLOCKS}, 4099, 512}, 2048},
+    {{{.layers = 12, .width = 768, .heads = 12, .inner = 3072, GPT2_BLOCKS}, 50257, 1024}, 16384},
 };
 
-/* Of lengths spread evenly up to the model's limit. tests/gpu-check gives PyTorch the same. */
-static struct dsp_text_batch make_batch(const struct model_size *size)
+/* The sequences' lengths are spread evenly up to the model's limit. tests/gpu-check gives PyTorch the same.
+ */
+static enum dsp_status time_passes(struct dsp_gpt2 *model, const struct model_size *size, double *seconds,
+                                   struct dsp_error *err)
 {
-    uint32_t *starts = dsp_alloc(size->tokens + 1, sizeof *starts);
-    int32_t *tokens = dsp_alloc(size->tokens + 1, sizeof *tokens);
+    DSP_AUTOFREE uint32_t *starts = dsp_alloc(size->tokens + 1, sizeof *starts);
+    DSP_AUTOFREE int32_t *tokens = dsp_alloc(size->tokens + 1, sizeof *tokens);
     size_t count = 0;
     for (; starts[count] < size->tokens; count++)
         starts[count + 1] =
             DSP_MIN(starts[count] + 1 + (count + 1) * 633 % size->config.positions, size->tokens);
     for (size_t i = 0; i <= size->tokens; i++)
         tokens[i] = (int32_t)(i * i % size->config.vocab_size);
-    return (struct dsp_text_batch){count, starts, tokens, tokens + 1};
-}
+    struct dsp_text_batch batch = {count, starts, tokens, tokens + 1};
 
-/* The first pass loads kernels, so it does not count. */
-static enum dsp_status time_passes(struct dsp_gpt2 *model, const struct model_size *size, double *seconds,
-                                   struct dsp_error *err)
-{
-    struct dsp_text_batch batch = make_batch(size);
     struct dsp_pass pass = {.learn = true, .loss_scale = 1};
     struct dsp_marks score;
-    enum dsp_status status = dsp_gpt2_run(model, &batch, pass, &score, err);
+    DSP_TRY(
+        dsp_gpt2_run(model, &batch, pass, &score, err)); /* The first pass loads kernels, and is not timed. */
     double start_s = dsp_now_s();
     unsigned runs = 0;
-    for (; status == DSP_OK && dsp_now_s() - start_s < 10 * TIMING_S; runs++)
-        status = dsp_gpt2_run(model, &batch, pass, &score, err);
+    for (; dsp_now_s() - start_s < 10 * TIMING_S; runs++)
+        DSP_TRY(dsp_gpt2_run(model, &batch, pass, &score, err));
     *seconds = (dsp_now_s() - start_s) / DSP_MAX(runs, 1);
-    free((void *)batch.tokens);
-    free((void *)batch.starts);
-    return status;
+    return DSP_OK;
 }
 
 static enum dsp_status print_model(struct dsp_device *d, const struct model_size *size, double *seconds,
                                    struct dsp_error *err)
 {
     struct dsp_gpt2_config config = size->config;
-    config.blocks.inner = 4 * config.blocks.width;
-    config.blocks.epsilon = 1e-5F;
-    config.blocks.deviation = 0.02F;
-    config.blocks.causal = true;
     config.blocks.precision = d->mixes_precision ? DSP_BF16 : DSP_F32;
     struct dsp_weights weights = {0};
     struct dsp_gpt2 *model = dsp_gpt2_new(&config, d, &weights);
