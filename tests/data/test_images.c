@@ -126,7 +126,7 @@ TEST(a_subsampled_jpeg_keeps_its_colour)
     assert_int_equal(picture.channels, 4);
     for (size_t i = 0; i < 4; i++)
         assert_true(abs(picture.bytes[i] - orange[i]) <= 2);
-    dsp_decode_release(&picture);
+    free(picture.bytes);
 }
 
 TEST(a_folder_is_read_in_order_of_name_without_what_is_hidden_or_stray)
@@ -290,15 +290,15 @@ TEST(a_changed_byte_is_refused_in_a_png_and_survived_in_a_jpeg)
         size_t size;
         write_noise(names[i], 9, 11);
         unsigned char *bytes = (unsigned char *)read_file(names[i], &size);
-        for (size_t trial = 0; trial < size * sizeof flips; trial++) {
-            bytes[trial % size] ^= flips[trial / size];
+        for (size_t flip = 0; flip < size * sizeof flips; flip++) {
+            bytes[flip % size] ^= flips[flip / size];
             scratch_write(names[i], bytes, size);
-            bytes[trial % size] ^= flips[trial / size];
+            bytes[flip % size] ^= flips[flip / size];
             struct dsp_error err;
             struct dsp_picture picture;
             if (dsp_decode(names[i], &picture, &err) == DSP_OK) {
-                require(i == 1, "a PNG passes with byte %zu changed", trial % size);
-                dsp_decode_release(&picture);
+                require(i == 1, "a PNG passes with byte %zu changed", flip % size);
+                free(picture.bytes);
             } else {
                 assert_contains(err.text, names[i]);
             }

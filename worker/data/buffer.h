@@ -1,7 +1,6 @@
 /* Bytes that grow with the data, so that running out of memory is an error rather than a panic. */
 #pragma once
 
-#include <stdlib.h>
 #include <string.h>
 
 #include "common/error.h"
@@ -32,4 +31,9 @@ static inline enum dsp_status dsp_buffer_append(struct dsp_buffer *b, const void
     memcpy(b->bytes + b->size, bytes, size);
     b->size += size;
     return DSP_OK;
+}
+
+static inline bool dsp_starts_with(const void *bytes, size_t size, const char *prefix)
+{
+    return size >= strlen(prefix) && memcmp(bytes, prefix, strlen(prefix)) == 0;
 }

@@ -1,7 +1,5 @@
 #include "worker/data/catalog.h"
 
-#include <stdlib.h>
-
 #include "common/log.h"
 
 #define TRAIN "dsparam.data.train"

@@ -8,7 +8,7 @@
 struct dsp_data_request {
     struct dsp_settings *settings;
     const char *directory; /* What paths in the settings are relative to. */
-    const char *stream;    /* A path to read in place of "dsparam.data.train", or NULL. */
+    const char *stream;    /* A path to read instead of "dsparam.data.train", or NULL. */
 };
 
 struct dsp_set {

@@ -1,7 +1,7 @@
-/* Token sequences in memory, numbered from 0 in the order of their coming. */
+/* Token sequences in memory, numbered from 0 in the order in which they were added. */
 #pragma once
 
-#include "common/error.h"
+#include "worker/data/buffer.h"
 
 #define DSP_NO_LABEL (-100)
 
@@ -17,7 +17,8 @@ struct dsp_corpus {
     uint32_t longest;
     uint64_t fingerprint; /* Of the tokens and labels. */
     size_t cut_count;     /* Samples that were longer than max_length. */
-    struct dsp_corpus_store *store;
+    struct dsp_corpus_limits limits;
+    struct dsp_buffer values, entries, length_bytes; /* Only store.c uses these. */
 };
 
 void dsp_corpus_free(struct dsp_corpus *c);

@@ -2,11 +2,10 @@
 
 #include <stb_image.h>
 #include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <zlib.h>
 
 #include "common/file.h"
+#include "worker/data/buffer.h"
 #include "worker/data/idx.h"
 
 #define MAX_FILE_BYTES (1 << 30)
@@ -15,24 +14,11 @@
 #define PNG_END "IEND\xae\x42\x60\x82"
 #define JPEG_START "\xff\xd8\xff"
 #define JPEG_END "\xff\xd9"
-#define MARK_BYTES 8 /* Of the longest of those. */
-
-static bool starts_with(const void *bytes, size_t size, const char *mark)
-{
-    return size >= strlen(mark) && memcmp(bytes, mark, strlen(mark)) == 0;
-}
+#define MARK_BYTES 8 /* The size of the longest of those. */
 
 static enum dsp_status damaged(const char *path, const char *why, struct dsp_error *err)
 {
     return dsp_fail(err, DSP_ERR_INPUT, "%s is damaged, or of a kind that cannot be read (%s)", path, why);
-}
-
-/* stb_image reads other formats too, but one of them has no signature, and so might pass for any file. */
-static enum dsp_status check_start(const char *path, const void *bytes, size_t size, struct dsp_error *err)
-{
-    if (starts_with(bytes, size, PNG_START) || starts_with(bytes, size, JPEG_START))
-        return DSP_OK;
-    return dsp_fail(err, DSP_ERR_INPUT, "%s is %s", path, size ? "neither a PNG nor a JPEG image" : "empty");
 }
 
 static enum dsp_status check_size(const char *path, int height, int width, struct dsp_error *err)
@@ -59,11 +45,19 @@ static bool png_is_whole(const unsigned char *bytes, size_t size)
     return false;
 }
 
-static enum dsp_status decode_bytes(const char *path, const unsigned char *bytes, size_t size,
-                                    struct dsp_picture *out, struct dsp_error *err)
+enum dsp_status dsp_decode(const char *path, struct dsp_picture *out, struct dsp_error *err)
 {
-    DSP_TRY(check_start(path, bytes, size, err));
-    if (starts_with(bytes, size, PNG_START) && !png_is_whole(bytes, size))
+    DSP_AUTOFREE char *content = NULL;
+    size_t size;
+    DSP_TRY(dsp_file_read(path, MAX_FILE_BYTES, &content, &size, err));
+    const unsigned char *bytes = (const unsigned char *)content;
+
+    /* stb_image reads other formats too, but one of them has no signature, so any file might pass for it. */
+    bool is_png = dsp_starts_with(bytes, size, PNG_START);
+    if (!is_png && !dsp_starts_with(bytes, size, JPEG_START))
+        return dsp_fail(err, DSP_ERR_INPUT, "%s is %s", path,
+                        size ? "neither a PNG nor a JPEG image" : "empty");
+    if (is_png && !png_is_whole(bytes, size))
         return damaged(path, "it is cut short, or a checksum is wrong", err);
     int width, height, channels;
     if (!stbi_info_from_memory(bytes, (int)size, &width, &height, &channels))
@@ -79,26 +73,11 @@ static enum dsp_status decode_bytes(const char *path, const unsigned char *bytes
     return DSP_OK;
 }
 
-enum dsp_status dsp_decode(const char *path, struct dsp_picture *out, struct dsp_error *err)
-{
-    char *bytes;
-    size_t size;
-    DSP_TRY(dsp_file_read(path, MAX_FILE_BYTES, &bytes, &size, err));
-    enum dsp_status status = decode_bytes(path, (unsigned char *)bytes, size, out, err);
-    free(bytes);
-    return status;
-}
-
-void dsp_decode_release(struct dsp_picture *p)
-{
-    stbi_image_free(p->bytes);
-}
-
 static bool has_mark(FILE *file, const char *mark, int whence)
 {
     char bytes[MARK_BYTES];
     return fseek(file, whence == SEEK_END ? -(long)strlen(mark) : 0, whence) == 0 &&
-           starts_with(bytes, fread(bytes, 1, strlen(mark), file), mark);
+           dsp_starts_with(bytes, fread(bytes, 1, strlen(mark), file), mark);
 }
 
 static bool looks_whole(FILE *file)
@@ -121,10 +100,10 @@ enum dsp_status dsp_decode_size(const char *path, struct dsp_sides *size, struct
         return check_size(path, height, width, err);
     }
 
-    /* Cameras append things to good files, so only the decoder can tell. */
+    /* Some cameras append data to a good file, so only decoding it shows whether it is damaged. */
     struct dsp_picture picture;
     DSP_TRY(dsp_decode(path, &picture, err));
     *size = picture.size;
-    dsp_decode_release(&picture);
+    free(picture.bytes);
     return DSP_OK;
 }

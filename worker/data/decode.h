@@ -6,5 +6,5 @@
 /* Finds an image's size. It reads only the two ends of a file, unless they suggest that it is damaged. */
 enum dsp_status dsp_decode_size(const char *path, struct dsp_sides *size, struct dsp_error *err);
 
+/* Release `out->bytes` with free(). */
 enum dsp_status dsp_decode(const char *path, struct dsp_picture *out, struct dsp_error *err);
-void dsp_decode_release(struct dsp_picture *p);

@@ -1,8 +1,8 @@
 #include "worker/data/folder.h"
 
 #include <errno.h>
+#include <fnmatch.h>
 #include <fts.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 
@@ -21,16 +21,6 @@ struct walk {
 static int by_name(const FTSENT **a, const FTSENT **b)
 {
     return strcmp((*a)->fts_name, (*b)->fts_name);
-}
-
-static bool is_named_as_image(const char *name)
-{
-    static const char *const extensions[] = {".png", ".jpg", ".jpeg"};
-    const char *dot = strrchr(name, '.');
-    for (size_t i = 0; dot && i < DSP_COUNT_OF(extensions); i++)
-        if (strcasecmp(dot, extensions[i]) == 0)
-            return true;
-    return false;
 }
 
 static enum dsp_status visit_image(struct walk *w, const FTSENT *entry, struct dsp_error *err)
@@ -53,7 +43,8 @@ static enum dsp_status visit_entry(struct walk *w, FTSENT *entry, struct dsp_err
         fts_set(w->tree, entry, FTS_SKIP);
         return DSP_OK;
     }
-    bool image = entry->fts_level > CLASS_LEVEL && is_named_as_image(entry->fts_name);
+    bool image = entry->fts_level > CLASS_LEVEL &&
+                 fnmatch("*.@(png|jpg|jpeg)", entry->fts_name, FNM_EXTMATCH | FNM_CASEFOLD) == 0;
     switch (entry->fts_info) {
     case FTS_D:
     case FTS_DP:

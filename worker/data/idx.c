@@ -29,8 +29,8 @@ static enum dsp_status read_shape(struct dsp_idx *idx, gzFile file, struct dsp_e
     return DSP_OK;
 }
 
-/* Memory follows what the file holds, not what its header claims. Reading to the end has zlib check its sum.
- */
+/* The buffer grows with what the file contains, since its header may be wrong. Reading to the end makes zlib
+ * verify the checksum. */
 static enum dsp_status read_values(struct dsp_buffer *values, size_t size, gzFile file, struct dsp_error *err)
 {
     for (int got = 1; got > 0 && values->size <= size;) {
@@ -44,27 +44,21 @@ static enum dsp_status read_values(struct dsp_buffer *values, size_t size, gzFil
     return DSP_OK;
 }
 
-enum dsp_status dsp_idx_load(struct dsp_idx *out, const char *path, struct dsp_error *err)
+enum dsp_status dsp_idx_load(struct dsp_idx *idx, const char *path, struct dsp_error *err)
 {
     gzFile file = gzopen(path, "rbe");
     if (!file)
         return dsp_fail(err, DSP_ERR_INPUT, "cannot open %s: %m", path);
-    struct dsp_idx idx;
     struct dsp_buffer values = {0};
-    enum dsp_status status = read_shape(&idx, file, err);
+    enum dsp_status status = read_shape(idx, file, err);
     if (status == DSP_OK)
-        status = read_values(&values, idx.size, file, err);
+        status = read_values(&values, idx->size, file, err);
     int fault; /* zlib reads ahead, so its own complaint is the true cause of any other. */
     gzerror(file, &fault);
     if (fault != Z_OK)
         status =
             dsp_fail(err, DSP_ERR_INPUT, "%s", fault == Z_ERRNO ? strerror(errno) : "damaged or cut short");
     gzclose(file);
-    if (status != DSP_OK) {
-        free(values.bytes);
-        return dsp_wrap(err, "%s", path);
-    }
-    idx.bytes = (unsigned char *)values.bytes;
-    *out = idx;
-    return DSP_OK;
+    idx->bytes = (unsigned char *)values.bytes;
+    return status == DSP_OK ? DSP_OK : dsp_wrap(err, "%s", path);
 }

@@ -12,7 +12,8 @@ struct dsp_idx {
     size_t size;
 };
 
-enum dsp_status dsp_idx_load(struct dsp_idx *out, const char *path, struct dsp_error *err);
+/* `idx` must start zeroed, and its bytes must be freed whatever the outcome. */
+enum dsp_status dsp_idx_load(struct dsp_idx *idx, const char *path, struct dsp_error *err);
 
 static inline uint32_t dsp_big_endian(const unsigned char bytes[4])
 {

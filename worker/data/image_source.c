@@ -1,6 +1,5 @@
 #include "worker/data/image_source.h"
 
-#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 
@@ -75,15 +74,14 @@ enum dsp_status dsp_image_source_read(struct dsp_image_source *source, const str
 {
     /* A set's name may have dots in it, so the item has no dotted key, and is read as a config of its own. */
     json_t *given = json_array_get(set->sources, index);
-    json_t *values = json_is_object(given) ? json_pack("{s:O}", "source", given)
-                                           : json_pack("{s:{s:O}}", "source", "path", given);
+    json_auto_t *values = json_is_object(given) ? json_pack("{s:O}", "source", given)
+                                                : json_pack("{s:{s:O}}", "source", "path", given);
     struct dsp_settings s;
     dsp_settings_init(&s, values, NULL);
     *source = (struct dsp_image_source){0};
     read_keys(source, &s, request);
     if (dsp_settings_finish(&s, err) != DSP_OK)
         dsp_settings_refuse(request->settings, set->key, "%s", err->text + strlen("source."));
-    json_decref(values);
     return dsp_first_fault(request->settings, err);
 }
 

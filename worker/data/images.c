@@ -13,7 +13,7 @@
 
 struct source {
     struct dsp_image_source given;
-    struct dsp_idx idx; /* Without bytes for a folder. */
+    struct dsp_idx idx, labels; /* A folder has neither. */
 };
 
 struct entry {
@@ -32,7 +32,7 @@ struct dsp_images {
 };
 
 struct loader {
-    struct dsp_digest digest;
+    crypto_generichash_state digest;
     struct dsp_images *images;
     const struct dsp_data_request *request;
     struct source *source; /* The one being read. */
@@ -87,14 +87,14 @@ static enum dsp_status add_file(void *loader, const struct dsp_folder_file *file
     return add_entry(l, file->path, entry, err);
 }
 
-static enum dsp_status check_idx(const struct source *s, const struct dsp_idx *labels, struct dsp_error *err)
+static enum dsp_status check_idx(const struct source *s, struct dsp_error *err)
 {
     const uint32_t *shape = s->idx.shape;
     if (s->idx.rank < 3 || !shape[1] || !shape[2] || !shape[3] || shape[3] > 4)
         return dsp_fail(err, DSP_ERR_INPUT,
                         "%s does not hold images: [count, height, width], and perhaps channels",
                         s->given.path);
-    if (labels->rank != 1 || labels->size != shape[0])
+    if (s->labels.rank != 1 || s->labels.size != shape[0])
         return dsp_fail(err, DSP_ERR_INPUT, "%s does not hold one label for each of the %u images in %s",
                         s->given.labels, shape[0], s->given.path);
     return DSP_OK;
@@ -119,11 +119,13 @@ static enum dsp_status map_labels(struct loader *l, const struct dsp_idx *labels
     return DSP_OK;
 }
 
-static enum dsp_status add_labelled(struct loader *l, const struct dsp_idx *labels, struct dsp_error *err)
+static enum dsp_status add_idx(struct loader *l, struct dsp_error *err)
 {
-    const struct dsp_idx *idx = &l->source->idx;
+    struct dsp_idx *idx = &l->source->idx, *labels = &l->source->labels;
     int32_t map[UINT8_MAX + 1] = {0};
-    DSP_TRY(check_idx(l->source, labels, err));
+    DSP_TRY(dsp_idx_load(idx, l->source->given.path, err));
+    DSP_TRY(dsp_idx_load(labels, l->source->given.labels, err));
+    DSP_TRY(check_idx(l->source, err));
     DSP_TRY(map_labels(l, labels, map, err));
     dsp_digest_add(&l->digest, idx->bytes, idx->size);
     for (size_t i = 0; i < labels->size; i++) {
@@ -134,16 +136,6 @@ static enum dsp_status add_labelled(struct loader *l, const struct dsp_idx *labe
     return DSP_OK;
 }
 
-static enum dsp_status add_idx(struct loader *l, struct dsp_error *err)
-{
-    struct dsp_idx labels;
-    DSP_TRY(dsp_idx_load(&l->source->idx, l->source->given.path, err));
-    DSP_TRY(dsp_idx_load(&labels, l->source->given.labels, err));
-    enum dsp_status status = add_labelled(l, &labels, err);
-    free(labels.bytes);
-    return status;
-}
-
 static enum dsp_status add_set(struct loader *l, struct dsp_set *set, struct dsp_error *err)
 {
     struct dsp_images *images = l->images;
@@ -152,7 +144,7 @@ static enum dsp_status add_set(struct loader *l, struct dsp_set *set, struct dsp
         images->sources = dsp_reserve(images->sources, &images->source_capacity, images->source_count + 1,
                                       sizeof *images->sources);
         l->source = &images->sources[images->source_count++];
-        l->source->idx = (struct dsp_idx){0};
+        *l->source = (struct source){0};
         DSP_TRY(dsp_image_source_read(&l->source->given, set, i, l->request, err));
         DSP_TRY(l->source->given.labels ? add_idx(l, err)
                                         : dsp_folder_walk(l->source->given.path, add_file, l, err));
@@ -173,7 +165,8 @@ static const char *path_of(const struct dsp_images *images, const struct entry *
     return source->idx.bytes ? source->given.path : images->paths.bytes + entry->at;
 }
 
-/* The head knows a sample that is too long only by its number, and a wrong folder shows in its classes. */
+/* Logs the largest image's path, because the head can report a sample that is too long only by its number.
+ * The classes are logged so that the user can see whether the right folder was named. */
 static void describe(const struct dsp_images *images, const uint32_t *lengths, json_t *classes)
 {
     size_t largest = 0;
@@ -228,6 +221,7 @@ void dsp_images_free(struct dsp_images *images)
         return;
     for (size_t i = 0; i < images->source_count; i++) {
         free(images->sources[i].idx.bytes);
+        free(images->sources[i].labels.bytes);
         dsp_image_source_free(&images->sources[i].given);
     }
     free(images->sources);
@@ -245,8 +239,8 @@ enum dsp_status dsp_images_get(const struct dsp_images *images, size_t index, fl
     struct dsp_sides size = dsp_image_source_resize(&source->given, entry->stored);
     *out = (struct dsp_image){dsp_patch_grid(size, images->patching.side), entry->label};
     if (source->idx.bytes) {
-        struct dsp_picture held = {entry->stored, source->idx.shape[3], source->idx.bytes + entry->at};
-        return dsp_picture_cut(&held, size, images->patching, patches, err);
+        struct dsp_picture stored = {entry->stored, source->idx.shape[3], source->idx.bytes + entry->at};
+        return dsp_picture_cut(&stored, size, images->patching, patches, err);
     }
 
     struct dsp_picture picture;
@@ -256,6 +250,6 @@ enum dsp_status dsp_images_get(const struct dsp_images *images, size_t index, fl
             ? dsp_picture_cut(&picture, size, images->patching, patches, err)
             : dsp_fail(err, DSP_ERR_INPUT, "%s has changed since this worker started",
                        path_of(images, entry));
-    dsp_decode_release(&picture);
+    free(picture.bytes);
     return status;
 }

@@ -1,5 +1,6 @@
-/* The labelled images that a config names. IDX files are held in memory; of a folder only the list is, and an
- * image is decoded each time that it is asked for. The validation sets' images follow the training set's. */
+/* The labelled images that a config names. IDX files are kept in memory. For a folder, only the list of files
+ * is kept, and an image is decoded each time that it is asked for. The validation sets' images follow the
+ * training set's. */
 #pragma once
 
 #include "worker/data/catalog.h"

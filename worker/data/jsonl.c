@@ -19,9 +19,8 @@ static void blank_out_non_finite(struct dsp_line line)
         quoted ^= line.text[at] == '"';
         at += quoted && line.text[at] == '\\';
         for (size_t i = 0; !quoted && i < DSP_COUNT_OF(words); i++) {
-            size_t size = strlen(words[i]);
-            if (size <= line.size - at && memcmp(line.text + at, words[i], size) == 0) {
-                memset(line.text + at, ' ', size);
+            if (dsp_starts_with(line.text + at, line.size - at, words[i])) {
+                memset(line.text + at, ' ', strlen(words[i]));
                 line.text[at] = '{';
                 line.text[at + 1] = '}';
             }
@@ -130,9 +129,13 @@ static enum dsp_status add_ids(struct dsp_corpus *c, const json_t *record, uint3
     return status;
 }
 
-static enum dsp_status add_record(struct dsp_corpus *c, const json_t *record, uint32_t vocab_size,
-                                  struct dsp_error *err)
+enum dsp_status dsp_jsonl_add(struct dsp_corpus *c, struct dsp_line line, uint32_t vocab_size,
+                              struct dsp_error *err)
 {
+    if (dsp_trimmed_size(line.text, line.size) == 0)
+        return DSP_OK;
+    json_auto_t *record = NULL;
+    DSP_TRY(parse(line, &record, err));
     if (!json_is_object(record))
         return dsp_fail(err, DSP_ERR_INPUT, "not an object; JSON Lines has one whole object on each line");
     if (field(record, "input_ids")) /* A tokenized data set often keeps its text too. */
@@ -145,38 +148,19 @@ static enum dsp_status add_record(struct dsp_corpus *c, const json_t *record, ui
     return dsp_store_add_text(c, json_string_value(text), json_string_length(text), err);
 }
 
-enum dsp_status dsp_jsonl_add(struct dsp_corpus *c, struct dsp_line line, uint32_t vocab_size,
-                              struct dsp_error *err)
-{
-    if (dsp_trimmed_size(line.text, line.size) == 0)
-        return DSP_OK;
-    json_t *record;
-    DSP_TRY(parse(line, &record, err));
-    enum dsp_status status = add_record(c, record, vocab_size, err);
-    json_decref(record);
-    return status;
-}
-
 bool dsp_jsonl_is_record(struct dsp_line line)
 {
-    json_t *record = json_loadb(line.text, line.size, DECODING, NULL);
-    bool has_sample = field(record, "text") || field(record, "input_ids");
-    json_decref(record);
-    return has_sample;
+    json_auto_t *record = json_loadb(line.text, line.size, DECODING, NULL);
+    return field(record, "text") || field(record, "input_ids");
 }
 
 bool dsp_jsonl_recognises(struct dsp_line line)
 {
-    static const char *const openings[] = {"{", "[", "[{"};
     char start[4] = "";
     for (size_t at = 0, size = 0; at < line.size && size < sizeof start - 1; at++)
         if (!isspace((unsigned char)line.text[at]))
             start[size++] = line.text[at];
-    for (size_t i = 0; i < DSP_COUNT_OF(openings); i++) {
-        size_t size = strlen(openings[i]);
-        if (strncmp(start, openings[i], size) == 0 &&
-            (!start[size] || (start[size - 1] == '{' && start[size] == '"')))
-            return true;
-    }
-    return false;
+    /* It opens a list, an object or a list of objects, and then it either ends or opens a key. */
+    const char *object = start[0] == '[' ? start + 1 : start;
+    return strcmp(start, "[") == 0 || strcmp(object, "{") == 0 || strncmp(object, "{\"", 2) == 0;
 }

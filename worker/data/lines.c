@@ -7,15 +7,10 @@
 #include <unistd.h>
 
 #define BLOCK_BYTES (1 << 16)
-#define MAX_HEAD_BYTES (1 << 20) /* So much without LF makes a CR the end of a line. */
+#define MAX_HEAD_BYTES (1 << 20) /* If this many bytes have no LF, a CR ends a line. */
 #define BOM "\xef\xbb\xbf"
 
-static bool starts_with(const char *text, size_t size, const char *prefix)
-{
-    return size >= strlen(prefix) && memcmp(text, prefix, strlen(prefix)) == 0;
-}
-
-/* Why a file that begins like this cannot be read, or NULL. */
+/* Returns why a file that begins like this cannot be read, or NULL if it can. */
 static const char *objection(const char *head, size_t size)
 {
     static const char wide[] = "is UTF-16 or UTF-32 text; save it as UTF-8";
@@ -34,10 +29,10 @@ static const char *objection(const char *head, size_t size)
         {"version https://git-lfs", "is a Git LFS pointer; fetch the file with git lfs pull"},
     };
     for (size_t i = 0; i < DSP_COUNT_OF(kinds); i++)
-        if (starts_with(head, size, kinds[i].magic))
+        if (dsp_starts_with(head, size, kinds[i].magic))
             return kinds[i].objection;
-    if (starts_with(head, size, "BZh") && size > 4 && isdigit((unsigned char)head[3]) &&
-        starts_with(head + 4, size - 4, "1AY&SY"))
+    if (dsp_starts_with(head, size, "BZh") && size > 4 && isdigit((unsigned char)head[3]) &&
+        dsp_starts_with(head + 4, size - 4, "1AY&SY"))
         return "is compressed with bzip2; unpack it first";
     bool alternates = size >= 4 && !head[0] == !head[2] && !head[1] == !head[3] && !head[0] != !head[1];
     return alternates ? wide : NULL;
@@ -54,8 +49,8 @@ static enum dsp_status refill(struct dsp_lines *l, struct dsp_error *err)
     DSP_TRY(dsp_buffer_reserve(b, BLOCK_BYTES, err));
     /* A FIFO that has yet to meet its writer would read as empty. */
     const struct dsp_interruption *other = &l->interruption;
-    struct pollfd watched[] = {{.fd = l->fd, .events = POLLIN}, {.fd = other->fd, .events = POLLIN}};
-    while (TEMP_FAILURE_RETRY(poll(watched, DSP_COUNT_OF(watched), -1)) > 0 && watched[1].revents)
+    struct pollfd polled[] = {{.fd = l->fd, .events = POLLIN}, {.fd = other->fd, .events = POLLIN}};
+    while (TEMP_FAILURE_RETRY(poll(polled, DSP_COUNT_OF(polled), -1)) > 0 && polled[1].revents)
         if (!other->go_on(other->context))
             return DSP_DONE;
     ssize_t got = TEMP_FAILURE_RETRY(read(l->fd, b->bytes + b->size, BLOCK_BYTES));
@@ -101,8 +96,8 @@ void dsp_lines_close(struct dsp_lines *l)
     free(l->buffer.bytes);
 }
 
-/* Reads until the buffer holds a whole line, and gives its size without the line end. */
-static enum dsp_status measure_line(struct dsp_lines *l, size_t *size, struct dsp_error *err)
+/* Reads until the buffer contains a whole line, and gives its size without the line end. */
+static enum dsp_status find_line_end(struct dsp_lines *l, size_t *size, struct dsp_error *err)
 {
     for (*size = 0;;) {
         const char *unsearched = l->buffer.bytes + l->start + *size;
@@ -124,12 +119,12 @@ enum dsp_status dsp_lines_next(struct dsp_lines *l, struct dsp_line *line, struc
         DSP_TRY(inspect_head(l, err));
     l->number++;
     size_t size;
-    DSP_TRY(measure_line(l, &size, err));
+    DSP_TRY(find_line_end(l, &size, err));
     char *text = l->buffer.bytes + l->start;
     l->start = DSP_MIN(l->start + size + 1, l->buffer.size);
 
-    /* Files that were joined with cat have marks in the middle. */
-    for (; starts_with(text, size, BOM); size -= strlen(BOM))
+    /* Files that were joined with cat have byte-order marks in the middle. */
+    for (; dsp_starts_with(text, size, BOM); size -= strlen(BOM))
         text += strlen(BOM);
     while (size > 0 && text[size - 1] == '\r')
         size--;

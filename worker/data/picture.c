@@ -30,14 +30,14 @@ static void convert_row(const struct dsp_picture *p, size_t row, size_t channels
 static void resample(const float *restrict in, size_t from, size_t to, size_t index, size_t size,
                      float *restrict out)
 {
-    double scale = (double)from / (double)to, reach = DSP_MAX(scale, 1),
+    double scale = (double)from / (double)to, radius = DSP_MAX(scale, 1),
            centre = scale * ((double)index + 0.5);
-    size_t first = (size_t)DSP_MAX(centre - reach + 0.5, 0),
-           end = DSP_MIN((size_t)(centre + reach + 0.5), from);
+    size_t first = (size_t)DSP_MAX(centre - radius + 0.5, 0),
+           end = DSP_MIN((size_t)(centre + radius + 0.5), from);
     float total = 0;
     memset(out, 0, size * sizeof *out);
     for (size_t item = first; item < end; item++) {
-        float weight = (float)(1 - fabs((double)item + 0.5 - centre) / reach);
+        float weight = (float)(1 - fabs((double)item + 0.5 - centre) / radius);
         total += weight;
         for (size_t i = 0; i < size; i++)
             out[i] += weight * in[item * size + i];
@@ -46,7 +46,7 @@ static void resample(const float *restrict in, size_t from, size_t to, size_t in
         out[i] /= total;
 }
 
-/* Deals row `y` of the image out to the patches that it crosses. */
+/* Copies row `y` of the image into the patches that it crosses. */
 static void scatter_row(const float *row, size_t y, struct dsp_sides size, struct dsp_patching patching,
                         float *patches)
 {

@@ -1,20 +1,12 @@
 #include "worker/data/reader.h"
 
+#include <fnmatch.h>
+
 #include "worker/data/jsonl.h"
 #include "worker/data/store.h"
 
 #define PREAMBLE_LINES 16
 #define SET_FORMAT "set dsparam.data.format to \"jsonl\" or \"text\""
-
-static bool is_named_jsonl(const char *path)
-{
-    static const char *const extensions[] = {".jsonl", ".ndjson", ".json"};
-    const char *dot = strrchr(path, '.');
-    for (size_t i = 0; dot && i < DSP_COUNT_OF(extensions); i++)
-        if (strcasecmp(dot, extensions[i]) == 0)
-            return true;
-    return false;
-}
 
 static bool is_undecided(enum dsp_format format)
 {
@@ -26,10 +18,11 @@ enum dsp_status dsp_reader_open(struct dsp_reader *r, const char *path, struct d
 {
     struct dsp_lines lines;
     DSP_TRY(dsp_lines_open(&lines, path, err));
+    bool is_named_jsonl = fnmatch("*.@(jsonl|ndjson|json)", path, FNM_EXTMATCH | FNM_CASEFOLD) == 0;
     *r = (struct dsp_reader){
         .path = dsp_strdup(path),
         .lines = lines,
-        .format = is_undecided(layout.format) && is_named_jsonl(path) ? DSP_FORMAT_JSONL : layout.format,
+        .format = is_undecided(layout.format) && is_named_jsonl ? DSP_FORMAT_JSONL : layout.format,
         .separator = layout.separator ? dsp_strdup(layout.separator) : NULL,
         .vocab_size = layout.vocab_size,
     };
@@ -51,7 +44,7 @@ static enum dsp_status end_record(struct dsp_reader *r, struct dsp_corpus *c, st
     return size > 0 ? dsp_store_add_text(c, r->record.bytes, size - 1, err) : DSP_OK;
 }
 
-/* Blank lines at the end of a file are an editor's, not the last record's. */
+/* Editors leave blank lines at the end of a file, so these are not part of the last record. */
 static enum dsp_status end_last_record(struct dsp_reader *r, struct dsp_corpus *c, struct dsp_error *err)
 {
     size_t size = dsp_trimmed_size(r->record.bytes, r->record.size);

@@ -1,60 +1,49 @@
-/* Each sample takes the fewest bytes per token that hold its values, and has labels only if they differ from
+/* Each sample takes the fewest bytes per token that fit its values, and has labels only if they differ from
  * its tokens. So equal samples are stored alike whatever file they came from, and hash alike. */
 #include "worker/data/store.h"
 
 #include "common/bounds.h"
-#include "worker/data/buffer.h"
 #include "worker/data/digest.h"
 #include "worker/data/lines.h"
 
 struct entry {
     uint64_t offset : 60;
     uint64_t width : 3; /* Bytes per value, from 1 to 4, lowest first. */
-    uint64_t
-        labelled : 1; /* The tokens are followed by all labels but the first, as stored_label() has them. */
-};
-
-struct dsp_corpus_store {
-    struct dsp_corpus_limits limits;
-    struct dsp_buffer values, entries, lengths;
+    /* The tokens are followed by all labels but the first, as stored_label() has them. */
+    uint64_t labelled : 1;
 };
 
 void dsp_store_init(struct dsp_corpus *c, struct dsp_corpus_limits limits)
 {
     DSP_ASSERT(limits.vocab_size > 0 && limits.max_length > 0);
-    *c = (struct dsp_corpus){.store = DSP_NEW(struct dsp_corpus_store)};
-    c->store->limits = limits;
-    c->store->limits.max_length = DSP_MIN(limits.max_length, DSP_MAX_SAMPLE_LENGTH);
+    *c =
+        (struct dsp_corpus){.limits = {limits.vocab_size, DSP_MIN(limits.max_length, DSP_MAX_SAMPLE_LENGTH)}};
 }
 
 void dsp_corpus_free(struct dsp_corpus *c)
 {
-    if (c->store) {
-        free(c->store->values.bytes);
-        free(c->store->entries.bytes);
-        free(c->store->lengths.bytes);
-        free(c->store);
-    }
+    free(c->values.bytes);
+    free(c->entries.bytes);
+    free(c->length_bytes.bytes);
     *c = (struct dsp_corpus){0};
 }
 
 static uint32_t cut(struct dsp_corpus *c, size_t length)
 {
-    c->cut_count += length > c->store->limits.max_length;
-    return (uint32_t)DSP_MIN(length, c->store->limits.max_length);
+    c->cut_count += length > c->limits.max_length;
+    return (uint32_t)DSP_MIN(length, c->limits.max_length);
 }
 
 /* Lists a sample whose values are about to be appended. */
 static enum dsp_status add_entry(struct dsp_corpus *c, uint32_t length, unsigned width, bool labelled,
                                  struct dsp_error *err)
 {
-    struct dsp_corpus_store *store = c->store;
     if (c->count == DSP_MAX_SAMPLES)
         return dsp_fail(err, DSP_ERR_INPUT, "more than the limit of %d samples", DSP_MAX_SAMPLES);
-    struct entry entry = {.offset = store->values.size, .width = width, .labelled = labelled};
-    DSP_TRY(dsp_buffer_append(&store->entries, &entry, sizeof entry, err));
-    DSP_TRY(dsp_buffer_append(&store->lengths, &length, sizeof length, err));
-    c->lengths = (uint32_t *)store->lengths.bytes;
+    struct entry entry = {.offset = c->values.size, .width = width, .labelled = labelled};
+    DSP_TRY(dsp_buffer_append(&c->entries, &entry, sizeof entry, err));
+    DSP_TRY(dsp_buffer_append(&c->length_bytes, &length, sizeof length, err));
+    c->lengths = (uint32_t *)c->length_bytes.bytes;
     c->count++;
     c->token_count += length;
     c->longest = DSP_MAX(c->longest, length);
@@ -65,14 +54,14 @@ enum dsp_status dsp_store_add_text(struct dsp_corpus *c, const char *text, size_
 {
     if (dsp_trimmed_size(text, size) == 0)
         return DSP_OK;
-    uint32_t length = cut(c, size), vocab_size = c->store->limits.vocab_size;
+    uint32_t length = cut(c, size), vocab_size = c->limits.vocab_size;
     for (uint32_t i = 0; vocab_size <= UINT8_MAX && i < length; i++)
         if ((unsigned char)text[i] >= vocab_size)
             return dsp_fail(err, DSP_ERR_INPUT,
                             "the byte %u is past the model's vocab_size of %u; text needs 256",
                             (unsigned char)text[i], vocab_size);
     DSP_TRY(add_entry(c, length, 1, false, err));
-    return dsp_buffer_append(&c->store->values, text, length, err);
+    return dsp_buffer_append(&c->values, text, length, err);
 }
 
 static uint32_t stored_label(int32_t label)
@@ -105,13 +94,12 @@ enum dsp_status dsp_store_add_ids(struct dsp_corpus *c, const int32_t *ids, cons
         bits |= (uint32_t)ids[i] | (labelled && i > 0 ? stored_label(labels[i]) : 0);
     unsigned width = 1 + (bits > 0xff) + (bits > 0xffff) + (bits > 0xffffff);
 
-    struct dsp_buffer *values = &c->store->values;
     DSP_TRY(add_entry(c, length, width, labelled, err));
-    DSP_TRY(dsp_buffer_reserve(values, (size_t)2 * length * width, err));
+    DSP_TRY(dsp_buffer_reserve(&c->values, (size_t)2 * length * width, err));
     for (uint32_t i = 0; i < length; i++)
-        put(values, (uint32_t)ids[i], width);
+        put(&c->values, (uint32_t)ids[i], width);
     for (uint32_t i = 1; labelled && i < length; i++)
-        put(values, stored_label(labels[i]), width);
+        put(&c->values, stored_label(labels[i]), width);
     return DSP_OK;
 }
 
@@ -125,24 +113,23 @@ void dsp_store_remove(struct dsp_corpus *c, size_t first, size_t count)
 {
     if (count == 0)
         return;
-    struct dsp_corpus_store *store = c->store;
-    struct entry *entries = (struct entry *)store->entries.bytes;
+    struct entry *entries = (struct entry *)c->entries.bytes;
     size_t end = first + count, at = entries[first].offset;
-    size_t size = (end < c->count ? (size_t)entries[end].offset : store->values.size) - at;
+    size_t size = (end < c->count ? (size_t)entries[end].offset : c->values.size) - at;
     for (size_t i = first; i < end; i++)
         c->token_count -= c->lengths[i];
     for (size_t i = end; i < c->count; i++)
         entries[i].offset -= size;
-    excise(&store->values, at, size);
-    excise(&store->entries, first * sizeof *entries, count * sizeof *entries);
-    excise(&store->lengths, first * sizeof *c->lengths, count * sizeof *c->lengths);
+    excise(&c->values, at, size);
+    excise(&c->entries, first * sizeof *entries, count * sizeof *entries);
+    excise(&c->length_bytes, first * sizeof *c->lengths, count * sizeof *c->lengths);
     c->count -= count;
 }
 
 void dsp_store_seal(struct dsp_corpus *c)
 {
-    const struct dsp_buffer *parts[] = {&c->store->lengths, &c->store->entries, &c->store->values};
-    struct dsp_digest digest;
+    const struct dsp_buffer *parts[] = {&c->length_bytes, &c->entries, &c->values};
+    crypto_generichash_state digest;
     dsp_digest_start(&digest);
     for (size_t i = 0; i < DSP_COUNT_OF(parts); i++)
         dsp_digest_add(&digest, parts[i]->bytes, parts[i]->size);
@@ -153,8 +140,8 @@ uint32_t dsp_corpus_get(const struct dsp_corpus *c, size_t sample, uint32_t leng
                         int32_t *targets)
 {
     DSP_ASSERT(sample < c->count && length > 0 && length <= c->lengths[sample]);
-    struct entry entry = ((const struct entry *)c->store->entries.bytes)[sample];
-    const unsigned char *values = (const unsigned char *)c->store->values.bytes + entry.offset;
+    struct entry entry = ((const struct entry *)c->entries.bytes)[sample];
+    const unsigned char *values = (const unsigned char *)c->values.bytes + entry.offset;
     uint32_t labels_at = c->lengths[sample], target_count = 0;
     for (uint32_t i = 0; i < length; i++)
         tokens[i] = (int32_t)get(values, i, entry.width);

@@ -41,14 +41,10 @@ enum dsp_status dsp_stream_open(const char *path, struct dsp_text_layout layout,
     DSP_TRY(dsp_reader_open(&reader, path, layout, err));
 
     struct dsp_stream *s = DSP_NEW(struct dsp_stream);
-    *s = (struct dsp_stream){.limits = limits, .skip_oversize = skip_oversize, .reader = reader, .lock = -1};
+    *s = (struct dsp_stream){.skip_oversize = skip_oversize, .reader = reader, .lock = -1};
     dsp_store_init(&s->window, limits);
-    enum dsp_status status = lock_pipe(s, err);
-    if (status == DSP_OK)
-        *out = s;
-    else
-        dsp_stream_close(s);
-    return status;
+    *out = s;
+    return lock_pipe(s, err);
 }
 
 void dsp_stream_close(struct dsp_stream *s)
@@ -62,7 +58,7 @@ void dsp_stream_close(struct dsp_stream *s)
     free(s);
 }
 
-/* Adds to the window the next sample that a micro-batch can hold. */
+/* Adds to the window the next sample that fits in a micro-batch. */
 static enum dsp_status read_sample(struct dsp_stream *s, uint32_t max_tokens, struct dsp_error *err)
 {
     for (;;) {

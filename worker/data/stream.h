@@ -9,7 +9,7 @@ struct dsp_stream_caps {
 };
 
 struct dsp_stream {
-    /* The micro-batch in hand is the first `count` samples of the window. One more may follow, which did not
+    /* The current micro-batch is the first `count` samples of the window. One more may follow, which did not
      * fit. */
     struct dsp_corpus window;
     uint32_t count;
@@ -17,7 +17,6 @@ struct dsp_stream {
     uint64_t passed;  /* Samples in earlier micro-batches. */
     uint64_t skipped; /* Samples over the cap. */
 
-    struct dsp_corpus_limits limits;
     bool skip_oversize;
     struct dsp_reader reader;
     int lock;             /* On a pipe; or -1. */
@@ -27,12 +26,13 @@ struct dsp_stream {
 /* Whether a path can only be read as a stream. */
 bool dsp_stream_is_pipe(const char *path);
 
-/* Neither reads nor waits. Refuses a pipe that another stream has open. */
+/* Neither reads nor waits. Refuses a pipe that another stream has open. If it sets `*out`, close that
+ * whatever the outcome. */
 enum dsp_status dsp_stream_open(const char *path, struct dsp_text_layout layout,
                                 struct dsp_corpus_limits limits, bool skip_oversize, struct dsp_stream **out,
                                 struct dsp_error *err);
 void dsp_stream_close(struct dsp_stream *s); /* Takes NULL. */
 
-/* Drops the micro-batch in hand, and waits until the next is full or the input ends. Returns DSP_DONE, or the
+/* Drops the current micro-batch, and waits until the next is full or the input ends. Returns DSP_DONE, or the
  * fault that ended the input, only once every sample before that has been in a micro-batch. */
 enum dsp_status dsp_stream_next(struct dsp_stream *s, struct dsp_stream_caps caps, struct dsp_error *err);

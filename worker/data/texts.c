@@ -5,7 +5,6 @@
 
 struct loader {
     const struct dsp_data_request *request;
-    struct dsp_corpus_limits limits;
     struct dsp_text_layout layout;
 };
 
@@ -36,10 +35,9 @@ static void check_paths(const struct loader *l, const struct dsp_set *set, bool 
             dsp_settings_expected(s, set->key, json_array_get(set->sources, i), "a path");
             return;
         }
-        char *path = path_of(l, set, i);
+        DSP_AUTOFREE char *path = path_of(l, set, i);
         if (!may_be_stream && dsp_stream_is_pipe(path))
             dsp_settings_refuse(s, set->key, "%s is a stream, which can only stand alone in \"train\"", path);
-        free(path);
     }
 }
 
@@ -60,10 +58,8 @@ static enum dsp_status load_set(const struct loader *l, struct dsp_set *set, str
 {
     size_t before = c->count;
     for (size_t i = 0; i < json_array_size(set->sources); i++) {
-        char *path = path_of(l, set, i);
-        enum dsp_status status = load_file(l, path, c, err);
-        free(path);
-        DSP_TRY(status);
+        DSP_AUTOFREE char *path = path_of(l, set, i);
+        DSP_TRY(load_file(l, path, c, err));
     }
     set->count = c->count - before;
     return dsp_set_check_count(set, l->request->settings, err);
@@ -75,19 +71,17 @@ static enum dsp_status open_train(const struct loader *l, struct dsp_texts *t, s
     static const char *const policies[] = {"error", "skip", NULL};
     int skip = 0;
     dsp_settings_choice(l->request->settings, "dsparam.oversize", policies, &skip);
-    char *path = l->request->stream ? dsp_strdup(l->request->stream) : path_of(l, set, 0);
-    enum dsp_status status = l->request->stream || dsp_stream_is_pipe(path)
-                                 ? dsp_stream_open(path, l->layout, l->limits, skip, &t->stream, err)
-                                 : load_set(l, set, &t->train, err);
-    free(path);
-    return status;
+    DSP_AUTOFREE char *path = l->request->stream ? dsp_strdup(l->request->stream) : path_of(l, set, 0);
+    if (l->request->stream || dsp_stream_is_pipe(path))
+        return dsp_stream_open(path, l->layout, t->train.limits, skip, &t->stream, err);
+    return load_set(l, set, &t->train, err);
 }
 
 enum dsp_status dsp_texts_open(struct dsp_texts *t, struct dsp_catalog *catalog,
                                const struct dsp_data_request *request, struct dsp_corpus_limits limits,
                                struct dsp_error *err)
 {
-    struct loader l = {request, limits, read_layout(request->settings, limits.vocab_size)};
+    struct loader l = {request, read_layout(request->settings, limits.vocab_size)};
     DSP_TRY(dsp_catalog_read(catalog, request, err));
     check_paths(&l, &catalog->train, json_array_size(catalog->train.sources) == 1);
     for (size_t i = 0; i < catalog->validation_set_count; i++)

@@ -6,7 +6,7 @@
 
 struct dsp_texts {
     struct dsp_corpus train, validation;
-    struct dsp_stream *stream; /* In place of `train`, or NULL. */
+    struct dsp_stream *stream; /* Or NULL. If it is set, `train` is empty. */
 };
 
 /* Reads "dsparam.data", and fills in `catalog`, which then points into `t`. A bad line fails with
@@ -16,5 +16,5 @@ enum dsp_status dsp_texts_open(struct dsp_texts *t, struct dsp_catalog *catalog,
                                struct dsp_error *err);
 void dsp_texts_free(struct dsp_texts *t);
 
-/* Where a micro-batch's samples are. */
+/* Returns the corpus that a micro-batch's samples are in. */
 const struct dsp_corpus *dsp_texts_corpus(const struct dsp_texts *t, bool validation);

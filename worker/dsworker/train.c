@@ -77,7 +77,7 @@ static void resolve_caps(struct trainer *t, const struct dsp_job *job)
 
     uint64_t fallback = DSP_MAX(DEFAULT_MAX_TOKENS, data.longest);
     if (t->task->stream) {
-        data = (struct lengths){UINT64_MAX, t->task->stream->limits.max_length};
+        data = (struct lengths){UINT64_MAX, t->task->stream->window.limits.max_length};
         if (data.longest < DSP_MAX_SAMPLE_LENGTH) /* The model has a limit of its own. */
             fallback = DSP_MAX(fallback, data.longest);
     }
@@ -290,7 +290,7 @@ static enum dsp_status account_for_stream(const struct dsp_stream *s, struct dsp
 {
     if (s->window.cut_count > 0)
         dsp_warn("cut %zu of the stream's samples to the model's limit of %u tokens", s->window.cut_count,
-                 s->limits.max_length);
+                 s->window.limits.max_length);
     if (s->skipped > 0)
         dsp_warn("skipped %" PRIu64 " of the stream's samples, which were over the cap", s->skipped);
     if (s->end.code == DSP_OK || s->end.code == DSP_DONE)
