@@ -1,7 +1,6 @@
 #include "worker/dsworker/declare.h"
 
 #include <fnmatch.h>
-#include <stdlib.h>
 
 #include "common/log.h"
 
@@ -49,7 +48,7 @@ static struct dsp_tensor *describe(const struct dsp_weights *weights, struct dsp
 }
 
 static enum dsp_status declare(struct dsp_worker *w, struct dsp_task *task, const struct dsp_tensor *tensors,
-                               const struct dsp_device *d, struct dsp_error *err)
+                               struct dsp_error *err)
 {
     struct dsp_model model = {
         .size = sizeof model,
@@ -58,7 +57,7 @@ static enum dsp_status declare(struct dsp_worker *w, struct dsp_task *task, cons
         .tensor_size = sizeof *tensors,
         .groups = groups,
         .export_config = task->export_config,
-        .gpu = task->on_host ? 0 : d->gpu,
+        .gpu = task->on_host ? 0 : task->device->gpu,
     };
     for (size_t i = 0; i < model.tensor_count; i++)
         model.group_count = DSP_MAX(model.group_count, tensors[i].group + 1);
@@ -85,7 +84,8 @@ enum dsp_status dsp_declare_task(struct dsp_worker *w, const char *stream, struc
                                  struct dsp_task **out, struct dsp_error *err)
 {
     const struct dsp_job *job = dsp_worker_job(w);
-    json_t *values = json_loads(job->config, 0, NULL), *places = json_loads(job->places, 0, NULL);
+    json_auto_t *values = json_loads(job->config, 0, NULL);
+    json_auto_t *places = json_loads(job->places, 0, NULL);
     struct dsp_settings s;
     dsp_settings_init(&s, values, places);
     note_precision(&s, d);
@@ -93,14 +93,8 @@ enum dsp_status dsp_declare_task(struct dsp_worker *w, const char *stream, struc
     const json_t *no_decay = dsp_settings_value(&s, NO_DECAY);
     enum dsp_status status =
         dsp_task_open(&(struct dsp_data_request){&s, job->directory, stream}, d, out, err);
-    struct dsp_tensor *tensors = status == DSP_OK ? describe(&(*out)->weights, &s, no_decay) : NULL;
-    if (dsp_settings_finish(&s, err) != DSP_OK)
-        status = DSP_ERR_INPUT;
-    if (status == DSP_OK)
-        status = declare(w, *out, tensors, d, err);
-
-    free(tensors);
-    json_decref(places);
-    json_decref(values);
-    return status;
+    DSP_AUTOFREE struct dsp_tensor *tensors =
+        status == DSP_OK ? describe(&(*out)->weights, &s, no_decay) : NULL;
+    DSP_TRY(dsp_settings_finish(&s, err));
+    return status == DSP_OK ? declare(w, *out, tensors, err) : status;
 }

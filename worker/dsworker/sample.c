@@ -2,7 +2,6 @@
 
 #include <math.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "common/random.h"
@@ -29,23 +28,6 @@ static int32_t draw(const float logits[BYTES], uint64_t *random)
     return -1;
 }
 
-/* Fills `text` from `given` up to `size`. Each byte follows from as many before it as the model can see. */
-static enum dsp_status continue_text(struct dsp_gpt2 *model, size_t window, int32_t *text, size_t given,
-                                     size_t size, uint64_t seed, struct dsp_error *err)
-{
-    DSP_TRY(dsp_gpt2_reserve(model, DSP_MIN(window, size), err));
-    for (size_t at = given; at < size; at++) {
-        float logits[BYTES];
-        size_t seen = DSP_MIN(window, at);
-        DSP_TRY(dsp_gpt2_predict(model, text + at - seen, (uint32_t)seen, logits, err));
-        text[at] = draw(logits, &seed);
-        if (text[at] < 0)
-            return dsp_fail(err, DSP_ERR_INPUT,
-                            "the model's output is not finite; did its training diverge?");
-    }
-    return DSP_OK;
-}
-
 static void print_safely(const int32_t *text, size_t size)
 {
     for (size_t at = 0, taken; at < size; at += taken) {
@@ -64,25 +46,34 @@ static void print_safely(const int32_t *text, size_t size)
     putchar('\n');
 }
 
+/* Each byte is drawn from the `window` bytes before it, which is all that the model can see. */
 static enum dsp_status print_sample(struct dsp_gpt2 *model, size_t window,
                                     const struct dsp_sample_options *options, struct dsp_error *err)
 {
     size_t given = strlen(options->prompt), size = given + options->length;
-    int32_t *text = dsp_alloc(size, sizeof *text);
+    DSP_AUTOFREE int32_t *text = dsp_alloc(size, sizeof *text);
     for (size_t i = 0; i < given; i++)
         text[i] = (unsigned char)options->prompt[i];
-    enum dsp_status status = continue_text(model, window, text, given, size, options->seed, err);
-    if (status == DSP_OK)
-        print_safely(text, size);
-    free(text);
-    return status;
+    DSP_TRY(dsp_gpt2_reserve(model, DSP_MIN(window, size), err));
+    uint64_t random = options->seed;
+    for (size_t at = given; at < size; at++) {
+        float logits[BYTES];
+        size_t seen = DSP_MIN(window, at);
+        DSP_TRY(dsp_gpt2_predict(model, text + at - seen, (uint32_t)seen, logits, err));
+        text[at] = draw(logits, &random);
+        if (text[at] < 0)
+            return dsp_fail(err, DSP_ERR_INPUT,
+                            "the model's output is not finite; did its training diverge?");
+    }
+    print_safely(text, size);
+    return DSP_OK;
 }
 
 enum dsp_status dsp_sample(const struct dsp_sample_options *options, struct dsp_device *d,
                            struct dsp_error *err)
 {
     struct dsp_gpt2_config config;
-    DSP_TRY(dsp_gpt2_config_load(&config, options->folder, NULL, err));
+    DSP_TRY(dsp_gpt2_config_load(&config, options->folder, err));
     if (config.vocab_size != BYTES)
         return dsp_fail(
             err, DSP_ERR_INPUT,
@@ -94,7 +85,7 @@ enum dsp_status dsp_sample(const struct dsp_sample_options *options, struct dsp_
     void *memory = NULL;
     enum dsp_status status = dsp_weights_allocate(&weights, d, false, &memory, err);
     if (status == DSP_OK)
-        status = dsp_gpt2_load(&weights, d, options->folder, err);
+        status = dsp_weights_load(&weights, d, options->folder, err);
     if (status == DSP_OK)
         status = print_sample(model, config.positions, options, err);
     d->ops->release(d, memory);

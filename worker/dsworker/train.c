@@ -9,7 +9,6 @@
 #include "common/bounds.h"
 #include "common/log.h"
 #include "common/text.h"
-#include "worker/data/stream.h"
 #include "worker/dsworker/declare.h"
 #include "worker/dsworker/watchdog.h"
 #include "worker/models/pause.h"
@@ -20,7 +19,6 @@
 struct trainer {
     const struct dsp_train_options *options;
     struct dsp_worker *worker;
-    struct dsp_device *device;
     struct dsp_task *task;
     struct dsp_stream_caps caps;
     uint64_t room;    /* The tokens that the task has memory for. */
@@ -76,8 +74,8 @@ static void resolve_caps(struct trainer *t, const struct dsp_job *job)
     uint32_t max_tokens = t->options->max_tokens ? t->options->max_tokens : job->max_tokens;
 
     uint64_t fallback = DSP_MAX(DEFAULT_MAX_TOKENS, data.longest);
-    if (t->task->stream) {
-        data = (struct lengths){UINT64_MAX, t->task->stream->window.limits.max_length};
+    if (t->task->texts.stream) {
+        data = (struct lengths){UINT64_MAX, t->task->texts.stream->window.limits.max_length};
         if (data.longest < DSP_MAX_SAMPLE_LENGTH) /* The model has a limit of its own. */
             fallback = DSP_MAX(fallback, data.longest);
     }
@@ -96,8 +94,8 @@ static void resolve_caps(struct trainer *t, const struct dsp_job *job)
 static enum dsp_status make_room(struct trainer *t, struct dsp_error *err)
 {
     enum dsp_status status;
-    while ((status = t->task->ops->reserve(t->task, t->room, err)) == DSP_ERR_MEMORY && t->device->sharing &&
-           t->room > t->longest) {
+    while ((status = t->task->ops->reserve(t->task, t->room, err)) == DSP_ERR_MEMORY &&
+           t->task->device->sharing && t->room > t->longest) {
         uint64_t less = DSP_MAX(t->room / 2, t->longest);
         dsp_warn("%s; going on with micro-batches of %" PRIu64 " tokens, not %" PRIu64, err->text, less,
                  t->room);
@@ -112,7 +110,7 @@ static enum dsp_status make_room(struct trainer *t, struct dsp_error *err)
 static enum dsp_status join_with_data(const struct trainer *t, struct dsp_error *err)
 {
     const struct dsp_catalog *catalog = &t->task->catalog;
-    struct dsp_validation_set *sets = dsp_alloc(catalog->validation_set_count, sizeof *sets);
+    DSP_AUTOFREE struct dsp_validation_set *sets = dsp_alloc(catalog->validation_set_count, sizeof *sets);
     for (size_t i = 0; i < catalog->validation_set_count; i++)
         sets[i] = (struct dsp_validation_set){catalog->validation[i].name, catalog->validation[i].count};
     struct dsp_data data = {
@@ -122,14 +120,12 @@ static enum dsp_status join_with_data(const struct trainer *t, struct dsp_error 
         .fingerprint = catalog->fingerprint,
         .max_tokens = t->caps.max_tokens,
         .micro_batch = t->caps.micro_batch,
-        .stream = t->task->stream != NULL,
+        .stream = t->task->texts.stream != NULL,
         .validation_sets = sets,
         .validation_set_count = catalog->validation_set_count,
         .validation_lengths = catalog->validation_lengths,
     };
-    enum dsp_status status = dsp_worker_join(t->worker, &data, err);
-    free(sets);
-    return status;
+    return dsp_worker_join(t->worker, &data, err);
 }
 
 static enum dsp_status join(struct trainer *t, struct dsp_error *err)
@@ -143,13 +139,13 @@ static enum dsp_status join(struct trainer *t, struct dsp_error *err)
 
     t->joined = true;
     t->watchdog.phase = DSP_WATCHDOG_WAITING;
-    t->stream = task->stream ? STREAM_TO_READ : STREAM_OVER;
+    t->stream = task->texts.stream ? STREAM_TO_READ : STREAM_OVER;
     log_as(dsp_worker_name(t->worker));
-    char *data = task->stream ? dsp_format("the stream %s", task->stream->reader.path)
-                              : dsp_format("%zu samples", task->catalog.train.count);
+    DSP_AUTOFREE char *data = task->texts.stream
+                                  ? dsp_format("the stream %s", task->texts.stream->reader.path)
+                                  : dsp_format("%zu samples", task->catalog.train.count);
     dsp_log("joined with %s parameters and %s, at most %" PRIu64 " tokens at a time",
             dsp_text_count((double)task->weights.parameters).text, data, t->room);
-    free(data);
     return DSP_OK;
 }
 
@@ -164,7 +160,7 @@ static bool attend(void *worker)
 /* Claims the stream's next micro-batch, or says that there is none. */
 static enum dsp_status read_stream(struct trainer *t, struct dsp_error *err)
 {
-    struct dsp_stream *s = t->task->stream;
+    struct dsp_stream *s = t->task->texts.stream;
     s->reader.lines.interruption =
         (struct dsp_interruption){dsp_worker_wake_fd(t->worker), attend, t->worker};
     enum dsp_status status = dsp_stream_next(s, t->caps, err);
@@ -185,7 +181,7 @@ static enum dsp_status count_tokens(const struct trainer *t, const struct dsp_ta
     const uint32_t *lengths = batch->pass.learn ? catalog->lengths : catalog->validation_lengths;
     size_t available = batch->pass.learn ? catalog->train.count : dsp_catalog_validation_count(catalog);
     if (!batch->samples && t->stream == STREAM_CLAIMED) {
-        lengths = t->task->stream->window.lengths;
+        lengths = t->task->texts.stream->window.lengths;
         available = batch->count;
     }
     *tokens = 0;
@@ -215,7 +211,7 @@ static enum dsp_status next_batch(struct trainer *t, struct dsp_task_batch *out,
     *out = (struct dsp_task_batch){
         .pass = {.learn = batch.kind != DSP_BATCH_VALIDATION, .loss_scale = (float)batch.loss_scale},
         .samples = claimed ? NULL : batch.samples,
-        .count = claimed ? t->task->stream->count : batch.sample_count,
+        .count = claimed ? t->task->texts.stream->count : batch.sample_count,
         .max_length = batch.max_length,
     };
     return DSP_OK;
@@ -270,7 +266,7 @@ static void drain_on_sigterm(struct dsp_worker *w)
               NULL);
 }
 
-static enum dsp_status work(struct trainer *t, struct dsp_error *err)
+static enum dsp_status work(struct trainer *t, struct dsp_device *d, struct dsp_error *err)
 {
     struct dsp_worker_options options = t->options->worker;
     options.log = log_line;
@@ -278,7 +274,7 @@ static enum dsp_status work(struct trainer *t, struct dsp_error *err)
         log_as(options.name);
     DSP_TRY(dsp_worker_connect(&options, &t->worker, err));
     t->watchdog.phase = DSP_WATCHDOG_JOINING;
-    DSP_TRY(dsp_declare_task(t->worker, t->options->stream, t->device, &t->task, err));
+    DSP_TRY(dsp_declare_task(t->worker, t->options->stream, d, &t->task, err));
     DSP_TRY(join(t, err));
     drain_on_sigterm(t->worker);
     for (;;)
@@ -302,9 +298,9 @@ static enum dsp_status account_for_stream(const struct dsp_stream *s, struct dsp
 enum dsp_status dsp_train(const struct dsp_train_options *options, struct dsp_device *d,
                           struct dsp_error *err)
 {
-    struct trainer t = {.options = options, .device = d};
+    struct trainer t = {.options = options};
     dsp_worker_watchdog_start(&t.watchdog);
-    enum dsp_status status = work(&t, err);
+    enum dsp_status status = work(&t, d, err);
     dsp_worker_watchdog_stop(&t.watchdog, status == DSP_DONE ? "the job has ended" : err->text);
     signal(SIGTERM, SIG_IGN); /* The worker is about to be freed, and the process to exit. */
     if (status == DSP_RELEASED)
@@ -319,7 +315,7 @@ enum dsp_status dsp_train(const struct dsp_train_options *options, struct dsp_de
                 dsp_text_count(t.busy_s > 0 ? (double)t.tokens / t.busy_s : 0).text);
     if (status == DSP_RELEASED)
         status = DSP_DONE;
-    if (t.joined && t.task->stream && account_for_stream(t.task->stream, err) != DSP_DONE)
+    if (t.joined && t.task->texts.stream && account_for_stream(t.task->texts.stream, err) != DSP_DONE)
         status = err->code;
     dsp_task_close(t.task);
     dsp_worker_close(t.worker);

@@ -1,11 +1,12 @@
-/* Lays a model's buffers out in one allocation. The same code runs twice: without a base to measure, then
- * with one to place. Too little memory thus shows once, at the start, with the whole size. */
+/* Lays a model's buffers out in one allocation. The same code runs twice: first without a base, to add up the
+ * sizes, and then with one, to give out addresses. A lack of memory thus shows at the start, with the whole
+ * size. */
 #pragma once
 
 #include "common/layers.h"
 
 struct dsp_arena {
-    char *base;  /* Device memory, or NULL while measuring. */
+    char *base;  /* Device memory, or NULL in the first run. */
     size_t used; /* Stays at SIZE_MAX if it overflows, and no device has that much. */
 };
 
@@ -25,8 +26,8 @@ static inline void *dsp_arena_take(struct dsp_arena *a, size_t rows, size_t colu
 }
 
 /* Gives the layer a workspace of its own, for up to `rows`. */
-static inline void dsp_arena_serve(struct dsp_arena *a, const struct dsp_device *d, struct dsp_linear *l,
-                                   size_t rows)
+static inline void dsp_arena_take_workspace(struct dsp_arena *a, const struct dsp_device *d,
+                                            struct dsp_linear *l, size_t rows)
 {
     l->rows = rows;
     l->workspace = dsp_arena_take_bytes(a, d->layers->linear_workspace(l));

@@ -16,7 +16,7 @@ void dsp_classifier_place(struct dsp_classifier *c, const struct dsp_device *d, 
     c->logits = dsp_arena_take(arena, c->slice_rows, c->layer.outputs);
     c->losses = dsp_arena_take(arena, max_rows, 1);
     c->hits = dsp_arena_take(arena, max_rows, 1);
-    dsp_arena_serve(arena, d, &c->layer, c->slice_rows);
+    dsp_arena_take_workspace(arena, d, &c->layer, c->slice_rows);
 }
 
 static struct dsp_linear slice_of(const struct dsp_classifier *c, size_t first, size_t rows)

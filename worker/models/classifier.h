@@ -31,13 +31,13 @@ void dsp_classifier_place(struct dsp_classifier *c, const struct dsp_device *d, 
  * device, so this comes before the model's first layer. */
 void dsp_classifier_aim(struct dsp_classifier *c, struct dsp_device *d, size_t rows, const int32_t *targets);
 
-/* Both passes at once. */
+/* Runs the forward pass and, if the pass learns, the backward pass. */
 void dsp_classifier_run(const struct dsp_classifier *c, struct dsp_device *d, struct dsp_pass pass);
 
-/* Drains the device, and sums up the last run. */
+/* Syncs the device, and sums up the last run. */
 enum dsp_status dsp_classifier_score(const struct dsp_classifier *c, struct dsp_device *d,
                                      struct dsp_marks *score, struct dsp_error *err);
 
-/* Drains the device, and writes one row's logits to host memory. */
+/* Syncs the device, and writes one row's logits to host memory. */
 enum dsp_status dsp_classifier_predict(const struct dsp_classifier *c, struct dsp_device *d, size_t row,
                                        float *logits, struct dsp_error *err);

@@ -1,6 +1,6 @@
 #include "worker/models/gpt2.h"
 
-#include <stdlib.h>
+#include <string.h>
 
 #define PREFIX "transformer."
 
@@ -12,7 +12,7 @@ struct dsp_gpt2 {
     struct dsp_classifier head;
 
     size_t max_tokens;
-    void *memory; /* On the device. It holds the blocks' buffers, the head's and these. */
+    void *memory; /* On the device. It contains the blocks' buffers, the head's and those below. */
     uint32_t *starts;
     int32_t *tokens, *positions;
 
@@ -34,6 +34,9 @@ struct dsp_gpt2 *dsp_gpt2_new(const struct dsp_gpt2_config *config, struct dsp_d
                                         .outputs = config->vocab_size,
                                         .transposed = true,
                                         .precision = config->blocks.precision};
+    weights->optional_prefix = strlen(PREFIX);
+    /* Older files contain the causal mask, and some contain a second copy of the tied table. */
+    weights->ignored = "@(*.attn.bias|*.attn.masked_bias|lm_head.weight)";
     return m;
 }
 
@@ -51,14 +54,6 @@ void dsp_gpt2_free(struct dsp_gpt2 *m)
     unreserve(m);
     dsp_transformer_free(&m->blocks);
     free(m);
-}
-
-enum dsp_status dsp_gpt2_load(const struct dsp_weights *weights, struct dsp_device *d, const char *folder,
-                              struct dsp_error *err)
-{
-    /* Older files hold the causal mask, and some a second copy of the tied table. */
-    static const char *const extras[] = {"*.attn.bias", "*.attn.masked_bias", "lm_head.weight", NULL};
-    return dsp_weights_load(weights, d, folder, (struct dsp_weight_dialect){PREFIX, extras}, err);
 }
 
 /* Returns the bytes that it takes. */

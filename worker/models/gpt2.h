@@ -17,10 +17,6 @@ struct dsp_gpt2 *dsp_gpt2_new(const struct dsp_gpt2_config *config, struct dsp_d
                               struct dsp_weights *weights);
 void dsp_gpt2_free(struct dsp_gpt2 *m); /* Takes NULL. */
 
-/* Fills those weights from a Hugging Face model folder. */
-enum dsp_status dsp_gpt2_load(const struct dsp_weights *weights, struct dsp_device *d, const char *folder,
-                              struct dsp_error *err);
-
 /* Takes all the memory that passes over `max_tokens` need. It first gives back any that it took before. */
 enum dsp_status dsp_gpt2_reserve(struct dsp_gpt2 *m, size_t max_tokens, struct dsp_error *err);
 

@@ -40,19 +40,17 @@ static void read_architecture(struct dsp_sizes *r, void *config)
     refuse_variants(r);
 }
 
-enum dsp_status dsp_gpt2_config_load(struct dsp_gpt2_config *c, const char *folder, json_t **document,
-                                     struct dsp_error *err)
+enum dsp_status dsp_gpt2_config_load(struct dsp_gpt2_config *c, const char *folder, struct dsp_error *err)
 {
     *c = defaults;
-    return dsp_sizes_load(folder, "gpt2", read_architecture, c, document, err);
+    json_auto_t *document = NULL;
+    return dsp_sizes_load(folder, "gpt2", read_architecture, c, &document, err);
 }
 
-void dsp_gpt2_config_read(struct dsp_gpt2_config *c, struct dsp_settings *s,
-                          const struct dsp_gpt2_config *init)
+json_t *dsp_gpt2_config_read(struct dsp_gpt2_config *c, struct dsp_settings *s, const char *init_folder)
 {
-    struct dsp_sizes r = dsp_sizes_of_job(s, init != NULL);
-    *c = init ? *init : defaults;
-    read_architecture(&r, c);
+    *c = defaults;
+    return dsp_sizes_read_job(s, init_folder, "gpt2", read_architecture, c);
 }
 
 char *dsp_gpt2_config_export(const struct dsp_gpt2_config *c, const json_t *init)

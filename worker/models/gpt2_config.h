@@ -5,15 +5,12 @@
 #include "common/settings.h"
 #include "worker/models/gpt2.h"
 
-/* Reads `folder`/config.json. Unless NULL, `*document` gets the whole of it; release that with json_decref().
- */
-enum dsp_status dsp_gpt2_config_load(struct dsp_gpt2_config *c, const char *folder, json_t **document,
-                                     struct dsp_error *err);
+/* Reads `folder`/config.json. */
+enum dsp_status dsp_gpt2_config_load(struct dsp_gpt2_config *c, const char *folder, struct dsp_error *err);
 
-/* Reads the keys in "dsparam.model", leaving faults in `s`. With `init`, the config of the folder that the
- * job starts from, they may only repeat what it says. */
-void dsp_gpt2_config_read(struct dsp_gpt2_config *c, struct dsp_settings *s,
-                          const struct dsp_gpt2_config *init);
+/* Reads the keys in "dsparam.model", leaving faults in `s`. With `init_folder`, they may only repeat what its
+ * config.json says. Returns that document or NULL; release it with json_decref(). */
+json_t *dsp_gpt2_config_read(struct dsp_gpt2_config *c, struct dsp_settings *s, const char *init_folder);
 
 /* The config.json to export; release it with free(). `init` is that folder's document, or NULL. */
 char *dsp_gpt2_config_export(const struct dsp_gpt2_config *c, const json_t *init);

@@ -2,16 +2,12 @@
 #include <stdlib.h>
 
 #include "common/log.h"
-#include "worker/data/texts.h"
 #include "worker/models/gpt2_config.h"
 #include "worker/models/task.h"
 
 struct gpt2_task {
     struct dsp_task task;
-    struct dsp_device *device;
     struct dsp_gpt2 *model;
-    struct dsp_texts texts;
-    char *init_folder; /* Or NULL. */
 
     /* The micro-batch being put together. */
     uint32_t *starts;
@@ -21,14 +17,6 @@ struct gpt2_task {
 static struct gpt2_task *gpt2_of(struct dsp_task *t)
 {
     return DSP_OWNER_OF(t, struct gpt2_task, task);
-}
-
-static enum dsp_status initialize(struct dsp_task *t, uint64_t seed, struct dsp_error *err)
-{
-    struct gpt2_task *g = gpt2_of(t);
-    if (g->init_folder)
-        return dsp_gpt2_load(&t->weights, g->device, g->init_folder, err);
-    return dsp_weights_randomize(&t->weights, g->device, seed, err);
 }
 
 static void free_batch(struct gpt2_task *g)
@@ -54,7 +42,7 @@ static enum dsp_status run(struct dsp_task *t, const struct dsp_task_batch *batc
                            struct dsp_task_result *result, struct dsp_error *err)
 {
     struct gpt2_task *g = gpt2_of(t);
-    const struct dsp_corpus *corpus = dsp_texts_corpus(&g->texts, !batch->pass.learn);
+    const struct dsp_corpus *corpus = dsp_texts_corpus(&t->texts, !batch->pass.learn);
     result->weight = 0;
     for (size_t i = 0; i < batch->count; i++) {
         size_t sample = dsp_task_batch_sample(batch, i);
@@ -71,38 +59,21 @@ static void close_gpt2(struct dsp_task *t)
     struct gpt2_task *g = gpt2_of(t);
     free_batch(g);
     dsp_gpt2_free(g->model);
-    dsp_texts_free(&g->texts);
-    free(g->init_folder);
     free(g);
 }
 
-static const struct dsp_task_ops ops = {initialize, reserve, run, close_gpt2};
+static const struct dsp_task_ops ops = {dsp_task_load_or_randomize, reserve, run, close_gpt2};
 
-static enum dsp_status read_config(struct gpt2_task *g, const struct dsp_data_request *request,
-                                   struct dsp_gpt2_config *config, struct dsp_error *err)
-{
-    struct dsp_settings *s = request->settings;
-    struct dsp_gpt2_config initial;
-    json_t *document = NULL;
-    g->init_folder = dsp_task_init_folder(request);
-    if (g->init_folder && dsp_gpt2_config_load(&initial, g->init_folder, &document, err) != DSP_OK)
-        dsp_settings_refuse(s, "dsparam.model.init", "%s", err->text);
-    dsp_gpt2_config_read(config, s, document ? &initial : NULL);
-    g->task.export_config = dsp_gpt2_config_export(config, document);
-    json_decref(document);
-    return dsp_task_check_keys(s, err);
-}
-
-/* A tokenizer's ids pass 255 within a sample or two, so this is quick whenever there is nothing to say. */
+/* A tokenizer's ids exceed 255 within a sample or two, so this returns quickly for tokenized data. */
 static bool holds_only_bytes(const struct dsp_corpus *c)
 {
-    int32_t *tokens = dsp_alloc(2 * (size_t)c->longest, sizeof *tokens), highest = 0;
+    DSP_AUTOFREE int32_t *tokens = dsp_alloc(2 * (size_t)c->longest, sizeof *tokens);
+    int32_t highest = 0;
     for (size_t sample = 0; sample < c->count && highest <= UINT8_MAX; sample++) {
         dsp_corpus_get(c, sample, c->lengths[sample], tokens, tokens + c->longest);
         for (uint32_t i = 0; i < c->lengths[sample]; i++)
             highest = DSP_MAX(highest, tokens[i]);
     }
-    free(tokens);
     return highest <= UINT8_MAX;
 }
 
@@ -123,29 +94,21 @@ static void warn_of_misfit(const struct dsp_texts *texts, const struct dsp_gpt2_
                  config->vocab_size);
 }
 
-static enum dsp_status assemble(struct gpt2_task *g, const struct dsp_data_request *request,
-                                struct dsp_error *err)
-{
-    struct dsp_gpt2_config config;
-    DSP_TRY(read_config(g, request, &config, err));
-    struct dsp_corpus_limits limits = {(uint32_t)config.vocab_size, (uint32_t)config.positions};
-    DSP_TRY(dsp_texts_open(&g->texts, &g->task.catalog, request, limits, err));
-    warn_of_misfit(&g->texts, &config);
-    g->task.stream = g->texts.stream;
-    config.blocks.precision = dsp_task_precision(request->settings, g->device);
-    g->model = dsp_gpt2_new(&config, g->device, &g->task.weights);
-    return DSP_OK;
-}
-
 enum dsp_status dsp_gpt2_task_open(const struct dsp_data_request *request, struct dsp_device *d,
                                    struct dsp_task **out, struct dsp_error *err)
 {
     struct gpt2_task *g = DSP_NEW(struct gpt2_task);
-    *g = (struct gpt2_task){.task.ops = &ops, .device = d};
-    enum dsp_status status = assemble(g, request, err);
-    if (status == DSP_OK)
-        *out = &g->task;
-    else
-        dsp_task_close(&g->task);
-    return status;
+    struct dsp_task *t = *out = &g->task;
+    *t = (struct dsp_task){.ops = &ops, .device = d, .init_folder = dsp_task_init_folder(request)};
+    struct dsp_gpt2_config config;
+    json_auto_t *init = dsp_gpt2_config_read(&config, request->settings, t->init_folder);
+    DSP_TRY(dsp_task_check_keys(request->settings, err));
+    t->export_config = dsp_gpt2_config_export(&config, init);
+
+    struct dsp_corpus_limits limits = {(uint32_t)config.vocab_size, (uint32_t)config.positions};
+    DSP_TRY(dsp_texts_open(&t->texts, &t->catalog, request, limits, err));
+    warn_of_misfit(&t->texts, &config);
+    config.blocks.precision = dsp_task_precision(request->settings, d);
+    g->model = dsp_gpt2_new(&config, d, &t->weights);
+    return DSP_OK;
 }

@@ -8,6 +8,7 @@ models = declare_dependency(
     'sizes.c',
     'synthetic.c',
     'task.c',
+    'task_common.c',
     'transformer.c',
     'vit.c',
     'vit_config.c',

@@ -1,7 +1,6 @@
 #include "worker/models/sizes.h"
 
 #include <stdio.h>
-#include <stdlib.h>
 
 #include "common/bounds.h"
 #include "common/file.h"
@@ -9,18 +8,6 @@
 
 #define MAX_LAYERS 4096
 #define MAX_WIDTH (1 << 20)
-
-struct dsp_sizes dsp_sizes_of_job(struct dsp_settings *s, bool settled)
-{
-    static const char *const dropouts[] = {"dropout", "embd_pdrop", "attn_pdrop", "resid_pdrop"};
-    struct dsp_sizes r = {.settings = s, .prefix = "dsparam.model.", .settled = settled};
-    for (size_t i = 0; i < DSP_COUNT_OF(dropouts); i++) {
-        double rate;
-        if (dsp_settings_real(s, dsp_sizes_key(&r, dropouts[i]), 0, 1, &rate) && rate != 0)
-            dsp_settings_refuse(s, r.key, "dropout is not implemented; set it to 0 or leave it out");
-    }
-    return r;
-}
 
 const char *dsp_sizes_key(struct dsp_sizes *r, const char *name)
 {
@@ -30,11 +17,9 @@ const char *dsp_sizes_key(struct dsp_sizes *r, const char *name)
 
 const char *dsp_sizes_either(struct dsp_sizes *r, const char *own, const char *general)
 {
-    char *own_key = dsp_strdup(dsp_sizes_key(r, own));
+    DSP_AUTOFREE char *own_key = dsp_strdup(dsp_sizes_key(r, own));
     const char *const keys[] = {own_key, dsp_sizes_key(r, general), NULL};
-    const char *name = dsp_settings_spelling(r->settings, keys) == own_key ? own : general;
-    free(own_key);
-    return name;
+    return dsp_settings_spelling(r->settings, keys) == own_key ? own : general;
 }
 
 void dsp_sizes_read(struct dsp_sizes *r, const char *name, int64_t max, size_t *size)
@@ -42,7 +27,7 @@ void dsp_sizes_read(struct dsp_sizes *r, const char *name, int64_t max, size_t *
     int64_t value;
     if (!dsp_settings_integer(r->settings, dsp_sizes_key(r, name), 1, max, &value))
         return;
-    if (r->settled && (size_t)value != *size)
+    if (r->from_init && (size_t)value != *size)
         dsp_settings_refuse(r->settings, r->key, "is %zu, but the model in \"init\" has %zu", (size_t)value,
                             *size);
     *size = (size_t)value;
@@ -53,7 +38,7 @@ static void read_real(struct dsp_sizes *r, const char *name, double min, double 
     double value;
     if (!dsp_settings_real(r->settings, dsp_sizes_key(r, name), min, max, &value))
         return;
-    if (r->settled && (float)value != *real)
+    if (r->from_init && (float)value != *real)
         dsp_settings_refuse(r->settings, r->key, "is %g, but the model in \"init\" has %g", value, *real);
     *real = (float)value;
 }
@@ -90,12 +75,11 @@ void dsp_sizes_read_blocks(struct dsp_sizes *r, struct dsp_transformer_config *b
 /* The names of many classes can make it far larger than a job's config. */
 static enum dsp_status load_document(const char *path, json_t **out, struct dsp_error *err)
 {
-    char *text;
+    DSP_AUTOFREE char *text = NULL;
     size_t size;
     DSP_TRY(dsp_file_read(path, 64 * DSP_MAX_CONFIG_BYTES, &text, &size, err));
     json_error_t fault;
     *out = json_loadb(text, size, JSON_REJECT_DUPLICATES, &fault);
-    free(text);
     if (!*out)
         return dsp_fail(err, DSP_ERR_INPUT, "%s:%d:%d: %s", path, fault.line, fault.column, fault.text);
     return json_is_object(*out) ? DSP_OK : dsp_fail(err, DSP_ERR_INPUT, "%s: expected a JSON object", path);
@@ -104,22 +88,32 @@ static enum dsp_status load_document(const char *path, json_t **out, struct dsp_
 enum dsp_status dsp_sizes_load(const char *folder, const char *model_type, dsp_sizes_read_fn *read,
                                void *config, json_t **document, struct dsp_error *err)
 {
-    char *path = dsp_format("%s/config.json", folder);
-    json_t *whole = NULL;
-    enum dsp_status status = load_document(path, &whole, err);
-    if (status == DSP_OK) {
-        struct dsp_settings s;
-        dsp_settings_init(&s, whole, NULL);
-        dsp_settings_choice(&s, "model_type", (const char *const[]){model_type, NULL}, &(int){0});
-        read(&(struct dsp_sizes){.settings = &s, .prefix = ""}, config);
-        if (dsp_settings_finish(&s, err) != DSP_OK)
-            status = dsp_wrap(err, "%s", path);
+    DSP_AUTOFREE char *path = dsp_format("%s/config.json", folder);
+    DSP_TRY(load_document(path, document, err));
+    struct dsp_settings s;
+    dsp_settings_init(&s, *document, NULL);
+    dsp_settings_choice(&s, "model_type", (const char *const[]){model_type, NULL}, &(int){0});
+    read(&(struct dsp_sizes){.settings = &s, .prefix = ""}, config);
+    return dsp_settings_finish(&s, err) == DSP_OK ? DSP_OK : dsp_wrap(err, "%s", path);
+}
+
+json_t *dsp_sizes_read_job(struct dsp_settings *s, const char *init_folder, const char *model_type,
+                           dsp_sizes_read_fn *read, void *config)
+{
+    json_t *document = NULL;
+    struct dsp_error err;
+    if (init_folder && dsp_sizes_load(init_folder, model_type, read, config, &document, &err) != DSP_OK)
+        dsp_settings_refuse(s, "dsparam.model.init", "%s", err.text);
+
+    static const char *const dropouts[] = {"dropout", "embd_pdrop", "attn_pdrop", "resid_pdrop"};
+    struct dsp_sizes r = {.settings = s, .prefix = "dsparam.model.", .from_init = init_folder != NULL};
+    for (size_t i = 0; i < DSP_COUNT_OF(dropouts); i++) {
+        double rate;
+        if (dsp_settings_real(s, dsp_sizes_key(&r, dropouts[i]), 0, 1, &rate) && rate != 0)
+            dsp_settings_refuse(s, r.key, "dropout is not implemented; set it to 0 or leave it out");
     }
-    if (status == DSP_OK && document)
-        *document = json_incref(whole);
-    json_decref(whole);
-    free(path);
-    return status;
+    read(&r, config);
+    return document;
 }
 
 char *dsp_sizes_export(json_t *document, const struct dsp_transformer_config *b)

@@ -8,16 +8,13 @@
 /* A reader of those keys. It leaves its faults in the settings. */
 struct dsp_sizes {
     struct dsp_settings *settings;
-    const char *prefix;
-    bool settled; /* The values are those of an init folder, and must stay. */
+    const char *prefix; /* Of every key. It is empty in a folder's config.json. */
+    bool from_init;     /* The values came from an init folder, and the job may only repeat them. */
     char key[64];
 };
 
 /* Hugging Face's, but for `inner`, where 0 stands for its null: four times the width. */
 #define DSP_DEFAULT_BLOCKS .layers = 12, .width = 768, .heads = 12, .epsilon = 1e-5F, .deviation = 0.02F
-
-/* Starts on "dsparam.model", and refuses any dropout there. */
-struct dsp_sizes dsp_sizes_of_job(struct dsp_settings *s, bool settled);
 
 /* The whole key. Valid until the next call. */
 const char *dsp_sizes_key(struct dsp_sizes *r, const char *name);
@@ -33,9 +30,15 @@ void dsp_sizes_read_blocks(struct dsp_sizes *r, struct dsp_transformer_config *b
 typedef void dsp_sizes_read_fn(struct dsp_sizes *r, void *config);
 
 /* Has `read` fill `config` from `folder`/config.json, which must be of this "model_type" if it has one.
- * Unless NULL, `*document` gets the whole of it; release that with json_decref(). */
+ * `*document` must start as NULL, and gets the whole file. Release it whatever the outcome. */
 enum dsp_status dsp_sizes_load(const char *folder, const char *model_type, dsp_sizes_read_fn *read,
                                void *config, json_t **document, struct dsp_error *err);
+
+/* Has `read` fill `config` from `init_folder`, if there is one, and then from "dsparam.model", where it also
+ * refuses any dropout. Leaves faults in `s`. Returns the folder's document or NULL; release it with
+ * json_decref(). */
+json_t *dsp_sizes_read_job(struct dsp_settings *s, const char *init_folder, const char *model_type,
+                           dsp_sizes_read_fn *read, void *config);
 
 /* Takes over `document`, adds the blocks' sizes, and returns it as text; release that with free(). */
 char *dsp_sizes_export(json_t *document, const struct dsp_transformer_config *b);

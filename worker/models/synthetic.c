@@ -6,7 +6,6 @@
 #include <stdlib.h>
 
 #include "common/bounds.h"
-#include "worker/data/texts.h"
 #include "worker/models/pause.h"
 #include "worker/models/task.h"
 
@@ -18,8 +17,7 @@ struct synthetic {
     struct dsp_task task;
     struct dsp_weight weight;
     double ms_per_token;
-    struct dsp_texts texts;  /* With data, the source of the lengths. */
-    uint32_t *equal_lengths; /* Without. */
+    uint32_t *equal_lengths; /* NULL if the lengths come from data. */
 };
 
 static struct synthetic *synthetic_of(struct dsp_task *t)
@@ -42,8 +40,8 @@ static enum dsp_status reserve(struct dsp_task *t DSP_UNUSED, size_t max_tokens 
     return DSP_OK;
 }
 
-static inline void pull_lanes(const float *restrict values, float *restrict gradient, size_t count,
-                              float target, float force, float *restrict squares)
+static inline void add_gradient_lanes(const float *restrict values, float *restrict gradient, size_t count,
+                                      float target, float force, float *restrict squares)
 {
     for (size_t i = 0; i < count; i++) {
         float distance = values[i] - target;
@@ -53,16 +51,16 @@ static inline void pull_lanes(const float *restrict values, float *restrict grad
 }
 
 /* Adds force * (p - target) to the gradient, and returns the sum of (p - target)^2. */
-static double pull(struct dsp_weight w, size_t count, float target, float force)
+static double add_gradient(struct dsp_weight w, size_t count, float target, float force)
 {
     double total = 0;
     for (size_t at = 0; at < count;) {
         float squares[LANES] = {0};
         size_t end = DSP_MIN(at + BLOCK, count);
         for (; at + LANES <= end; at += LANES)
-            pull_lanes(w.values + at, w.gradient + at, LANES, target, force, squares);
+            add_gradient_lanes(w.values + at, w.gradient + at, LANES, target, force, squares);
         for (; at < end; at++)
-            pull_lanes(w.values + at, w.gradient + at, 1, target, force, squares);
+            add_gradient_lanes(w.values + at, w.gradient + at, 1, target, force, squares);
         for (size_t i = 0; i < LANES; i++)
             total += squares[i];
     }
@@ -77,15 +75,14 @@ static double sum_of_squares(const float *values, size_t count, double target)
     return total;
 }
 
-/* The tokens pull as one, toward their mean target; their spread about it adds only a constant to the loss.
- */
+/* The gradient depends only on the tokens' mean target. Their spread about it adds a constant to the loss. */
 static enum dsp_status run(struct dsp_task *t, const struct dsp_task_batch *batch,
                            struct dsp_task_result *result, struct dsp_error *err DSP_UNUSED)
 {
     struct synthetic *m = synthetic_of(t);
     const uint32_t *lengths =
-        m->equal_lengths ? m->equal_lengths : dsp_texts_corpus(&m->texts, !batch->pass.learn)->lengths;
-    uint64_t first = batch->samples ? 0 : t->stream->passed;
+        m->equal_lengths ? m->equal_lengths : dsp_texts_corpus(&t->texts, !batch->pass.learn)->lengths;
+    uint64_t first = batch->samples ? 0 : t->texts.stream->passed;
     double start_s = dsp_now_s(), tokens = 0, targets = 0, squared_targets = 0;
     for (size_t i = 0; i < batch->count; i++) {
         size_t sample = dsp_task_batch_sample(batch, i);
@@ -97,9 +94,9 @@ static enum dsp_status run(struct dsp_task *t, const struct dsp_task_batch *batc
     }
     size_t count = t->weights.parameters;
     double mean = targets / tokens, spread = squared_targets - targets * mean;
-    double distance = batch->pass.learn
-                          ? pull(m->weight, count, (float)mean, (float)tokens * batch->pass.loss_scale)
-                          : sum_of_squares(m->weight.values, count, mean);
+    double distance = batch->pass.learn ? add_gradient(m->weight, count, (float)mean,
+                                                       (float)tokens * batch->pass.loss_scale)
+                                        : sum_of_squares(m->weight.values, count, mean);
     *result =
         (struct dsp_task_result){tokens, {.loss_sum = (tokens * distance + (double)count * spread) / 2}};
     dsp_pause_until(start_s + tokens * m->ms_per_token / 1000);
@@ -109,22 +106,11 @@ static enum dsp_status run(struct dsp_task *t, const struct dsp_task_batch *batc
 static void close_synthetic(struct dsp_task *t)
 {
     struct synthetic *m = synthetic_of(t);
-    dsp_texts_free(&m->texts);
     free(m->equal_lengths);
     free(m);
 }
 
 static const struct dsp_task_ops ops = {initialize, reserve, run, close_synthetic};
-
-static enum dsp_status take_lengths(struct synthetic *m, const struct dsp_data_request *request,
-                                    struct dsp_error *err)
-{
-    struct dsp_corpus_limits limits = {.vocab_size = INT32_MAX, .max_length = DSP_MAX_SAMPLE_LENGTH};
-    DSP_TRY(dsp_texts_open(&m->texts, &m->task.catalog, request, limits, err));
-    m->task.catalog.fingerprint = 0; /* Only the lengths matter. */
-    m->task.stream = m->texts.stream;
-    return DSP_OK;
-}
 
 static enum dsp_status make_lengths(struct synthetic *m, size_t samples, uint32_t length,
                                     struct dsp_error *err)
@@ -139,9 +125,12 @@ static enum dsp_status make_lengths(struct synthetic *m, size_t samples, uint32_
     return DSP_OK;
 }
 
-static enum dsp_status assemble(struct synthetic *m, const struct dsp_data_request *request,
-                                struct dsp_error *err)
+enum dsp_status dsp_synthetic_task_open(const struct dsp_data_request *request, struct dsp_device *d,
+                                        struct dsp_task **out, struct dsp_error *err)
 {
+    struct synthetic *m = DSP_NEW(struct synthetic);
+    struct dsp_task *t = *out = &m->task;
+    *t = (struct dsp_task){.ops = &ops, .device = d, .on_host = true};
     struct dsp_settings *s = request->settings;
     int64_t parameters = 1000000, samples = 100000, length = 128;
     dsp_settings_integer(s, "dsparam.model.parameters", 1, DSP_MAX_PARAMETERS, &parameters);
@@ -155,23 +144,11 @@ static enum dsp_status assemble(struct synthetic *m, const struct dsp_data_reque
                             "cannot go with dsparam.data, which gives the lengths");
     DSP_TRY(dsp_task_check_keys(s, err));
 
-    dsp_weights_add(&m->task.weights, "", "weight", 0, (size_t)parameters, (struct dsp_spread){0},
-                    &m->weight);
-    return has_data || request->stream ? take_lengths(m, request, err)
-                                       : make_lengths(m, (size_t)samples, (uint32_t)length, err);
-}
-
-enum dsp_status dsp_synthetic_task_open(const struct dsp_data_request *request,
-                                        struct dsp_device *d DSP_UNUSED, struct dsp_task **out,
-                                        struct dsp_error *err)
-{
-    struct synthetic *m = DSP_NEW(struct synthetic);
-    m->task.ops = &ops;
-    m->task.on_host = true;
-    enum dsp_status status = assemble(m, request, err);
-    if (status == DSP_OK)
-        *out = &m->task;
-    else
-        dsp_task_close(&m->task);
-    return status;
+    dsp_weights_add(&t->weights, "", "weight", 0, (size_t)parameters, (struct dsp_spread){0}, &m->weight);
+    if (!has_data && !request->stream)
+        return make_lengths(m, (size_t)samples, (uint32_t)length, err);
+    struct dsp_corpus_limits limits = {.vocab_size = INT32_MAX, .max_length = DSP_MAX_SAMPLE_LENGTH};
+    DSP_TRY(dsp_texts_open(&t->texts, &t->catalog, request, limits, err));
+    t->catalog.fingerprint = 0; /* Only the lengths matter. */
+    return DSP_OK;
 }

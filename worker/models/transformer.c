@@ -1,7 +1,6 @@
 #include "worker/models/transformer.h"
 
 #include <math.h>
-#include <stdlib.h>
 
 /* middle = in + mix(attention(qkv(norm1(in)))), and out = middle + shrink(gelu(expand(norm2(middle)))). */
 struct dsp_block {
@@ -15,11 +14,10 @@ struct dsp_block {
 static void init_norm(struct dsp_norm *n, const struct dsp_transformer_config *c, const char *prefix,
                       const char *name, struct dsp_weights *weights)
 {
-    char *layer = dsp_format("%s%s.", prefix, name);
+    DSP_AUTOFREE char *layer = dsp_format("%s%s.", prefix, name);
     *n = (struct dsp_norm){.width = c->width, .epsilon = c->epsilon};
     dsp_weights_add(weights, layer, "weight", 0, c->width, (struct dsp_spread){.mean = 1}, &n->gain);
     dsp_weights_add(weights, layer, "bias", 0, c->width, (struct dsp_spread){0}, &n->bias);
-    free(layer);
 }
 
 static void init_block(struct dsp_block *b, const struct dsp_transformer_config *c, const char *prefix,
@@ -45,9 +43,8 @@ void dsp_transformer_init(struct dsp_transformer *t, const struct dsp_transforme
 {
     *t = (struct dsp_transformer){.config = *config, .blocks = dsp_alloc(config->layers, sizeof *t->blocks)};
     for (size_t i = 0; i < config->layers; i++) {
-        char *block = dsp_format("%sh.%zu.", prefix, i);
+        DSP_AUTOFREE char *block = dsp_format("%sh.%zu.", prefix, i);
         init_block(&t->blocks[i], config, block, weights);
-        free(block);
     }
     init_norm(&t->last_norm, config, prefix, "ln_f", weights);
 }

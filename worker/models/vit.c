@@ -1,7 +1,6 @@
 #include "worker/models/vit.h"
 
 #include <math.h>
-#include <stdlib.h>
 
 struct dsp_vit {
     struct dsp_device *device;
@@ -12,7 +11,7 @@ struct dsp_vit {
     struct dsp_classifier head;
 
     size_t max_patches;
-    void *memory; /* On the device. It holds the blocks' buffers, the head's and these. */
+    void *memory; /* On the device. It contains the blocks' buffers, the head's and those below. */
     uint32_t *starts;
     float *patches, *places, *means;
 };
@@ -49,7 +48,7 @@ static size_t place(struct dsp_vit *m, void *memory)
     m->average.starts = m->starts = dsp_arena_take(&arena, rows + 1, 1);
     m->waves.places = m->places = dsp_arena_take(&arena, rows, 2);
     m->embedding.in = m->patches = dsp_arena_take(&arena, rows, m->embedding.inputs);
-    dsp_arena_serve(&arena, m->device, &m->embedding, rows);
+    dsp_arena_take_workspace(&arena, m->device, &m->embedding, rows);
     dsp_transformer_place(&m->blocks, m->device, &arena, rows);
     m->average.in = m->blocks.out;
     m->head.layer.in = m->means = dsp_arena_take(&arena, rows, m->average.width);

@@ -11,8 +11,10 @@ struct target {
     json_t *classes;
 };
 
-static void read_architecture(struct dsp_sizes *r, struct dsp_vit_config *c)
+static void read_architecture(struct dsp_sizes *r, void *target)
 {
+    const struct target *t = target;
+    struct dsp_vit_config *c = t->config;
     dsp_sizes_read(r, "patch_size", MAX_PATCH_SIZE, &c->patch_size);
     dsp_sizes_read(r, "num_channels", 3, &c->channels);
     if (c->channels == 2)
@@ -21,12 +23,9 @@ static void read_architecture(struct dsp_sizes *r, struct dsp_vit_config *c)
     if (c->blocks.width % 4 != 0)
         dsp_settings_refuse(r->settings, dsp_sizes_key(r, "n_embd"),
                             "is %zu, but a vit's positions need a multiple of 4", c->blocks.width);
-}
+    if (*r->prefix) /* Only a folder lists its classes. A job's come from its data. */
+        return;
 
-static void read_export(struct dsp_sizes *r, void *target)
-{
-    const struct target *t = target;
-    read_architecture(r, t->config);
     const json_t *names = dsp_settings_value(r->settings, "classes");
     for (size_t i = 0; i < json_array_size(names); i++)
         json_object_set_new(t->classes, json_string_value(json_array_get(names, i)),
@@ -39,12 +38,8 @@ void dsp_vit_config_read(struct dsp_vit_config *c, struct dsp_settings *s, const
                          json_t *classes)
 {
     *c = (struct dsp_vit_config){.blocks = {DSP_DEFAULT_BLOCKS}, .patch_size = 16, .channels = 3};
-    struct dsp_error err;
     struct target target = {c, classes};
-    if (init_folder && dsp_sizes_load(init_folder, MODEL_TYPE, read_export, &target, NULL, &err) != DSP_OK)
-        dsp_settings_refuse(s, "dsparam.model.init", "%s", err.text);
-    struct dsp_sizes r = dsp_sizes_of_job(s, init_folder != NULL);
-    read_architecture(&r, c);
+    json_decref(dsp_sizes_read_job(s, init_folder, MODEL_TYPE, read_architecture, &target));
 }
 
 char *dsp_vit_config_export(const struct dsp_vit_config *c, json_t *classes)

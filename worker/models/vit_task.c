@@ -1,4 +1,4 @@
-/* A vit that learns to tell images' classes. */
+/* A vit that learns to classify images. */
 #include <stdlib.h>
 
 #include "worker/data/images.h"
@@ -9,11 +9,9 @@
 
 struct vit_task {
     struct dsp_task task;
-    struct dsp_device *device;
     struct dsp_vit_config config;
     struct dsp_vit *model;
     struct dsp_images *images;
-    char *init_folder; /* Or NULL. */
 
     /* The micro-batch being put together. */
     uint32_t *starts;
@@ -24,15 +22,6 @@ struct vit_task {
 static struct vit_task *vit_of(struct dsp_task *t)
 {
     return DSP_OWNER_OF(t, struct vit_task, task);
-}
-
-static enum dsp_status initialize(struct dsp_task *t, uint64_t seed, struct dsp_error *err)
-{
-    struct vit_task *v = vit_of(t);
-    if (!v->init_folder)
-        return dsp_weights_randomize(&t->weights, v->device, seed, err);
-    struct dsp_weight_dialect ours = {"", (const char *const[]){NULL}};
-    return dsp_weights_load(&t->weights, v->device, v->init_folder, ours, err);
 }
 
 static void free_batch(struct vit_task *v)
@@ -94,18 +83,20 @@ static void close_vit(struct dsp_task *t)
     free_batch(v);
     dsp_vit_free(v->model);
     dsp_images_free(v->images);
-    free(v->init_folder);
     free(v);
 }
 
-static const struct dsp_task_ops ops = {initialize, reserve, run, close_vit};
+static const struct dsp_task_ops ops = {dsp_task_load_or_randomize, reserve, run, close_vit};
 
-static enum dsp_status assemble(struct vit_task *v, const struct dsp_data_request *request, json_t *classes,
-                                struct dsp_error *err)
+enum dsp_status dsp_vit_task_open(const struct dsp_data_request *request, struct dsp_device *d,
+                                  struct dsp_task **out, struct dsp_error *err)
 {
+    struct vit_task *v = DSP_NEW(struct vit_task);
+    struct dsp_task *t = *out = &v->task;
+    *t = (struct dsp_task){.ops = &ops, .device = d, .init_folder = dsp_task_init_folder(request)};
     struct dsp_settings *s = request->settings;
-    v->init_folder = dsp_task_init_folder(request);
-    dsp_vit_config_read(&v->config, s, v->init_folder, classes);
+    json_auto_t *classes = json_object();
+    dsp_vit_config_read(&v->config, s, t->init_folder, classes);
     static const char *const curricula[] = {"curriculum_learning",
                                             "data_efficiency.data_sampling.curriculum_learning"};
     for (size_t i = 0; i < DSP_COUNT_OF(curricula); i++)
@@ -114,25 +105,10 @@ static enum dsp_status assemble(struct vit_task *v, const struct dsp_data_reques
     DSP_TRY(dsp_task_check_keys(s, err));
 
     struct dsp_patching patching = {(uint32_t)v->config.patch_size, (uint32_t)v->config.channels};
-    DSP_TRY(dsp_images_open(&v->task.catalog, request, patching, classes, &v->images, err));
+    DSP_TRY(dsp_images_open(&t->catalog, request, patching, classes, &v->images, err));
     v->config.classes = json_object_size(classes);
-    v->task.export_config = dsp_vit_config_export(&v->config, classes);
-    v->config.blocks.precision = dsp_task_precision(s, v->device);
-    v->model = dsp_vit_new(&v->config, v->device, &v->task.weights);
+    t->export_config = dsp_vit_config_export(&v->config, classes);
+    v->config.blocks.precision = dsp_task_precision(s, d);
+    v->model = dsp_vit_new(&v->config, d, &t->weights);
     return DSP_OK;
-}
-
-enum dsp_status dsp_vit_task_open(const struct dsp_data_request *request, struct dsp_device *d,
-                                  struct dsp_task **out, struct dsp_error *err)
-{
-    struct vit_task *v = DSP_NEW(struct vit_task);
-    *v = (struct vit_task){.task.ops = &ops, .device = d};
-    json_t *classes = json_object();
-    enum dsp_status status = assemble(v, request, classes, err);
-    json_decref(classes);
-    if (status == DSP_OK)
-        *out = &v->task;
-    else
-        dsp_task_close(&v->task);
-    return status;
 }

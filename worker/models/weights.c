@@ -4,7 +4,6 @@
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "common/log.h"
@@ -34,12 +33,11 @@ void dsp_weights_add(struct dsp_weights *w, const char *prefix, const char *name
 void dsp_weights_add_linear(struct dsp_weights *w, const char *prefix, const char *name, size_t inputs,
                             size_t outputs, float deviation, struct dsp_linear *l)
 {
-    char *layer = dsp_format("%s%s.", prefix, name);
+    DSP_AUTOFREE char *layer = dsp_format("%s%s.", prefix, name);
     *l = (struct dsp_linear){.inputs = inputs, .outputs = outputs};
     dsp_weights_add(w, layer, "weight", inputs, outputs, (struct dsp_spread){.deviation = deviation},
                     &l->matrix);
     dsp_weights_add(w, layer, "bias", 0, outputs, (struct dsp_spread){0}, &l->bias);
-    free(layer);
 }
 
 /* Returns the bytes that they take. */
@@ -133,38 +131,12 @@ static enum dsp_status load_one(const struct dsp_named_weight *weight, struct ds
     return DSP_OK;
 }
 
-/* Marks in `used` which of the file's tensors it took. */
-static enum dsp_status load_all(const struct dsp_weights *w, struct dsp_device *d,
-                                const struct dsp_safetensors *file, const char *optional_prefix, bool *used,
-                                struct dsp_error *err)
-{
-    for (size_t i = 0; i < w->count; i++) {
-        const char *name = w->items[i].name;
-        const struct dsp_stored_tensor *stored = dsp_safetensors_find(file, name);
-        if (!stored)
-            stored = dsp_safetensors_find(file, name + strlen(optional_prefix));
-        if (!stored)
-            return dsp_fail(err, DSP_ERR_INPUT, "%s has no tensor '%s'", file->path, name);
-        DSP_TRY(load_one(&w->items[i], d, file, stored, err));
-        used[stored - file->tensors] = true;
-    }
-    return DSP_OK;
-}
-
-static bool matches_any(const char *const *patterns, const char *name)
-{
-    for (; *patterns; patterns++)
-        if (fnmatch(*patterns, name, 0) == 0)
-            return true;
-    return false;
-}
-
-static void warn_of_unused(const struct dsp_safetensors *file, const bool *used, const char *const *extras)
+static void warn_of_unused(const struct dsp_safetensors *file, const bool *used, const char *ignored)
 {
     const char *example = NULL;
     size_t count = 0;
     for (size_t i = 0; i < file->tensor_count; i++) {
-        if (!used[i] && !matches_any(extras, file->tensors[i].name)) {
+        if (!used[i] && (!ignored || fnmatch(ignored, file->tensors[i].name, FNM_EXTMATCH) != 0)) {
             example = file->tensors[i].name;
             count++;
         }
@@ -174,19 +146,31 @@ static void warn_of_unused(const struct dsp_safetensors *file, const bool *used,
                  example);
 }
 
+static enum dsp_status load_all(const struct dsp_weights *w, struct dsp_device *d,
+                                const struct dsp_safetensors *file, struct dsp_error *err)
+{
+    DSP_AUTOFREE bool *used = dsp_alloc(file->tensor_count, sizeof *used);
+    for (size_t i = 0; i < w->count; i++) {
+        const char *name = w->items[i].name;
+        const struct dsp_stored_tensor *stored = dsp_safetensors_find(file, name);
+        if (!stored)
+            stored = dsp_safetensors_find(file, name + w->optional_prefix);
+        if (!stored)
+            return dsp_fail(err, DSP_ERR_INPUT, "%s has no tensor '%s'", file->path, name);
+        DSP_TRY(load_one(&w->items[i], d, file, stored, err));
+        used[stored - file->tensors] = true;
+    }
+    warn_of_unused(file, used, w->ignored);
+    return DSP_OK;
+}
+
 enum dsp_status dsp_weights_load(const struct dsp_weights *w, struct dsp_device *d, const char *folder,
-                                 struct dsp_weight_dialect dialect, struct dsp_error *err)
+                                 struct dsp_error *err)
 {
     struct dsp_safetensors file;
-    char *path = dsp_format("%s/model.safetensors", folder);
-    enum dsp_status status = dsp_safetensors_open(&file, path, err);
-    free(path);
-    DSP_TRY(status);
-    bool *used = dsp_alloc(file.tensor_count, sizeof *used);
-    status = load_all(w, d, &file, dialect.optional_prefix, used, err);
-    if (status == DSP_OK)
-        warn_of_unused(&file, used, dialect.extras);
-    free(used);
+    DSP_AUTOFREE char *path = dsp_format("%s/model.safetensors", folder);
+    DSP_TRY(dsp_safetensors_open(&file, path, err));
+    enum dsp_status status = load_all(w, d, &file, err);
     dsp_safetensors_close(&file);
     return status;
 }

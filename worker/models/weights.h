@@ -22,6 +22,10 @@ struct dsp_weights {
     struct dsp_named_weight *items;
     size_t count, capacity;
     uint64_t parameters; /* In all of them. */
+
+    /* The model sets these if other programs' files differ from the list. */
+    size_t optional_prefix; /* How many characters a file may leave off the front of every name. */
+    const char *ignored;    /* An extended glob for the other tensors that a file may have, or NULL. */
 };
 
 /* Adds a matrix called `prefix` + `name`, or with `rows` of 0 a vector. `slot` must outlive the list. */
@@ -42,13 +46,7 @@ void dsp_weights_free(struct dsp_weights *w);
 enum dsp_status dsp_weights_randomize(const struct dsp_weights *w, struct dsp_device *d, uint64_t seed,
                                       struct dsp_error *err);
 
-/* How other programs' files differ from the list. */
-struct dsp_weight_dialect {
-    const char *optional_prefix; /* Of every name in the list. The file may leave it out. */
-    const char *const *extras;   /* Glob patterns for what it may hold besides. Ends with NULL. */
-};
-
 /* Reads `folder`/model.safetensors. A missing tensor or a wrong shape is an error; an unknown tensor gets a
  * warning. */
 enum dsp_status dsp_weights_load(const struct dsp_weights *w, struct dsp_device *d, const char *folder,
-                                 struct dsp_weight_dialect dialect, struct dsp_error *err);
+                                 struct dsp_error *err);
