@@ -9,9 +9,7 @@
 #include <errno.h>
 #include <math.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "common/file.h"
 #include "proto/channel.h"
@@ -49,65 +47,59 @@ json_t *dsp_status_awaited(const json_t *status)
 
 static enum dsp_status parse_reply(const char *text, json_t **reply, struct dsp_error *err)
 {
-    json_t *value = json_loads(text, 0, NULL);
+    json_auto_t *value = json_loads(text, 0, NULL);
     if (dsp_field_text(value, "state")[0]) {
-        *reply = value;
+        *reply = json_incref(value);
         return DSP_OK;
     }
     const char *refusal = dsp_field_text(value, "error");
     enum dsp_status code =
         json_is_true(json_object_get(value, "bad_input")) ? DSP_ERR_INPUT : DSP_ERR_PROTOCOL;
-    dsp_error_set(err, code, "%s", refusal[0] ? refusal : "the reply is not a dsparam status");
-    json_decref(value);
-    return code;
+    return dsp_fail(err, code, "%s", refusal[0] ? refusal : "the reply is not a dsparam status");
 }
 
-static enum dsp_status take_first_status(const struct call *call, const char *text, struct dsp_error *err)
+/* Takes the call's next reply. If that is the status that comes before a wait, another reply is due. */
+static enum dsp_status take_reply(struct call *call, const char *text, struct dsp_error *err)
 {
-    json_t *status = NULL;
+    if (!call->on_status)
+        return parse_reply(text, call->reply, err);
+    json_auto_t *status = NULL;
     DSP_TRY(parse_reply(text, &status, err));
     call->on_status(call->context, status);
+    call->on_status = NULL;
     return DSP_OK;
 }
 
 /* Over the control socket. */
 
-static enum dsp_status read_reply(FILE *socket, const char *path, const struct call *call, bool is_last,
-                                  struct dsp_error *err)
+static enum dsp_status read_reply(FILE *socket, const char *path, struct call *call, struct dsp_error *err)
 {
-    char *line = NULL;
-    size_t capacity = 0;
-    enum dsp_status status;
+    DSP_AUTOFREE char *line = NULL;
     errno = 0;
-    if (getline(&line, &capacity, socket) > 0)
-        status = is_last ? parse_reply(line, call->reply, err) : take_first_status(call, line, err);
-    else if (errno == EAGAIN)
-        status = dsp_fail(err, DSP_ERR_TIMEOUT, "the daemon at %s has not answered in %g s", path,
-                          call->timeout_s);
-    else
-        status = dsp_fail(err, DSP_ERR_LOST, "the daemon at %s went away without answering", path);
-    free(line);
-    return status;
+    if (getline(&line, &(size_t){0}, socket) > 0)
+        return take_reply(call, line, err);
+    if (errno == EAGAIN)
+        return dsp_fail(err, DSP_ERR_TIMEOUT, "the daemon at %s has not answered in %g s", path,
+                        call->timeout_s);
+    return dsp_fail(err, DSP_ERR_LOST, "the daemon at %s went away without answering", path);
 }
 
-static enum dsp_status converse(FILE *socket, const char *path, const struct call *call,
-                                struct dsp_error *err)
+static enum dsp_status converse(FILE *socket, const char *path, struct call call, struct dsp_error *err)
 {
     int fd = fileno(socket);
-    if (isfinite(call->timeout_s)) {
-        struct timeval limit = {(time_t)call->timeout_s, (suseconds_t)(1e6 * fmod(call->timeout_s, 1))};
+    if (isfinite(call.timeout_s)) {
+        struct timeval limit = {(time_t)call.timeout_s, (suseconds_t)(1e6 * fmod(call.timeout_s, 1))};
         setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof limit);
         setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof limit);
     }
-    char *lines = dsp_format("%s%s", call->on_status ? STATUS_REQUEST : "", call->request);
+    DSP_AUTOFREE char *lines = dsp_format("%s%s", call.on_status ? STATUS_REQUEST : "", call.request);
     int fault = dsp_local_socket_attach(fd, path, false);
     fault = fault ? fault : dsp_write_all(fd, lines, strlen(lines));
-    free(lines);
     if (fault)
         return dsp_fail(err, DSP_ERR_LOST, "no daemon answers at %s: %s", path, strerror(fault));
-    if (call->on_status)
-        DSP_TRY(read_reply(socket, path, call, false, err));
-    return read_reply(socket, path, call, true, err);
+    if (call.on_status)
+        DSP_TRY(read_reply(socket, path, &call, err));
+    return read_reply(socket, path, &call, err);
 }
 
 static enum dsp_status ask_socket(const char *path, const struct call *call, struct dsp_error *err)
@@ -116,7 +108,7 @@ static enum dsp_status ask_socket(const char *path, const struct call *call, str
     FILE *stream = fd < 0 ? NULL : fdopen(fd, "r");
     if (!stream)
         return dsp_fail(err, DSP_ERR_SYSTEM, "cannot make a socket: %m");
-    enum dsp_status status = converse(stream, path, call, err);
+    enum dsp_status status = converse(stream, path, *call, err);
     fclose(stream);
     return status;
 }
@@ -124,7 +116,7 @@ static enum dsp_status ask_socket(const char *path, const struct call *call, str
 /* Over the authenticated endpoint. */
 
 struct connection {
-    struct call call; /* Its `on_status` is cleared once that has been called. */
+    struct call call;
     struct dsp_channel *channel;
     uv_timer_t timer;
     struct dsp_error error;
@@ -156,11 +148,9 @@ static void on_frame(void *owner, const Dsp__Frame *frame)
 {
     struct connection *c = owner;
     const char *text = frame->body_case == DSP__FRAME__BODY_REPLY ? frame->reply->text : "";
-    if (!c->call.on_status)
-        parse_reply(text, c->call.reply, &c->error);
-    if (!c->call.on_status || take_first_status(&c->call, text, &c->error) != DSP_OK)
+    bool is_last = !c->call.on_status;
+    if (take_reply(&c->call, text, &c->error) != DSP_OK || is_last)
         hang_up(c);
-    c->call.on_status = NULL;
 }
 
 /* A head that exits closes with the job's outcome. To a client with no reply, that is only a lost head. */
@@ -210,9 +200,8 @@ static enum dsp_status ask_directory(const struct dsp_target *target, const stru
                                      struct dsp_error *err)
 {
     const struct dsp_locator *job = &target->job;
-    char *path = dsp_format("%s/" DSP_CONTROL_FILE, job->job_dir);
+    DSP_AUTOFREE char *path = dsp_format("%s/" DSP_CONTROL_FILE, job->job_dir);
     enum dsp_status status = ask_socket(path, call, err);
-    free(path);
     if (status == DSP_ERR_LOST)
         status = ask_endpoint(job, call, err);
     if (dsp_is_transient(status) && !target->must_be_live && (*call->reply = dsp_locator_last_status(job)))
@@ -233,12 +222,10 @@ static enum dsp_status ask(const struct dsp_target *target, const struct call *c
 enum dsp_status dsp_client_send(const struct dsp_target *target, json_t *request, double timeout_s,
                                 json_t **reply, struct dsp_error *err)
 {
-    char *text = json_dumps(request, JSON_COMPACT), *line = dsp_format("%s\n", text);
-    enum dsp_status status = ask(target, &(struct call){line, timeout_s, .reply = reply}, err);
-    free(line);
-    free(text);
+    DSP_AUTOFREE char *text = json_dumps(request, JSON_COMPACT);
+    DSP_AUTOFREE char *line = dsp_format("%s\n", text);
     json_decref(request);
-    return status;
+    return ask(target, &(struct call){line, timeout_s, .reply = reply}, err);
 }
 
 enum dsp_status dsp_client_ask(const struct dsp_target *target, const char *command, double timeout_s,

@@ -22,8 +22,8 @@ enum dsp_status dsp_client_ask(const struct dsp_target *target, const char *comm
 enum dsp_status dsp_client_send(const struct dsp_target *target, json_t *request, double timeout_s,
                                 json_t **reply, struct dsp_error *err);
 
-/* Waits for the job's last status, likewise. Once a head has the wait, `on_status` gets that head's present
- * status, with its losses, and owns the reference. From then on the job's end cannot be missed. */
+/* Waits for the job's last status, likewise. Once a head has the wait, `on_status` borrows that head's
+ * present status, with its losses. From then on the job's end cannot be missed. */
 typedef void dsp_status_fn(void *context, json_t *status);
 enum dsp_status dsp_client_wait(const struct dsp_target *target, double timeout_s, dsp_status_fn *on_status,
                                 void *context, json_t **last, struct dsp_error *err);

@@ -108,8 +108,8 @@ void dsp_canvas_plot(struct dsp_canvas *c, const char *style, const double *heig
         for (int dx = 0; dx < DOTS_WIDE; dx++) {
             double height = height_at(heights, count, DOTS_WIDE * column + dx, DOTS_WIDE * columns);
             double y = round((1 - height) * (DOTS_HIGH * rows - 1)) - DOTS_HIGH * row;
-            for (int dy = 0; dy < DOTS_HIGH && !isnan(y);
-                 dy++) /* A steep stretch is joined to the last dot. */
+            /* A steep stretch is joined to the last dot. */
+            for (int dy = 0; dy < DOTS_HIGH && !isnan(y); dy++)
                 if (dy == y || (dy > fmin(y, last) && dy < fmax(y, last)))
                     dots |= bits[dx][dy];
             last = y;

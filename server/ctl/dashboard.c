@@ -3,11 +3,8 @@
 #include "server/ctl/dashboard.h"
 
 #include <math.h>
-#include <stdarg.h>
-#include <stdlib.h>
 #include <string.h>
 
-#include "common/text.h"
 #include "server/client.h"
 #include "server/ctl/view.h"
 
@@ -18,33 +15,22 @@
 #define MOST_CHART_ROWS 14
 #define LONGEST_FORECAST_S 1e8
 
-DSP_PRINTF(2) static struct dsp_short_text figure(double value, const char *format, ...)
-{
-    struct dsp_short_text out = {"-"};
-    va_list args;
-    va_start(args, format);
-    if (isfinite(value))
-        vsnprintf(out.text, sizeof out.text, format, args);
-    va_end(args);
-    return out;
-}
-
 static struct dsp_short_text count(const json_t *object, const char *key)
 {
     double value = dsp_field_number(object, key);
-    return value >= 1e4 ? dsp_text_count(value) : figure(value, "%.0f", value);
+    return value >= 1e4 ? dsp_text_count(value) : dsp_view_figure(value, "%.0f", value);
 }
 
 static struct dsp_short_text real(const json_t *object, const char *key, int digits)
 {
     double value = dsp_field_number(object, key);
-    return figure(value, "%.*g", digits, value);
+    return dsp_view_figure(value, "%.*g", digits, value);
 }
 
 static struct dsp_short_text percent(const json_t *object, const char *key)
 {
     double value = 100 * dsp_field_number(object, key);
-    return figure(value, "%.*f%%", value > 0 && value < 9.95, value);
+    return dsp_view_figure(value, "%.*f%%", value > 0 && value < 9.95, value);
 }
 
 /* The job. */
@@ -118,7 +104,8 @@ static void draw_losses(const json_t *status, struct dsp_canvas *c, int rows)
 {
     const json_t *means = json_object_get(json_object_get(status, "losses"), "means");
     size_t points = json_array_size(means);
-    double *heights = dsp_alloc(points + 1, sizeof *heights), low = NAN, high = NAN;
+    DSP_AUTOFREE double *heights = dsp_alloc(points + 1, sizeof *heights);
+    double low = NAN, high = NAN;
     for (size_t i = 0; i < points; i++) {
         const json_t *mean = json_array_get(means, i);
         heights[i] = json_is_number(mean) ? json_number_value(mean) : NAN;
@@ -136,7 +123,7 @@ static void draw_losses(const json_t *status, struct dsp_canvas *c, int rows)
         double mark = row == 0 ? high : row == rows - 1 ? low : NAN;
         const char *label = logarithmic && row == rows / 2 ? "log" : "";
         struct dsp_short_text number =
-            figure(mark, "%.*g", fabs(mark) >= 0.1 && fabs(mark) < 1e3 ? 3 : 1, mark);
+            dsp_view_figure(mark, "%.*g", fabs(mark) >= 0.1 && fabs(mark) < 1e3 ? 3 : 1, mark);
         dsp_canvas_put(c, DSP_FAINT, "%*s%s", LABEL_COLUMNS - 1, isnan(mark) ? label : number.text,
                        !c->unicode   ? "|"
                        : isnan(mark) ? "│"
@@ -145,7 +132,6 @@ static void draw_losses(const json_t *status, struct dsp_canvas *c, int rows)
         dsp_canvas_end_line(c);
     }
     dsp_canvas_end_line(c);
-    free(heights);
 }
 
 /* The workers. */
@@ -192,7 +178,7 @@ static void draw_worker(const struct table *t, struct dsp_canvas *c, const json_
     struct dsp_short_text cap = count(w, "max_tokens");
     double samples = dsp_field_number(w, "micro_batch");
     if (isnan(dsp_field_number(w, "max_tokens")))
-        cap = figure(samples, "%.0fx", samples);
+        cap = dsp_view_figure(samples, "%.0fx", samples);
     draw_names(t, c, style, name, dsp_field_text(w, "host"));
     dsp_canvas_put(c, style, " %6s %6s  ", count(w, "micro_steps").text, count(w, "micro_steps_total").text);
     dsp_canvas_bar(c, w == t->straggler ? DSP_YELLOW : DSP_CYAN,
@@ -246,8 +232,8 @@ void dsp_dashboard_draw(struct dsp_dashboard *d, struct dsp_canvas *c)
     if (d->status) {
         draw_progress(d, c);
         draw_facts(d->status, c);
-        int room =
-            c->rows - c->y - 3; /* Less the line under the chart, the table's heading and the footer. */
+        /* The line under the chart, the table's heading and the footer take three rows. */
+        int room = c->rows - c->y - 3;
         if (room >= LEAST_CHART_ROWS + 2)
             draw_losses(d->status, c, DSP_MIN(DSP_MAX(room - workers, LEAST_CHART_ROWS), MOST_CHART_ROWS));
         draw_workers(d, c, c->live ? c->rows - c->y - 2 : workers);

@@ -4,7 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/base.h"
 #include "proto/locator.h"
 
 /* The fields are compared in this order, which puts causes before their effects. */
@@ -24,7 +23,7 @@ struct run {
 /* A running job may have written half a line. That counts as the end of the log. */
 static enum dsp_status read_step(struct run *r, struct dsp_error *err)
 {
-    char *line = NULL;
+    DSP_AUTOFREE char *line = NULL;
     ssize_t length = getline(&line, &(size_t){0}, r->file);
     json_error_t fault;
     bool whole = length > 0 && line[length - 1] == '\n';
@@ -32,7 +31,6 @@ static enum dsp_status read_step(struct run *r, struct dsp_error *err)
     r->step = whole ? json_loadb(line, (size_t)length, 0, &fault) : NULL;
     r->number = json_integer_value(json_object_get(r->step, "step"));
     r->lines += whole;
-    free(line);
     if (ferror(r->file))
         return dsp_fail(err, DSP_ERR_INPUT, "cannot read %s: %m", r->path);
     if (whole && r->number < 1)
@@ -41,18 +39,11 @@ static enum dsp_status read_step(struct run *r, struct dsp_error *err)
     return DSP_OK;
 }
 
-static bool differ_in(const struct run runs[2], const char *field)
-{
-    const json_t *a = json_object_get(runs[0].step, field), *b = json_object_get(runs[1].step, field);
-    return a && b && !json_equal(a, b);
-}
-
 static void print_value(FILE *out, const json_t *value)
 {
-    char *text =
+    DSP_AUTOFREE char *text =
         json_dumps(value, JSON_ENCODE_ANY | JSON_COMPACT | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(15));
     fprintf(out, "%.*s%s", SHOWN_BYTES, text, strlen(text) > SHOWN_BYTES ? "..." : "");
-    free(text);
 }
 
 /* Returns whether the two steps differ. */
@@ -60,15 +51,16 @@ static bool print_differences(FILE *out, const struct run runs[2])
 {
     bool any = false;
     for (const char *const *field = fields; field < fields + DSP_COUNT_OF(fields); field++) {
-        if (!differ_in(runs, *field))
+        const json_t *a = json_object_get(runs[0].step, *field), *b = json_object_get(runs[1].step, *field);
+        if (!a || !b || json_equal(a, b))
             continue;
         if (!any)
             fprintf(out, "The runs part at step %lld:\n", runs[0].number);
         any = true;
         fprintf(out, "  %-10s  ", *field);
-        print_value(out, json_object_get(runs[0].step, *field));
+        print_value(out, a);
         fputs(" against ", out);
-        print_value(out, json_object_get(runs[1].step, *field));
+        print_value(out, b);
         fputc('\n', out);
     }
     return any;

@@ -47,13 +47,12 @@ static void print_json(const json_t *object, size_t flags)
 
 static enum dsp_status run_status(const struct arguments *a, struct dsp_error *err)
 {
-    json_t *status;
+    json_auto_t *status = NULL;
     DSP_TRY(dsp_client_ask(&a->target, "status", timeout_or(a, STATUS_TIMEOUT_S), &status, err));
     if (a->json)
         print_json(status, STATUS_FORMAT);
     else
         dsp_view_table(stdout, status);
-    json_decref(status);
     return DSP_OK;
 }
 
@@ -64,29 +63,24 @@ static enum dsp_status run_top(const struct arguments *a, struct dsp_error *err)
 
 static enum dsp_status run_metrics(const struct arguments *a, struct dsp_error *err)
 {
-    json_t *status;
+    json_auto_t *status = NULL;
     DSP_TRY(dsp_client_ask(&a->target, "status", timeout_or(a, STATUS_TIMEOUT_S), &status, err));
     dsp_metrics_print(stdout, status);
-    json_decref(status);
     return DSP_OK;
 }
 
-/* Takes over the job's last status. */
-static enum dsp_status report_end(const struct arguments *a, json_t *last, struct dsp_error *err)
+static enum dsp_status report_end(const struct arguments *a, const json_t *last, struct dsp_error *err)
 {
     if (a->json)
         print_json(last, STATUS_FORMAT);
-    enum dsp_status status = DSP_OK;
     if (dsp_job_state_of(last) != DSP_JOB_FINISHED)
-        status =
-            dsp_fail(err, DSP_ERR_TRAINING, "the job has not finished: %s", dsp_field_text(last, "detail"));
-    json_decref(last);
-    return status;
+        return dsp_fail(err, DSP_ERR_TRAINING, "the job has not finished: %s",
+                        dsp_field_text(last, "detail"));
+    return DSP_OK;
 }
 
-static void note_started(void *has_started, json_t *status)
+static void note_started(void *has_started, DSP_UNUSED json_t *status)
 {
-    json_decref(status);
     *(bool *)has_started = true;
 }
 
@@ -96,7 +90,7 @@ static enum dsp_status run_wait(const struct arguments *a, struct dsp_error *err
 {
     double patience_s = timeout_or(a, START_TIMEOUT_S), start_s = dsp_now_s();
     for (unsigned tries = 1;; tries++) {
-        json_t *last = NULL;
+        json_auto_t *last = NULL;
         bool has_started = dsp_locator_has_endpoint(&a->target.job);
         enum dsp_status status =
             dsp_client_wait(&a->target, timeout_or(a, INFINITY), note_started, &has_started, &last, err);
@@ -107,55 +101,51 @@ static enum dsp_status run_wait(const struct arguments *a, struct dsp_error *err
             return status;
         if (!last && tries == 20)
             dsp_log("waiting up to %g s for the job to start: %s", patience_s, err->text);
-        json_decref(last);
         usleep(50000);
     }
 }
 
 static enum dsp_status run_stop(const struct arguments *a, struct dsp_error *err)
 {
-    json_t *last;
+    json_auto_t *last = NULL;
     DSP_TRY(dsp_client_ask(&a->target, "stop", timeout_or(a, INFINITY), &last, err));
     return report_end(a, last, err);
 }
 
 static enum dsp_status run_checkpoint(const struct arguments *a, struct dsp_error *err)
 {
-    json_t *status;
+    json_auto_t *status = NULL;
     DSP_TRY(dsp_client_ask(&a->target, "checkpoint", timeout_or(a, INFINITY), &status, err));
     double step = dsp_field_number(status, "checkpoint");
     const char *trouble = dsp_field_text(status, "checkpoint_error");
-    enum dsp_status outcome = DSP_OK;
     if (trouble[0] || isnan(step))
-        outcome =
-            dsp_fail(err, DSP_ERR_SYSTEM, "%s", trouble[0] ? trouble : "the job ended with nothing to save");
-    else if (a->json)
+        return dsp_fail(err, DSP_ERR_SYSTEM, "%s",
+                        trouble[0] ? trouble : "the job ended with nothing to save");
+    if (a->json)
         print_json(status, STATUS_FORMAT);
     else
         printf("Step %.0f is saved.\n", step);
-    json_decref(status);
-    return outcome;
+    return DSP_OK;
 }
 
-/* Takes the request over. `from_step` may be NULL. */
-static enum dsp_status send_to_live_job(const struct arguments *a, json_t *request, double *from_step,
-                                        struct dsp_error *err)
+/* Sends a request that changes a live job, and takes the request over. Only the reply to `set` has a
+ * `from_step`. */
+static enum dsp_status change_job(const struct arguments *a, json_t *request, struct dsp_error *err)
 {
     struct dsp_target target = a->target;
-    json_t *status;
+    json_auto_t *status = NULL;
     target.must_be_live = true;
     DSP_TRY(dsp_client_send(&target, request, timeout_or(a, STATUS_TIMEOUT_S), &status, err));
     if (a->json)
         print_json(status, STATUS_FORMAT);
-    if (from_step)
-        *from_step = dsp_field_number(status, "from_step");
-    json_decref(status);
+    else if (json_object_get(status, "from_step"))
+        printf("That holds from step %.0f on.\n", dsp_field_number(status, "from_step"));
     return DSP_OK;
 }
 
 static enum dsp_status run_pause_or_resume(const struct arguments *a, struct dsp_error *err)
 {
-    return send_to_live_job(a, json_pack("{ss}", "cmd", a->words.items[0]), NULL, err);
+    return change_job(a, json_pack("{ss}", "cmd", a->words.items[0]), err);
 }
 
 /* The head escapes a worker's name in the same way, so it may be given as it was or as it is shown. */
@@ -168,8 +158,7 @@ static json_t *plain_word(const char *word)
 
 static enum dsp_status run_drain(const struct arguments *a, struct dsp_error *err)
 {
-    return send_to_live_job(a, json_pack("{ss so}", "cmd", "drain", "worker", plain_word(a->words.items[1])),
-                            NULL, err);
+    return change_job(a, json_pack("{ss so}", "cmd", "drain", "worker", plain_word(a->words.items[1])), err);
 }
 
 /* JSON, or a number that JSON is too strict for, such as .5. The head refuses the rest, and says why. */
@@ -187,11 +176,7 @@ static enum dsp_status run_set(const struct arguments *a, struct dsp_error *err)
 {
     json_t *request = json_pack("{ss so so}", "cmd", "set", "key", plain_word(a->words.items[1]), "value",
                                 parse_value(a->words.items[2]));
-    double from_step;
-    DSP_TRY(send_to_live_job(a, request, &from_step, err));
-    if (!a->json)
-        printf("That holds from step %.0f on.\n", from_step);
-    return DSP_OK;
+    return change_job(a, request, err);
 }
 
 /* Models outgrow the 32 bits of a number option, and their sizes are often written as 7e9. */
@@ -211,14 +196,12 @@ static enum dsp_status load_config(const struct arguments *a, struct dsp_config_
                                    struct dsp_error *err)
 {
     size_t count = a->overrides.count;
-    const char **overrides = dsp_alloc(count + 1, sizeof *overrides);
+    DSP_AUTOFREE const char **overrides = dsp_alloc(count + 1, sizeof *overrides);
     for (size_t i = 0; i < count; i++)
         overrides[i] = a->overrides.items[i];
     if (a->strict)
         overrides[count++] = "dsparam.strict_batch=true";
-    enum dsp_status status = dsp_config_load(source, a->words.items[1], overrides, count, err);
-    free(overrides);
-    return status;
+    return dsp_config_load(source, a->words.items[1], overrides, count, err);
 }
 
 static enum dsp_status run_plan(const struct arguments *a, struct dsp_error *err)
@@ -235,13 +218,12 @@ static enum dsp_status run_plan(const struct arguments *a, struct dsp_error *err
     DSP_TRY(status);
 
     if (a->json) {
-        json_t *object = dsp_job_plan_json(&plan);
+        json_auto_t *object = dsp_job_plan_json(&plan);
         print_json(object, JSON_SORT_KEYS);
-        json_decref(object);
     } else {
         dsp_job_plan_print(stdout, &plan);
     }
-    dsp_job_plan_free(&plan);
+    dsp_config_free(&plan.config);
     return DSP_OK;
 }
 

@@ -3,7 +3,6 @@
  * passes each event to the supervisor, which makes the decisions. */
 #include <math.h>
 #include <poll.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/signalfd.h>
 #include <unistd.h>
@@ -59,7 +58,7 @@ static int run_job(const struct dsp_launch *launch, int signals)
 {
     struct dsp_supervisor s;
     dsp_supervisor_open(&s, launch);
-    struct pollfd *fds = dsp_alloc(s.processes.count + 1, sizeof *fds);
+    DSP_AUTOFREE struct pollfd *fds = dsp_alloc(s.processes.count + 1, sizeof *fds);
     for (double poll_s = 0; !dsp_supervisor_is_done(&s);) {
         if (dsp_now_s() >= poll_s) {
             dsp_supervisor_poll(&s);
@@ -73,7 +72,6 @@ static int run_job(const struct dsp_launch *launch, int signals)
         poll(fds, s.processes.count + 1, (int)ceil(1000 * fmax(poll_s - dsp_now_s(), 0)));
         take_events(&s, signals);
     }
-    free(fds);
     dsp_supervisor_close(&s);
     return s.exit_status;
 }

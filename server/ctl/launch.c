@@ -62,13 +62,9 @@ static char *nth_item(const char *list, size_t index)
 /* Prefers the program that lies beside dsrun, and otherwise leaves it to PATH. */
 static char *find_program(const char *name)
 {
-    char *directory = dsp_directory_of("/proc/self/exe");
-    char *path = dsp_format("%s/%s", directory ? directory : "", name);
-    free(directory);
-    if (access(path, X_OK) == 0)
-        return path;
-    free(path);
-    return dsp_strdup(name);
+    DSP_AUTOFREE char *directory = dsp_directory_of("/proc/self/exe");
+    DSP_AUTOFREE char *path = dsp_format("%s/%s", directory ? directory : "", name);
+    return dsp_strdup(access(path, X_OK) == 0 ? path : name);
 }
 
 static enum dsp_status start(const struct dsp_launch *l, struct strings *argv, struct strings *settings,
@@ -124,38 +120,24 @@ enum dsp_status dsp_launch_worker(const struct dsp_launch *l, uint32_t index, st
     for (size_t i = 0; i < l->command.count; i++)
         add(&argv, dsp_strdup(l->command.items[i]));
     if (l->command.count == 0) {
-        char *cap = l->max_tokens ? nth_item(l->max_tokens, index) : NULL;
+        DSP_AUTOFREE char *cap = l->max_tokens ? nth_item(l->max_tokens, index) : NULL;
         add(&argv, find_program("dsworker"));
         add_option(&argv, "job-dir", l->job_dir);
         add(&argv, dsp_format("--threads=%u", l->threads));
         add_option(&argv, "max-tokens", cap);
         add_option(&argv, "device", l->device && strcmp(l->device, "cpu") == 0 ? "cpu" : NULL);
-        free(cap);
     }
 
     add(&settings, name_setting(l, index));
     if (l->gpus > 0) { /* CUDA numbers the GPUs in our own list, if we were given one. */
         const char *ours = getenv("CUDA_VISIBLE_DEVICES");
-        char *gpu =
+        DSP_AUTOFREE char *gpu =
             ours ? nth_item(ours, index % (unsigned)l->gpus) : dsp_format("%u", index % (unsigned)l->gpus);
         add(&settings, dsp_format("CUDA_VISIBLE_DEVICES=%s", gpu));
-        free(gpu);
     }
     if (!getenv("OMP_NUM_THREADS")) /* Without it, each worker's framework takes every core. */
         add(&settings, dsp_format("OMP_NUM_THREADS=%u", l->threads));
     return start(l, &argv, &settings, child, err);
-}
-
-static enum dsp_status count_caps(const char *list, uint32_t *count, struct dsp_error *err)
-{
-    *count = count_items(list);
-    for (uint32_t i = 0, value; i < *count; i++) {
-        char *item = nth_item(list, i);
-        enum dsp_status status = dsp_cli_number("--max-tokens", item, 1, UINT32_MAX, &value, err);
-        free(item);
-        DSP_TRY(status);
-    }
-    return DSP_OK;
 }
 
 /* Slurm's variables go first, since a Python worker can use GPUs that a build without CUDA does not see. */
@@ -193,11 +175,13 @@ static enum dsp_status resolve_role(struct dsp_launch *l, struct dsp_error *err)
 
 static enum dsp_status resolve_defaults(struct dsp_launch *l, struct dsp_error *err)
 {
-    uint32_t caps = 0;
+    uint32_t caps = l->max_tokens ? count_items(l->max_tokens) : 0;
     if (l->max_tokens && l->command.count > 0)
         return dsp_fail(err, DSP_ERR_INPUT, "--max-tokens is for dsworker; give a COMMAND its own options");
-    if (l->max_tokens)
-        DSP_TRY(count_caps(l->max_tokens, &caps, err));
+    for (uint32_t i = 0, value; i < caps; i++) {
+        DSP_AUTOFREE char *cap = nth_item(l->max_tokens, i);
+        DSP_TRY(dsp_cli_number("--max-tokens", cap, 1, UINT32_MAX, &value, err));
+    }
     l->gpus = l->device && strcmp(l->device, "cpu") == 0 ? 0 : count_gpus();
     if (l->workers == 0)
         l->workers = caps > 1 ? caps : (uint32_t)DSP_MAX(l->gpus, 1);
@@ -261,9 +245,8 @@ enum dsp_status dsp_launch_parse(struct dsp_launch *l, int argc, char **argv, st
     if (!job_dir || !job_dir[0] || (!l->config && !l->joins))
         return dsp_fail(err, DSP_ERR_INPUT, "%s; see --help",
                         l->joins ? "--join needs --job-dir" : "--job-dir and --config are both needed");
-    char *here = job_dir[0] == '/' ? NULL : getcwd(NULL, 0);
+    DSP_AUTOFREE char *here = job_dir[0] == '/' ? NULL : getcwd(NULL, 0);
     l->job_dir = here ? dsp_format("%s/%s", here, job_dir) : dsp_strdup(job_dir);
-    free(here);
     return resolve_defaults(l, err);
 }
 

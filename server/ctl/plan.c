@@ -110,11 +110,6 @@ enum dsp_status dsp_job_plan_make(struct dsp_job_plan *plan, const struct dsp_co
     return DSP_OK;
 }
 
-void dsp_job_plan_free(struct dsp_job_plan *plan)
-{
-    dsp_config_free(&plan->config);
-}
-
 struct dsp_step_plan dsp_job_plan_step(const struct dsp_job_plan *plan, uint64_t step)
 {
     const struct dsp_config *c = &plan->config;

@@ -37,10 +37,10 @@ struct dsp_step_plan {
     double quota, lr, difficulty;
 };
 
-/* Time and memory do not depend on the question. A failure leaves `*plan` alone. */
+/* Time and memory do not depend on the question. A failure leaves `*plan` alone. Otherwise, release its
+ * config with dsp_config_free(). */
 enum dsp_status dsp_job_plan_make(struct dsp_job_plan *plan, const struct dsp_config_source *source,
                                   struct dsp_plan_question asked, struct dsp_error *err);
-void dsp_job_plan_free(struct dsp_job_plan *plan);
 
 /* Plans a step, counted from 1, supposing that none before it was skipped. */
 struct dsp_step_plan dsp_job_plan_step(const struct dsp_job_plan *plan, uint64_t step);

@@ -4,25 +4,20 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/text.h"
 #include "server/ctl/plan.h"
+#include "server/ctl/view.h"
+#include "server/io/json.h"
 
 #define COLUMNS 100
 #define LABEL_COLUMNS 17
 
-struct phrase {
-    char text[48];
-};
-
-/* "1 step", "2 steps". */
-static struct phrase counted(int64_t count, const char *noun)
+/* Returns "1 step" or "2 steps". */
+static struct dsp_short_text counted(int64_t count, const char *noun)
 {
-    struct phrase out;
-    snprintf(out.text, sizeof out.text, "%" PRId64 " %s%s", count, noun, count == 1 ? "" : "s");
-    return out;
+    return dsp_view_figure((double)count, "%" PRId64 " %s%s", count, noun, count == 1 ? "" : "s");
 }
 
-static struct phrase quota_phrase(enum dsp_boundary boundary, int64_t quota)
+static struct dsp_short_text quota_phrase(enum dsp_boundary boundary, int64_t quota)
 {
     static const char *const units[] = {[DSP_BOUNDARY_TOKENS] = "token",
                                         [DSP_BOUNDARY_SAMPLES] = "sample",
@@ -30,26 +25,24 @@ static struct phrase quota_phrase(enum dsp_boundary boundary, int64_t quota)
     return counted(quota, units[boundary]);
 }
 
-static struct phrase bytes_phrase(int64_t bytes)
+static struct dsp_short_text bytes_phrase(int64_t bytes)
 {
     static const char *const units[] = {"B", "kB", "MB", "GB", "TB", "PB"};
     double scaled = (double)bytes;
     size_t unit = 0;
     for (; scaled >= 999.5 && unit + 1 < DSP_COUNT_OF(units); unit++)
         scaled /= 1000;
-    struct phrase out;
-    snprintf(out.text, sizeof out.text, "%.3g %s", scaled, units[unit]);
-    return out;
+    return dsp_view_figure(scaled, "%.3g %s", scaled, units[unit]);
 }
 
 /* Each topic is written as lines of any length, and then set beside its label. */
 
-static void tell_batch(FILE *out, const struct dsp_job_plan *plan)
+static void describe_batch(FILE *out, const struct dsp_job_plan *plan)
 {
     const struct dsp_config *c = &plan->config;
     struct dsp_batch_keys keys = c->batch_keys;
-    struct phrase quota = quota_phrase(c->boundary, c->quota),
-                  workers = counted(plan->asked.workers, "worker");
+    struct dsp_short_text quota = quota_phrase(c->boundary, c->quota),
+                          workers = counted(plan->asked.workers, "worker");
     if (isnan(dsp_job_plan_step(plan, 1).quota))
         fputs("Not known until the first worker fills in \"auto\".", out);
     else if (c->boundary == DSP_BOUNDARY_TOKENS)
@@ -67,7 +60,7 @@ static void tell_batch(FILE *out, const struct dsp_job_plan *plan)
                 quota_phrase(c->boundary, c->batch_schedule.items[i].value).text);
 }
 
-static void tell_iteration(FILE *out, const struct dsp_job_plan *plan)
+static void describe_iteration(FILE *out, const struct dsp_job_plan *plan)
 {
     const struct dsp_config *c = &plan->config;
     int64_t samples = c->batch_keys.micro_batch;
@@ -87,7 +80,7 @@ static void tell_iteration(FILE *out, const struct dsp_job_plan *plan)
         fputs("\nFaster workers run more of a step's iterations.", out);
 }
 
-static void tell_epoch(FILE *out, const struct dsp_job_plan *plan)
+static void describe_epoch(FILE *out, const struct dsp_job_plan *plan)
 {
     const struct dsp_config *c = &plan->config;
     if (c->boundary == DSP_BOUNDARY_TOKENS) {
@@ -108,7 +101,7 @@ static void tell_epoch(FILE *out, const struct dsp_job_plan *plan)
     }
 }
 
-static void tell_remainder(FILE *out, const struct dsp_job_plan *plan)
+static void describe_remainder(FILE *out, const struct dsp_job_plan *plan)
 {
     const struct dsp_epoch_plan *epoch = &plan->epoch;
     if (plan->has_epoch && epoch->remainder == 0) {
@@ -124,7 +117,7 @@ static void tell_remainder(FILE *out, const struct dsp_job_plan *plan)
           out);
 }
 
-static void tell_end(FILE *out, const struct dsp_job_plan *plan)
+static void describe_end(FILE *out, const struct dsp_job_plan *plan)
 {
     const struct dsp_config *c = &plan->config;
     if (c->max_steps && c->epochs)
@@ -135,7 +128,7 @@ static void tell_end(FILE *out, const struct dsp_job_plan *plan)
                 (c->epochs ? counted(c->epochs, "epoch") : counted(c->max_steps, "step")).text);
 }
 
-static void tell_precision(FILE *out, const struct dsp_job_plan *plan)
+static void describe_precision(FILE *out, const struct dsp_job_plan *plan)
 {
     const struct dsp_config *c = &plan->config;
     if (c->precision == DSP_F32)
@@ -147,7 +140,7 @@ static void tell_precision(FILE *out, const struct dsp_job_plan *plan)
                 dsp_loss_scale_value(&c->loss_scale));
 }
 
-static void tell_wire(FILE *out, const struct dsp_job_plan *plan)
+static void describe_wire(FILE *out, const struct dsp_job_plan *plan)
 {
     const struct dsp_plan_question *asked = &plan->asked;
     fprintf(out, "Once a step, each worker pushes in %s and pulls in %s: %s per parameter.\n",
@@ -171,36 +164,24 @@ static void put_escaped(FILE *out, const char *text)
     fputs(plain, out);
 }
 
-static int compare_keys(const void *a, const void *b)
+/* Returns a copy in the order of its keys, so that two configs that mean the same have the same plan. */
+static json_t *sorted(const json_t *object)
 {
-    return strcmp(*(const char *const *)a, *(const char *const *)b);
+    DSP_AUTOFREE char *text = json_dumps(object, JSON_SORT_KEYS);
+    return json_loads(text, 0, NULL);
 }
 
-/* A new list. Sorted, so that two configs that mean the same have the same plan. */
-static json_t *sorted_keys(json_t *object)
+static void describe_ignored(FILE *out, const struct dsp_job_plan *plan)
 {
-    const char **keys = dsp_alloc(json_object_size(object), sizeof *keys), *key;
-    size_t count = 0;
-    json_t *list = json_array(), *unused;
-    json_object_foreach(object, key, unused)
-        keys[count++] = key;
-    qsort(keys, count, sizeof *keys, compare_keys);
-    for (size_t i = 0; i < count; i++)
-        json_array_append_new(list, json_string(keys[i]));
-    free(keys);
-    return list;
-}
-
-static void tell_ignored(FILE *out, const struct dsp_job_plan *plan)
-{
-    json_t *keys = sorted_keys(plan->config.ignored), *keys_by_reason = json_object(), *value;
-    const char *reason;
-    for (size_t i = 0; i < json_array_size(keys); i++) {
-        json_t *key = json_array_get(keys, i);
-        reason = json_string_value(json_object_get(plan->config.ignored, json_string_value(key)));
+    json_auto_t *ignored = sorted(plan->config.ignored);
+    json_auto_t *keys_by_reason = json_object();
+    const char *key, *reason;
+    json_t *value;
+    json_object_foreach(ignored, key, value) {
+        reason = json_string_value(value);
         if (!json_object_get(keys_by_reason, reason))
             json_object_set_new(keys_by_reason, reason, json_array());
-        json_array_append(json_object_get(keys_by_reason, reason), key);
+        json_array_append_new(json_object_get(keys_by_reason, reason), json_string(key));
     }
     json_object_foreach(keys_by_reason, reason, value) {
         fprintf(out, "Because %s:\n  ", reason);
@@ -209,11 +190,9 @@ static void tell_ignored(FILE *out, const struct dsp_job_plan *plan)
             fputs(i + 1 < json_array_size(value) ? ", " : "\n", out);
         }
     }
-    json_decref(keys_by_reason);
-    json_decref(keys);
 }
 
-static void tell_warnings(FILE *out, const struct dsp_job_plan *plan)
+static void describe_warnings(FILE *out, const struct dsp_job_plan *plan)
 {
     for (size_t i = 0; i < json_array_size(plan->config.warnings); i++) {
         put_escaped(out, json_string_value(json_array_get(plan->config.warnings, i)));
@@ -260,20 +239,20 @@ void dsp_job_plan_print(FILE *out, const struct dsp_job_plan *plan)
 {
     static const struct {
         const char *label;
-        void (*tell)(FILE *out, const struct dsp_job_plan *plan);
+        void (*describe)(FILE *out, const struct dsp_job_plan *plan);
     } topics[] = {
-        {"Effective batch:", tell_batch}, {"One iteration:", tell_iteration},
-        {"One epoch:", tell_epoch},       {"Remainder:", tell_remainder},
-        {"The end:", tell_end},           {"Precision:", tell_precision},
-        {"On the wire:", tell_wire},      {"Ignored:", tell_ignored},
-        {"Warnings:", tell_warnings},
+        {"Effective batch:", describe_batch}, {"One iteration:", describe_iteration},
+        {"One epoch:", describe_epoch},       {"Remainder:", describe_remainder},
+        {"The end:", describe_end},           {"Precision:", describe_precision},
+        {"On the wire:", describe_wire},      {"Ignored:", describe_ignored},
+        {"Warnings:", describe_warnings},
     };
     for (size_t i = 0; i < DSP_COUNT_OF(topics); i++) {
         char *text, *rest;
         size_t size;
         FILE *draft = open_memstream(&text, &size);
         DSP_ASSERT(draft);
-        topics[i].tell(draft, plan);
+        topics[i].describe(draft, plan);
         fclose(draft);
         for (char *line = strtok_r(text, "\n", &rest); line; line = strtok_r(NULL, "\n", &rest))
             print_wrapped(out, line == text ? topics[i].label : "", line);
@@ -299,12 +278,21 @@ static void set_steps(json_t *object, const struct dsp_job_plan *plan)
     for (uint32_t step = 1; step <= plan->asked.steps; step++) {
         struct dsp_step_plan at = dsp_job_plan_step(plan, step);
         json_array_append_new(quotas, whole_or_null(at.quota));
-        json_array_append_new(rates, isfinite(at.lr) ? json_real(at.lr) : json_null());
+        json_array_append_new(rates, dsp_json_number(at.lr));
         json_array_append_new(difficulties, whole_or_null(at.difficulty));
     }
     json_object_set_new(object, "quota", quotas);
     json_object_set_new(object, "lr", rates);
     json_object_set_new(object, "difficulty", difficulties);
+}
+
+static json_t *sorted_keys(const json_t *object)
+{
+    json_auto_t *copy = sorted(object);
+    json_t *keys = json_array();
+    for (void *item = json_object_iter(copy); item; item = json_object_iter_next(copy, item))
+        json_array_append_new(keys, json_string(json_object_iter_key(item)));
+    return keys;
 }
 
 json_t *dsp_job_plan_json(const struct dsp_job_plan *plan)

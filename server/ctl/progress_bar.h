@@ -1,13 +1,12 @@
 /* The job's progress on dsrun's standard error: a bar on a terminal, and plain lines anywhere else. */
 #pragma once
 
-#include "common/base.h"
 #include "server/ctl/view.h"
 
 /* Start it zeroed. */
 struct dsp_progress_bar {
     bool is_showing;
-    double started_s, started_done;
+    struct dsp_forecast forecast;
     double printed_s, printed_step;
 };
 

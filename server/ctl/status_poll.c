@@ -83,13 +83,11 @@ static json_t *ask(struct dsp_target target, json_t *request)
 json_t *dsp_status_poll_run(struct dsp_status_poll *poll)
 {
     struct dsp_target target = target_of(poll, false);
-    json_t *status = ask(target, json_pack("{ss}", "cmd", "status"));
+    json_auto_t *status = ask(target, json_pack("{ss}", "cmd", "status"));
     bool follows = poll->processes->launch->follows;
     if (follows ? dsp_job_state_is_final(dsp_job_state_of(status)) && dsp_now_s() < poll->doubt_until_s
-                : pid_of(status) != poll->head_pid) {
-        json_decref(status);
+                : pid_of(status) != poll->head_pid)
         return NULL;
-    }
     poll->doubt_until_s = 0;
     poll->head_is_reachable = status && dsp_locator_has_endpoint(&target.job);
     if (pid_of(status) != poll->head_pid)
@@ -97,7 +95,7 @@ json_t *dsp_status_poll_run(struct dsp_status_poll *poll)
     poll->head_pid = pid_of(status);
     if (status)
         take_status(poll, status);
-    return status;
+    return json_incref(status);
 }
 
 /* A signal would not do: Slurm sends its own to every process, and a second one ends a worker at once. */
@@ -105,15 +103,13 @@ void dsp_status_poll_drain_workers(const struct dsp_status_poll *poll)
 {
     const struct dsp_processes *t = poll->processes;
     struct dsp_target head = target_of(poll, true);
-    json_t *status = ask(head, json_pack("{ss}", "cmd", "status"));
+    json_auto_t *status = ask(head, json_pack("{ss}", "cmd", "status"));
     for (const struct dsp_process *p = t->items; p < t->items + t->count; p++) {
         if (p->role != DSP_PROCESS_WORKER)
             continue;
         json_t *name = json_object_get(find_entry(p, status), "name");
-        json_t *reply = name ? ask(head, json_pack("{ss sO}", "cmd", "drain", "worker", name)) : NULL;
+        json_auto_t *reply = name ? ask(head, json_pack("{ss sO}", "cmd", "drain", "worker", name)) : NULL;
         if (!reply)
             dsp_child_signal(&p->child, SIGTERM);
-        json_decref(reply);
     }
-    json_decref(status);
 }

@@ -128,7 +128,7 @@ static void on_final_status(struct dsp_supervisor *s, const json_t *status)
 
 void dsp_supervisor_poll(struct dsp_supervisor *s)
 {
-    json_t *status = dsp_status_poll_run(&s->poll);
+    json_auto_t *status = dsp_status_poll_run(&s->poll);
     enum dsp_job_state job = dsp_job_state_of(status);
     bool has_ended = dsp_job_state_is_final(job), trains = job == DSP_JOB_RUNNING || job == DSP_JOB_PAUSED;
 
@@ -148,7 +148,6 @@ void dsp_supervisor_poll(struct dsp_supervisor *s)
         dsp_progress_bar_update(&s->bar, status);
     if (has_ended)
         on_final_status(s, status);
-    json_decref(status);
 }
 
 /* Signals. */

@@ -18,6 +18,7 @@
 
 #include "server/ctl/dashboard.h"
 #include "server/ctl/terminal.h"
+#include "server/ctl/view.h"
 
 #define REFRESH_US 500000
 
@@ -31,7 +32,8 @@ static struct {
     json_t *status;
     double status_s;
     struct dsp_error trouble;
-    double timed_s, timed_done; /* The start of the present stretch of running; 0 outside one. */
+    struct dsp_forecast forecast; /* It covers only the present stretch of running. */
+    double seconds_left;
 } feed = {.lock = PTHREAD_MUTEX_INITIALIZER, .awaited_pid = NAN};
 
 /* As in the client, --control wins over --job-dir. */
@@ -61,10 +63,11 @@ static void publish(json_t *status, const struct dsp_error *trouble, double as_o
     } else if (!dsp_job_state_is_final(dsp_job_state_of(feed.status))) {
         feed.trouble = *trouble;
     }
-    bool is_running = dsp_job_state_of(status) == DSP_JOB_RUNNING;
-    if (!is_running || feed.timed_s == 0) {
-        feed.timed_s = is_running ? as_of_s : 0;
-        feed.timed_done = dsp_field_number(status, "done");
+    if (dsp_job_state_of(status) == DSP_JOB_RUNNING) {
+        feed.seconds_left = dsp_forecast_update(&feed.forecast, dsp_field_number(status, "done"), as_of_s);
+    } else {
+        feed.forecast = (struct dsp_forecast){0};
+        feed.seconds_left = NAN;
     }
     eventfd_write(feed.news, 1);
 }
@@ -72,14 +75,13 @@ static void publish(json_t *status, const struct dsp_error *trouble, double as_o
 static void *poll_status(DSP_UNUSED void *unused)
 {
     for (;; usleep(REFRESH_US)) {
-        json_t *status = NULL;
+        json_auto_t *status = NULL;
         struct dsp_error err;
         double asked_s = dsp_now_s();
         ask_status(&status, &err);
         pthread_mutex_lock(&feed.lock);
         if (!status || has_directory() || dsp_field_number(status, "pid") == feed.awaited_pid)
             publish(status, &err, asked_s);
-        json_decref(status);
         pthread_mutex_unlock(&feed.lock);
     }
     return NULL;
@@ -90,31 +92,21 @@ static void on_wait_registered(DSP_UNUSED void *unused, json_t *status)
     pthread_mutex_lock(&feed.lock);
     feed.awaited_pid = dsp_field_number(status, "pid");
     publish(status, &(struct dsp_error){0}, dsp_now_s());
-    json_decref(status);
     pthread_mutex_unlock(&feed.lock);
 }
 
 static void *await_end(DSP_UNUSED void *unused)
 {
     for (;; usleep(REFRESH_US)) {
-        json_t *last = NULL;
+        json_auto_t *last = NULL;
         struct dsp_error err;
         dsp_client_wait(&feed.target, INFINITY, on_wait_registered, NULL, &last, &err);
         pthread_mutex_lock(&feed.lock);
         feed.awaited_pid = NAN;
         publish(last, &err, dsp_now_s());
-        json_decref(last);
         pthread_mutex_unlock(&feed.lock);
     }
     return NULL;
-}
-
-static double seconds_left(void)
-{
-    double done = dsp_field_number(feed.status, "done");
-    return feed.timed_s > 0 && done > feed.timed_done
-               ? (1 - done) * (feed.status_s - feed.timed_s) / (done - feed.timed_done)
-               : NAN;
 }
 
 static struct dsp_canvas make_canvas(bool live)
@@ -139,7 +131,7 @@ static void draw(struct dsp_dashboard *d, struct dsp_canvas c)
     pthread_mutex_lock(&feed.lock);
     d->status = feed.status;
     d->trouble = feed.trouble.text;
-    d->seconds_left = seconds_left();
+    d->seconds_left = feed.seconds_left;
     dsp_dashboard_draw(d, &c);
     pthread_mutex_unlock(&feed.lock);
     fflush(stdout);
@@ -161,11 +153,10 @@ static void show_until_quit(void)
 
 static enum dsp_status print_once(struct dsp_error *err)
 {
-    json_t *status;
+    json_auto_t *status = NULL;
     DSP_TRY(ask_status(&status, err));
     struct dsp_canvas c = make_canvas(false);
     dsp_dashboard_draw(&(struct dsp_dashboard){.status = status, .trouble = "", .seconds_left = NAN}, &c);
-    json_decref(status);
     return DSP_OK;
 }
 

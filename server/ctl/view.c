@@ -2,13 +2,11 @@
 
 #include <locale.h>
 #include <math.h>
+#include <stdarg.h>
 #include <string.h>
 #include <wchar.h>
 
-#include "common/text.h"
 #include "server/client.h"
-
-#define WIDEST_BAR 30
 
 struct cell {
     char text[512];
@@ -22,13 +20,21 @@ static struct cell plain(const json_t *object, const char *key)
     return out;
 }
 
-static struct dsp_short_text whole(const json_t *object, const char *key)
+struct dsp_short_text dsp_view_figure(double value, const char *format, ...)
 {
     struct dsp_short_text out = {"-"};
-    double value = dsp_field_number(object, key);
+    va_list args;
+    va_start(args, format);
     if (isfinite(value))
-        snprintf(out.text, sizeof out.text, "%.0f", value);
+        vsnprintf(out.text, sizeof out.text, format, args);
+    va_end(args);
     return out;
+}
+
+static struct dsp_short_text whole(const json_t *object, const char *key)
+{
+    double value = dsp_field_number(object, key);
+    return dsp_view_figure(value, "%.0f", value);
 }
 
 int dsp_view_columns(const char *text)
@@ -110,22 +116,26 @@ void dsp_view_table(FILE *out, const json_t *status)
     bool will_pause = json_is_true(json_object_get(status, "paused")) && state == DSP_JOB_WAITING;
     fprintf(out, "State:      %s%s%s%s\n", plain(status, "state").text, detail.text[0] ? ": " : "",
             detail.text, will_pause ? " (and it is paused)" : "");
-    fprintf(out, "Committed:  %s\n", dsp_view_progress(status, NAN, 0).text);
+    DSP_AUTOFREE char *progress = dsp_view_progress(status, NAN);
+    fprintf(out, "Committed:  %s\n", progress);
     if (!dsp_job_state_is_final(state))
         fprintf(out, "This step:  %s of %s %s\n", whole(status, "progress").text, whole(status, "quota").text,
                 plain(status, "boundary").text);
     struct cell trouble = plain(status, "checkpoint_error");
     fprintf(out, "Checkpoint: step %s%s%s\n", whole(status, "checkpoint").text, trouble.text[0] ? "; " : "",
             trouble.text);
-    json_t *awaited = dsp_status_awaited(status);
+    json_auto_t *awaited = dsp_status_awaited(status);
     if (dsp_field_number(status, "shards") > 1)
         print_shards(out, status, awaited);
     print_workers(out, status, awaited);
-    json_decref(awaited);
 }
 
-static void print_figures(FILE *out, const json_t *status, double seconds_left)
+char *dsp_view_progress(const json_t *status, double seconds_left)
 {
+    char *line;
+    size_t size;
+    FILE *out = open_memstream(&line, &size);
+    DSP_ASSERT(out);
     double loss = dsp_field_number(status, "loss"), speed = dsp_field_number(status, "tokens_per_second");
     fprintf(out, "step %s", whole(status, "step").text);
     if (isfinite(dsp_field_number(status, "max_steps")))
@@ -136,30 +146,13 @@ static void print_figures(FILE *out, const json_t *status, double seconds_left)
         fprintf(out, "  %s tokens/s", dsp_text_count(speed).text);
     if (isfinite(seconds_left))
         fprintf(out, "  %s left", dsp_text_duration(seconds_left).text);
+    fclose(out);
+    return line;
 }
 
-struct dsp_progress_line dsp_view_progress(const json_t *status, double seconds_left, unsigned columns)
+double dsp_forecast_update(struct dsp_forecast *f, double done, double now_s)
 {
-    struct dsp_progress_line figures = {""}, line;
-    FILE *out = fmemopen(figures.text, sizeof figures.text - 64, "w");
-    DSP_ASSERT(out);
-    print_figures(out, status, seconds_left);
-    fclose(out);
-    if (columns == 0)
-        return figures;
-
-    /* The figures get more room than they usually need, so that the bar keeps still while they change. */
-    double done = fmin(fmax(dsp_field_number(status, "done"), 0), 1);
-    int width = DSP_MIN(WIDEST_BAR, (int)columns - DSP_MAX((int)strlen(figures.text) + 10, 66)),
-        filled = (int)(done * width);
-    char bar[WIDEST_BAR + 4] = "";
-    if (width >= 5) {
-        memset(bar, ' ', width + 3);
-        memset(bar + 1, '#', filled);
-        bar[0] = '[';
-        bar[width + 1] = ']';
-    }
-    snprintf(line.text, sizeof line.text, "%s%3d%%  %.192s", bar, (int)(100 * done), figures.text);
-    line.text[DSP_MIN(columns, sizeof line.text) - 1] = '\0'; /* A line that wraps cannot be redrawn. */
-    return line;
+    if (f->started_s == 0)
+        *f = (struct dsp_forecast){now_s, done};
+    return done > f->started_done ? (1 - done) * (now_s - f->started_s) / (done - f->started_done) : NAN;
 }

@@ -1,19 +1,28 @@
-/* A status, for people. */
+/* Shows a job's status to people. */
 #pragma once
 
 #include <jansson.h>
 #include <stdio.h>
 
+#include "common/text.h"
+
+/* Formats a figure, or gives "-" if `value` is not finite. */
+DSP_PRINTF(2) struct dsp_short_text dsp_view_figure(double value, const char *format, ...);
+
 /* Returns the width of plain text on a terminal. Only one thread may call it. */
 int dsp_view_columns(const char *text);
 
-/* The job in a few lines, then a row per worker. */
+/* Prints the job in a few lines, and then a row for each worker. */
 void dsp_view_table(FILE *out, const json_t *status);
 
-/* Step, loss, speed and time left, on one line without its newline. */
-struct dsp_progress_line {
-    char text[256];
+/* Returns the step, the loss, the speed and the time left, on one line without its newline. `seconds_left`
+ * may be NAN. Release the line with free(). */
+char *dsp_view_progress(const json_t *status, double seconds_left);
+
+/* The point from which a job's speed is measured. Zero it to start over at the next update. */
+struct dsp_forecast {
+    double started_s, started_done;
 };
 
-/* `seconds_left` may be NAN. With `columns`, the line has a bar and fits a terminal that wide. */
-struct dsp_progress_line dsp_view_progress(const json_t *status, double seconds_left, unsigned columns);
+/* Takes the part of the job that is done by `now_s`. Returns the seconds left, or NAN until it has moved. */
+double dsp_forecast_update(struct dsp_forecast *f, double done, double now_s);

@@ -10,8 +10,9 @@
 #include "server/tensorboard.pb-c.h"
 
 #define SESSION_START 1
+#define MAX_CHARTS 8 /* In one event. */
 
-/* CRC-32C, masked as in a TFRecord. A step's few hundred bytes do not earn a table. */
+/* CRC-32C, masked as in a TFRecord. A step writes too few bytes to need a lookup table. */
 static uint32_t checksum(const uint8_t *bytes, size_t size)
 {
     uint32_t crc = UINT32_MAX;
@@ -44,11 +45,10 @@ static void write_event(struct dsp_event_file *c, Dsp__Board__Event event)
     event.wall_time = (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
     size_t size = dsp__board__event__get_packed_size(&event);
     uint64_t header = htole64(size);
-    uint8_t *record = dsp_alloc(sizeof header + size + 2 * sizeof(uint32_t), 1);
+    DSP_AUTOFREE uint8_t *record = dsp_alloc(sizeof header + size + 2 * sizeof(uint32_t), 1);
     uint8_t *body = seal(memcpy(record, &header, sizeof header), sizeof header);
     uint8_t *end = seal(body, dsp__board__event__pack(&event, body));
     dsp_record_file_append(&c->file, record, (size_t)(end - record));
-    free(record);
 }
 
 /* Readers take a directory's files in the order of their names. */
@@ -89,13 +89,14 @@ struct chart {
     const char *field, *name;
 };
 
-/* One event, with a point for each of the charts' fields that is a number. */
+/* Writes one event, with a point for each of the charts' fields that is a number. */
 static void add_points(struct dsp_event_file *c, const json_t *line, const char *section,
                        const struct chart *charts, size_t count)
 {
-    Dsp__Board__Scalar *scalars = dsp_alloc(count, sizeof *scalars);
+    DSP_ASSERT(count <= MAX_CHARTS);
+    Dsp__Board__Scalar scalars[MAX_CHARTS], *present[MAX_CHARTS];
     Dsp__Board__Summary summary = DSP__BOARD__SUMMARY__INIT;
-    summary.scalars = dsp_alloc(count, sizeof(Dsp__Board__Scalar *));
+    summary.scalars = present;
     for (size_t i = 0; i < count; i++) {
         const json_t *value = json_object_get(line, charts[i].field);
         dsp__board__scalar__init(&scalars[i]);
@@ -112,8 +113,6 @@ static void add_points(struct dsp_event_file *c, const json_t *line, const char 
     write_event(c, event);
     for (size_t i = 0; i < count; i++)
         free(scalars[i].tag);
-    free(summary.scalars);
-    free(scalars);
 }
 
 void dsp_event_file_add_step(struct dsp_event_file *c, const json_t *line)
@@ -134,7 +133,7 @@ void dsp_event_file_add_score(struct dsp_event_file *c, const json_t *line)
     static const struct chart charts[] = {{"loss", "loss"}, {"accuracy", "accuracy"}};
     if (!c->file.path)
         return;
-    char *section = dsp_format("Eval/Samples/%s", json_string_value(json_object_get(line, "set")));
+    DSP_AUTOFREE char *section =
+        dsp_format("Eval/Samples/%s", json_string_value(json_object_get(line, "set")));
     add_points(c, line, section, charts, DSP_COUNT_OF(charts));
-    free(section);
 }

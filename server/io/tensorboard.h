@@ -12,10 +12,10 @@ struct dsp_event_file {
     uint64_t samples;
 };
 
-/* Goes on after so many samples, and has readers forget any later points, be they of an earlier run. The
+/* Continues the charts at `samples`, and makes readers drop any later points, even an earlier run's. The
  * first call makes a new file in `directory`. A failure is logged. */
 void dsp_event_file_begin(struct dsp_event_file *c, const char *directory, uint64_t samples);
 
-/* A line of steps.jsonl, and of eval.jsonl. */
+/* The first takes a line of steps.jsonl, and the second a line of eval.jsonl. */
 void dsp_event_file_add_step(struct dsp_event_file *c, const json_t *line);
 void dsp_event_file_add_score(struct dsp_event_file *c, const json_t *line);

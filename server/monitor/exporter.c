@@ -6,7 +6,6 @@
 #include <errno.h>
 #include <math.h>
 #include <microhttpd.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -37,7 +36,7 @@ struct dsp_exporter {
 
 static char *make_page(const struct dsp_exporter *e)
 {
-    json_t *status;
+    json_auto_t *status = NULL;
     struct dsp_error err;
     if (dsp_client_ask(&e->head, "status", STATUS_TIMEOUT_S, &status, &err) != DSP_OK)
         return NULL;
@@ -47,7 +46,6 @@ static char *make_page(const struct dsp_exporter *e)
     DSP_ASSERT(out);
     dsp_metrics_print(out, status);
     fclose(out);
-    json_decref(status);
     return page;
 }
 
@@ -126,16 +124,14 @@ static int start(struct dsp_exporter *e, union dsp_address *address)
         return fault;
     }
     /* The library's thread inherits this mask, which leaves all signals to the event loop's thread. */
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
+    sigset_t before = dsp_signals_block();
     /* The library takes the socket over. Its limit leaves room for displaced connections that are closing. */
     e->server =
         MHD_start_daemon(MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC, 0, NULL, NULL, on_request, e,
                          MHD_OPTION_LISTEN_SOCKET, listener, MHD_OPTION_NOTIFY_CONNECTION, on_connection, e,
                          MHD_OPTION_CONNECTION_LIMIT, CLIENT_LIMIT + 2, MHD_OPTION_CONNECTION_TIMEOUT,
                          CLIENT_IDLE_S, MHD_OPTION_CONNECTION_MEMORY_LIMIT, CLIENT_BYTES, MHD_OPTION_END);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    dsp_signals_restore(&before);
     return e->server ? 0 : EAGAIN; /* It can lack only memory, a descriptor or a thread. */
 }
 

@@ -1,6 +1,5 @@
-/* Serves the job's metrics over HTTP, to anyone. It is a thread apart, and to the head just one more client
- * of the control socket, so all that the world can make the event loop do is give its status a few times a
- * second. */
+/* Serves the job's metrics over HTTP, to anyone. It runs on its own thread, as an ordinary client of the
+ * control socket, so HTTP clients can cost the event loop no more than a few status requests a second. */
 #pragma once
 
 #include "common/error.h"

@@ -1,7 +1,5 @@
 #include "server/monitor/watchdog.h"
 
-#include <stdlib.h>
-
 #include "common/service.h"
 #include "proto/loop.h"
 
@@ -15,9 +13,8 @@ struct dsp_watchdog {
 static void report(uv_timer_t *timer)
 {
     struct dsp_watchdog *w = timer->data;
-    char *line = w->status_line(w->owner);
+    DSP_AUTOFREE char *line = w->status_line(w->owner);
     dsp_service_report(&w->service, true, line);
-    free(line);
 }
 
 struct dsp_watchdog *dsp_watchdog_open(uv_loop_t *loop, dsp_status_line_fn *status_line, void *owner)
@@ -37,8 +34,7 @@ void dsp_watchdog_close(struct dsp_watchdog *w)
 {
     if (!w)
         return;
-    char *line = w->status_line(w->owner);
+    DSP_AUTOFREE char *line = w->status_line(w->owner);
     dsp_service_close(&w->service, line);
-    free(line);
     uv_close((uv_handle_t *)&w->timer, dsp_handle_free_data);
 }
