@@ -227,6 +227,41 @@ def test_a_successor_deals_with_the_epochs_end_at_which_the_main_worker_failed(m
     assert [step["lr"] for step in job.steps] == [0.1] * 15 + [0.05] * 10
 
 
+def freezes_and_rejoins(job_dir):
+    class Freezes(Module):
+        def on_train_batch_end(self, *_):
+            if not ranks:
+                print("stuck", flush=True)
+                os.kill(os.getpid(), signal.SIGSTOP)
+            ranks[self.current_epoch] = rank_zero_only.rank
+
+    module, log, ranks = Freezes(), Lines(), {}
+    trainer = stock(strategy=DsparamStrategy(job_dir=job_dir), max_epochs=6, logger=log)
+    trainer.fit(module, loader(1))
+    ended = [epoch for epoch, _ in module.epochs]
+    assert max(ranks) >= 2 and ended == sorted(set(ended)), ended
+    assert (ranks[0], ranks[max(ranks)]) == (0, 1) and log not in trainer.loggers
+
+
+def test_a_main_worker_that_rejoins_as_another_ends_each_epoch_once(make_job):
+    job = make_job({"train_batch_size": 8, "dsparam": {"worker_timeout_s": 2}})
+    daemon = job.daemon()
+    first = job.fork(freezes_and_rejoins, job.dir)
+    wait_until(lambda: "stuck" in first.out or first.poll() is not None, "the first batch")
+
+    class Successor(Module):
+        def on_train_epoch_end(self):
+            super().on_train_epoch_end()
+            if self.current_epoch == 1:
+                job.kill(first.pid, signal.SIGCONT)
+                job.status_when(lambda status: len(status["workers"]) == 2)
+
+    worker(job, max_epochs=6).fit(module := Successor(), loader(1))
+    first.exits(0)
+    daemon.exits(0)
+    assert [epoch for epoch, _ in module.epochs] == list(range(6))
+
+
 def test_a_stopped_job_resumes_in_its_epoch_with_its_schedule(make_job):
     class Stops(Module):
         def on_train_batch_end(self, *_):

@@ -61,8 +61,8 @@ class Member:
         self.restores = 0  # This counts the times that the worker has rejoined and reloaded its user state.
         self.in_epoch_loop = self.in_callback = False
         self.last_rate = 0.0
+        self.has_main_role = False  # It is the main worker, and has loaded its predecessor's user state.
         self._callbacks: list[Callable[[Record], object]] = []
-        self._has_main_role = False  # It is the main worker, and has loaded its predecessor's user state.
         self._loader_restarts = False
         self._holds = 0
         self._epoch_limit: int | None = None
@@ -96,7 +96,7 @@ class Member:
 
     def _restore(self) -> None:
         self._loaded_step = None
-        self._has_main_role = self.worker.standing().main
+        self.has_main_role = self.worker.standing().main
         self.tensors.load_buffers()
         self.user_state.load(per_worker=True)
         self.user_state.load(per_worker=False)
@@ -110,7 +110,7 @@ class Member:
         if self.state is _S.FINISHED:
             self.tensors.load_parameters()
             self.tensors.load_buffers()
-            if not self._has_main_role:
+            if not self.has_main_role:
                 self.user_state.load(per_worker=False)
         else:
             log.warning("dsparam: leaving the job: %s", why)
@@ -281,8 +281,8 @@ class Member:
         self._callbacks.append(callback)
 
     def _take_main_role_if_elected(self) -> None:
-        if not self._has_main_role and self.worker.standing().main:
-            self._has_main_role = True
+        if not self.has_main_role and self.worker.standing().main:
+            self.has_main_role = True
             self.user_state.load(per_worker=False)
             self._load_rates()
 
@@ -300,7 +300,7 @@ class Member:
 
     def publish(self) -> None:
         """On the main worker, sends the job any change to the shared user state or the optimizer's rates."""
-        if self._has_main_role:
+        if self.has_main_role:
             self.try_call(self.user_state.save, per_worker=False)
             if rates := self.rates.changed_by_user():
                 self.set_rates(rates)

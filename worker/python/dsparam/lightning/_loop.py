@@ -108,8 +108,9 @@ class JobLoop(_FitLoop):
         vars(self).update(vars(stock))  # It has the Trainer's limits and data by now.
         self._strategy, self._shared = strategy, _SharedProgress()
         self._loggers = self.trainer.loggers
-        self.trainer.loggers = [_MutedLogger(logger) for logger in self._loggers]
-        self._runs_main_hooks = self._has_new_metrics = False
+        self.trainer.loggers = self._muted_loggers = [_MutedLogger(logger) for logger in self._loggers]
+        self._rank: int | None = None  # Lightning was last given this rank.
+        self._has_new_metrics = False
         self._epoch: int | None = None  # This epoch's start hooks have run, and its end hooks have not.
         self._batch_index = 0
         self._stream_ended = False
@@ -207,15 +208,19 @@ class JobLoop(_FitLoop):
         self.engine.register_state("lightning", self._shared)
         self.engine.on_step(self._on_step)
         self._set_rank(self.engine.is_main)
-        if trainer.progress_bar_callback and not self._runs_main_hooks:
+        if trainer.progress_bar_callback and not self.engine.is_main:
             trainer.progress_bar_callback.disable()
 
+    @property
+    def _runs_main_hooks(self) -> bool:
+        """A worker that rejoins may have lost the main role or gained it."""
+        return self.engine._member.has_main_role
+
     def _set_rank(self, is_main: bool) -> None:
-        """Gives the main worker Lightning's rank 0, and with it the loggers and the end-of-step hooks."""
-        self._runs_main_hooks = is_main
-        rank_zero_only.rank = int(not is_main)  # type: ignore[attr-defined]
-        if is_main:
-            self.trainer.loggers = self._loggers
+        """Gives the main worker Lightning's rank 0, and with it the loggers."""
+        if self._rank != int(not is_main):
+            self._rank = rank_zero_only.rank = int(not is_main)  # type: ignore[attr-defined]
+            self.trainer.loggers = self._loggers if is_main else self._muted_loggers
 
     def _offer(self, config: dict[str, Any]) -> dict[str, Any]:
         """Offers the Trainer's explicit arguments, so that a conflict fails. Its defaults only fill gaps."""
@@ -292,7 +297,7 @@ class JobLoop(_FitLoop):
         self._leave_on_sigterm()
         with engine.hold():  # A resumed job may have an epoch's end to deal with before its next step.
             self._join()
-            self._set_rank(engine.is_main)
+            self._set_rank(self._runs_main_hooks)
             self._set_counters(engine.global_steps, engine.epoch if self._leased else self._shared.epochs)
             # A script's one seed would give all workers the same dropout, and a resumed job the same again.
             torch.manual_seed((torch.initial_seed() + engine.seed + engine.global_steps) % 2**63)
@@ -393,6 +398,7 @@ class JobLoop(_FitLoop):
         trainer, engine, index = self.trainer, self.engine, self._batch_index
         if engine.done:
             return
+        self._set_rank(self._runs_main_hooks)
         self._set_counters(engine.global_steps)
         self._batch_index += 1
         if batch is not None:  # As in Lightning, a collate_fn may drop a batch.
@@ -435,6 +441,7 @@ class JobLoop(_FitLoop):
     def _end_epoch(self, epoch: int, complete: bool) -> None:
         trainer, logs, shared = self.trainer, self.trainer._logger_connector, self._shared
         is_main = self._runs_main_hooks and self.engine.is_main and shared.epochs <= epoch
+        self._set_rank(self._runs_main_hooks)
         with self.engine.hold() if is_main else contextlib.nullcontext():
             step = self.engine.global_steps
             self._set_counters(step, epoch)
@@ -471,8 +478,7 @@ class JobLoop(_FitLoop):
 
     def _on_step(self, record: Record) -> None:
         trainer, step = self.trainer, record["step"]
-        if not self._runs_main_hooks:
-            self._set_rank(True)
+        self._set_rank(True)
         self._set_counters(step, record["epoch"] if self._leased else None)
         self._end_batch()
         last = record.get("ends_epoch", False)
