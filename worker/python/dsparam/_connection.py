@@ -1,11 +1,10 @@
 """Connects to a job, which lets a script read its config and status before it declares a model."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 from typing import Any
 
-from ._library import DsparamError, JobEnded, Status
+from ._library import DsparamError, JobEnded, OptionalPath, Status
 from ._worker import Worker, log
 
 
@@ -15,9 +14,9 @@ class Connection:
 
     def __init__(
         self,
-        job_dir: "str | os.PathLike[str] | None" = None,
+        job_dir: OptionalPath = None,
         server: str | None = None,
-        key_file: "str | os.PathLike[str] | None" = None,
+        key_file: OptionalPath = None,
         name: str | None = None,
         connect_timeout_s: float | None = None,
     ) -> None:

@@ -97,9 +97,6 @@ class Leases:
             if current.started:  # The loop has not called step(). Without a backward(), it has no targets.
                 step()
 
-    def drop_parts(self) -> None:
-        self.parts.clear()
-
     def load_ahead(self, batches: Iterator[list[int]], groups: Groups, ahead: Prefetcher) -> Iterator[Any]:
         with contextlib.closing(ahead):
             for _ in batches:

@@ -10,6 +10,8 @@ from typing import Any
 # A wheel has the programs and libraries here, laid out as they were built.
 NATIVE = Path(__file__).parent / "native"
 
+OptionalPath = str | os.PathLike[str] | None
+
 _PACKAGES = {
     "libuv": "libuv1",
     "libjansson": "libjansson4",
@@ -53,13 +55,18 @@ def _struct(**fields: Any) -> Any:
     return type("Struct", (c.Structure,), {"_fields_": list(fields.items())})
 
 
+def _sized_struct(**fields: Any) -> Any:
+    """Makes a struct that begins with its own size, which every instance fills in."""
+    kind = _struct(size=size_t, **fields)
+    return functools.partial(kind, size=c.sizeof(kind))
+
+
 size_t, text, u32, u64, real, flag = c.c_size_t, c.c_char_p, c.c_uint32, c.c_uint64, c.c_double, c.c_bool
 pointer, address = c.POINTER, c.c_void_p
 
 Log = c.CFUNCTYPE(None, address, text)
 Error = _struct(code=c.c_int, text=c.c_char * 508)
-Options = _struct(
-    size=size_t,
+Options = _sized_struct(
     job_dir=text,
     server=text,
     key_file=text,
@@ -73,8 +80,7 @@ Job = _struct(
     config=text, places=text, directory=text, seed=u64, max_tokens=u32, micro_batch=u32, reproducible=flag
 )
 Tensor = _struct(name=text, shape=pointer(u64), rank=u32, group=u32)
-Model = _struct(
-    size=size_t,
+Model = _sized_struct(
     tensors=pointer(Tensor),
     tensor_count=size_t,
     tensor_size=size_t,
@@ -85,8 +91,7 @@ Model = _struct(
     frozen_fingerprint=u64,
     gpu=u32,
 )
-State = _struct(
-    size=size_t,
+State = _sized_struct(
     name=text,
     bytes=address,
     byte_count=size_t,
@@ -96,8 +101,7 @@ State = _struct(
     rank=u32,
     at_once=flag,
 )
-Data = _struct(
-    size=size_t,
+Data = _sized_struct(
     lengths=address,
     sample_count=size_t,
     fingerprint=u64,
@@ -106,9 +110,8 @@ Data = _struct(
     padded=flag,
     stream=flag,
 )
-Standing = _struct(size=size_t, step=u64, updates=u64, epoch=u64, index=u32, main=flag)
-Batch = _struct(
-    size=size_t,
+Standing = _sized_struct(step=u64, updates=u64, epoch=u64, index=u32, main=flag)
+Batch = _sized_struct(
     step=u64,
     samples=pointer(u32),
     sample_count=size_t,
@@ -119,8 +122,7 @@ Batch = _struct(
     record=text,
     seed=u64,
 )
-Result = _struct(
-    size=size_t,
+Result = _sized_struct(
     weight=real,
     loss_sum=real,
     used=address,
@@ -130,7 +132,7 @@ Result = _struct(
     rates=pointer(real),
     momenta=pointer(real),
 )
-Budget = _struct(size=size_t, max_tokens=u64, max_sentences=u64, required_batch_size_multiple=u64)
+Budget = _sized_struct(max_tokens=u64, max_sentences=u64, required_batch_size_multiple=u64)
 
 _RESULTS = {
     "dsp_version": text,
@@ -143,10 +145,6 @@ _RESULTS = {
     "dsp_worker_is_ready": flag,
     "dsp_worker_peek": flag,
 }
-
-
-def sized(kind: Any, **fields: Any) -> Any:
-    return kind(size=c.sizeof(kind), **fields)
 
 
 def array(kind: Any, items: Any) -> Any:

@@ -54,7 +54,7 @@ class _Requests(IterableDataset[Any]):
             yield fetch(self.dataset, part, self.collate_fn)
 
 
-def _unchanged(batch: Any) -> Any:
+def unchanged(batch: Any) -> Any:
     return batch
 
 
@@ -71,7 +71,7 @@ class Prefetcher:
         options.setdefault("generator", torch.Generator().manual_seed(seed))
         requests = _Requests(dataset, collate_fn, self._queues)
         self._results = iter(
-            DataLoader(requests, batch_size=None, num_workers=num_workers, collate_fn=_unchanged, **options)
+            DataLoader(requests, batch_size=None, num_workers=num_workers, collate_fn=unchanged, **options)
         )
         self._requested = 0
         self._pending: deque[Part] = deque()

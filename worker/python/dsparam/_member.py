@@ -12,12 +12,10 @@ from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from typing import Any
 
-import numpy as np
-
 from . import _library as lib
 from . import _rng
 from ._connection import exit_if_ended
-from ._library import DsparamError, Kind, Status, array, sized
+from ._library import DsparamError, Kind, Status, array
 from ._micro_batch import MicroBatch
 from ._optimizer import LearningRates
 from ._tensors import Tensors
@@ -86,11 +84,11 @@ class Member:
 
     def join(self, source: Source, **data: Any) -> None:
         self.tensors.write_initial_values()
-        fields = sized(lib.Data, **self.caps, **data, stream=source is Source.STREAM)
+        fields = lib.Data(**self.caps, **data, stream=source is Source.STREAM)
         with exit_if_ended():
             self.worker.call_blocking("join", c.byref(fields))
         self.source = source
-        if self.state is _S.DECLARED:  # A stop that came before the join still holds.
+        if self.state is _S.DECLARED:  # A stop that came before the join still applies.
             self._move(_S.JOINED)
         self._restore()
 
@@ -123,7 +121,7 @@ class Member:
 
     def try_call(self, call: Callable[..., Any], *args: Any, **options: Any) -> Any:
         """Makes a call that reaches the library. If the job has ended, has rolled back or has lost its head,
-        this deals with that and returns None."""
+        this handles that and returns None."""
         if self.done:
             return None
         try:
@@ -161,10 +159,8 @@ class Member:
 
     def _step_seed(self) -> int | None:
         """A reproducible job seeds the code between steps too, since a validation may decide the rate."""
-        if not self.worker.reproducible:
-            return None
-        entropy = [self.worker.seed, self.worker.standing().step]
-        return int(np.random.SeedSequence(entropy).generate_state(1)[0])
+        worker = self.worker
+        return _rng.derive_seed(worker.seed, worker.standing().step) if worker.reproducible else None
 
     def wait_for_batch(self) -> None:
         """Returns without one at the end of the epoch or of the job, and after a stream has been rewound."""
@@ -195,8 +191,7 @@ class Member:
     def report(self) -> None:
         current = self.micro_batch
         assert current.batch
-        result = sized(
-            lib.Result,
+        result = lib.Result(
             weight=current.weight,
             loss_sum=float(current.loss_sum),
             used=c.addressof(self.tensors.used),

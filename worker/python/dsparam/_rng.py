@@ -20,6 +20,10 @@ def make_deterministic(device: torch.device) -> None:
         torch.use_deterministic_algorithms(True)
 
 
+def derive_seed(*entropy: int) -> int:
+    return int(np.random.SeedSequence(entropy).generate_state(1)[0])
+
+
 def reseed(seed: int | None) -> None:
     if seed is not None:
         random.seed(seed)

@@ -45,7 +45,7 @@ class Stream:
             self._hooks.pop().remove()
 
     def _on_forward(self, inputs: tuple[Any, ...]) -> None:
-        if self._member.in_callback or self._member.tensors.in_backward:
+        if self._member.in_callback or self._member.tensors.in_backward.is_set():
             return
         # Reentrant checkpointing runs a training pass with gradients off.
         if torch.is_grad_enabled() or any(getattr(one, "requires_grad", False) for one in inputs):

@@ -11,6 +11,7 @@ import os
 import threading
 import zlib
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -18,21 +19,21 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from . import _library as lib
-from ._library import DsparamError, array, sized
+from ._library import DsparamError, array
 from ._worker import Worker
 
 _TYPES = {
-    torch.bool: "BOOL",
-    torch.uint8: "U8",
-    torch.int8: "I8",
-    torch.int16: "I16",
-    torch.int32: "I32",
-    torch.int64: "I64",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.float32: "F32",
-    torch.float64: "F64",
-    torch.complex64: "C64",
+    torch.bool: b"BOOL",
+    torch.uint8: b"U8",
+    torch.int8: b"I8",
+    torch.int16: b"I16",
+    torch.int32: b"I32",
+    torch.int64: b"I64",
+    torch.float16: b"F16",
+    torch.bfloat16: b"BF16",
+    torch.float32: b"F32",
+    torch.float64: b"F64",
+    torch.complex64: b"C64",
 }
 
 # A kernel that updates a buffer, as BatchNorm's does, need not count that as a change. So those up to this
@@ -44,22 +45,12 @@ def _bytes_of(tensor: Tensor) -> Tensor:
     return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
 
 
-class _DeviceMemory:
-    def __init__(self, worker: Worker, address: int, count: int) -> None:
-        self.worker = worker
-        self.__cuda_array_interface__ = {
-            "shape": (count,),
-            "typestr": "<f4",
-            "data": (address, False),
-            "version": 2,
-        }
-
-
 def _view(worker: Worker, address: int, like: Tensor) -> Tensor:
+    """The view refers to the worker, which keeps the memory mapped."""
     if like.is_cuda:
-        return torch.as_tensor(_DeviceMemory(worker, address, like.numel()), device=like.device).view(
-            like.shape
-        )
+        interface = {"shape": (like.numel(),), "typestr": "<f4", "data": (address, False), "version": 2}
+        owner = SimpleNamespace(worker=worker, __cuda_array_interface__=interface)
+        return torch.as_tensor(owner, device=like.device).view(like.shape)
     memory = (c.c_float * like.numel()).from_address(address)
     memory.worker = worker  # type: ignore[attr-defined]
     return torch.frombuffer(memory, dtype=torch.float32).view(like.shape)
@@ -91,14 +82,10 @@ class Tensors:
     def __init__(self, model: nn.Module, optimizer: Optimizer | None) -> None:
         self._model: nn.Module = getattr(model, "_orig_mod", model)  # This unwraps torch.compile.
         named = dict(self._model.named_parameters())
-        self._group_of = {id(p): 0 for p in named.values()}
-        if optimizer:
-            known = self._group_of
-            self._group_of = {
-                id(p): i for i, group in enumerate(optimizer.param_groups) for p in group["params"]
-            }
-            if self._group_of.keys() - known.keys():
-                raise ValueError("the optimizer has a parameter that is not the model's")
+        groups = [group["params"] for group in optimizer.param_groups] if optimizer else [named.values()]
+        self._group_of = {id(p): i for i, group in enumerate(groups) for p in group}
+        if self._group_of.keys() - map(id, named.values()):
+            raise ValueError("the optimizer has a parameter that is not the model's")
         self._named = {
             name: p
             for name, p in named.items()
@@ -119,7 +106,7 @@ class Tensors:
         self._buffers = {name: (0, -1) for name, _ in self._model.named_buffers() if name in saved}
         self._trained: list[_Trained] = []
         self._hooks: list[Any] = []
-        self._in_backward = threading.Event()
+        self.in_backward = threading.Event()
         self.used = (c.c_bool * len(self._named))()
 
     def declare(self, worker: Worker, groups: list[dict[str, Any]], offer: dict[str, Any]) -> None:
@@ -133,8 +120,7 @@ class Tensors:
             lib.Tensor(name.encode(), array(lib.u64, p.shape), p.dim(), self._group_of[id(p)])
             for name, p in self._named.items()
         ]
-        model = sized(
-            lib.Model,
+        model = lib.Model(
             tensors=array(lib.Tensor, tensors),
             tensor_count=len(tensors),
             tensor_size=c.sizeof(lib.Tensor),
@@ -158,7 +144,7 @@ class Tensors:
             p.data = values.copy_(p.detach())
         p.grad = None
         self._trained.append(_Trained(name, p, values, gradient))
-        used, in_backward = self.used, self._in_backward
+        used, in_backward = self.used, self.in_backward
 
         def on_gradient(parameter: Tensor) -> None:
             if not in_backward.is_set() or parameter.grad is None:
@@ -200,8 +186,9 @@ class Tensors:
             if buffer.dtype not in _TYPES:
                 raise ValueError(f"the buffer {name} is {buffer.dtype}, which cannot be saved")
             self._buffers[name], content = version, _bytes_of(buffer)
-            self._worker.set_buffer(
-                name, content.data_ptr(), content.numel(), _TYPES[buffer.dtype], buffer.shape
+            shape, kind = array(lib.u64, buffer.shape), _TYPES[buffer.dtype]
+            self._worker.set_state(
+                name, content.data_ptr(), content.numel(), type=kind, shape=shape, rank=len(shape)
             )
 
     def load_buffers(self) -> None:
@@ -215,7 +202,7 @@ class Tensors:
             torch.cuda.current_stream(self.device).synchronize()
 
     def checksums(self) -> list[float]:
-        """Returns each parameter's sum, which is enough to tell whether they have changed."""
+        """Returns each parameter's sum, which is enough to show whether they have changed."""
         return [float(t.parameter.detach().sum(dtype=torch.float64)) for t in self._trained]
 
     # Gradients. `p.grad` is the sum only during a backward pass, so that zero_grad() cannot spoil it.
@@ -239,16 +226,12 @@ class Tensors:
 
     def backward(self, loss: Tensor, **options: Any) -> None:
         self._bind_grads()
-        self._in_backward.set()
+        self.in_backward.set()
         try:
             loss.backward(**options)  # type: ignore[no-untyped-call]
         finally:
-            self._in_backward.clear()
+            self.in_backward.clear()
             self.unbind_grads()
-
-    @property
-    def in_backward(self) -> bool:
-        return self._in_backward.is_set()
 
     def has_stray_gradient(self) -> bool:
         return any(t.parameter.grad is not None for t in self._trained)

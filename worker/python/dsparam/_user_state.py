@@ -4,6 +4,7 @@ Shared user state, such as an early-stopping counter, is written by the main wor
 a stream's position, and is committed with that worker's batches.
 """
 
+import ctypes as c
 import io
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -43,12 +44,16 @@ class UserState:
     def add(self, name: str, obj: Stateful, per_worker: bool, joined: bool) -> None:
         if name in self._entries:
             raise ValueError(f"a state named {name!r} is registered already")
-        entry = _Entry(obj, per_worker, _dump(obj))
-        self._entries[name] = entry
+        self._entries[name] = _Entry(obj, per_worker, _dump(obj))
         if joined:
             self._load(name)
         if per_worker or not joined:
-            self._worker.set_blob(name, _dump(obj), per_worker)
+            self._save(name)
+
+    def _save(self, name: str) -> None:
+        content, own = _dump(self._entries[name].obj), self._entries[name].per_worker
+        address = c.cast(c.c_char_p(content), c.c_void_p)
+        self._worker.set_state(name, address, len(content), own=own, at_once=not own)
 
     def _load(self, name: str) -> None:
         entry = self._entries[name]
@@ -65,4 +70,4 @@ class UserState:
     def save(self, per_worker: bool) -> None:
         for name, entry in self._entries.items():
             if entry.per_worker == per_worker:
-                self._worker.set_blob(name, _dump(entry.obj), per_worker)
+                self._save(name)

@@ -11,40 +11,26 @@ import os
 import queue
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from . import _library as lib
-from ._library import DsparamError, Kind, Status, array, sized
+from ._library import DsparamError, Kind, OptionalPath, Status
 
 log = logging.getLogger("dsparam")
 
 
-@dataclass
 class Batch:
     """A copy of a struct dsp_batch, which stays valid after the library's next call."""
 
-    kind: Kind
-    samples: list[int]
-    max_length: int | None
-    loss_scale: float
-    update: int
-    record: dict[str, Any]
-    seed: int
-
-    @staticmethod
-    def of(b: Any) -> "Batch":
-        max_length = None if b.max_length == 2**32 - 1 else b.max_length
-        return Batch(
-            Kind(b.kind),
-            b.samples[: b.sample_count],
-            max_length,
-            b.loss_scale,
-            b.update,
-            json.loads(b.record or "{}"),
-            b.seed,
-        )
+    def __init__(self, b: Any) -> None:
+        self.kind = Kind(b.kind)
+        self.samples: list[int] = b.samples[: b.sample_count]
+        self.max_length: int | None = None if b.max_length == 2**32 - 1 else b.max_length
+        self.loss_scale: float = b.loss_scale
+        self.update: int = b.update
+        self.record: dict[str, Any] = json.loads(b.record or "{}")
+        self.seed: int = b.seed
 
 
 class _CallThread:
@@ -61,8 +47,8 @@ class _CallThread:
             one()
             del one
 
-    def call(self, cancel: Callable[[], bool], function: str, *args: Any) -> None:
-        """If a signal interrupts the wait, this calls `cancel`, which says whether the call will return."""
+    def call(self, cancel: Callable[[], object] | None, function: str, *args: Any) -> None:
+        """If a signal interrupts the wait, this cancels the call, or without `cancel` abandons it."""
         done, failures = threading.Event(), []
 
         def run() -> None:
@@ -76,7 +62,8 @@ class _CallThread:
             self._calls.put(run)
             done.wait()
         except BaseException:
-            if cancel():
+            if cancel:
+                cancel()
                 done.wait()
             raise
         if failures:
@@ -107,7 +94,7 @@ def _log_line(_context: object, line: bytes) -> None:
 _LOG = lib.Log(_log_line)
 
 
-def _path(value: "str | os.PathLike[str] | None") -> bytes | None:
+def _path(value: OptionalPath) -> bytes | None:
     return None if value is None else os.fsencode(value)
 
 
@@ -116,15 +103,14 @@ class Worker:
 
     def __init__(
         self,
-        job_dir: "str | os.PathLike[str] | None",
+        job_dir: OptionalPath,
         server: str | None,
-        key_file: "str | os.PathLike[str] | None",
+        key_file: OptionalPath,
         name: str | None,
         timeout_s: float | None,
     ) -> None:
         self.handle, self._thread = c.c_void_p(), _CallThread()
-        options = sized(
-            lib.Options,
+        options = lib.Options(
             job_dir=_path(job_dir),
             server=_path(server),
             key_file=_path(key_file),
@@ -133,7 +119,7 @@ class Worker:
             log=_LOG,
             watches=True,
         )
-        self._thread.call(lambda: False, "dsp_worker_connect", c.byref(options), c.byref(self.handle))
+        self._thread.call(None, "dsp_worker_connect", c.byref(options), c.byref(self.handle))
         weakref.finalize(self, _close, self.handle, os.getpid()).atexit = False
         _workers.add(self)
         job = lib.load().dsp_worker_job(self.handle).contents
@@ -147,30 +133,26 @@ class Worker:
 
     def call_blocking(self, verb: str, *args: Any) -> None:
         """Makes a call that may block. If it is interrupted, the worker leaves the job."""
-        self._thread.call(self._cancel, f"dsp_worker_{verb}", self.handle, *args)
+        self._thread.call(lambda: self.call_unchecked("cancel"), f"dsp_worker_{verb}", self.handle, *args)
 
     def call_unchecked(self, verb: str, *args: Any) -> Any:
         """Makes a call that cannot fail, and returns its result."""
         return getattr(lib.load(), f"dsp_worker_{verb}")(self.handle, *args)
 
-    def _cancel(self) -> bool:
-        self.call_unchecked("cancel")
-        return True
-
     def standing(self) -> Any:
-        standing = sized(lib.Standing)
+        standing = lib.Standing()
         self.call("standing", c.byref(standing))
         return standing
 
     def next(self) -> Batch:
-        batch = sized(lib.Batch)
+        batch = lib.Batch()
         (self.call if self.call_unchecked("is_ready") else self.call_blocking)("next", c.byref(batch))
-        return Batch.of(batch)
+        return Batch(batch)
 
     def upcoming(self) -> Iterator[Batch]:
-        batch, nth = sized(lib.Batch), 0
+        batch, nth = lib.Batch(), 0
         while self.call_unchecked("peek", lib.size_t(nth), c.byref(batch)):
-            yield Batch.of(batch)
+            yield Batch(batch)
             nth += 1
 
     def request(self, **request: Any) -> dict[str, Any]:
@@ -181,27 +163,9 @@ class Worker:
             raise DsparamError(answer["error"], Status.SYSTEM)
         return answer
 
-    def set_blob(self, name: str, value: bytes, per_worker: bool) -> None:
-        state = sized(
-            lib.State,
-            name=name.encode(),
-            bytes=c.cast(lib.text(value), lib.address),
-            byte_count=len(value),
-            own=per_worker,
-            at_once=not per_worker,
-        )
-        self.call("set_state", c.byref(state))
-
-    def set_buffer(self, name: str, address: int, size: int, kind: str, shape: Sequence[int]) -> None:
-        state = sized(
-            lib.State,
-            name=name.encode(),
-            bytes=address,
-            byte_count=size,
-            type=kind.encode(),
-            shape=array(lib.u64, shape),
-            rank=len(shape),
-        )
+    def set_state(self, name: str, address: int | c.c_void_p, size: int, **fields: Any) -> None:
+        """`fields` are the rest of a struct dsp_state."""
+        state = lib.State(name=name.encode(), bytes=address, byte_count=size, **fields)
         self.call("set_state", c.byref(state))
 
     def get_state(self, name: str) -> bytes | None:

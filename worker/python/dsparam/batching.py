@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ._library import Budget, DsparamError, address, call, size_t, sized, whole
+from ._library import Budget, DsparamError, address, call, size_t, whole
 
 
 def as_lengths(lengths: Any) -> NDArray[np.uint32]:
@@ -33,8 +33,7 @@ def batch_by_size(
     """
     lengths = as_lengths(lengths)
     ends, count = np.zeros(len(lengths), np.uintp), size_t()
-    budget = sized(
-        Budget,
+    budget = Budget(
         max_tokens=whole("max_tokens", max_tokens, 2**64),
         max_sentences=whole("max_sentences", max_sentences, 2**64),
         required_batch_size_multiple=whole(
@@ -73,7 +72,7 @@ class MaxTokensSampler:
         seed: int = 0,
     ) -> None:
         self.lengths, self.shuffle, self.seed, self.epoch = as_lengths(lengths), shuffle, seed, 0
-        if max_tokens:  # Sorting would hide which it is.
+        if max_tokens:  # This names a sample that is too long by its index, which sorting would lose.
             batch_by_size(self.lengths, max_tokens)
         self._sorted_batches = batch_by_size(
             np.sort(self.lengths), max_tokens, max_sentences, required_batch_size_multiple

@@ -1,7 +1,7 @@
 """The API that a training loop calls: initialize() and Engine. docs/python.md is the manual.
 
 Engine checks the user's arguments and sequences the calls. Leases and Stream run the two kinds of loop,
-Member deals with the job, MicroBatch records how far the current micro-batch has got, and Tensors binds the
+Member talks to the job, MicroBatch records how far the current micro-batch has got, and Tensors binds the
 model to the library's buffers.
 """
 
@@ -14,7 +14,6 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -23,7 +22,7 @@ from . import _optimizer, _rng
 from ._connection import Connection as Connection
 from ._connection import exit_if_ended
 from ._leases import Leases, Passes
-from ._library import DsparamError, whole
+from ._library import DsparamError, OptionalPath, whole
 from ._loader import Collate, Prefetcher, fetch
 from ._member import Member, MemberState, Record
 from ._micro_batch import BatchState
@@ -39,9 +38,9 @@ def initialize(
     optimizer: Optimizer | None = None,
     lr_scheduler: Any = None,
     *,
-    job_dir: "str | os.PathLike[str] | None" = None,
+    job_dir: OptionalPath = None,
     server: str | None = None,
-    key_file: "str | os.PathLike[str] | None" = None,
+    key_file: OptionalPath = None,
     name: str | None = None,
     max_tokens: int | None = None,
     micro_batch: int | None = None,
@@ -135,7 +134,7 @@ class Engine:
 
     @property
     def finished(self) -> bool:
-        """The job has ended, and the model holds its final parameters."""
+        """The job has ended, and the model has its final parameters."""
         return self._member.state is MemberState.FINISHED
 
     @property
@@ -159,7 +158,7 @@ class Engine:
     @property
     def seed(self) -> int:
         """For this worker's dropout and augmentation: from `dsparam.seed` and `worker_index`."""
-        return int(np.random.SeedSequence([self._worker.seed, self.worker_index]).generate_state(1)[0])
+        return _rng.derive_seed(self._worker.seed, self.worker_index)
 
     @property
     def indices(self) -> list[int]:
@@ -276,13 +275,8 @@ class Engine:
 
         # A second loss of the same samples adds to their gradient, and not to their count.
         again = current.state is BatchState.BACKWARD and samples is None
-        default = (
-            len(self.indices)
-            or self._last_rows
-            or member.caps["micro_batch"]
-            or self._worker.micro_batch
-            or 1
-        )
+        cap = member.caps["micro_batch"] or self._worker.micro_batch
+        default = len(self.indices) or self._last_rows or cap or 1
         samples = whole("samples", default if samples is None else int(samples))
         counted = weight is not None or not again
         weight = float(samples if weight is None else weight)
@@ -323,7 +317,7 @@ class Engine:
         except (RuntimeError, MemoryError) as error:
             if not _is_out_of_memory(error) or not self._current.batch:
                 raise
-        self._leases.drop_parts()
+        self._leases.parts.clear()
         self._member.report_out_of_memory()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
@@ -331,7 +325,7 @@ class Engine:
     # Callbacks and requests.
 
     def on_step(self, callback: Callable[[Record], T]) -> Callable[[Record], T]:
-        """On the main worker, `callback` gets every committed step's line of steps.jsonl. The model holds
+        """On the main worker, `callback` gets every committed step's line of steps.jsonl. The model has
         that step's parameters, and the next is not committed until it returns."""
         self._member.add_callback(callback)
         return callback
@@ -350,7 +344,7 @@ class Engine:
             self._stream.join()
 
     def set_lr(self, lr: float | Sequence[float]) -> None:
-        """From the next commit on, in place of any schedule: for all parameter groups, or for each."""
+        """Replaces any schedule from the next commit on, with one rate or one for each parameter group."""
         self._member.set_rates([float(rate) for rate in lr] if isinstance(lr, Sequence) else float(lr))
 
     def checkpoint(self) -> None:
@@ -365,11 +359,9 @@ class Engine:
         if self._member.state is MemberState.STOPPING and not self._member.in_callback:
             self.finish()
 
-    @contextlib.contextmanager
-    def hold(self) -> Iterator[None]:
+    def hold(self) -> contextlib.AbstractContextManager[None]:
         """Inside, no step is committed, and this worker may take as long as it likes."""
-        with self._member.hold():
-            yield
+        return self._member.hold()
 
     def drain(self) -> None:
         """Leaves the job once this worker's work is committed; `done` then says so. Safe in a signal

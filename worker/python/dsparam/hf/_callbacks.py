@@ -7,7 +7,6 @@ over the main role, or a resumed job go on, with the same numbers.
 
 import math
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,9 +38,16 @@ class _Progress:
 
 
 @dataclass
-class _StateDictAdapter:
-    state_dict: Callable[[], Any]
-    load_state_dict: Callable[[Any], None]
+class _LogHistory:
+    """The history is long and seldom changes. As user state of its own, it is sent only when it does."""
+
+    trainer_state: TrainerState
+
+    def state_dict(self) -> list[dict[str, float]]:
+        return self.trainer_state.log_history
+
+    def load_state_dict(self, history: list[dict[str, float]]) -> None:
+        self.trainer_state.log_history = history
 
 
 class CallbackDriver:
@@ -63,14 +69,8 @@ class CallbackDriver:
         )
         state.compute_steps(trainer.args, plan.steps)  # type: ignore[no-untyped-call]
         state.is_local_process_zero = state.is_world_process_zero = False
-        engine.register_state("trainer", _StateDictAdapter(self._dump, self._load))
-        # The history is long and seldom changes. As a blob of its own, it is sent only when it does.
-        engine.register_state(
-            "trainer.log_history",
-            _StateDictAdapter(
-                lambda: state.log_history, lambda history: setattr(state, "log_history", history)
-            ),
-        )
+        engine.register_state("trainer", self)
+        engine.register_state("trainer.log_history", _LogHistory(state))
         engine.on_step(self._on_step)
 
     # The rest of TrainerState is not saved, since it follows from the arguments, which a resume may change.
@@ -84,14 +84,14 @@ class CallbackDriver:
         "best_model_checkpoint",
     )
 
-    def _dump(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         return {
             "state": {key: getattr(self._trainer.state, key) for key in self._SAVED_FIELDS},
             "progress": vars(self._progress),
             "callbacks": [(type(c).__name__, c.state()["attributes"]) for c in self._stateful],
         }
 
-    def _load(self, saved: dict[str, Any]) -> None:
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
         vars(self._trainer.state).update(saved["state"])
         self._trainer.control.should_training_stop = False  # The step that set it may be rolled back.
         vars(self._progress).update(saved["progress"])

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from .._loader import Collate
+from .._loader import Collate, unchanged
 
 IGNORED_LABEL = -100
 
@@ -56,10 +56,6 @@ class LengthReader:
         return np.fromiter((self.length(dataset[i]) for i in range(len(dataset))), np.uint32)
 
 
-def _unchanged(sample: Any) -> Any:
-    return sample
-
-
 class StreamSplit:
     """Every `count`th sample of an iterable data set, pass after pass, in micro-batches that fit the caps.
 
@@ -78,7 +74,7 @@ class StreamSplit:
         max_tokens: float,
         loader_options: Mapping[str, Any],
     ) -> None:
-        self._samples = DataLoader(dataset, batch_size=None, collate_fn=_unchanged, **loader_options)
+        self._samples = DataLoader(dataset, batch_size=None, collate_fn=unchanged, **loader_options)
         self._dataset, self._collate, self._reader = dataset, collate, reader
         self._number, self._count = number, count
         self._max_samples, self._max_tokens = max_samples, max_tokens

@@ -120,6 +120,7 @@ class Plan:
     ) -> None:
         self._args, self._config, self._ours = args, config, config.get("dsparam") or {}
         self._lengths, self.workers = lengths, workers
+        self.has_scheduler = bool(config.get("scheduler"))
         micro_batches = args.gradient_accumulation_steps * workers
         self.max_tokens = cap or (None if by_samples else _number(self._ours.get("max_tokens")))
         size = config.get("train_batch_size") or (config.get("batch") or {}).get("train_batch_size")
@@ -156,10 +157,6 @@ class Plan:
         if self._boundary == "tokens" and self._tokens:
             return max(1, _steps_under_budget(self._lengths, self._tokens) - drop_last)
         return max(1, (math.floor if drop_last else math.ceil)(len(self._lengths) / self._samples))
-
-    @property
-    def has_scheduler(self) -> bool:
-        return bool(self._config.get("scheduler"))
 
     def check_quota(self, quota: int) -> None:
         """Only the first worker's offer counts. A worker that planned other steps would have another

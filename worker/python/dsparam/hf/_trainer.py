@@ -5,7 +5,6 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
@@ -16,6 +15,7 @@ from transformers.trainer_utils import TrainOutput, get_last_checkpoint
 
 from .._library import whole
 from .._loader import Collate
+from .._rng import derive_seed
 from ..engine import Connection, Engine, initialize
 from . import _plan
 from ._callbacks import CallbackDriver
@@ -46,7 +46,7 @@ def _follows_metric(scheduler: object) -> bool:
 
 class Trainer(transformers.Trainer):
     """Takes the stock arguments. `max_tokens_per_batch` caps this worker's micro-batches at count x longest
-    length, in place of `per_device_train_batch_size`. `connection` names a job other than the environment's.
+    length, instead of `per_device_train_batch_size`. `connection` names a job other than the environment's.
     """
 
     engine: Engine | None = None  # train() sets it.
@@ -150,9 +150,8 @@ class Trainer(transformers.Trainer):
     ) -> TrainOutput:
         args = self.args
         dataset: Any = self.train_dataset
-        model = self.model_wrapped = self.accelerator.prepare_model(
-            self.model
-        )  # This adds autocast and compile.
+        # The wrapper adds autocast and compile.
+        model = self.model_wrapped = self.accelerator.prepare_model(self.model)
         reader = LengthReader(model, args.length_column_name)
         lengths = None if self._streams else reader.lengths(dataset)
         collate = self._get_collator_with_removed_columns(self.data_collator, "training")
@@ -173,8 +172,7 @@ class Trainer(transformers.Trainer):
             self.engine = engine
             driver = self._driver = CallbackDriver(self, engine, plan, ignore_keys_for_eval)
             # The seed includes the step, so that a replacement does not repeat its predecessor's dropout.
-            entropy = [args.seed, engine.worker_index, status["step"]]
-            set_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
+            set_seed(derive_seed(args.seed, engine.worker_index, status["step"]))
             if lengths is None:
                 self._run_stream(engine, plan, collate, reader)
             else:

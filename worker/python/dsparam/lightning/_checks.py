@@ -5,16 +5,7 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
-from ._package import (
-    Callback,
-    CombinedLoader,
-    LightningModule,
-    MisconfigurationException,
-    callbacks,
-    is_overridden,
-    is_param_in_hook_signature,
-    sized_len,
-)
+from ._package import MisconfigurationException, fabric, is_overridden, pl
 
 _PRECISIONS = ("32-true", "bf16-mixed", "bf16-true", "16-mixed", "16-true")
 _GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step", "on_before_zero_grad")
@@ -58,18 +49,19 @@ def check_trainer(trainer: Any) -> None:
             raise refuse(what, why)
 
 
-def check_hooks(module: LightningModule, listeners: Iterable[Callback]) -> None:
+def check_hooks(module: pl.LightningModule, listeners: Iterable[pl.Callback]) -> None:
     why = "only the daemon has the step's gradient, and it makes the update"
     if not module.automatic_optimization:
         raise refuse("manual optimization", why)
-    if is_param_in_hook_signature(module.training_step, "dataloader_iter", explicit=True):
+    has_parameter = pl.utilities.signature_utils.is_param_in_hook_signature
+    if has_parameter(module.training_step, "dataloader_iter", explicit=True):
         raise refuse("training_step(dataloader_iter)", "take one batch")
     for hook in (*_UPDATE_HOOKS, *_GRADIENT_HOOKS):
         if is_overridden(hook, module):
             raise refuse(f"{type(module).__name__}.{hook}", why)
     for callback in listeners:
         for name, advice in _REFUSED_CALLBACKS.items():
-            if isinstance(callback, getattr(callbacks, name, ())):
+            if isinstance(callback, getattr(pl.callbacks, name, ())):
                 raise refuse(type(callback).__name__, advice)
         for hook in _GRADIENT_HOOKS:
             if is_overridden(hook, callback):
@@ -77,8 +69,9 @@ def check_hooks(module: LightningModule, listeners: Iterable[Callback]) -> None:
 
 
 def is_leased(loader: Any) -> bool:
-    """Tells map-style data from a stream, and refuses what is neither."""
-    if isinstance(loader, CombinedLoader | Mapping | Sequence) or not isinstance(loader, Iterable):
+    """Distinguishes map-style data from a stream, and refuses what is neither."""
+    is_several = isinstance(loader, pl.utilities.CombinedLoader | Mapping | Sequence)
+    if is_several or not isinstance(loader, Iterable):
         raise refuse(f"a {type(loader).__name__} as training data", "pass one DataLoader or one stream")
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return False
@@ -91,7 +84,7 @@ def is_leased(loader: Any) -> bool:
     if (
         type(sampler) not in (SequentialSampler, RandomSampler)
         or getattr(sampler, "replacement", False)
-        or len(sampler) != sized_len(loader.dataset)
+        or len(sampler) != fabric.utilities.data.sized_len(loader.dataset)
     ):
         raise refuse(f"this {type(sampler).__name__}", "an epoch has every sample once; use shuffle=")
     return True

@@ -11,34 +11,23 @@ import signal
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data import RandomSampler
 
+from .._leases import Passes
 from .._member import Record
 from ..engine import Connection, Engine, initialize
 from ._checks import is_leased, refuse
-from ._package import (
-    CombinedLoader,
-    DummyLogger,
-    Logger,
-    MisconfigurationException,
-    SIGTERMException,
-    _FitLoop,
-    call,
-    callbacks,
-    extract_batch_size,
-    is_overridden,
-    rank_zero_only,
-)
+from ._package import MisconfigurationException, call, is_overridden, pl
 
 if TYPE_CHECKING:
     from ._strategy import DsparamStrategy
 
-_DEFAULT_EPOCHS = 1000  # What Lightning puts in place of no limit at all.
+_DEFAULT_EPOCHS = 1000  # Lightning uses this if it is given no limit.
 _ENDLESS = 2**31 - 1
 _MICRO_BATCH, _ACCUMULATION = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 
@@ -60,10 +49,10 @@ def _options_of(optimizer: torch.optim.Optimizer) -> dict[tuple[int, str], Any]:
     }
 
 
-class _MutedLogger(DummyLogger):
-    """Stands for a logger on any worker but the main one, so that they open no run of their own."""
+class _MutedLogger(pl.loggers.logger.DummyLogger):
+    """Replaces a logger on every worker but the main one, so that only that one opens a run."""
 
-    def __init__(self, logger: Logger) -> None:
+    def __init__(self, logger: pl.loggers.Logger) -> None:
         super().__init__()
         self._directory = logger.save_dir
 
@@ -90,25 +79,18 @@ class _SharedProgress:
                 self.holders[key].load_state_dict(value)
 
 
-@dataclass
-class _Repeatable:
-    start: Callable[[], Iterator[Any]]
-
-    def __iter__(self) -> Iterator[Any]:
-        return self.start()
-
-
-class JobLoop(_FitLoop):
+class JobLoop(pl.loops.fit_loop._FitLoop):
     """Every worker runs micro-batches and their hooks. All that follows a global step is the main worker's,
     and is done in `_on_step`: the next commit waits for that, and a successor gets the record again."""
 
     engine: Engine
 
-    def __init__(self, stock: _FitLoop, strategy: "DsparamStrategy") -> None:
+    def __init__(self, stock: pl.loops.fit_loop._FitLoop, strategy: "DsparamStrategy") -> None:
         vars(self).update(vars(stock))  # It has the Trainer's limits and data by now.
         self._strategy, self._shared = strategy, _SharedProgress()
         self._loggers = self.trainer.loggers
-        self.trainer.loggers = self._muted_loggers = [_MutedLogger(logger) for logger in self._loggers]
+        self._muted_loggers: list[pl.loggers.Logger] = [_MutedLogger(logger) for logger in self._loggers]
+        self.trainer.loggers = self._muted_loggers
         self._rank: int | None = None  # Lightning was last given this rank.
         self._has_new_metrics = False
         self._epoch: int | None = None  # This epoch's start hooks have run, and its end hooks have not.
@@ -149,7 +131,7 @@ class JobLoop(_FitLoop):
         self._loader: Any = self._data_source.dataloader()
         self._leased = is_leased(self._loader)
         self._check_budget()
-        self._combined_loader = CombinedLoader(self._loader)
+        self._combined_loader = pl.utilities.CombinedLoader(self._loader)
         self._offered = self._offer(self._connection.config)
         if self._leased and (size := self._step_size()):
             steps = (math.floor if self._loader.drop_last else math.ceil)(len(self._loader.dataset) / size)
@@ -201,7 +183,7 @@ class JobLoop(_FitLoop):
             del module.dsparam_gate
 
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
-            if not isinstance(callback, callbacks.Timer):  # A successor's clock has been running already.
+            if not isinstance(callback, pl.callbacks.Timer):  # A successor's clock has been running already.
                 self._shared.holders[callback.state_key] = callback
         if self._steps_schedulers:
             self._shared.holders |= {f"scheduler {i}": config.scheduler for i, config in enumerate(configs)}
@@ -219,7 +201,7 @@ class JobLoop(_FitLoop):
     def _set_rank(self, is_main: bool) -> None:
         """Gives the main worker Lightning's rank 0, and with it the loggers."""
         if self._rank != int(not is_main):
-            self._rank = rank_zero_only.rank = int(not is_main)  # type: ignore[attr-defined]
+            self._rank = pl.utilities.rank_zero_only.rank = int(not is_main)  # type: ignore[attr-defined]
             self.trainer.loggers = self._loggers if is_main else self._muted_loggers
 
     def _offer(self, config: dict[str, Any]) -> dict[str, Any]:
@@ -309,7 +291,7 @@ class JobLoop(_FitLoop):
         if self._leased:
             self._run_leases()
         else:
-            for batch in engine.stream(_Repeatable(self._passes)):
+            for batch in engine.stream(Passes(self._passes)):
                 self._forward_trigger(batch)
                 self._train_on(batch)
         engine.finish()
@@ -327,7 +309,7 @@ class JobLoop(_FitLoop):
         def leave(*args: Any) -> None:
             if callable(lightnings):
                 lightnings(*args)
-            raise SIGTERMException
+            raise pl.utilities.exceptions.SIGTERMException
 
         signal.signal(signal.SIGTERM, leave)
 
@@ -426,7 +408,7 @@ class JobLoop(_FitLoop):
             raise MisconfigurationException('training_step must return a loss, a dict with a "loss", or None')
         samples = outputs.get("samples")
         if samples is None and not self._leased:
-            samples = extract_batch_size(batch)
+            samples = pl.utilities.data.extract_batch_size(batch)
         self._hook("on_before_backward", loss)
         self.engine.backward(loss, outputs.get("weight"), samples, outputs.get("tokens"))
         return outputs | {"loss": loss.detach()}

@@ -1,4 +1,4 @@
-"""The strategy, which puts the job's fit loop in place of Lightning's."""
+"""The strategy, which replaces Lightning's fit loop with the job's."""
 
 import os
 from typing import Any
@@ -9,10 +9,10 @@ from .._library import whole
 from ..engine import Engine
 from ._checks import check_hooks, check_trainer, refuse
 from ._loop import JobLoop
-from ._package import SingleDeviceStrategy, Trainer, TrainerFn
+from ._package import pl
 
 
-class DsparamStrategy(SingleDeviceStrategy):
+class DsparamStrategy(pl.strategies.SingleDeviceStrategy):
     """Makes `Trainer.fit` one worker of a job.
 
     `lengths` has each sample's length, for map-style data, and `max_tokens` caps this worker's micro-batches.
@@ -52,13 +52,13 @@ class DsparamStrategy(SingleDeviceStrategy):
         if len(self.parallel_devices) > 1:
             raise refuse(f"devices={len(self.parallel_devices)}", "dsrun starts a worker for each device")
         super().setup_environment()
-        if trainer.state.fn == TrainerFn.FITTING:
+        if trainer.state.fn == pl.trainer.states.TrainerFn.FITTING:
             if isinstance(trainer.fit_loop, JobLoop):
                 raise refuse("a second fit()", "a Trainer is one worker of one job")
             trainer.fit_loop = JobLoop(trainer.fit_loop, self)
 
-    def setup(self, trainer: Trainer) -> None:
-        if trainer.state.fn != TrainerFn.FITTING:
+    def setup(self, trainer: pl.Trainer) -> None:
+        if trainer.state.fn != pl.trainer.states.TrainerFn.FITTING:
             return super().setup(trainer)
         assert isinstance(trainer.fit_loop, JobLoop)
         check_trainer(trainer)
