@@ -65,7 +65,7 @@ static enum dsp_status on_notice(struct dsp_head_job *j, size_t shard, const Dsp
         dsp_steps_on_reduced(&j->steps);
     } else if (complete && what == DSP__NOTICE__WHAT_LAMB_NORMS) {
         dsp_update_on_lamb_norms(&j->spec, &j->shards, &j->steps.ledger.commit);
-    } else if (complete) {
+    } else if (complete && what == DSP__NOTICE__WHAT_UPDATED) {
         dsp_steps_on_updated(&j->steps);
         dsp_checkpointer_after_step(&j->checkpointer);
     }

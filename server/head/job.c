@@ -254,7 +254,7 @@ void dsp_job_on_shard_failed(struct dsp_head_job *j, const struct dsp_error *why
     dsp_transfer_abort(&j->transfers, why->text);
     dsp_job_stop(j, why);
     if (j->steps.ledger.applying)
-        dsp_steps_apply(&j->steps, (struct dsp_event){.kind = DSP_EVENT_APPLIED});
+        dsp_steps_apply(&j->steps, (struct dsp_event){.kind = DSP_EVENT_UPDATED});
 }
 
 static void log_departure(const struct dsp_head_job *j, const struct dsp_conn *c)

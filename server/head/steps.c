@@ -72,19 +72,7 @@ static void send_lease(const struct dsp_worker_entry *w, const struct dsp_lease 
     free(message.samples);
 }
 
-/* 2. Pushes are requested as soon as the last sample is leased, which is before the last reports come. */
-
-/* Workers are asked in the order of their numbers, so the job's buffers are the lowest-numbered worker's. */
-static void request_push(struct dsp_steps *s, const struct dsp_worker_entry *w, const struct dsp_action *a)
-{
-    dsp_debug("asking worker %s to push step %" PRIu64 ", attempt %u", w->name, a->step, a->attempt + 1);
-    Dsp__Push message = {DSP_MESSAGE(push), .with_buffers = !s->buffers_requested};
-    s->buffers_requested = true;
-    dsp_worker_entry_send(w, DSP_FRAME(PUSH, push, &message), a->step, a->attempt);
-}
-
-/* 3. Workers report on their leases, and push. dispatch.c passes each part of a push straight to the ledger.
- */
+/* 2. Workers accumulate, and report on each lease. */
 
 enum dsp_status dsp_steps_on_report(struct dsp_steps *s, const struct dsp_worker_entry *w,
                                     const Dsp__Report *report, struct dsp_error *err)
@@ -100,6 +88,19 @@ enum dsp_status dsp_steps_on_report(struct dsp_steps *s, const struct dsp_worker
                                report->tokens,  report->samples};
     dsp_steps_apply_to(s, w, (struct dsp_event){DSP_EVENT_REPORTED, .report = facts});
     return DSP_OK;
+}
+
+/* 3. Pushes are requested as soon as the last sample is leased, which is before the last reports come. The
+ * gradients go to the shards, and only the user state comes here. dispatch.c tells the ledger of each part.
+ */
+
+/* Workers are asked in the order of their numbers, so the job's buffers are the lowest-numbered worker's. */
+static void request_push(struct dsp_steps *s, const struct dsp_worker_entry *w, const struct dsp_action *a)
+{
+    dsp_debug("asking worker %s to push step %" PRIu64 ", attempt %u", w->name, a->step, a->attempt + 1);
+    Dsp__Push message = {DSP_MESSAGE(push), .with_buffers = !s->buffers_requested};
+    s->buffers_requested = true;
+    dsp_worker_entry_send(w, DSP_FRAME(PUSH, push, &message), a->step, a->attempt);
 }
 
 enum dsp_status dsp_steps_on_user_state(struct dsp_steps *s, struct dsp_worker_entry *w,
@@ -210,7 +211,7 @@ void dsp_steps_on_updated(struct dsp_steps *s)
     dsp_step_log_complete_record(&s->log, &s->ledger, s->shards);
     tell_flow_control(s, dsp_main_role_publish(&s->main_role, s->log.record, s->rates.by_hand));
     dsp_step_log_write_record(&s->log, &s->ledger);
-    dsp_steps_apply(s, (struct dsp_event){.kind = DSP_EVENT_APPLIED});
+    dsp_steps_apply(s, (struct dsp_event){.kind = DSP_EVENT_UPDATED});
 }
 
 void dsp_steps_on_flow_control(struct dsp_steps *s, struct dsp_worker_entry *w, const Dsp__FlowControl *flow)

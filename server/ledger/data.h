@@ -212,6 +212,8 @@ double dsp_ledger_speed(const struct dsp_ledger_worker *w);
 
 void dsp_ledger_move(struct dsp_ledger *l, enum dsp_ledger_state state);
 void dsp_ledger_move_phase(struct dsp_ledger *l, enum dsp_phase phase);
+
+/* Queues an action, which perform() in head/steps.c carries out once the event has been applied. */
 void dsp_ledger_emit(struct dsp_ledger *l, struct dsp_action action);
 
 /* Begins the open step's first attempt, or voids the present one. */

@@ -57,7 +57,7 @@ enum dsp_event_kind {
     DSP_EVENT_PUSHED,          /* worker, step, attempt: one part of its push has arrived. */
     DSP_EVENT_REDUCED,         /* step, attempt, squared_norm. */
     DSP_EVENT_CHECKPOINT,      /* blocks: whether a checkpoint needs the parameters to stay as they are. */
-    DSP_EVENT_APPLIED,         /* The last commit has been carried out. */
+    DSP_EVENT_UPDATED,         /* The last commit has been carried out. */
     DSP_EVENT_PAUSE,           /* Lease nothing, commit nothing and time nobody, until further notice. */
     DSP_EVENT_UNPAUSE,         /* The pause is over. */
     DSP_EVENT_STOP,            /* error, or NULL: end at the last committed step. */

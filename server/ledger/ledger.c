@@ -361,7 +361,7 @@ void dsp_ledger_apply(struct dsp_ledger *l, const struct dsp_event *e)
     case DSP_EVENT_CHECKPOINT:
         l->awaits_checkpoint = e->blocks;
         break;
-    case DSP_EVENT_APPLIED:
+    case DSP_EVENT_UPDATED:
         DSP_ASSERT(l->applying);
         l->applying = false;
         l->time.opened_s = l->time.now_s;

@@ -10,8 +10,8 @@
 struct pass {
     struct dsp_op op;
     struct dsp_update update;
-    struct dsp_norms *norms;    /* Only in Lamb's first pass. */
-    struct dsp_peer *readers[]; /* The peers that `update.copies` belong to. */
+    struct dsp_norms *norms;       /* Only in Lamb's first pass. */
+    struct dsp_peer *recipients[]; /* The peers that `update.copies` belong to. */
 };
 
 static enum dsp_status run_pass(struct dsp_op *op, struct dsp_store *store, struct dsp_error *err)
@@ -28,8 +28,8 @@ static void on_pass_done(struct dsp_op *op)
     if (pass->norms)
         dsp_shard_notify(op->core, DSP_NOTICE(LAMB_NORMS, lamb_norms, &norms), op->packet.stamp);
     for (size_t i = 0; i < pass->update.copy_count; i++) {
-        dsp_pull_on_written(pass->readers[i]);
-        dsp_peer_unref(pass->readers[i]);
+        dsp_pull_on_written(pass->recipients[i]);
+        dsp_peer_unref(pass->recipients[i]);
     }
     free((void *)pass->update.spans);
     free((void *)pass->update.copies);
@@ -66,7 +66,7 @@ static void make_next_version(struct dsp_shard_core *c, const struct dsp_peers *
         struct dsp_peer *p = peers->by_worker[n];
         if (p && dsp_pull_take_for_update(p)) {
             copies[pass->update.copy_count] = p->memory.params;
-            pass->readers[pass->update.copy_count++] = dsp_peer_ref(p);
+            pass->recipients[pass->update.copy_count++] = dsp_peer_ref(p);
         }
     }
     dsp_op_run(&pass->op, run_pass, on_pass_done);

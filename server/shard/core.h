@@ -24,7 +24,7 @@ struct dsp_shard_core {
     struct dsp_store_shape shape;
     enum dsp_dtype broadcast_type;
 
-    /* How many updates the parameters have been through, counting those that are still on the work queue. Any
+    /* How many steps the parameters have been through, counting updates that are still on the work queue. Any
      * read is queued behind those, and so sees this version. */
     uint64_t version;
 
@@ -33,7 +33,8 @@ struct dsp_shard_core {
     struct dsp_error store_error;
 };
 
-/* Never call it from inside one of the owner's calls. The owner may do anything before it returns. */
+/* Sends a notice to on_notice() in head/dispatch.c, by way of head/shards.c or shard_server.c. The head may
+ * answer with commands before this returns, so never call it from inside a command. */
 static inline void dsp_shard_notify(const struct dsp_shard_core *c, const Dsp__Notice *notice,
                                     struct dsp_stamp stamp)
 {

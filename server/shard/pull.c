@@ -50,7 +50,8 @@ static void on_read_into_memory(struct dsp_op *op)
     dsp_op_free(op);
 }
 
-/* As messages. A chunk gets a buffer, is read into it, and is sent. The stages read from the bottom up. */
+/* As messages. A chunk goes through send_more(), read_chunk() once it has a buffer, send_chunk() and
+ * on_sent(). */
 
 static void send_more(struct dsp_peer *p);
 

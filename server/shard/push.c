@@ -56,7 +56,8 @@ static enum dsp_status write_parameters(struct dsp_op *op, struct dsp_store *sto
                                      m->path == DSP__DATA_PATH__CUDA_IPC, err);
 }
 
-/* A chunk gets a buffer, is received into it, and is added. The stages read from the bottom up. */
+/* A chunk goes through take_chunk(), receive_chunk() once it has a buffer, on_received(), and add_chunk() on
+ * the work queue. */
 
 struct chunk {
     struct dsp_op op;
@@ -188,8 +189,7 @@ void dsp_push_reduce(struct dsp_push_sum *sum, struct dsp_stamp stamp)
     struct reduction *r = dsp_op_new(sum->core, NULL, sizeof *r + sum->peers->count * sizeof *r->parts);
     r->op.packet.stamp = stamp;
     r->op.extent.count = sum->core->shape.count;
-    r->op.keep = sum->has_chunk[0]; /* Every push is complete by now, so either all chunks have something or
-                                       none has. */
+    r->op.keep = sum->has_chunk[0]; /* Every push is complete, so all chunks are alike in this. */
     r->norm_count = dsp_store_norm_count(sum->core->shape);
     DSP_ASSERT(r->norm_count <= DSP_COUNT_OF(r->squared_norms));
     for (size_t n = 0; n < sum->peers->count; n++)

@@ -117,7 +117,7 @@ const char *reduced(struct fixture *f, uint64_t step, uint32_t attempt, double s
 
 const char *applied(struct fixture *f)
 {
-    return send_event(f, (struct dsp_event){.kind = DSP_EVENT_APPLIED});
+    return send_event(f, (struct dsp_event){.kind = DSP_EVENT_UPDATED});
 }
 
 static uint64_t runnable_lease(const struct fixture *f, uint32_t worker)

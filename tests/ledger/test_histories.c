@@ -217,7 +217,7 @@ static void do_something(struct world *w)
                                          .squared_norm = 1});
     } else if (dice >= 80 && w->ledger.applying) {
         w->version++;
-        send_event(w, (struct dsp_event){.kind = DSP_EVENT_APPLIED});
+        send_event(w, (struct dsp_event){.kind = DSP_EVENT_UPDATED});
     }
 }
 

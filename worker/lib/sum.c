@@ -28,7 +28,7 @@ void dsp_sum_on_micro_batch(struct dsp_sum *s, uint64_t step, double weight)
 }
 
 /* A push has a part for each shard, and one for the head: the user state, and then the word that it is
- * complete. */
+ * complete. The pull of the next version follows in step.c, once the caller waits for its next batch. */
 void dsp_sum_push_if_due(struct dsp_sum *s)
 {
     struct dsp_session *session = s->exchange->session;

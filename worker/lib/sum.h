@@ -46,5 +46,5 @@ static inline bool dsp_sum_needs_clearing(const struct dsp_sum *s)
     return s->state == DSP_SUM_COMMITTED || s->state == DSP_SUM_DROPPED;
 }
 
-/* It runs the loop. */
+/* Zeroes the gradient. Frames may be handled meanwhile, so that heartbeats go on. */
 void dsp_sum_clear(struct dsp_sum *s);

@@ -137,7 +137,7 @@ void dsp_vectors_import_parameters(struct dsp_vectors *v, Dsp__DataPath path, st
 
 /* Clearing and folding. */
 
-/* A reduction of no parts gives the vector's norm if it keeps the vector, and zeros if it does not. */
+/* With no inputs, the device's `reduce` serves first to take the norm, and then as a memset. */
 static bool clear_on_gpu(struct dsp_vectors *v, bool check)
 {
     double squared_norm = 0;
