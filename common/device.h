@@ -45,21 +45,21 @@ struct dsp_part {
     float scale; /* 1 for a part that is a sum; its weight for one that is a mean. */
 };
 
-/* sum = (keep ? sum : 0) + scale * values of each part in turn, in fp32 and in one pass. */
+/* sum = (accumulate ? sum : 0) + scale * values of each part in turn, in fp32 and in one pass. */
 struct dsp_reduce {
     float *sum;
     size_t count;
-    bool keep;
+    bool accumulate;
     const struct dsp_part *parts;
     size_t part_count;    /* May be 0. */
     double *squared_norm; /* Host, or NULL. Of the new sum; not finite exactly if some element is not. */
 };
 
-/* bins = (keep ? bins : 0) + each part, which is DSP_F32 or DSP_BINNED, and whose scale is not used. */
+/* bins = (accumulate ? bins : 0) + each part, which is DSP_F32 or DSP_BINNED, and whose scale is not used. */
 struct dsp_merge {
     struct dsp_binned *bins;
     size_t count;
-    bool keep;
+    bool accumulate;
     const struct dsp_part *parts;
     size_t part_count; /* May be 0. */
     float *sum;        /* NULL, or else it gets the new bins' values. */

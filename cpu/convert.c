@@ -28,9 +28,9 @@ void dsp_widen(float *to, const void *from, enum dsp_dtype type, size_t count)
     kernels()->widen(to, from, type, count);
 }
 
-void dsp_fold(struct dsp_binned *bins, bool keep, const float *from, size_t count)
+void dsp_fold(struct dsp_binned *bins, bool accumulate, const float *from, size_t count)
 {
-    struct dsp_merge merge = {bins, count, keep, &(struct dsp_part){from, DSP_F32, 1}, .part_count = 1};
+    struct dsp_merge merge = {bins, count, accumulate, &(struct dsp_part){from, DSP_F32, 1}, .part_count = 1};
     kernels()->merge(&merge, (struct dsp_range){0, count});
 }
 

@@ -13,8 +13,8 @@ void dsp_narrow(void *to, enum dsp_dtype type, const float *from, size_t count, 
 /* Exact. */
 void dsp_widen(float *to, const void *from, enum dsp_dtype type, size_t count);
 
-/* bins = (keep ? bins : 0) + from. */
-void dsp_fold(struct dsp_binned *bins, bool keep, const float *from, size_t count);
+/* bins = (accumulate ? bins : 0) + from. */
+void dsp_fold(struct dsp_binned *bins, bool accumulate, const float *from, size_t count);
 
 /* Writes zeros past the cache. For a vector that does not fit there, that is twice as fast as memset(). */
 void dsp_clear(float *values, size_t count);

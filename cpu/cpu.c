@@ -15,7 +15,7 @@
 #define ROUND 1024
 
 /* Smaller sums and copies are written through the cache, where the reader may still find them. */
-#define STREAM_FROM TILE
+#define NON_TEMPORAL_FROM TILE
 
 #define HUGE_PAGE ((size_t)2 << 20)
 
@@ -58,9 +58,10 @@ struct reduce_round {
 static void reduce_tile(void *context, size_t tile)
 {
     const struct reduce_round *r = context;
-    bool stream = !r->args->keep && r->args->count >= STREAM_FROM; /* One that is kept is read anyway. */
+    /* A sum that is added to is read anyway. */
+    bool non_temporal = !r->args->accumulate && r->args->count >= NON_TEMPORAL_FROM;
     r->squares[tile] =
-        r->kernels->reduce(r->args, dsp_tile_range(r->first_tile + tile, TILE, r->args->count), stream);
+        r->kernels->reduce(r->args, dsp_tile_range(r->first_tile + tile, TILE, r->args->count), non_temporal);
 }
 
 static void reduce(struct dsp_device *d, const struct dsp_reduce *args)
@@ -171,7 +172,7 @@ static void lamb_norms(struct dsp_device *d, const struct dsp_update *args, stru
 struct update_round {
     const struct dsp_step_kernels *kernels;
     const struct dsp_update *args;
-    bool stream;
+    bool non_temporal;
     struct place *starts; /* Per tile. */
 };
 
@@ -182,7 +183,7 @@ static void update_tile(void *context, size_t tile)
     for (size_t left = TILE; left > 0 && at.span < r->args->span_count;) {
         const struct dsp_rule *rule = &r->args->spans[at.span].rule;
         struct dsp_range piece = advance(r->args, &at, left);
-        r->kernels->update(r->args, rule, piece, r->stream);
+        r->kernels->update(r->args, rule, piece, r->non_temporal);
         left -= piece.end - piece.begin;
     }
 }
@@ -195,7 +196,8 @@ static void update(struct dsp_device *d, const struct dsp_update *args)
         elements += args->spans[i].count;
 
     struct place starts[ROUND];
-    struct update_round round = {cpu->simd->step, args, .stream = elements >= STREAM_FROM, .starts = starts};
+    struct update_round round = {cpu->simd->step, args, .non_temporal = elements >= NON_TEMPORAL_FROM,
+                                 .starts = starts};
     for (struct place at = {0}; at.span < args->span_count;)
         dsp_pool_run(cpu->pool, cut_tiles(args, &at, starts), update_tile, &round);
 }

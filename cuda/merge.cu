@@ -11,7 +11,7 @@ struct args {
     dsp_binned *bins;
     float *sum;
     size_t count;
-    bool keep;
+    bool accumulate;
     dsp_part part;
 };
 
@@ -20,7 +20,7 @@ static __global__ void __launch_bounds__(BLOCK_THREADS) kernel(const args a)
     size_t at = grid_thread();
     if (at >= a.count)
         return;
-    dsp_binned total = a.keep ? a.bins[at] : dsp_binned{};
+    dsp_binned total = a.accumulate ? a.bins[at] : dsp_binned{};
     if (a.part.values) {
         total = dsp_binned_add(total, a.part.type == DSP_BINNED
                                           ? static_cast<const dsp_binned *>(a.part.values)[at]
@@ -36,6 +36,6 @@ static __global__ void __launch_bounds__(BLOCK_THREADS) kernel(const args a)
 cudaError_t dsp_cuda_launch_merge(cudaStream_t stream, const dsp_merge *m)
 {
     DSP_ASSERT(m->part_count <= 1);
-    merge::args a = {m->bins, m->sum, m->count, m->keep, m->part_count ? m->parts[0] : dsp_part{}};
+    merge::args a = {m->bins, m->sum, m->count, m->accumulate, m->part_count ? m->parts[0] : dsp_part{}};
     return launch_threads(merge::kernel, m->count, stream, a);
 }

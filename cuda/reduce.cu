@@ -15,7 +15,7 @@ using floats = pack<float, LANES>;
 struct args {
     float *sum;
     size_t count;
-    bool keep;
+    bool accumulate;
     double *norm_terms;
     unsigned part_count;
     dsp_part parts[DSP_CUDA_MAX_PARTS];
@@ -31,7 +31,7 @@ template <typename T> __device__ void add_part(floats &sum, const dsp_part &part
 static __device__ floats add_parts(const args &a, size_t at)
 {
     size_t left = a.count - at;
-    floats sum = a.keep ? load<LANES>(a.sum + at, left) : floats{};
+    floats sum = a.accumulate ? load<LANES>(a.sum + at, left) : floats{};
     for (unsigned i = 0; i < a.part_count; i++) {
         switch (a.parts[i].type) {
         case DSP_F32:
@@ -47,7 +47,7 @@ static __device__ floats add_parts(const args &a, size_t at)
             break;
         }
     }
-    if (a.part_count > 0 || !a.keep)
+    if (a.part_count > 0 || !a.accumulate)
         store(a.sum + at, left, sum);
     return sum;
 }
@@ -71,7 +71,7 @@ static __global__ void __launch_bounds__(BLOCK_THREADS) kernel(const args a)
 cudaError_t dsp_cuda_launch_reduce(cudaStream_t stream, const dsp_reduce *r, double *norm_terms)
 {
     DSP_ASSERT(r->part_count <= DSP_CUDA_MAX_PARTS);
-    reduce::args a = {r->sum, r->count, r->keep, norm_terms, unsigned(r->part_count), {}};
+    reduce::args a = {r->sum, r->count, r->accumulate, norm_terms, unsigned(r->part_count), {}};
     for (size_t i = 0; i < r->part_count; i++)
         a.parts[i] = r->parts[i];
     size_t tiles = dsp_ceil_div(r->count, reduce::TILE);

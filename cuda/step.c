@@ -46,7 +46,7 @@ static void reduce_parts(struct dsp_gpu *g, const struct dsp_reduce *r, double *
             struct dsp_reduce pass = {
                 .sum = r->sum + at,
                 .count = DSP_MIN(r->count - at, chunk),
-                .keep = r->keep || first > 0,
+                .accumulate = r->accumulate || first > 0,
                 .parts = r->parts + first,
                 .part_count = DSP_MIN(r->part_count - first, DSP_CUDA_MAX_PARTS),
             };
@@ -92,8 +92,12 @@ static void merge_part(struct dsp_gpu *g, const struct dsp_merge *m)
            chunk = mapped ? m->count : sizeof g->scratch->floats / size;
     for (size_t at = 0; at < m->count; at += chunk) {
         struct dsp_part part = {mapped ? (const void *)mapped : g->scratch->floats, m->parts->type, 1};
-        struct dsp_merge pass = {
-            m->bins + at, DSP_MIN(m->count - at, chunk), m->keep, &part, 1, m->sum ? m->sum + at : NULL};
+        struct dsp_merge pass = {m->bins + at,
+                                 DSP_MIN(m->count - at, chunk),
+                                 m->accumulate,
+                                 &part,
+                                 1,
+                                 m->sum ? m->sum + at : NULL};
         if (!mapped) {
             dsp_cuda_follow(q, q->uploads, q->stream);
             dsp_cuda_upload(q, g->scratch->floats, (const char *)m->parts->values + at * size,
@@ -110,7 +114,7 @@ void dsp_gpu_merge(struct dsp_device *d, const struct dsp_merge *m)
     if (m->part_count == 0)
         DSP_CUDA_CALL(&g->queue, dsp_cuda_launch_merge, g->queue.stream, m);
     for (size_t i = 0; i < m->part_count; i++)
-        merge_part(g, &(struct dsp_merge){m->bins, m->count, m->keep || i > 0, &m->parts[i], 1,
+        merge_part(g, &(struct dsp_merge){m->bins, m->count, m->accumulate || i > 0, &m->parts[i], 1,
                                           i + 1 == m->part_count ? m->sum : NULL});
 }
 

@@ -40,7 +40,7 @@ static void merge(const struct dsp_merge *args, struct dsp_range elements)
     for (size_t at = elements.begin; at < elements.end; at += MERGE_BLOCK) {
         size_t count = DSP_MIN(MERGE_BLOCK, elements.end - at);
         struct dsp_binned *bins = args->bins + at;
-        if (!args->keep)
+        if (!args->accumulate)
             memset(bins, 0, count * sizeof *bins);
         for (size_t i = 0; i < args->part_count; i++) {
             const struct dsp_part *p = &args->parts[i];
@@ -60,10 +60,10 @@ static void clear(float *values, size_t count)
     for (; i < count && (uintptr_t)(values + i) % sizeof(vec) != 0; i++)
         values[i] = 0;
     for (; i + DSP_LANES <= count; i += DSP_LANES)
-        vec_stream((vec *)(values + i), vec_all(0));
+        vec_store_non_temporal((vec *)(values + i), vec_all(0));
     for (; i < count; i++)
         values[i] = 0;
-    vec_stream_end();
+    vec_store_fence();
 }
 
 const struct dsp_convert_kernels DSP_AT_LEVEL(dsp_convert_kernels) = {

@@ -11,15 +11,15 @@ struct dsp_range {
 
 /* The daemon's arithmetic. Every level gives the same bits. */
 struct dsp_step_kernels {
-    /* Returns the squared norm of these elements of the new sum, if `args` asks for one. With `stream`, the
-     * sum is written past the cache. */
-    double (*reduce)(const struct dsp_reduce *args, struct dsp_range elements, bool stream);
+    /* Returns the squared norm of these elements of the new sum, if `args` asks for one. With `non_temporal`,
+     * the sum is written past the cache. */
+    double (*reduce)(const struct dsp_reduce *args, struct dsp_range elements, bool non_temporal);
     /* Takes a Lamb rule, and returns the norms of these elements. */
     struct dsp_norms (*lamb_norms)(const struct dsp_update *args, const struct dsp_rule *rule,
                                    struct dsp_range elements);
-    /* With `stream`, the copies are written past the cache. */
+    /* With `non_temporal`, the copies are written past the cache. */
     void (*update)(const struct dsp_update *args, const struct dsp_rule *rule, struct dsp_range elements,
-                   bool stream);
+                   bool non_temporal);
 };
 
 /* As in cpu/convert.h. Every level gives the same bits. */

@@ -21,13 +21,13 @@
  */
 #define BLOCK 128
 
-static void stream_out(float *to, const float *from, size_t count)
+static void copy_non_temporal(float *to, const float *from, size_t count)
 {
     size_t i = 0;
     for (; i < count && (uintptr_t)(to + i) % sizeof(vec) != 0; i++)
         to[i] = from[i];
     for (; i + DSP_LANES <= count; i += DSP_LANES)
-        vec_stream((vec *)(to + i), vec_load(from + i, DSP_LANES));
+        vec_store_non_temporal((vec *)(to + i), vec_load(from + i, DSP_LANES));
     for (; i < count; i++)
         to[i] = from[i];
 }
@@ -36,7 +36,7 @@ DSP_INLINE void add_parts(float *to, const struct dsp_reduce *args, size_t at, s
 {
     vec sum[GROUP / DSP_LANES] = {0};
     size_t vectors = dsp_ceil_div(count, DSP_LANES);
-    if (args->keep)
+    if (args->accumulate)
         for (size_t v = 0, i = 0; v < vectors; v++, i += DSP_LANES)
             sum[v] = vec_load(args->sum + at + i, count - i);
     for (size_t p = 0; p < args->part_count; p++) {
@@ -69,24 +69,24 @@ static double total_of(const double squares[SQUARE_SUMS])
     return total;
 }
 
-static double reduce(const struct dsp_reduce *args, struct dsp_range elements, bool stream)
+static double reduce(const struct dsp_reduce *args, struct dsp_range elements, bool non_temporal)
 {
     double squares[SQUARE_SUMS] = {0};
     vec block[BLOCK / DSP_LANES];
     for (size_t begin = elements.begin; begin < elements.end; begin += BLOCK) {
         size_t i = 0, count = DSP_MIN(BLOCK, elements.end - begin);
-        float *sum = stream ? (float *)block : args->sum + begin;
+        float *sum = non_temporal ? (float *)block : args->sum + begin;
         for (; i + GROUP <= count; i += GROUP)
             add_parts(sum + i, args, begin + i, GROUP);
         if (i < count)
             add_parts(sum + i, args, begin + i, count - i);
         if (args->squared_norm)
             add_squares(squares, sum, count);
-        if (stream)
-            stream_out(args->sum + begin, sum, count);
+        if (non_temporal)
+            copy_non_temporal(args->sum + begin, sum, count);
     }
-    if (stream)
-        vec_stream_end();
+    if (non_temporal)
+        vec_store_fence();
     return total_of(squares);
 }
 
@@ -171,7 +171,7 @@ static void follow(float *average, float gain, const float *params, size_t count
 }
 
 /* Takes one block at most. */
-static void fill_copies(const struct dsp_update *args, size_t begin, size_t count, bool stream)
+static void fill_copies(const struct dsp_update *args, size_t begin, size_t count, bool non_temporal)
 {
     const float *values = args->params + begin;
     vec rounded[BLOCK / DSP_LANES];
@@ -182,15 +182,15 @@ static void fill_copies(const struct dsp_update *args, size_t begin, size_t coun
         values = (const float *)rounded;
     }
     for (size_t c = 0; c < args->copy_count; c++) {
-        if (stream)
-            stream_out(args->copies[c] + begin, values, count);
+        if (non_temporal)
+            copy_non_temporal(args->copies[c] + begin, values, count);
         else
             memcpy(args->copies[c] + begin, values, count * sizeof(float));
     }
 }
 
 static void update(const struct dsp_update *args, const struct dsp_rule *rule, struct dsp_range elements,
-                   bool stream)
+                   bool non_temporal)
 {
     for (size_t begin = elements.begin, end; begin < elements.end; begin = end) {
         /* Blocks end at multiples of their size, so that in aligned vectors they share no cache line. */
@@ -199,10 +199,10 @@ static void update(const struct dsp_update *args, const struct dsp_rule *rule, s
         if (args->average)
             follow(args->average + begin, args->average_gain, args->params + begin, end - begin);
         if (args->copy_count > 0)
-            fill_copies(args, begin, end - begin, stream);
+            fill_copies(args, begin, end - begin, non_temporal);
     }
-    if (stream)
-        vec_stream_end();
+    if (non_temporal)
+        vec_store_fence();
 }
 
 const struct dsp_step_kernels DSP_AT_LEVEL(dsp_step_kernels) = {

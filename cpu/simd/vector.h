@@ -155,13 +155,13 @@ DSP_INLINE vec_halves vec_to_f16(vec x)
 }
 
 /* A store that bypasses the cache, and so need not read the line first. Other threads may not see it before
- * vec_stream_end(). */
-DSP_INLINE void vec_stream(vec *to, vec x)
+ * vec_store_fence(). */
+DSP_INLINE void vec_store_non_temporal(vec *to, vec x)
 {
     X86(stream_ps)((float *)to, x);
 }
 
-DSP_INLINE void vec_stream_end(void)
+DSP_INLINE void vec_store_fence(void)
 {
     _mm_sfence();
 }
@@ -216,12 +216,12 @@ DSP_INLINE vec_halves vec_to_f16(vec x)
     return __builtin_convertvector(sign | vec_select_bits(vec_is_nan(x), nan, number), vec_halves);
 }
 
-DSP_INLINE void vec_stream(vec *to, vec x)
+DSP_INLINE void vec_store_non_temporal(vec *to, vec x)
 {
     *to = x;
 }
 
-DSP_INLINE void vec_stream_end(void)
+DSP_INLINE void vec_store_fence(void)
 {
 }
 

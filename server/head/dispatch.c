@@ -93,7 +93,7 @@ static const unsigned senders[] = {
     [DSP__FRAME__BODY_CANCEL_GUESS] = WORKER(WORKING),
     [DSP__FRAME__BODY_REPORT] = WORKER(WORKING),
     [DSP__FRAME__BODY_USER_STATE] = WORKER(WORKING),
-    [DSP__FRAME__BODY_PUSHED] = WORKER(WORKING),
+    [DSP__FRAME__BODY_PUSH_SENT] = WORKER(WORKING),
     [DSP__FRAME__BODY_NOT_FINITE] = WORKER(WORKING),
 };
 
@@ -164,7 +164,7 @@ static enum dsp_status on_frame(struct dsp_admin *admin, const struct dsp_head_e
         return dsp_steps_on_report(&j->steps, w, frame->report, err);
     case DSP__FRAME__BODY_USER_STATE:
         return dsp_steps_on_user_state(&j->steps, w, frame->user_state, stamp, err);
-    case DSP__FRAME__BODY_PUSHED:
+    case DSP__FRAME__BODY_PUSH_SENT:
         on_push_part(j, w, stamp);
         break;
     default:

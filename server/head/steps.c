@@ -98,9 +98,9 @@ enum dsp_status dsp_steps_on_report(struct dsp_steps *s, const struct dsp_worker
 static void request_push(struct dsp_steps *s, const struct dsp_worker_entry *w, const struct dsp_action *a)
 {
     dsp_debug("asking worker %s to push step %" PRIu64 ", attempt %u", w->name, a->step, a->attempt + 1);
-    Dsp__Push message = {DSP_MESSAGE(push), .with_buffers = !s->buffers_requested};
+    Dsp__PushRequest message = {DSP_MESSAGE(push_request), .with_buffers = !s->buffers_requested};
     s->buffers_requested = true;
-    dsp_worker_entry_send(w, DSP_FRAME(PUSH, push, &message), a->step, a->attempt);
+    dsp_worker_entry_send(w, DSP_FRAME(PUSH_REQUEST, push_request, &message), a->step, a->attempt);
 }
 
 enum dsp_status dsp_steps_on_user_state(struct dsp_steps *s, struct dsp_worker_entry *w,

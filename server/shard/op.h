@@ -13,7 +13,7 @@ struct dsp_op {
     struct dsp_packet packet; /* For a command, only its stamp is set. */
     struct dsp_payload payload;
     struct dsp_extent extent;
-    bool keep; /* As in dsp_store_add(). */
+    bool accumulate; /* As in dsp_store_add(). */
     struct dsp_buffer buffer;
 
     dsp_op_work_fn *work;

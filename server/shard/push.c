@@ -67,7 +67,7 @@ struct chunk {
 static enum dsp_status add_chunk(struct dsp_op *op, struct dsp_store *store, struct dsp_error *err)
 {
     struct dsp_part part = {op->buffer.bytes, op->packet.type, op->packet.scale};
-    return dsp_store_add(store, op->extent, op->keep, &part, 1, NULL, err);
+    return dsp_store_add(store, op->extent, op->accumulate, &part, 1, NULL, err);
 }
 
 static void on_received(void *context, bool ok)
@@ -81,7 +81,7 @@ static void on_received(void *context, bool ok)
         dsp_op_free(op);
         return;
     }
-    op->keep = sum->has_chunk[op->packet.chunk];
+    op->accumulate = sum->has_chunk[op->packet.chunk];
     sum->has_chunk[op->packet.chunk] = true;
     dsp_op_run(op, p->push.is_init ? write_parameters : add_chunk, dsp_op_free);
     if (++p->push.chunks_in == dsp_chunk_count(op->core->shape.count, op->packet.type))
@@ -170,7 +170,7 @@ struct reduction {
 static enum dsp_status reduce(struct dsp_op *op, struct dsp_store *store, struct dsp_error *err)
 {
     struct reduction *r = (struct reduction *)op;
-    return dsp_store_add(store, op->extent, op->keep, r->parts, r->part_count, r->squared_norms, err);
+    return dsp_store_add(store, op->extent, op->accumulate, r->parts, r->part_count, r->squared_norms, err);
 }
 
 static void on_reduced(struct dsp_op *op)
@@ -189,7 +189,7 @@ void dsp_push_reduce(struct dsp_push_sum *sum, struct dsp_stamp stamp)
     struct reduction *r = dsp_op_new(sum->core, NULL, sizeof *r + sum->peers->count * sizeof *r->parts);
     r->op.packet.stamp = stamp;
     r->op.extent.count = sum->core->shape.count;
-    r->op.keep = sum->has_chunk[0]; /* Every push is complete, so all chunks are alike in this. */
+    r->op.accumulate = sum->has_chunk[0]; /* Every push is complete, so all chunks are alike in this. */
     r->norm_count = dsp_store_norm_count(sum->core->shape);
     DSP_ASSERT(r->norm_count <= DSP_COUNT_OF(r->squared_norms));
     for (size_t n = 0; n < sum->peers->count; n++)

@@ -90,22 +90,23 @@ static void reduce_norm_blocks(const struct dsp_store *s, double *squared_norms)
 {
     for (size_t at = 0; at < s->shape.count; at += s->shape.norm_block) {
         struct dsp_reduce block = {s->sum + at, DSP_MIN(s->shape.norm_block, s->shape.count - at),
-                                   .keep = true, .squared_norm = squared_norms++};
+                                   .accumulate = true, .squared_norm = squared_norms++};
         s->device->ops->reduce(s->device, &block);
     }
 }
 
-enum dsp_status dsp_store_add(struct dsp_store *s, struct dsp_extent extent, bool keep,
+enum dsp_status dsp_store_add(struct dsp_store *s, struct dsp_extent extent, bool accumulate,
                               const struct dsp_part *parts, size_t part_count, double *squared_norms,
                               struct dsp_error *err)
 {
     struct dsp_device *d = s->device;
     float *sum = s->sum + extent.offset;
     if (s->bins)
-        d->ops->merge(d, &(struct dsp_merge){s->bins + extent.offset, extent.count, keep, parts, part_count,
-                                             squared_norms ? sum : NULL});
+        d->ops->merge(d, &(struct dsp_merge){s->bins + extent.offset, extent.count, accumulate, parts,
+                                             part_count, squared_norms ? sum : NULL});
     else
-        d->ops->reduce(d, &(struct dsp_reduce){sum, extent.count, keep, parts, part_count, squared_norms});
+        d->ops->reduce(d,
+                       &(struct dsp_reduce){sum, extent.count, accumulate, parts, part_count, squared_norms});
     if (s->bins && squared_norms)
         reduce_norm_blocks(s, squared_norms);
     return d->ops->sync(d, err);

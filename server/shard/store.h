@@ -60,9 +60,9 @@ enum dsp_status dsp_store_read(struct dsp_store *s, struct dsp_extent extent, en
                                bool widened, void *values, struct dsp_error *err);
 
 /* Adds parts to a stretch of the sum, as in struct dsp_reduce. The sum is never cleared: the first addition
- * to each stretch does not `keep` it. `squared_norms` may be NULL, and must be unless the stretch is the
+ * to each stretch does not `accumulate`. `squared_norms` may be NULL, and must be unless the stretch is the
  * whole. */
-enum dsp_status dsp_store_add(struct dsp_store *s, struct dsp_extent extent, bool keep,
+enum dsp_status dsp_store_add(struct dsp_store *s, struct dsp_extent extent, bool accumulate,
                               const struct dsp_part *parts, size_t part_count, double *squared_norms,
                               struct dsp_error *err);
 

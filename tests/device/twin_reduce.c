@@ -17,7 +17,7 @@ static double plain_reduce(float *sum, const struct dsp_reduce *r)
 {
     double squared_norm = 0;
     for (size_t i = 0; i < r->count; i++) {
-        if (!r->keep)
+        if (!r->accumulate)
             sum[i] = 0;
         for (size_t p = 0; p < r->part_count; p++)
             sum[i] += r->parts[p].scale * element(&r->parts[p], i);
@@ -27,11 +27,11 @@ static double plain_reduce(float *sum, const struct dsp_reduce *r)
 }
 
 /* Returns the device's squared norm. */
-static double reduce(const struct twin *sum, bool keep, const struct dsp_part *parts, size_t part_count)
+static double reduce(const struct twin *sum, bool accumulate, const struct dsp_part *parts, size_t part_count)
 {
     double squared_norm = -1;
-    device->ops->reduce(
-        device, &(struct dsp_reduce){sum->on_device, sum->count, keep, parts, part_count, &squared_norm});
+    device->ops->reduce(device, &(struct dsp_reduce){sum->on_device, sum->count, accumulate, parts,
+                                                     part_count, &squared_norm});
     sync_device(device);
     return squared_norm;
 }
@@ -53,7 +53,7 @@ static struct dsp_part random_part(enum dsp_dtype type, size_t count, size_t ske
 struct test_case {
     size_t count, skew;
     size_t part_count, first_type; /* The parts take the types in turn. */
-    bool keep, without_norm;
+    bool accumulate, without_norm;
 };
 
 static void compare(struct test_case t)
@@ -65,7 +65,8 @@ static void compare(struct test_case t)
             random_part(types[(t.first_type + p) % DSP_COUNT_OF(types)], t.count, t.skew * (p + 1) % 8);
 
     double got = -1;
-    struct dsp_reduce r = {sum.on_device, t.count, t.keep, parts, t.part_count, t.without_norm ? NULL : &got};
+    struct dsp_reduce r = {sum.on_device, t.count,      t.accumulate,
+                           parts,         t.part_count, t.without_norm ? NULL : &got};
     double want = plain_reduce(sum.want, &r);
     device->ops->reduce(device, &r);
     twin_check(&sum, "sum", 0);
@@ -84,24 +85,24 @@ TEST(every_type_at_awkward_lengths)
     for (size_t i = 0; i < awkward_count_count; i++)
         for (size_t type = 0; type < DSP_COUNT_OF(types); type++)
             compare((struct test_case){awkward_counts[i], .part_count = 1, .first_type = type,
-                                       .keep = (i + type) % 2});
+                                       .accumulate = (i + type) % 2});
 }
 
 TEST(every_alignment)
 {
     for (size_t skew = 0; skew < 16; skew++) {
-        compare((struct test_case){2100, skew, .part_count = 3, .keep = false});
-        compare((struct test_case){2100, skew, .part_count = 3, .keep = true});
+        compare((struct test_case){2100, skew, .part_count = 3, .accumulate = false});
+        compare((struct test_case){2100, skew, .part_count = 3, .accumulate = true});
     }
 }
 
 TEST(from_no_parts_to_many)
 {
     for (size_t part_count = 0; part_count <= 25; part_count++) {
-        compare((struct test_case){2100, .part_count = part_count, .keep = false});
-        compare((struct test_case){2100, .part_count = part_count, .keep = true});
-        compare(
-            (struct test_case){2100, .part_count = part_count, .keep = part_count % 2, .without_norm = true});
+        compare((struct test_case){2100, .part_count = part_count, .accumulate = false});
+        compare((struct test_case){2100, .part_count = part_count, .accumulate = true});
+        compare((struct test_case){2100, .part_count = part_count, .accumulate = part_count % 2,
+                                   .without_norm = true});
     }
 }
 
@@ -112,7 +113,7 @@ TEST(many_parts_longer_than_a_staging_buffer)
 
 TEST(the_norm_alone_of_more_than_a_grid_covers_at_once)
 {
-    compare((struct test_case){(1 << 21) + 2049, .keep = true});
+    compare((struct test_case){(1 << 21) + 2049, .accumulate = true});
 }
 
 TEST(a_sum_that_is_not_kept_is_not_read)

@@ -80,7 +80,7 @@ void fuzz(struct fuzz_input in)
     in.size = DSP_MIN(in.size, PIPE_PACKETS * PIPE_BUF);
 
     struct dsp_corpus whole;
-    dsp_store_init(&whole, limits);
+    dsp_corpus_init(&whole, limits);
     enum dsp_status end = read_whole(in, layout, &whole);
 
     struct dsp_stream *stream = stream_of(in, layout, limits);

@@ -124,7 +124,7 @@ static enum dsp_status add_ids(struct dsp_corpus *c, const json_t *record, uint3
     if (status == DSP_OK && field(record, "labels"))
         status = read_ids(record, "labels", kept, vocab_size, labels, err);
     if (status == DSP_OK)
-        status = dsp_store_add_ids(c, ids, labels, count, err);
+        status = dsp_corpus_add_ids(c, ids, labels, count, err);
     free(scratch.bytes);
     return status;
 }
@@ -145,7 +145,7 @@ enum dsp_status dsp_jsonl_add(struct dsp_corpus *c, struct dsp_line line, uint32
         return dsp_fail(err, DSP_ERR_INPUT, "the object has neither \"text\" nor \"input_ids\"");
     if (!json_is_string(text))
         return dsp_fail(err, DSP_ERR_INPUT, "\"text\" is not a string");
-    return dsp_store_add_text(c, json_string_value(text), json_string_length(text), err);
+    return dsp_corpus_add_text(c, json_string_value(text), json_string_length(text), err);
 }
 
 bool dsp_jsonl_is_record(struct dsp_line line)

@@ -41,7 +41,7 @@ static enum dsp_status end_record(struct dsp_reader *r, struct dsp_corpus *c, st
 {
     size_t size = r->record.size;
     r->record.size = 0;
-    return size > 0 ? dsp_store_add_text(c, r->record.bytes, size - 1, err) : DSP_OK;
+    return size > 0 ? dsp_corpus_add_text(c, r->record.bytes, size - 1, err) : DSP_OK;
 }
 
 /* Editors leave blank lines at the end of a file, so these are not part of the last record. */
@@ -58,7 +58,7 @@ static enum dsp_status add_text_line(struct dsp_reader *r, struct dsp_corpus *c,
                                      struct dsp_error *err)
 {
     if (!r->separator)
-        return dsp_store_add_text(c, line.text, line.size, err);
+        return dsp_corpus_add_text(c, line.text, line.size, err);
     size_t size = dsp_trimmed_size(r->separator, strlen(r->separator));
     if (dsp_trimmed_size(line.text, line.size) == size && memcmp(line.text, r->separator, size) == 0)
         return end_record(r, c, err);

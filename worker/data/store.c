@@ -13,7 +13,7 @@ struct entry {
     uint64_t labelled : 1;
 };
 
-void dsp_store_init(struct dsp_corpus *c, struct dsp_corpus_limits limits)
+void dsp_corpus_init(struct dsp_corpus *c, struct dsp_corpus_limits limits)
 {
     DSP_ASSERT(limits.vocab_size > 0 && limits.max_length > 0);
     *c =
@@ -50,7 +50,8 @@ static enum dsp_status add_entry(struct dsp_corpus *c, uint32_t length, unsigned
     return DSP_OK;
 }
 
-enum dsp_status dsp_store_add_text(struct dsp_corpus *c, const char *text, size_t size, struct dsp_error *err)
+enum dsp_status dsp_corpus_add_text(struct dsp_corpus *c, const char *text, size_t size,
+                                    struct dsp_error *err)
 {
     if (dsp_trimmed_size(text, size) == 0)
         return DSP_OK;
@@ -83,8 +84,8 @@ static uint32_t get(const unsigned char *values, size_t index, unsigned width)
     return value;
 }
 
-enum dsp_status dsp_store_add_ids(struct dsp_corpus *c, const int32_t *ids, const int32_t *labels,
-                                  size_t count, struct dsp_error *err)
+enum dsp_status dsp_corpus_add_ids(struct dsp_corpus *c, const int32_t *ids, const int32_t *labels,
+                                   size_t count, struct dsp_error *err)
 {
     if (count == 0)
         return DSP_OK;
@@ -109,7 +110,7 @@ static void excise(struct dsp_buffer *b, size_t at, size_t size)
     b->size -= size;
 }
 
-void dsp_store_remove(struct dsp_corpus *c, size_t first, size_t count)
+void dsp_corpus_remove(struct dsp_corpus *c, size_t first, size_t count)
 {
     if (count == 0)
         return;
@@ -126,7 +127,7 @@ void dsp_store_remove(struct dsp_corpus *c, size_t first, size_t count)
     c->count -= count;
 }
 
-void dsp_store_seal(struct dsp_corpus *c)
+void dsp_corpus_seal(struct dsp_corpus *c)
 {
     const struct dsp_buffer *parts[] = {&c->length_bytes, &c->entries, &c->values};
     crypto_generichash_state digest;

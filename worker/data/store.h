@@ -3,18 +3,18 @@
 
 #include "worker/data/corpus.h"
 
-void dsp_store_init(struct dsp_corpus *c, struct dsp_corpus_limits limits);
+void dsp_corpus_init(struct dsp_corpus *c, struct dsp_corpus_limits limits);
 
 /* Adds text as a sample of its bytes, unless it is blank. */
-enum dsp_status dsp_store_add_text(struct dsp_corpus *c, const char *text, size_t size,
-                                   struct dsp_error *err);
+enum dsp_status dsp_corpus_add_text(struct dsp_corpus *c, const char *text, size_t size,
+                                    struct dsp_error *err);
 
 /* Adds a sample, unless it is empty. Ids must be in the vocabulary; labels too, or DSP_NO_LABEL. */
-enum dsp_status dsp_store_add_ids(struct dsp_corpus *c, const int32_t *ids, const int32_t *labels,
-                                  size_t count, struct dsp_error *err);
+enum dsp_status dsp_corpus_add_ids(struct dsp_corpus *c, const int32_t *ids, const int32_t *labels,
+                                   size_t count, struct dsp_error *err);
 
 /* Takes out `count` samples from `first` on, and moves the later ones down. */
-void dsp_store_remove(struct dsp_corpus *c, size_t first, size_t count);
+void dsp_corpus_remove(struct dsp_corpus *c, size_t first, size_t count);
 
 /* Takes the fingerprint, after the last sample. */
-void dsp_store_seal(struct dsp_corpus *c);
+void dsp_corpus_seal(struct dsp_corpus *c);

@@ -42,7 +42,7 @@ enum dsp_status dsp_stream_open(const char *path, struct dsp_text_layout layout,
 
     struct dsp_stream *s = DSP_NEW(struct dsp_stream);
     *s = (struct dsp_stream){.skip_oversize = skip_oversize, .reader = reader, .lock = -1};
-    dsp_store_init(&s->window, limits);
+    dsp_corpus_init(&s->window, limits);
     *out = s;
     return lock_pipe(s, err);
 }
@@ -66,7 +66,7 @@ static enum dsp_status read_sample(struct dsp_stream *s, uint32_t max_tokens, st
         uint32_t length = s->window.lengths[s->window.count - 1];
         if (length <= max_tokens)
             return DSP_OK;
-        dsp_store_remove(&s->window, s->window.count - 1, 1);
+        dsp_corpus_remove(&s->window, s->window.count - 1, 1);
         dsp_error_set(err, DSP_ERR_INPUT, "%s:%zu: a sample of %u tokens is over this worker's cap of %u",
                       s->reader.path, s->reader.lines.number, length, max_tokens);
         if (!s->skip_oversize)
@@ -80,7 +80,7 @@ static enum dsp_status read_sample(struct dsp_stream *s, uint32_t max_tokens, st
 enum dsp_status dsp_stream_next(struct dsp_stream *s, struct dsp_stream_caps caps, struct dsp_error *err)
 {
     struct dsp_corpus *window = &s->window;
-    dsp_store_remove(window, 0, s->count);
+    dsp_corpus_remove(window, 0, s->count);
     s->passed += s->count;
 
     size_t most = caps.micro_batch ? caps.micro_batch : SIZE_MAX;

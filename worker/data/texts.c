@@ -88,13 +88,13 @@ enum dsp_status dsp_texts_open(struct dsp_texts *t, struct dsp_catalog *catalog,
         check_paths(&l, &catalog->validation[i], false);
     DSP_TRY(dsp_first_fault(request->settings, err));
 
-    dsp_store_init(&t->train, limits);
-    dsp_store_init(&t->validation, limits);
+    dsp_corpus_init(&t->train, limits);
+    dsp_corpus_init(&t->validation, limits);
     for (size_t i = 0; i < catalog->validation_set_count; i++)
         DSP_TRY(load_set(&l, &catalog->validation[i], &t->validation, err));
     DSP_TRY(open_train(&l, t, &catalog->train, err));
-    dsp_store_seal(&t->train);
-    dsp_store_seal(&t->validation);
+    dsp_corpus_seal(&t->train);
+    dsp_corpus_seal(&t->validation);
 
     catalog->lengths = t->train.lengths;
     catalog->validation_lengths = t->validation.lengths;

@@ -24,9 +24,9 @@ static enum dsp_status take_step_frame(struct dsp_worker *w, const Dsp__Frame *f
             return out_of_turn(frame, err);
         dsp_leases_add(&w->leases, frame->lease, stamp.step);
         return DSP_OK;
-    case DSP__FRAME__BODY_PUSH:
+    case DSP__FRAME__BODY_PUSH_REQUEST:
         w->sum.requested = stamp;
-        w->sum.buffers_requested = frame->push->with_buffers;
+        w->sum.buffers_requested = frame->push_request->with_buffers;
         dsp_sum_push_if_due(&w->sum);
         return DSP_OK;
     case DSP__FRAME__BODY_COMMIT:

@@ -134,7 +134,7 @@ static enum dsp_status send_what_is_asked(struct dsp_worker *w, struct dsp_error
         dsp_exchange_push_parameters(&w->exchange);
         DSP_TRY(dsp_session_outcome(s, err));
         dsp_local_states_send_initial(&w->states);
-        dsp_session_send(s, DSP_EMPTY_FRAME(PUSHED, pushed), 0);
+        dsp_session_send(s, DSP_EMPTY_FRAME(PUSH_SENT, push_sent), 0);
     }
     for (size_t sent = 0; w->join_reply->send_lengths && sent < d->length_count && s->channel;
          sent += LENGTHS_PER_FRAME) {

@@ -41,7 +41,7 @@ void dsp_sum_push_if_due(struct dsp_sum *s)
     if (!session->channel) /* The GPU has failed. */
         return;
     dsp_local_states_send_changed(s->states, s->requested, s->buffers_requested);
-    dsp_channel_send(session->channel, DSP_EMPTY_FRAME(PUSHED, pushed), &s->requested);
+    dsp_channel_send(session->channel, DSP_EMPTY_FRAME(PUSH_SENT, push_sent), &s->requested);
     DSP_FSM_MOVE(states, s->state, DSP_SUM_PUSHED);
     s->requested.step = 0;
 }

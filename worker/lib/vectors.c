@@ -142,9 +142,9 @@ static bool clear_on_gpu(struct dsp_vectors *v, bool check)
 {
     double squared_norm = 0;
     if (check)
-        v->gpu->ops->reduce(v->gpu, &(struct dsp_reduce){v->gradient, v->region.count, .keep = true,
+        v->gpu->ops->reduce(v->gpu, &(struct dsp_reduce){v->gradient, v->region.count, .accumulate = true,
                                                          .squared_norm = &squared_norm});
-    v->gpu->ops->reduce(v->gpu, &(struct dsp_reduce){v->gradient, v->region.count, .keep = false});
+    v->gpu->ops->reduce(v->gpu, &(struct dsp_reduce){v->gradient, v->region.count, .accumulate = false});
     sync_gpu(v);
     return isfinite(squared_norm);
 }
@@ -166,18 +166,18 @@ bool dsp_vectors_clear_gradient(struct dsp_vectors *v, bool check)
     return finite;
 }
 
-void dsp_vectors_fold_gradient(struct dsp_vectors *v, bool keep)
+void dsp_vectors_fold_gradient(struct dsp_vectors *v, bool accumulate)
 {
     if (v->gpu) {
         struct dsp_part gradient = {v->gradient, DSP_F32, 1};
-        v->gpu->ops->merge(
-            v->gpu, &(struct dsp_merge){v->gpu_bins, v->region.count, keep, &gradient, .part_count = 1});
+        v->gpu->ops->merge(v->gpu, &(struct dsp_merge){v->gpu_bins, v->region.count, accumulate, &gradient,
+                                                       .part_count = 1});
         clear_on_gpu(v, false);
         return;
     }
     for (size_t at = 0; at < v->region.count; at += FOLD_SLICE) {
         size_t count = DSP_MIN(FOLD_SLICE, v->region.count - at);
-        dsp_fold(v->region.bins + at, keep, v->gradient + at, count);
+        dsp_fold(v->region.bins + at, accumulate, v->gradient + at, count);
         memset(v->gradient + at, 0, count * sizeof(float));
     }
 }

@@ -51,4 +51,4 @@ void dsp_vectors_import_parameters(struct dsp_vectors *v, Dsp__DataPath path, st
 bool dsp_vectors_clear_gradient(struct dsp_vectors *v, bool check);
 
 /* For a reproducible job: adds the gradient to the bins, as dsp_fold() does, and clears it. */
-void dsp_vectors_fold_gradient(struct dsp_vectors *v, bool keep);
+void dsp_vectors_fold_gradient(struct dsp_vectors *v, bool accumulate);

@@ -25,8 +25,8 @@ _ANY_COUNT = 2**32 - 1
 _UNCALLED_METHODS = {
     "training_step": "override compute_loss",
     "get_batch_samples": "override count_targets",
-    "get_train_dataloader": "the job deals the samples",
-    "_get_train_sampler": "the job deals the samples",
+    "get_train_dataloader": "the job chooses the samples",
+    "_get_train_sampler": "the job chooses the samples",
 }
 _UNFIRED_EVENTS = {
     "on_pre_optimizer_step": "only the daemon has a step's gradient",
