@@ -9,7 +9,7 @@ import numpy as np
 from rig import PATIENCE_S, PREFIX
 
 OK, DONE, INPUT, MISMATCH, TIMEOUT, LOST, TRAINING, RELEASED, RESTORED = 0, 1, 2, 8, 9, 10, 11, 12, 13
-LEASED, CLAIMED, VALIDATION = range(3)
+LEASED, CLAIMED, VALIDATION, RECORD, EPOCH_END = range(5)
 
 
 def struct(**fields):
@@ -19,7 +19,15 @@ def struct(**fields):
 size_t, text, u32, u64, pointer = c.c_size_t, c.c_char_p, c.c_uint32, c.c_uint64, c.POINTER
 Error = struct(code=c.c_int, text=c.c_char * 508)
 Options = struct(
-    size=size_t, job_dir=text, server=text, key_file=text, name=text, connect_timeout_s=c.c_double
+    size=size_t,
+    job_dir=text,
+    server=text,
+    key_file=text,
+    name=text,
+    connect_timeout_s=c.c_double,
+    log=c.c_void_p,
+    log_context=c.c_void_p,
+    watches=c.c_bool,
 )
 Tensor = struct(name=text, shape=pointer(u64), rank=u32, group=u32)
 Model = struct(
@@ -43,7 +51,7 @@ State = struct(
     shape=pointer(u64),
     rank=u32,
 )
-Standing = struct(size=size_t, step=u64, updates=u64, epoch=u64, index=u32)
+Standing = struct(size=size_t, step=u64, updates=u64, epoch=u64, index=u32, main=c.c_bool)
 Set = struct(name=text, sample_count=size_t)
 Data = struct(
     size=size_t,
@@ -103,11 +111,11 @@ def array(kind, items):
 
 
 class Worker:
-    def __init__(self, job, name="", timeout_s=PATIENCE_S, server=None):
+    def __init__(self, job, name="", timeout_s=PATIENCE_S, server=None, watches=False):
         self.handle = c.c_void_p()
         remote = {"server": server and server.encode(), "key_file": bytes(job.dir / "job.key")}
         place = remote if server else {"job_dir": bytes(job.dir)}
-        options = sized(Options, name=name.encode(), connect_timeout_s=timeout_s, **place)
+        options = sized(Options, name=name.encode(), connect_timeout_s=timeout_s, watches=watches, **place)
         call(lib.dsp_worker_connect, options, c.byref(self.handle))
 
     def __enter__(self):
@@ -163,10 +171,10 @@ class Worker:
         return self
 
     @property
-    def index(self):
+    def standing(self):
         standing = Standing(size=c.sizeof(Standing))
         call(lib.dsp_worker_standing, self.handle, c.byref(standing))
-        return standing.index
+        return standing
 
     def set_state(self, name, value, buffer=None, own=False):
         """`value` is NumPy's, and `buffer` its type in safetensors."""
@@ -198,6 +206,9 @@ class Worker:
 
     def hold(self, hold=True):
         call(lib.dsp_worker_hold, self.handle, c.c_bool(hold))
+
+    def enter_epoch(self, epoch):
+        lib.dsp_worker_enter_epoch(self.handle, u64(epoch))
 
     def is_ready(self):
         return lib.dsp_worker_is_ready(self.handle)

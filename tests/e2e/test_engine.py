@@ -413,6 +413,44 @@ def test_nothing_is_committed_during_a_hold_and_its_holder_is_not_late(make_job)
     assert "warning" not in daemon.exits(0).log
 
 
+def test_a_bf16_model_is_brought_up_to_date_after_a_hold_that_no_head_answered(make_job):
+    def run_epoch(engine):
+        for _ in engine.batches(4):
+            seen.append((engine.global_steps, engine.module.weight.item()))
+            engine.backward(engine.module.weight.float().sum())
+            engine.step()
+
+    def make():
+        model = nn.Linear(1, 1, bias=False).bfloat16()
+        nn.init.zeros_(model.weight)
+        return dsparam.initialize(model, job_dir=job.dir, micro_batch=2)
+
+    job, seen = make_job(sgd(2, 100)), []
+    daemon = job.listening()
+    with ThreadPoolExecutor() as pool, make() as main, make() as idle:
+        for engine in (main, idle):
+            engine.batches(4)
+        main_epochs, idle_epochs = main.epochs(), idle.epochs()
+        assert (next(main_epochs), next(idle_epochs)) == (0, 0)
+        first_epoch = pool.submit(run_epoch, idle)
+        run_epoch(main)
+        next(main_epochs)
+        first_epoch.result()
+        run_epoch(main)
+        wait_until(lambda: idle.global_steps == 4, "the idle worker's news of the second epoch")
+        daemon.terminate()
+        daemon.exits(75)
+        with idle.hold():
+            pass
+        main.close()
+        job.listening()
+        seen.clear()
+        while not seen:
+            next(idle_epochs)
+            run_epoch(idle)
+    assert seen[0] == (4, -4)
+
+
 def waits_for_ever(job_dir):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell has background jobs ignore it.
     before = Path("/proc/self/status").read_text().split("SigIgn")[1].split("Cap")[0]

@@ -312,3 +312,36 @@ def test_asking_whether_a_batch_is_ready_leaves_the_parameters_alone(make_job):
         assert b.next() is None and b.params["p"].tolist() == [-1]
         assert a.params["p"].tolist() == [0]
         assert a.next() is None and a.params["p"].tolist() == [-1]
+
+
+def test_entering_an_epoch_that_is_past_gives_its_end_and_does_not_hang_the_job(make_job):
+    job = make_job(sgd(2, steps=6))
+    job.listening()
+    with Worker(job, watches=True).declare({"p": 1}).join([1] * 8, micro_batch=2) as worker:
+        while (batch := worker.next())[0] < 5 or not batch[1]:  # A record has no samples.
+            if batch[1]:
+                worker.report(*constant(worker, *batch))
+        worker.enter_epoch(0)
+        worker.report(*constant(worker, *batch))
+        assert worker.next() == (4, []) and worker.batch.kind == scripted.EPOCH_END
+        worker.enter_epoch(1)
+        while batch := worker.next():
+            if batch[1]:
+                worker.report(*constant(worker, *batch))
+        assert worker.params["p"].tolist() == [-6]
+
+
+def test_a_main_worker_that_was_evicted_from_a_job_that_has_ended_is_not_the_main_one(make_job):
+    job = make_job(sgd(4, steps=2, lease_timeout_s=1))
+    daemon = job.listening()
+    with Worker(job, watches=True).declare({"p": 1}).join([1] * 8, micro_batch=2) as late:
+        assert late.next() and late.standing.main
+        with Worker(job, watches=True).declare({"p": 1}).join([1] * 8, micro_batch=2) as successor:
+            while batch := successor.next():
+                if batch[1]:
+                    successor.report(*constant(successor, *batch))
+            assert successor.standing.main
+        daemon.exits(0)
+        with pytest.raises(Failure, match="ended"):
+            late.next_after_reporting()
+        assert not late.standing.main

@@ -18,7 +18,7 @@ def normed(job, name="", mean=(0, 0, 0), **fields):
 
 def test_buffers_reach_the_checkpoint_a_late_joiner_and_the_export_and_integers_stay_integers(make_job):
     def compute(worker, step, samples):
-        worker.set_state("mean", np.float32([step, worker.index, 0]), buffer="F32")
+        worker.set_state("mean", np.float32([step, worker.standing.index, 0]), buffer="F32")
         worker.set_state("seen", np.int64(2**60 + step), buffer="I64")
         return constant(worker, step, samples)
 

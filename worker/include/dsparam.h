@@ -238,8 +238,9 @@ struct dsp_batch {
     uint64_t seed;      /* For leased samples' dropout: from the job's seed, the step and the first sample. */
 };
 
-/* Waits for the next micro-batch. Only inside this call do the parameters change and the gradients get
- * cleared. Returns DSP_DONE when the job has ended; the buffers then hold its final parameters.
+/* Waits for the next micro-batch. Only inside this call and dsp_worker_hold() do the parameters change and
+ * the gradients get cleared. Returns DSP_DONE when the job has ended; the buffers then hold its final
+ * parameters.
  *
  * If the head was lost, or has evicted this worker, this joins the job again, for up to
  * dsparam.reconnect_timeout_s. What the worker had not committed is dropped, and after a restart of the head

@@ -126,10 +126,10 @@ enum dsp_status dsp_worker_connect(const struct dsp_worker_options *options, str
     struct dsp_worker_options o;
     struct dsp_machine machine;
     DSP_TRY(dsp_read_sized(&o, sizeof o, options, "dsp_worker_options", err));
+    DSP_TRY(dsp_ucx_load(err)); /* The first load changes the environment, which other threads read below. */
     struct dsp_locator locator = {o.job_dir, o.server, o.key_file};
     DSP_TRY(dsp_locator_complete(&locator, err));
     DSP_TRY(dsp_machine_identify(&machine, NULL, err));
-    DSP_TRY(dsp_ucx_load(err));
 
     struct dsp_worker *w = DSP_NEW(struct dsp_worker);
     struct dsp_session *s = &w->session;
@@ -209,7 +209,8 @@ enum dsp_status dsp_worker_declare(struct dsp_worker *w, const struct dsp_model 
 static float *tensor_in(const struct dsp_worker *w, float *vector, size_t tensor)
 {
     const struct dsp_layout *layout = &w->declaration.layout;
-    return vector && tensor < layout->tensor_count ? vector + layout->tensors[tensor].offset : NULL;
+    bool declared = w->session.ucx; /* That is the last thing that declaring opens. */
+    return declared && tensor < layout->tensor_count ? vector + layout->tensors[tensor].offset : NULL;
 }
 
 float *dsp_worker_parameters(const struct dsp_worker *w, size_t tensor)
@@ -236,7 +237,7 @@ static enum dsp_status join(struct dsp_worker *w, const struct dsp_data *data, s
     w->name = dsp_strdup(w->join_reply->name);
     w->session.took_part = true;
     if (data->stream)
-        dsp_worker_stream_read_on(&w->stream);
+        dsp_own_stream_read_on(&w->stream);
     return DSP_OK;
 }
 
@@ -254,8 +255,11 @@ static enum dsp_status set_state(struct dsp_worker *w, const Dsp__UserState *ite
     DSP_TRY(dsp_session_outcome(&w->session, err));
     if (!w->declaration.manifest)
         return dsp_fail(err, DSP_ERR_INPUT, "dsp_worker_set_state() comes after declaring the model");
-    return w->session.took_part ? dsp_local_states_set(&w->states, item, w->job.reproducible, err)
-                                : dsp_local_states_declare(&w->states, item, w->declaration.manifest, err);
+    DSP_TRY(w->session.took_part ? dsp_local_states_set(&w->states, item, w->job.reproducible, err)
+                                 : dsp_local_states_declare(&w->states, item, w->declaration.manifest, err));
+    w->states.used = true;
+    w->states.has_own |= item->own;
+    return DSP_OK;
 }
 
 enum dsp_status dsp_worker_set_state(struct dsp_worker *w, const struct dsp_state *state,
@@ -335,26 +339,26 @@ enum dsp_status dsp_worker_claim(struct dsp_worker *w, uint32_t samples, uint64_
     if (samples == 0)
         return dsp_fail(err, DSP_ERR_INPUT, "a micro-batch has at least one sample");
     Dsp__Claim claim = {DSP_MESSAGE(claim), .samples = samples, .tokens = tokens > 0 ? tokens : samples};
-    return LOCKED(w, dsp_worker_stream_claim(&w->stream, &claim, err));
+    return LOCKED(w, dsp_own_stream_claim_or_end(&w->stream, &claim, err));
 }
 
 enum dsp_status dsp_worker_guess(struct dsp_worker *w, struct dsp_error *err)
 {
     Dsp__Claim claim = w->stream.guess;
     claim.guess = true;
-    return LOCKED(w, dsp_worker_stream_claim(&w->stream, &claim, err));
+    return LOCKED(w, dsp_own_stream_claim_or_end(&w->stream, &claim, err));
 }
 
 enum dsp_status dsp_worker_end_stream(struct dsp_worker *w, const char *fault, struct dsp_error *err)
 {
     Dsp__Claim claim = {DSP_MESSAGE(claim), .fault = (char *)fault};
-    return LOCKED(w, dsp_worker_stream_claim(&w->stream, &claim, err));
+    return LOCKED(w, dsp_own_stream_claim_or_end(&w->stream, &claim, err));
 }
 
 bool dsp_worker_confirm(struct dsp_worker *w)
 {
     dsp_progress_enter(&w->progress);
-    bool confirmed = dsp_worker_stream_confirm(&w->stream);
+    bool confirmed = dsp_own_stream_confirm(&w->stream);
     dsp_progress_leave(&w->progress);
     return confirmed;
 }

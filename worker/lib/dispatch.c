@@ -77,7 +77,7 @@ static enum dsp_status on_join_reply(struct dsp_worker *w, const Dsp__Frame *fra
     return dsp_exchange_connect(&w->exchange, &w->declaration.layout, w->join_reply, err);
 }
 
-/* The frames that may come before the worker has joined. */
+/* The frames that are named here may come before the worker has joined. */
 static enum dsp_status take_frame(struct dsp_worker *w, const Dsp__Frame *frame, struct dsp_error *err)
 {
     switch (frame->body_case) {

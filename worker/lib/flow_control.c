@@ -5,9 +5,8 @@
 
 Dsp__FlowControl dsp_flow_message(const struct dsp_flow *f)
 {
-    Dsp__FlowControl message = {DSP_MESSAGE(flow_control), .acked_step = f->acked_step, .hold = f->hold,
-                                .epoch_limit = f->epoch_limit};
-    return message;
+    return (Dsp__FlowControl){DSP_MESSAGE(flow_control), .acked_step = f->acked_step, .hold = f->hold,
+                              .epoch_limit = f->epoch_limit};
 }
 
 void dsp_flow_send(struct dsp_flow *f)

@@ -31,9 +31,10 @@ void dsp_flow_on_epoch(struct dsp_flow *f, uint64_t epoch);
 void dsp_flow_on_record(struct dsp_flow *f, uint64_t step, const char *text);
 void dsp_flow_on_not_main(struct dsp_flow *f);
 
-/* The first makes the oldest record the `delivered` one. The second tells the head that the caller is done
- * with that. */
+/* Makes the oldest record the `delivered` one. */
 void dsp_flow_deliver_record(struct dsp_flow *f);
+
+/* Tells the head that the caller is done with the delivered record. */
 void dsp_flow_acknowledge(struct dsp_flow *f);
 
 /* Drops all that belongs to a session. */

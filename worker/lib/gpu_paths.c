@@ -34,11 +34,13 @@ static bool uses(const Dsp__JoinReply *reply, Dsp__DataPath path)
 
 static void choose_messages(struct dsp_vectors *v)
 {
-    struct dsp_error why = {DSP_OK, "messages of fp32 go straight between the GPU and UCX"};
+    struct dsp_error why;
     v->messages = dsp_gpu_probe_ucx(v->session, v->gpu, &why) == DSP_OK ? DSP_UCX_DIRECT : DSP_UCX_STAGED;
     if (v->messages == DSP_UCX_STAGED)
         dsp_error_prefix(&why, "messages are staged through the host");
-    dsp_session_log(v->session, why.text);
+    dsp_session_log(v->session, v->messages == DSP_UCX_STAGED
+                                    ? why.text
+                                    : "messages of fp32 go straight between the GPU and UCX");
 }
 
 /* Pinning takes seconds, so the progress thread has the loop meanwhile. No vector is on its way yet, so that

@@ -33,13 +33,13 @@ static enum dsp_status try_head(struct dsp_worker *w, const struct dsp_search *s
     struct dsp_session *s = &w->session;
     union dsp_address address;
     struct dsp_key key;
-    DSP_TRY(dsp_search_locate(search, &address, &key, err));
 
-    /* Even a try that failed may have brought the main role, and what goes with it. */
+    /* The last session, or even a try that failed, may have brought the main role and what goes with it. */
     dsp_flow_reset(&w->flow);
     dsp_user_states_clear(&w->states.arriving);
     dsp_user_states_clear(&w->states.handover);
 
+    DSP_TRY(dsp_search_locate(search, &address, &key, err));
     s->head = dsp_address_text(&address);
     s->channel = dsp_channel_connect(&w->progress.loop, &address, &key, &dsp_worker_channel_events, w);
     dsp_session_move(s, DSP_SESSION_CONNECTING);
@@ -138,9 +138,9 @@ static enum dsp_status send_what_is_asked(struct dsp_worker *w, struct dsp_error
     }
     for (size_t sent = 0; w->join_reply->send_lengths && sent < d->length_count && s->channel;
          sent += LENGTHS_PER_FRAME) {
-        Dsp__Lengths lengths = DSP__LENGTHS__INIT;
-        lengths.n_lengths = DSP_MIN(LENGTHS_PER_FRAME, d->length_count - sent);
-        lengths.lengths = d->lengths + sent;
+        Dsp__Lengths lengths = {DSP_MESSAGE(lengths),
+                                .n_lengths = DSP_MIN(LENGTHS_PER_FRAME, d->length_count - sent),
+                                .lengths = d->lengths + sent};
         dsp_session_send(s, DSP_FRAME(LENGTHS, lengths, &lengths), 0);
         dsp_progress_turn(&w->progress);
     }
@@ -164,8 +164,8 @@ enum dsp_status dsp_join_again(struct dsp_worker *w, struct dsp_error *err)
 {
     DSP_TRY(dsp_join(w, err));
     if (w->stream.state != DSP_STREAM_NONE && w->states.has_own) /* The caller will rewind it. */
-        dsp_worker_stream_read_on(&w->stream);
-    dsp_worker_stream_send_claim(&w->stream);
+        dsp_own_stream_read_on(&w->stream);
+    dsp_own_stream_send_claim(&w->stream);
     return w->states.used ? dsp_fail(err, DSP_RESTORED, "the worker has joined again; load its state")
                           : DSP_OK;
 }

@@ -21,13 +21,6 @@ static bool same_kind(const Dsp__UserState *a, const Dsp__UserState *b)
            same_bytes(a->shape, b->shape, a->n_shape * sizeof *a->shape);
 }
 
-static enum dsp_status note_use(struct dsp_local_states *s, const Dsp__UserState *item)
-{
-    s->used = true;
-    s->has_own |= item->own;
-    return DSP_OK;
-}
-
 enum dsp_status dsp_local_states_declare(struct dsp_local_states *s, const Dsp__UserState *item,
                                          const Dsp__Manifest *manifest, struct dsp_error *err)
 {
@@ -35,7 +28,7 @@ enum dsp_status dsp_local_states_declare(struct dsp_local_states *s, const Dsp__
         if (strcmp(manifest->tensors[i]->name, item->name) == 0)
             return dsp_fail(err, DSP_ERR_INPUT, "the buffer '%s' has the name of a tensor", item->name);
     dsp_user_states_put(&s->initial, item);
-    return note_use(s, item);
+    return DSP_OK;
 }
 
 enum dsp_status dsp_local_states_set(struct dsp_local_states *s, const Dsp__UserState *item,
@@ -60,7 +53,7 @@ enum dsp_status dsp_local_states_set(struct dsp_local_states *s, const Dsp__User
         item = dsp_user_states_put(item->at_once ? &s->committed : &s->staged, item);
     if (changed && item->at_once && s->session->channel)
         dsp_user_state_send(s->session->channel, item, &s->session->stamp);
-    return note_use(s, item);
+    return DSP_OK;
 }
 
 /* To the head. */

@@ -19,7 +19,7 @@ struct dsp_local_states {
     struct dsp_user_states handover;  /* The shared blobs that came with the main role. */
 };
 
-/* The first is for before joining, and the second for after. */
+/* An item is declared before joining, and set afterwards. */
 enum dsp_status dsp_local_states_declare(struct dsp_local_states *s, const Dsp__UserState *item,
                                          const Dsp__Manifest *manifest, struct dsp_error *err);
 enum dsp_status dsp_local_states_set(struct dsp_local_states *s, const Dsp__UserState *item,
@@ -42,9 +42,10 @@ enum dsp_status dsp_local_states_match(const struct dsp_local_states *s, struct 
 /* Puts what has arrived in place of all that was set since joining. */
 void dsp_local_states_take_arrived(struct dsp_local_states *s);
 
-/* The first sets the handover aside when the role arrives. Call the second before the caller can learn of
- * that. */
+/* Sets aside what has arrived with the main role, as the handover. */
 void dsp_local_states_on_main(struct dsp_local_states *s);
+
+/* Call it before the caller can learn that it has the main role. */
 void dsp_local_states_take_handover(struct dsp_local_states *s);
 
 void dsp_local_states_free(struct dsp_local_states *s);

@@ -65,8 +65,8 @@ enum dsp_status dsp_session_request(struct dsp_session *s, const char *text, str
 enum dsp_status dsp_session_open_links(struct dsp_session *s, const Dsp__JoinReply *reply,
                                        struct dsp_error *err);
 
-/* Each tells the head why, and does nothing to a worker that has ended. After the first, the worker joins
- * again. */
+/* Each tells the head why, and does nothing to a worker that has ended. A worker whose session is only closed
+ * joins again. */
 void dsp_session_close(struct dsp_session *s, const struct dsp_error *why);
 void dsp_session_end(struct dsp_session *s, const struct dsp_error *why);
 

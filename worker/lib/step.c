@@ -25,11 +25,15 @@ static struct next what_is_next(const struct dsp_worker *w)
         return (struct next){flow->record_due ? NOTHING_YET : RECORD, committed};
     if (w->session.state == DSP_SESSION_FINISHING)
         return (struct next){FINISH, committed};
-    if (first) /* A lease of the next step arrives before the commit of this one. */
+
+    /* A lease of the next step arrives before the commit of this one, which an epoch limit may be keeping
+     * back. */
+    bool at_limit = flow->epoch_limit > 0 && flow->epoch >= flow->epoch_limit;
+    if (first && !(at_limit && first->step - 1 > committed))
         return (struct next){committed == first->step - 1 && !dsp_sum_needs_clearing(&w->sum) ? LEASE
                                                                                               : NOTHING_YET,
                              first->step - 1};
-    if (flow->epoch_limit > 0 && flow->epoch >= flow->epoch_limit)
+    if (at_limit)
         return (struct next){EPOCH_END, committed};
     bool pushed = w->sum.state == DSP_SUM_PUSHED || w->sum.state == DSP_SUM_COMMITTED;
     return (struct next){NOTHING_YET, pushed ? w->sum.step : DSP_NO_VERSION};
@@ -81,7 +85,7 @@ static enum dsp_status deliver(struct dsp_worker *w, struct next next, struct ds
         dsp_leases_begin(&w->leases);
         w->idle_sessions = 0;
         if (w->leases.running.lease->kind == DSP_BATCH_CLAIMED)
-            dsp_worker_stream_on_lease(&w->stream);
+            dsp_own_stream_on_lease(&w->stream);
         *batch = dsp_step_describe(w, &w->leases.running);
         return DSP_OK;
     }

@@ -11,7 +11,7 @@ static const struct dsp_fsm_state states[] = {
     [DSP_STREAM_ENDED] = {"ended", DSP_TO(DSP_STREAM_READING)},
 };
 
-void dsp_worker_stream_read_on(struct dsp_worker_stream *s)
+void dsp_own_stream_read_on(struct dsp_own_stream *s)
 {
     if (s->state != DSP_STREAM_READING)
         DSP_FSM_MOVE(states, s->state, DSP_STREAM_READING);
@@ -19,14 +19,14 @@ void dsp_worker_stream_read_on(struct dsp_worker_stream *s)
 
 /* Guesses. */
 
-static bool runs_a_guess(const struct dsp_worker_stream *s)
+static bool runs_a_guess(const struct dsp_own_stream *s)
 {
     const Dsp__Lease *lease = s->leases->running.lease;
     return lease && lease->kind == DSP_BATCH_CLAIMED && s->claim && s->claim->guess;
 }
 
 /* If a push was waiting for this lease, the head voids the attempt and requests the push again. */
-static void cancel_guess(struct dsp_worker_stream *s)
+static void cancel_guess(struct dsp_own_stream *s)
 {
     uv_timer_stop(&s->expiry);
     dsp_session_send(s->session, DSP_EMPTY_FRAME(CANCEL_GUESS, cancel_guess), s->leases->running.step);
@@ -35,17 +35,17 @@ static void cancel_guess(struct dsp_worker_stream *s)
 
 static void on_expired(uv_timer_t *timer)
 {
-    cancel_guess(DSP_OWNER_OF(timer, struct dsp_worker_stream, expiry));
+    cancel_guess(DSP_OWNER_OF(timer, struct dsp_own_stream, expiry));
 }
 
-void dsp_worker_stream_on_lease(struct dsp_worker_stream *s)
+void dsp_own_stream_on_lease(struct dsp_own_stream *s)
 {
-    dsp_worker_stream_read_on(s);
+    dsp_own_stream_read_on(s);
     if (runs_a_guess(s))
         dsp_timer_start(&s->expiry, on_expired, s->session->job->stream_timeout_s);
 }
 
-bool dsp_worker_stream_confirm(struct dsp_worker_stream *s)
+bool dsp_own_stream_confirm(struct dsp_own_stream *s)
 {
     if (runs_a_guess(s) && !s->session->channel)
         cancel_guess(s);
@@ -56,14 +56,14 @@ bool dsp_worker_stream_confirm(struct dsp_worker_stream *s)
 
 /* Claims. */
 
-void dsp_worker_stream_send_claim(struct dsp_worker_stream *s)
+void dsp_own_stream_send_claim(struct dsp_own_stream *s)
 {
     if (s->state == DSP_STREAM_CLAIMED || s->state == DSP_STREAM_ENDED)
         dsp_session_send(s->session, DSP_FRAME(CLAIM, claim, s->claim), 0);
 }
 
-enum dsp_status dsp_worker_stream_claim(struct dsp_worker_stream *s, const Dsp__Claim *claim,
-                                        struct dsp_error *err)
+enum dsp_status dsp_own_stream_claim_or_end(struct dsp_own_stream *s, const Dsp__Claim *claim,
+                                            struct dsp_error *err)
 {
     DSP_TRY(dsp_session_outcome(s->session, err));
     if (s->state != DSP_STREAM_READING || (claim->guess && s->leases->running.lease))
@@ -76,6 +76,6 @@ enum dsp_status dsp_worker_stream_claim(struct dsp_worker_stream *s, const Dsp__
     dsp_message_free(s->claim);
     s->claim = dsp_message_copy(claim);
     DSP_FSM_MOVE(states, s->state, ends ? DSP_STREAM_ENDED : DSP_STREAM_CLAIMED);
-    dsp_worker_stream_send_claim(s);
+    dsp_own_stream_send_claim(s);
     return DSP_OK;
 }

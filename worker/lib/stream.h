@@ -12,7 +12,7 @@ enum dsp_stream_state {
     DSP_STREAM_ENDED,
 };
 
-struct dsp_worker_stream {
+struct dsp_own_stream {
     struct dsp_session *session;
     struct dsp_leases *leases;
     enum dsp_stream_state state;
@@ -22,17 +22,17 @@ struct dsp_worker_stream {
 };
 
 /* Has the caller read its next batch, or its first, or one from where the stream was rewound to. */
-void dsp_worker_stream_read_on(struct dsp_worker_stream *s);
+void dsp_own_stream_read_on(struct dsp_own_stream *s);
 
 /* Sends a claim, a guess or the stream's end. */
-enum dsp_status dsp_worker_stream_claim(struct dsp_worker_stream *s, const Dsp__Claim *claim,
-                                        struct dsp_error *err);
+enum dsp_status dsp_own_stream_claim_or_end(struct dsp_own_stream *s, const Dsp__Claim *claim,
+                                            struct dsp_error *err);
 
 /* Tells a new session of a claim that was not granted, or of the stream's end. */
-void dsp_worker_stream_send_claim(struct dsp_worker_stream *s);
+void dsp_own_stream_send_claim(struct dsp_own_stream *s);
 
 /* Call it when the lease of a claim begins to run. */
-void dsp_worker_stream_on_lease(struct dsp_worker_stream *s);
+void dsp_own_stream_on_lease(struct dsp_own_stream *s);
 
 /* As dsp_worker_confirm(). */
-bool dsp_worker_stream_confirm(struct dsp_worker_stream *s);
+bool dsp_own_stream_confirm(struct dsp_own_stream *s);

@@ -25,7 +25,7 @@ struct dsp_worker {
     struct dsp_vectors vectors;
     struct dsp_exchange exchange;
     struct dsp_leases leases;
-    struct dsp_worker_stream stream;
+    struct dsp_own_stream stream;
     struct dsp_flow flow;
     struct dsp_local_states states;
     struct dsp_sum sum;

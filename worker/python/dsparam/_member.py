@@ -230,13 +230,17 @@ class Member:
         finally:
             self.in_epoch_loop = False
 
+    def _take_hold(self) -> None:
+        """If the head does not answer, the library's parameters are of no one step, and are not loaded."""
+        self.worker.call_blocking("hold", c.c_bool(True))
+        if self.source and not self.micro_batch.batch:
+            self._load_parameters()
+
     @contextlib.contextmanager
     def hold(self) -> Iterator[None]:
         self._holds += 1
         try:
-            self.try_call(self.worker.call_blocking, "hold", c.c_bool(True))
-            if self.source and not self.micro_batch.batch:
-                self._load_parameters()
+            self.try_call(self._take_hold)
             with _rng.fork(self._step_seed(), self.tensors.device):
                 yield
             self.publish()
