@@ -5,10 +5,12 @@
 #include "proto/transport.h"
 
 #include <sys/queue.h>
+#include <unistd.h>
 
 #define MESSAGE_ID 0
 #define PROGRESS_CALLS_PER_TURN 16 /* Then the rest of the loop gets a turn. */
 #define CLOSE_DEADLINE_S 2.0
+#define QUIET_S 0.005
 
 struct event {
     STAILQ_ENTRY(event) next;
@@ -372,18 +374,29 @@ static void on_handle_closed(uv_handle_t *handle)
         free(t);
 }
 
+/* Progresses UCX until nothing has happened for a moment, and with `all` until no request is pending either.
+ */
+static void progress_until_quiet(struct dsp_transport *t, bool all)
+{
+    double deadline = dsp_now_s() + CLOSE_DEADLINE_S;
+    for (double busy_s = dsp_now_s(); dsp_now_s() < DSP_MIN(deadline, busy_s + QUIET_S);)
+        if (progress(t) || (all && t->pending > 0))
+            busy_s = dsp_now_s();
+        else
+            usleep(100);
+}
+
+/* UCX 1.13 has a false assertion, which aborts either end of a link that is cut while it is being wired up.
+ * So a wire-up that is under way gets the time to end, both before our endpoints are closed and before UCX
+ * closes those that it has made to answer peers. */
 void dsp_transport_close(struct dsp_transport *t)
 {
     t->on_packet = NULL;
-    double deadline = dsp_now_s() + CLOSE_DEADLINE_S;
-    while (progress(t) && dsp_now_s() < deadline) /* Reads peers' disconnects first. */
-        continue;
+    progress_until_quiet(t, false);
     struct dsp_link *link;
     LIST_FOREACH(link, &t->closing_links, next)
         close_endpoint(link);
-    deadline = dsp_now_s() + CLOSE_DEADLINE_S;
-    while ((progress(t) || t->pending > 0) && dsp_now_s() < deadline)
-        continue;
+    progress_until_quiet(t, true);
 
     uv_close((uv_handle_t *)&t->poll, on_handle_closed);
     uv_close((uv_handle_t *)&t->idle, on_handle_closed);
