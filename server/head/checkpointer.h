@@ -19,8 +19,8 @@ struct dsp_checkpointer {
     double last_try_s;
 };
 
-/* Has the last committed step saved, unless it is saved already. The outcome is a DSP_HEAD_CHECKPOINT_SAVED.
- */
+/* Has the last committed step saved, which leads to a DSP_HEAD_CHECKPOINT_SAVED. If that step is saved
+ * already, nothing happens. */
 void dsp_checkpointer_request(struct dsp_checkpointer *c);
 
 /* Call it when a step has been applied. If a checkpoint is due, it is taken once the main worker is done with

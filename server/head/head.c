@@ -38,7 +38,9 @@ static enum dsp_status open_job(struct dsp_head_job *j, const struct dsp_head_se
     uv_tcp_init(loop, &j->conns.listener);
     DSP_TRY(dsp_logs_open(&j->logs, setup->dir, err));
     DSP_TRY(dsp_work_queue_open(loop, &j->disk, err));
-    j->logs.disk = j->changes.disk = j->transfers.disk = j->disk;
+    j->logs.disk = j->transfers.disk = j->disk;
+    DSP_TRY(
+        dsp_work_queue_open(loop, &j->changes.disk, err)); /* A reply must not wait behind a checkpoint. */
     DSP_TRY(dsp_conns_listen(&j->conns, &j->address, err));
     DSP_TRY(dsp_shards_open(
         &j->shards, setup->shards,
@@ -60,6 +62,8 @@ static void close_job(struct dsp_head_job *j)
     DSP_ASSERT(TAILQ_EMPTY(&j->conns.list) && !j->checkpointer.current && !j->checkpointer.next);
     if (j->disk)
         dsp_work_queue_close(j->disk);
+    if (j->changes.disk)
+        dsp_work_queue_close(j->changes.disk);
     dsp_logs_close(&j->logs);
     dsp_shards_close(&j->shards);
     dsp_steps_drop_ledger(&j->steps);

@@ -193,9 +193,10 @@ static void begin_rollback(struct dsp_head_job *j)
     j->bootstrap.returning = (uint32_t)j->steps.ledger.live_count;
     dsp_steps_drop_ledger(&j->steps);
     dsp_main_role_undo_records(&j->steps.main_role);
+    dsp_main_role_elect(&j->steps.main_role); /* A job that was ending may have left the role empty. */
 }
 
-static void find_checkpoint(struct dsp_head_job *j)
+static void enter_rolling_back(struct dsp_head_job *j)
 {
     static const struct dsp_error lost = {DSP_ERR_LOST, "a shard was lost before the step was saved"};
     uint64_t committed = j->steps.ledger.committed;
@@ -247,7 +248,8 @@ static void remove_shard(struct dsp_head_job *j, struct dsp_shard_slot *slot)
                           &(struct dsp_error){DSP_ERR_LOST, "it has lost a shard, and is rolling back"});
 }
 
-/* The head's own shard cannot be replaced. It gives no more answers, so the ledger must not wait for one. */
+/* The head's own shard cannot be replaced. Its answers are ignored from now on, so the ledger must not wait
+ * for one. */
 void dsp_job_on_shard_failed(struct dsp_head_job *j, const struct dsp_error *why)
 {
     dsp_shards_lose_model(&j->shards);
@@ -384,7 +386,7 @@ bool dsp_job_advance(struct dsp_head_job *j)
         return dsp_checkpointer_advance(&j->checkpointer) || admit_next_worker(j);
     case DSP_HEAD_ROLLBACK_PENDING:
         if (!j->checkpointer.current)
-            find_checkpoint(j);
+            enter_rolling_back(j);
         break;
     case DSP_HEAD_FINAL_SAVE:
         dsp_checkpointer_advance(&j->checkpointer);

@@ -4,8 +4,9 @@
 
 #include "server/head/job.h"
 
-/* A rate that is set `by_worker` is a result of the training, so it is not logged, and a rollback undoes it.
- * `*from_step` is the first step of a change that was logged. */
+/* A rate that is set `by_worker` is a result of the training, so it stays out of changes.jsonl, and a
+ * rollback undoes it.
+ * `*from_step` is the first step of a change that does go there. */
 enum dsp_status dsp_set(struct dsp_head_job *j, const char *key, json_t *value, bool by_worker,
                         uint64_t *from_step, struct dsp_error *err);
 

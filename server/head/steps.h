@@ -15,8 +15,8 @@ struct dsp_steps {
     struct dsp_workers *workers;
     const struct dsp_change_log *changes;
 
-    struct dsp_ledger
-        ledger; /* It is zeroed, except for `committed`, while the job has no spec or is rolling back. */
+    /* While the job has no spec or is rolling back, it is zeroed except for `committed` and `updates`. */
+    struct dsp_ledger ledger;
     uint32_t quorum;
     struct dsp_rates rates;
     struct dsp_main_role main_role;

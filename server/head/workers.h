@@ -30,9 +30,9 @@ struct dsp_worker_entry {
     struct dsp_caps caps;
     Dsp__DataPath *data_paths; /* By shard. */
     char *fallback_reason;     /* Why some shard has no faster one, or NULL. */
-    bool sends_lengths,
-        sends_parameters; /* Only the first worker does, and only to a new job the parameters. */
-    size_t shards_due;    /* How many have yet to admit it. */
+    bool sends_lengths;        /* It is the first worker. */
+    bool sends_parameters;     /* It is the first worker of a new job. */
+    size_t shards_due;         /* How many have yet to admit it. */
 
     struct dsp_user_states pushed;  /* In this attempt. They become the job's with the commit. */
     struct dsp_user_states at_once; /* An item that waits for no commit, while it arrives. */

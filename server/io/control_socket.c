@@ -72,7 +72,8 @@ static void on_shut_down(uv_shutdown_t *request, DSP_UNUSED int status)
     drop(request->handle->data);
 }
 
-/* A script may close its sending side and still wait for the reply. */
+/* A script may close its sending side and still wait for the reply. One that has hung up altogether still has
+ * its commands carried out, up to one that may wait for long. */
 static bool has_hung_up(const struct client *client)
 {
     struct pollfd watch = {.fd = -1};
@@ -101,29 +102,10 @@ static void take_input(struct client *client)
         client->size = 0;
     }
     bool deaf = uv_stream_get_write_queue_size(stream_of(client)) > UNREAD_REPLY_LIMIT;
-    if (deaf || (client->ended && (client->request.wait ? has_hung_up(client)
-                                                        : uv_shutdown(&client->shutdown, stream_of(client),
-                                                                      on_shut_down) != 0)))
+    bool gave_up = client->ended && client->request.wait >= DSP_REQUEST_CHECKPOINT && has_hung_up(client);
+    bool is_done = client->ended && !client->request.wait;
+    if (deaf || gave_up || (is_done && uv_shutdown(&client->shutdown, stream_of(client), on_shut_down) != 0))
         drop(client);
-}
-
-static void on_next_turn(uv_timer_t *timer)
-{
-    struct dsp_control *c = timer->data;
-    for (struct client *client = TAILQ_FIRST(&c->clients), *after; client; client = after) {
-        after = TAILQ_NEXT(client, next);
-        if (client->replied)
-            take_input(client);
-    }
-}
-
-/* The owner is in the middle of something, so the client's next line waits for the loop's next turn. */
-static void reply(struct dsp_request *r, const char *text)
-{
-    struct client *client = DSP_OWNER_OF(r, struct client, request);
-    send_line(client, text);
-    client->replied = true;
-    uv_timer_start(&client->control->next_turn, on_next_turn, 0, 0);
 }
 
 static void on_space_needed(uv_handle_t *handle, DSP_UNUSED size_t suggested, uv_buf_t *buffer)
@@ -135,13 +117,32 @@ static void on_space_needed(uv_handle_t *handle, DSP_UNUSED size_t suggested, uv
 static void on_read(uv_stream_t *stream, ssize_t count, DSP_UNUSED const uv_buf_t *buffer)
 {
     struct client *client = stream->data;
-    if (count < 0 && count != UV_EOF) {
-        drop(client);
-        return;
-    }
-    client->ended = count == UV_EOF;
+    client->ended = count < 0;
     client->size += client->ended ? 0 : (size_t)count;
     take_input(client);
+    if (client->size == sizeof client->input) /* The lines are waiting for the reply to an earlier one. */
+        uv_read_stop(stream);
+}
+
+static void on_next_turn(uv_timer_t *timer)
+{
+    struct dsp_control *c = timer->data;
+    for (struct client *client = TAILQ_FIRST(&c->clients), *after; client; client = after) {
+        after = TAILQ_NEXT(client, next);
+        if (client->replied)
+            take_input(client);
+        if (!client->ended && client->size < sizeof client->input)
+            uv_read_start(stream_of(client), on_space_needed, on_read);
+    }
+}
+
+/* The owner is in the middle of something, so the client's next line waits for the loop's next turn. */
+static void reply(struct dsp_request *r, const char *text)
+{
+    struct client *client = DSP_OWNER_OF(r, struct client, request);
+    send_line(client, text);
+    client->replied = true;
+    uv_timer_start(&client->control->next_turn, on_next_turn, 0, 0);
 }
 
 static void on_connection(uv_stream_t *listener, int status)

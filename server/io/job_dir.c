@@ -13,6 +13,8 @@
 #include "proto/job_state.h"
 #include "server/checkpoint/directory.h"
 
+#define ENDED_HEAD_WAIT_S 5
+
 #define HIDDEN_STATUS_FILE DSP_STATUS_FILE ".last"
 
 char *dsp_job_dir_file(const struct dsp_job_dir *d, const char *name)
@@ -32,13 +34,18 @@ static bool rename_file(const struct dsp_job_dir *d, const char *name, const cha
     return rename(from, to) == 0;
 }
 
-/* The kernel drops the lock when the daemon dies, so there is never a stale one. */
+/* The kernel drops the lock when the daemon dies, so there is never a stale one. A head that has written its
+ * last status is about to exit, and is worth waiting for. */
 static enum dsp_status take_lock(struct dsp_job_dir *d, struct dsp_error *err)
 {
-    DSP_AUTOFREE char *path = dsp_job_dir_file(d, DSP_LOCK_FILE);
+    DSP_AUTOFREE char *path = dsp_job_dir_file(d, DSP_LOCK_FILE),
+                      *status = dsp_job_dir_file(d, DSP_STATUS_FILE);
     d->lock = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
     if (d->lock < 0)
         return dsp_fail(err, DSP_ERR_SYSTEM, "cannot write in the job directory %s: %m", d->path);
+    double until_s = dsp_now_s() + ENDED_HEAD_WAIT_S;
+    while (flock(d->lock, LOCK_EX | LOCK_NB) != 0 && access(status, F_OK) == 0 && dsp_now_s() < until_s)
+        usleep(10000);
     if (flock(d->lock, LOCK_EX | LOCK_NB) == 0)
         return DSP_OK;
     if (errno == EWOULDBLOCK)

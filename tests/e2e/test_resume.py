@@ -289,3 +289,20 @@ def test_the_first_worker_of_a_resumed_job_never_pulls_a_checkpoint_that_is_half
     with Worker(job).declare(model).join([1] * 2) as worker:
         worker.hold()
         assert (worker.params["p"] == -1).all()
+
+
+def test_a_job_may_be_run_again_as_soon_as_it_has_been_stopped(make_job):
+    """The first head is still there, for the sake of the worker that it has just lost."""
+    job = make_job(sgd(1, 2))
+    first = job.listening()
+    with Worker(job).declare({"p": 1}).join([1] * 2) as worker:
+        worker.next()
+        assert worker.next_after_reporting()[0] == 2
+    job.status_when(lambda status: not status["workers"])
+    assert job.ask({"cmd": "stop"})[0]["step"] == 1
+    second = job.listening()
+    first.exits(0)
+    with Worker(job).declare({"p": 1}).join([1] * 2) as worker:
+        worker.run(constant)
+    second.exits(0)
+    assert len(job.steps) == 2

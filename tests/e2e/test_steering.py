@@ -1,6 +1,7 @@
 """Pausing a job, and changing its quota, rate and caps, while it runs."""
 
 import json
+import os
 import signal
 import time
 
@@ -196,6 +197,35 @@ def test_a_change_is_acknowledged_only_once_it_is_written(make_job):
     daemon.kill()
     daemon.wait()
     assert [change["value"] for change in changes(job)] == [0.05, True]
+
+
+def test_a_change_is_not_kept_waiting_by_the_other_files(make_job):
+    """A FIFO in place of eval.jsonl blocks the queue that checkpoints are on."""
+    job = make_job(sgd(1, 3, eval_every=1))
+    job.listening()
+    os.mkfifo(job.dir / "eval.jsonl")
+    with Worker(job).declare({"p": 1}).join([1] * 3, validation={"v": [1]}) as worker:
+        while worker.next()[0] < 3:
+            worker.report(1)
+        steer(job, "set", "lr", "0.25")
+        assert [change["value"] for change in changes(job)] == [0.25]
+
+
+def test_a_client_that_hangs_up_at_once_has_all_its_changes_made(make_job):
+    job = make_job(paper.endless())
+    job.listening()
+    job.worker()
+    job.goes_on()
+    with job.control() as client:
+        client.sendall(b'{"cmd":"pause"}\n{"cmd":"set","key":"lr","value":0.05}\n{"cmd":"resume"}\n')
+    job.status_when(lambda status: status["rates"] == [0.05] and not status["paused"])
+
+
+def test_any_number_of_requests_may_follow_a_change_in_one_write(make_job):
+    job = make_job(sgd(1))
+    job.listening()
+    paused, *later = job.ask({"cmd": "pause"}, *[{"cmd": "ping"}] * 10000)
+    assert paused["paused"] and later == [{}] * 10000
 
 
 def test_changes_outlive_a_head_that_had_no_checkpoint_yet(make_job):

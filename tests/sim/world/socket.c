@@ -61,9 +61,17 @@ static void on_segment_arrived(void *segment)
 
 int uv_read_start(uv_stream_t *stream, uv_alloc_cb alloc_cb, uv_read_cb read_cb)
 {
+    if (uv_is_closing((uv_handle_t *)stream))
+        return UV_EINVAL;
     stream->alloc_cb = alloc_cb;
     stream->read_cb = read_cb;
     sim_socket_of(stream)->reading = sim_source_of(stream)->active = true;
+    return 0;
+}
+
+int uv_read_stop(uv_stream_t *stream)
+{
+    sim_socket_of(stream)->reading = false;
     return 0;
 }
 
