@@ -106,9 +106,10 @@ const char *dsp_ucx_signature(void)
 }
 
 enum dsp_status dsp_ucx_open(DSP_UNUSED const union dsp_address *local, ucp_context_h *out,
-                             DSP_UNUSED struct dsp_error *err) *out =
-    { *out = (ucp_context_h)&dsp_ucp; /* Any pointer will do, since nothing follows it. */
-return DSP_OK;
+                             DSP_UNUSED struct dsp_error *err)
+{
+    *out = (ucp_context_h)&dsp_ucp; /* Any pointer will do, since nothing follows it. */
+    return DSP_OK;
 }
 
 bool dsp_ucx_supports_cuda(DSP_UNUSED ucp_context_h context)
