@@ -5,7 +5,7 @@
 
 #include "common/text.h"
 
-void dsp_error_set(struct dsp_error *err, enum dsp_status code, const char *format, ...)
+struct dsp_error *dsp_error_set(struct dsp_error *err, enum dsp_status code, const char *format, ...)
 {
     char text[sizeof err->text];
     va_list args;
@@ -14,6 +14,7 @@ void dsp_error_set(struct dsp_error *err, enum dsp_status code, const char *form
     va_end(args);
     err->code = code;
     dsp_text_escape(err->text, sizeof err->text, text);
+    return err;
 }
 
 void dsp_error_prefix(struct dsp_error *err, const char *format, ...)

@@ -5,13 +5,17 @@
 #include "common/base.h"
 #include "dsparam_error.h"
 
-/* Arguments may point into err->text. */
-DSP_PRINTF(3) void dsp_error_set(struct dsp_error *err, enum dsp_status code, const char *format, ...);
+/* Returns `err`. Arguments may point into its text. */
+DSP_PRINTF(3)
+struct dsp_error *dsp_error_set(struct dsp_error *err, enum dsp_status code, const char *format, ...);
 
 /* Puts "context: " before the text. */
 DSP_PRINTF(2) void dsp_error_prefix(struct dsp_error *err, const char *format, ...);
 
-/* The same two as expressions, for `return dsp_fail(...)`. `code` must have no side effects. */
+/* Makes an error that lives to the end of the block, for a function that takes a reason. */
+#define DSP_ERROR(code, ...) dsp_error_set(&(struct dsp_error){0}, code, __VA_ARGS__)
+
+/* The first two as expressions, for `return dsp_fail(...)`. `code` must have no side effects. */
 #define dsp_fail(err, code, ...) (dsp_error_set(err, code, __VA_ARGS__), (code))
 #define dsp_wrap(err, ...) (dsp_error_prefix(err, __VA_ARGS__), dsp_error_code(err))
 

@@ -205,26 +205,17 @@ static void end(struct dsp_channel *c, const struct dsp_error *why, bool send_re
 
 static void end_with_errno(struct dsp_channel *c, int status)
 {
-    struct dsp_error why;
-    dsp_error_set(&why, DSP_ERR_LOST, "%s",
-                  status == UV_EOF ? "the connection was closed" : uv_strerror(status));
-    end(c, &why, false);
+    const char *why = status == UV_EOF ? "the connection was closed" : uv_strerror(status);
+    end(c, DSP_ERROR(DSP_ERR_LOST, "%s", why), false);
 }
 
 /* Receiving. */
 
-static void take_close(struct dsp_channel *c, const Dsp__Reason *reason)
-{
-    bool known = reason->code > DSP_OK && reason->code <= DSP_RELEASED;
-    struct dsp_error why;
-    dsp_error_set(&why, known ? (enum dsp_status)reason->code : DSP_ERR_LOST, "%s", reason->text);
-    end(c, &why, false);
-}
-
 static enum dsp_status take_frame(struct dsp_channel *c, const Dsp__Frame *frame, struct dsp_error *err)
 {
     if (frame->body_case == DSP__FRAME__BODY_CLOSE) {
-        take_close(c, frame->close);
+        bool known = frame->close->code > DSP_OK && frame->close->code <= DSP_RELEASED;
+        end(c, DSP_ERROR(known ? frame->close->code : DSP_ERR_LOST, "%s", frame->close->text), false);
     } else if (c->handshake.state != DSP_AUTHENTICATED) {
         DSP_TRY(dsp_handshake_receive(&c->handshake, frame, err));
         if (c->handshake.state == DSP_AUTHENTICATED && c->events->opened)
@@ -278,13 +269,10 @@ static void on_read(uv_stream_t *stream, ssize_t count, DSP_UNUSED const uv_buf_
 static void on_beat(uv_timer_t *timer)
 {
     struct dsp_channel *c = timer->data;
-    if (c->silent_beats++ < BEATS_PER_SILENCE) {
+    if (c->silent_beats++ < BEATS_PER_SILENCE)
         dsp_channel_send(c, DSP_EMPTY_FRAME(HEARTBEAT, heartbeat), NULL);
-        return;
-    }
-    struct dsp_error why;
-    dsp_error_set(&why, DSP_ERR_TIMEOUT, "the connection was silent for %g s", c->silence_s);
-    end(c, &why, true);
+    else
+        end(c, DSP_ERROR(DSP_ERR_TIMEOUT, "the connection was silent for %g s", c->silence_s), true);
 }
 
 void dsp_channel_keep_alive(struct dsp_channel *c, double silence_s)
@@ -305,11 +293,8 @@ static void on_start_failed(uv_timer_t *timer)
 static void on_handshake_late(uv_timer_t *timer)
 {
     struct dsp_channel *c = timer->data;
-    if (c->handshake.state == DSP_AUTHENTICATED)
-        return;
-    struct dsp_error why;
-    dsp_error_set(&why, DSP_ERR_TIMEOUT, "no handshake within %d s", HANDSHAKE_MS / 1000);
-    end(c, &why, false);
+    if (c->handshake.state != DSP_AUTHENTICATED)
+        end(c, DSP_ERROR(DSP_ERR_TIMEOUT, "no handshake within %d s", HANDSHAKE_MS / 1000), false);
 }
 
 static void send_for_handshake(struct dsp_handshake *h, const Dsp__Frame *frame)
@@ -321,10 +306,8 @@ static struct dsp_channel *create(uv_loop_t *loop, bool is_client, const struct 
                                   const struct dsp_channel_events *events, void *owner)
 {
     struct dsp_channel *c = DSP_NEW(struct dsp_channel);
+    *c = (struct dsp_channel){.open_handles = 3, .events = events, .owner = owner};
     c->handshake = (struct dsp_handshake){.is_client = is_client, .key = *key, .send = send_for_handshake};
-    c->events = events;
-    c->owner = owner;
-    c->open_handles = 3;
     TAILQ_INIT(&c->queue);
     c->tcp.data = c->timer.data = c->flush_timer.data = c->connect.data = c;
     uv_tcp_init(loop, &c->tcp);

@@ -8,14 +8,9 @@
 uint8_t *dsp_frame_encode(const Dsp__Frame *frame, const struct dsp_stamp *stamp, size_t *size)
 {
     Dsp__Frame stamped = *frame;
-    Dsp__Stamp wire = DSP__STAMP__INIT;
-    if (stamp) {
-        wire.incarnation = stamp->incarnation;
-        wire.step = stamp->step;
-        wire.attempt = stamp->attempt;
-        wire.credential = stamp->credential;
-        stamped.stamp = &wire;
-    }
+    struct dsp_stamp s = stamp ? *stamp : (struct dsp_stamp){0};
+    Dsp__Stamp wire = {DSP_MESSAGE(stamp), s.incarnation, s.step, s.attempt, s.credential};
+    stamped.stamp = stamp ? &wire : frame->stamp;
     size_t body_size = dsp__frame__get_packed_size(&stamped);
     uint32_t prefix = htole32((uint32_t)body_size);
     *size = PREFIX_SIZE + body_size;

@@ -2,7 +2,18 @@
 
 #include <math.h>
 
-#include "common/base.h"
+enum dsp_status dsp_loop_open(uv_loop_t *loop, struct dsp_error *err)
+{
+    int fault = uv_loop_init(loop);
+    return fault ? dsp_fail(err, DSP_ERR_SYSTEM, "cannot make an event loop: %s", uv_strerror(fault))
+                 : DSP_OK;
+}
+
+void dsp_loop_close(uv_loop_t *loop)
+{
+    uv_run(loop, UV_RUN_DEFAULT);
+    uv_loop_close(loop);
+}
 
 static void on_written(uv_write_t *request, DSP_UNUSED int status)
 {

@@ -3,6 +3,13 @@
 
 #include <uv.h>
 
+#include "common/error.h"
+
+enum dsp_status dsp_loop_open(uv_loop_t *loop, struct dsp_error *err);
+
+/* Runs the loop until the last writes have left and every handle has closed, and then closes it. */
+void dsp_loop_close(uv_loop_t *loop);
+
 /* Queues `bytes`, which came from malloc(), and frees them when sent. A failure is left for the reading side
  * to notice, since what the peer sent before it went away is usually the better explanation. */
 void dsp_socket_write(uv_stream_t *socket, void *bytes, size_t size);

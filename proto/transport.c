@@ -61,10 +61,9 @@ static void fail(struct dsp_link *link, ucs_status_t status)
     if (link->failed)
         return;
     link->failed = true;
-    struct dsp_error why;
-    dsp_error_set(&why, DSP_ERR_LOST, "the UCX connection broke: %s", dsp_ucp.status_string(status));
+    const char *why = dsp_ucp.status_string(status);
     if (link->broken)
-        link->broken(link->owner, &why);
+        link->broken(link->owner, DSP_ERROR(DSP_ERR_LOST, "the UCX connection broke: %s", why));
 }
 
 static void deliver(struct dsp_transport *t, const struct event *e)
@@ -136,8 +135,7 @@ static void on_readable(uv_poll_t *poll, DSP_UNUSED int status, DSP_UNUSED int e
 static struct event *new_event(struct dsp_transport *t, int kind)
 {
     struct event *e = DSP_NEW(struct event);
-    e->transport = t;
-    e->kind = kind;
+    *e = (struct event){.kind = kind, .transport = t};
     return e;
 }
 

@@ -124,8 +124,7 @@ struct connection {
 
 static void post_request(struct connection *c, const char *text)
 {
-    Dsp__Json request = DSP__JSON__INIT;
-    request.text = (char *)text;
+    Dsp__Json request = {DSP_MESSAGE(json), .text = (char *)text};
     dsp_channel_post(c->channel, DSP_FRAME(REQUEST, request, &request), NULL);
 }
 
@@ -178,16 +177,14 @@ static enum dsp_status ask_endpoint(const struct dsp_locator *job, const struct 
     struct dsp_key key;
     uv_loop_t loop;
     DSP_TRY(dsp_locator_read(job, &address, &key, err));
-    if (uv_loop_init(&loop) != 0)
-        return dsp_fail(err, DSP_ERR_SYSTEM, "cannot make an event loop");
+    DSP_TRY(dsp_loop_open(&loop, err));
 
     struct connection c = {.call = *call};
     uv_timer_init(&loop, &c.timer);
     c.timer.data = &c;
     uv_timer_start(&c.timer, on_late, dsp_milliseconds(call->timeout_s), 0);
     c.channel = dsp_channel_connect(&loop, &address, &key, &events, &c);
-    uv_run(&loop, UV_RUN_DEFAULT);
-    uv_loop_close(&loop);
+    dsp_loop_close(&loop);
     if (c.error.code == DSP_OK)
         return DSP_OK;
     *err = c.error;

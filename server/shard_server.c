@@ -5,9 +5,9 @@
 #include "common/log.h"
 #include "proto/channel.h"
 #include "proto/loop.h"
-#include "server/interruption.h"
 #include "server/monitor/watchdog.h"
 #include "server/shard/shard.h"
+#include "server/signals.h"
 
 struct server {
     struct dsp_shard_server_setup setup;
@@ -96,9 +96,7 @@ static void on_frame(void *server, const Dsp__Frame *frame)
         dsp_channel_keep_alive(s->channel, frame->job->silence_s);
         dsp_log("joined the head at %s as shard %u", s->head.text, s->setup.shard);
     } else if (frame->body_case != DSP__FRAME__BODY_COMMAND || !s->joined) {
-        dsp_error_set(&err, DSP_ERR_PROTOCOL, "the head sent a frame of kind %d out of turn",
-                      frame->body_case);
-        end(s, &err);
+        end(s, DSP_ERROR(DSP_ERR_PROTOCOL, "the head sent a frame of kind %d out of turn", frame->body_case));
     } else if (dsp_shard_execute(s->shard, frame->command, dsp_frame_stamp(frame), &err) != DSP_OK) {
         end(s, &err);
     }
@@ -145,7 +143,7 @@ static void on_signal(uv_signal_t *handle, int number)
     struct server *s = handle->data;
     bool again = s->signalled & 1U << number;
     s->signalled |= 1U << number;
-    s->interruption = dsp_interruption(number);
+    s->interruption = *DSP_INTERRUPTION(number);
     if (s->joined && !again)
         dsp_channel_send(s->channel, DSP_EMPTY_FRAME(DRAIN, drain), NULL);
     else
@@ -167,14 +165,8 @@ static char *status_line(void *server)
 enum dsp_status dsp_shard_server_run(const struct dsp_shard_server_setup *setup, struct dsp_error *err)
 {
     struct server s = {.setup = *setup, .process = dsp_secret_number()};
-    int fault = uv_loop_init(&s.loop);
-    if (fault)
-        return dsp_fail(err, DSP_ERR_SYSTEM, "cannot make an event loop: %s", uv_strerror(fault));
-    for (size_t i = 0; i < DSP_COUNT_OF(s.signals); i++) {
-        uv_signal_init(&s.loop, &s.signals[i]);
-        s.signals[i].data = &s;
-        uv_signal_start(&s.signals[i], on_signal, i ? SIGINT : SIGTERM);
-    }
+    DSP_TRY(dsp_loop_open(&s.loop, err));
+    dsp_signals_watch(s.signals, &s.loop, on_signal, &s);
     uv_timer_init(&s.loop, &s.retry);
     s.retry.data = &s;
     s.search = (struct dsp_search){&s.setup.job, DSP_CONNECT_TIMEOUT_S, .start_s = dsp_now_s()};
@@ -188,8 +180,7 @@ enum dsp_status dsp_shard_server_run(const struct dsp_shard_server_setup *setup,
     uv_close((uv_handle_t *)&s.retry, NULL);
     for (size_t i = 0; i < DSP_COUNT_OF(s.signals); i++)
         uv_close((uv_handle_t *)&s.signals[i], NULL);
-    uv_run(&s.loop, UV_RUN_DEFAULT); /* The last frame leaves, and handles finish closing. */
-    uv_loop_close(&s.loop);
+    dsp_loop_close(&s.loop);
     *err = s.outcome;
     return dsp_error_code(err);
 }

@@ -210,12 +210,10 @@ static enum dsp_status run_plan(const struct arguments *a, struct dsp_error *err
         .workers = DSP_MAX(a->workers, 1), .samples = a->samples, .steps = a->steps};
     if (a->parameters)
         DSP_TRY(parse_parameters(a->parameters, &asked.parameters, err));
-    struct dsp_config_source source;
+    DSP_SCOPED(dsp_config_source_free) struct dsp_config_source source = {0};
     DSP_TRY(load_config(a, &source, err));
     struct dsp_job_plan plan;
-    enum dsp_status status = dsp_job_plan_make(&plan, &source, asked, err);
-    dsp_config_source_free(&source);
-    DSP_TRY(status);
+    DSP_TRY(dsp_job_plan_make(&plan, &source, asked, err));
 
     if (a->json) {
         json_auto_t *object = dsp_job_plan_json(&plan);

@@ -15,19 +15,17 @@ static enum dsp_status send_job(const struct dsp_steps *s, const struct dsp_life
                                 struct dsp_error *err)
 {
     const struct dsp_head_setup *setup = s->spec->setup;
-    if (dsp_lifecycle_has_ended(life)) {
-        *err = dsp_lifecycle_end_reason(life);
-        return err->code;
-    }
+    if (dsp_lifecycle_has_ended(life))
+        return dsp_lifecycle_end_reason(life, err);
     if (strcmp(ucx, dsp_ucx_signature()) != 0)
         return dsp_fail(err, DSP_ERR_MISMATCH, "%s has %s, but the daemon has %s; UCX needs them equal", peer,
                         ucx, dsp_ucx_signature());
 
+    const struct dsp_config_source *source = setup->source;
     Dsp__Job job = {DSP_MESSAGE(job),
-                    .config = json_dumps(setup->source->values, JSON_COMPACT),
-                    .places = json_dumps(setup->source->places, JSON_COMPACT),
-                    .directory = (ProtobufCBinaryData){strlen(setup->source->directory),
-                                                       (uint8_t *)setup->source->directory},
+                    .config = json_dumps(source->values, JSON_COMPACT),
+                    .places = json_dumps(source->places, JSON_COMPACT),
+                    .directory = {strlen(source->directory), (uint8_t *)source->directory},
                     .seed = (uint64_t)setup->config->seed,
                     .max_tokens = (uint32_t)setup->config->max_tokens,
                     .micro_batch = (uint32_t)setup->config->micro_batch,
@@ -82,15 +80,14 @@ enum dsp_status dsp_admission_on_shard_join(struct dsp_steps *s, const struct ds
     const struct dsp_shard_slot *slot = exists ? &s->shards->slots[join->shard] : NULL;
     if (slot && slot->join && slot->join->process == join->process)
         return replace(slot->conn, &(struct dsp_error){DSP_ERR_LOST, "it had lost its connection"}, frame);
-    dsp_conn_set_role(frame->conn, DSP_ROLE_SHARD);
+    frame->conn->role = DSP_ROLE_SHARD;
     if (!slot)
         return dsp_fail(err, DSP_ERR_INPUT, "the job has no shard %u: it was started with --shards %zu",
                         join->shard, s->shards->count);
     if (slot->join) /* That daemon's host may have died, so this one should try again. */
         return dsp_fail(err, DSP_ERR_LOST, "shard %u is taken, by pid %u on %s", join->shard, slot->join->pid,
                         slot->join->host);
-    char name[24];
-    snprintf(name, sizeof name, "shard %u", join->shard);
+    DSP_AUTOFREE char *name = dsp_format("shard %u", join->shard);
     DSP_TRY(send_job(s, life, frame->conn, name, join->ucx, false, err));
     if (!dsp_lifecycle_is_ending(life)) { /* Otherwise it stays only to be told how the job has ended. */
         dsp_shards_add(s->shards, frame->conn, join);
@@ -202,20 +199,18 @@ static void send_join_reply(const struct dsp_steps *s, struct dsp_worker_entry *
 {
     size_t count = s->shards->count;
     DSP_AUTOFREE Dsp__Route *routes = dsp_alloc(count, sizeof *routes);
-    Dsp__JoinReply reply = {DSP_MESSAGE(join_reply), .name = w->name, .n_routes = count,
-                            .routes = dsp_alloc(count, sizeof(Dsp__Route *))};
-    for (size_t shard = 0; shard < count; shard++) {
-        dsp__route__init(reply.routes[shard] = &routes[shard]);
-        routes[shard].ucx_address = s->shards->slots[shard].join->ucx_address;
-        routes[shard].data_path = w->data_paths[shard];
+    DSP_AUTOFREE Dsp__Route **list = dsp_alloc(count, sizeof(Dsp__Route *));
+    for (size_t i = 0; i < count; i++) {
+        routes[i] = (Dsp__Route){DSP_MESSAGE(route), s->shards->slots[i].join->ucx_address, w->data_paths[i]};
+        list[i] = &routes[i];
     }
+    Dsp__JoinReply reply = {DSP_MESSAGE(join_reply), .name = w->name, .n_routes = count, .routes = list};
     reply.send_lengths = w->sends_lengths;
     reply.send_parameters = w->sends_parameters;
     reply.push_type = s->spec->config.push_type;
     reply.broadcast_type = s->spec->config.broadcast_type;
     dsp_workers_send_user_states(s->workers, w);
     dsp_worker_entry_send(w, DSP_FRAME(JOIN_REPLY, join_reply, &reply), s->ledger.committed, 0);
-    free(reply.routes);
 }
 
 void dsp_admission_on_admitted(struct dsp_steps *s, struct dsp_worker_entry *w, size_t shard,

@@ -35,19 +35,17 @@ static enum dsp_status read_rates(struct dsp_change *c, json_t *value, size_t gr
 {
     if (json_is_null(value))
         return DSP_OK;
-    json_t *rates = json_array();
+    json_auto_t *rates = json_array();
     for (size_t i = 0; i < group_count && json_is_number(value); i++)
         json_array_append(rates, value);
     json_array_extend(rates, value);
-    if (!dsp_rates_fit(rates, group_count)) {
-        json_decref(rates);
+    if (!dsp_rates_fit(rates, group_count))
         return dsp_fail(err, DSP_ERR_INPUT,
                         RATE_KEY
                         " takes a rate of 0 or more, a list with one for each parameter group (there "
                         "are %zu), or null",
                         group_count);
-    }
-    c->rates = rates;
+    c->rates = json_incref(rates);
     return DSP_OK;
 }
 

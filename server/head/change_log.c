@@ -82,19 +82,15 @@ void dsp_change_log_add(struct dsp_change_log *log, const struct dsp_change *c)
     announce(c, "on request");
 }
 
-/* A line that is written again after a failure does no harm, since it says the same. */
+/* A line that is written again after a failure does no harm, since it says the same. Rates are written in
+ * full, since they must come back exact. */
 static void write_lines(void *change_log)
 {
     struct dsp_change_log *log = change_log;
     int fault = 0;
-    for (size_t i = 0; i < json_array_size(log->writing) && !fault; i++) {
-        char *text =
-            json_dumps(json_array_get(log->writing, i), JSON_COMPACT); /* A rate must come back exact. */
-        size_t size = strlen(text) + 1;
-        text[size - 1] = '\n';
-        fault = dsp_record_file_append(&log->file, text, size);
-        free(text);
-    }
+    for (size_t i = 0; i < json_array_size(log->writing) && !fault; i++)
+        fault = dsp_record_file_append_line(&log->file,
+                                            json_dumps(json_array_get(log->writing, i), JSON_COMPACT));
     log->error.code = DSP_OK;
     if (fault || (fault = dsp_record_file_sync(&log->file)))
         dsp_error_set(&log->error, DSP_ERR_SYSTEM,
@@ -132,19 +128,16 @@ static enum dsp_status read_line(struct dsp_change_log *log, const char *text, s
                                  size_t group_count, struct dsp_error *err)
 {
     json_error_t fault;
-    json_t *line = json_loadb(text, size, 0, &fault), *value = json_object_get(line, "value");
+    json_auto_t *line = json_loadb(text, size, 0, &fault);
+    json_t *value = json_object_get(line, "value");
     const char *key = json_string_value(json_object_get(line, "key"));
     json_int_t step = json_integer_value(json_object_get(line, "step"));
     struct dsp_change c;
-    enum dsp_status status = DSP_ERR_INPUT;
     if (!key || !value || step < 1)
-        dsp_error_set(err, status, "%s",
-                      line ? "a change needs a \"step\" from 1, a \"key\" and a \"value\"" : fault.text);
-    else
-        status = dsp_change_read(&c, key, value, DSP_BOUNDARY_SAMPLES,
-                                 group_count ? group_count : DSP_MAX(json_array_size(value), 1), err);
-    json_decref(line);
-    DSP_TRY(status);
+        return dsp_fail(err, DSP_ERR_INPUT, "%s",
+                        line ? "a change needs a \"step\" from 1, a \"key\" and a \"value\"" : fault.text);
+    size_t groups = group_count ? group_count : DSP_MAX(json_array_size(value), 1);
+    DSP_TRY(dsp_change_read(&c, key, value, DSP_BOUNDARY_SAMPLES, groups, err));
     c.step = (uint64_t)step;
     append(log, &c);
     return DSP_OK;
@@ -155,14 +148,11 @@ enum dsp_status dsp_change_log_read(struct dsp_change_log *log, size_t group_cou
     if (access(log->file.path, F_OK) != 0)
         return DSP_OK;
     dsp_record_file_rewind(&log->file, UINT64_MAX); /* A crash may have left half a line. */
-    char *text;
+    DSP_AUTOFREE char *text = NULL;
     DSP_TRY(dsp_file_read(log->file.path, (size_t)log->file.size, &text, NULL, err));
-    enum dsp_status status = DSP_OK;
-    for (char *line = text, *end; status == DSP_OK && (end = strchr(line, '\n')); line = end + 1)
-        status = read_line(log, line, (size_t)(end - line), group_count, err);
-    free(text);
-    if (status != DSP_OK)
-        return dsp_wrap(err, "%s:%zu", log->file.path, log->count + 1);
+    for (char *line = text, *end; (end = strchr(line, '\n')); line = end + 1)
+        if (read_line(log, line, (size_t)(end - line), group_count, err) != DSP_OK)
+            return dsp_wrap(err, "%s:%zu", log->file.path, log->count + 1);
 
     log->written = log->count;
     for (size_t i = 0; i < log->count; i++) {

@@ -117,8 +117,8 @@ static void start(struct dsp_checkpointer *c, struct dsp_save *save)
     save->keep = (size_t)spec->config.keep_checkpoints;
     save->checkpoint = dsp_snapshot_take(c->steps);
     save->vector_count = dsp_ranges_of_store(spec->shape, save->vectors);
-    if (save->checkpoint.position.step ==
-        0) /* The moments are still zero, and the average is the parameters. */
+    /* At first the moments are zero, and the average is the parameters. */
+    if (save->checkpoint.position.step == 0)
         save->vector_count = 1;
     dsp_work_queue_submit(c->transfers->disk, make_draft, on_draft_made, save);
 }

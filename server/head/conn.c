@@ -3,24 +3,10 @@
 #include <stdlib.h>
 #include <sys/resource.h>
 
-#include "common/fsm.h"
 #include "common/log.h"
 
 #define MAX_UNAUTHENTICATED 512
 #define WARNINGS_PER_MINUTE 20
-
-static const struct dsp_fsm_state roles[DSP_ROLE_WORKER + 1] = {
-    [DSP_ROLE_UNAUTHENTICATED] = {"unauthenticated", DSP_TO(DSP_ROLE_CLIENT)},
-    [DSP_ROLE_CLIENT] = {"client", DSP_TO(DSP_ROLE_SHARD) | DSP_TO(DSP_ROLE_WORKER)},
-    [DSP_ROLE_SHARD] = {"shard", 0},
-    [DSP_ROLE_WORKER] = {"worker", 0},
-};
-
-void dsp_conn_set_role(struct dsp_conn *c, enum dsp_conn_role role)
-{
-    c->all->unauthenticated -= c->role == DSP_ROLE_UNAUTHENTICATED;
-    DSP_FSM_MOVE(roles, c->role, role);
-}
 
 void dsp_conn_send(struct dsp_conn *c, const Dsp__Frame *frame, const struct dsp_stamp *stamp)
 {
@@ -67,7 +53,9 @@ void dsp_conn_free(struct dsp_conn *c)
 
 static void on_authenticated(void *conn)
 {
-    dsp_conn_set_role(conn, DSP_ROLE_CLIENT);
+    struct dsp_conn *c = conn;
+    c->role = DSP_ROLE_CLIENT;
+    c->all->unauthenticated--;
 }
 
 static void on_frame(void *conn, const Dsp__Frame *frame)

@@ -42,8 +42,6 @@ struct dsp_conns {
 enum dsp_status dsp_conns_listen(struct dsp_conns *all, union dsp_address *address, struct dsp_error *err);
 void dsp_conns_accept(struct dsp_conns *all);
 
-void dsp_conn_set_role(struct dsp_conn *c, enum dsp_conn_role role);
-
 /* `stamp` may be NULL. */
 void dsp_conn_send(struct dsp_conn *c, const Dsp__Frame *frame, const struct dsp_stamp *stamp);
 

@@ -21,21 +21,19 @@ static void on_push_part(struct dsp_head_job *j, const struct dsp_worker_entry *
 static void close_worker(const struct dsp_head_job *j, struct dsp_worker_entry *w, size_t shard,
                          const Dsp__Reason *reason)
 {
-    struct dsp_error why;
-    dsp_error_set(&why, reason->code == DSP_ERR_LOST ? DSP_ERR_LOST : DSP_ERR_PROTOCOL, "%s", reason->text);
+    enum dsp_status code = reason->code == DSP_ERR_LOST ? DSP_ERR_LOST : DSP_ERR_PROTOCOL;
+    struct dsp_error *why = DSP_ERROR(code, "%s", reason->text);
     if (j->shards.count > 1)
-        dsp_error_prefix(&why, "at shard %zu", shard);
-    dsp_conn_close(w->conn, &why);
+        dsp_error_prefix(why, "at shard %zu", shard);
+    dsp_conn_close(w->conn, why);
 }
 
 /* The worker is asked to join again, and is not closed here. If it has died, its own connection says so,
  * after the reports that show which samples it was running. */
 static void pass_on_link_down(const struct dsp_worker_entry *w, size_t shard, const Dsp__Reason *reason)
 {
-    Dsp__Reason passed = *reason;
-    passed.text = dsp_format("shard %zu lost it: %s", shard, reason->text);
-    dsp_worker_entry_send(w, DSP_FRAME(LINK_DOWN, link_down, &passed), 0, 0);
-    free(passed.text);
+    const struct dsp_error *why = DSP_ERROR(DSP_ERR_LOST, "shard %zu lost it: %s", shard, reason->text);
+    dsp_worker_entry_send(w, DSP_FRAME(LINK_DOWN, link_down, DSP_REASON(why)), 0, 0);
 }
 
 static enum dsp_status on_notice(struct dsp_head_job *j, size_t shard, const Dsp__Notice *notice,

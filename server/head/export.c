@@ -16,13 +16,11 @@ struct export_file {
     struct dsp_error error;
 };
 
-static void export_vector(const struct dsp_export_request *request, enum dsp_vector vector);
-
 static void on_closed(void *context)
 {
     struct export_file *x = context;
     if (x->error.code == DSP_OK && x->vector == DSP_VECTOR_PARAMETERS)
-        export_vector(&x->request, DSP_VECTOR_AVERAGE);
+        dsp_export_begin(&x->request, DSP_VECTOR_AVERAGE);
     else
         dsp_events_deliver(x->request.transfers->shards->events,
                            (struct dsp_head_event){DSP_HEAD_MODEL_EXPORTED, .error = &x->error});
@@ -107,7 +105,7 @@ static void remove_files(void *context)
     rmdir(x->directory);
 }
 
-static void export_vector(const struct dsp_export_request *request, enum dsp_vector vector)
+void dsp_export_begin(const struct dsp_export_request *request, enum dsp_vector vector)
 {
     struct export_file *x = DSP_NEW(struct export_file);
     *x = (struct export_file){*request, .vector = vector};
@@ -120,9 +118,4 @@ static void export_vector(const struct dsp_export_request *request, enum dsp_vec
         dsp_work_queue_submit(request->transfers->disk, open_file, on_opened, x);
     else
         dsp_work_queue_submit(request->transfers->disk, remove_files, on_closed, x);
-}
-
-void dsp_export_begin(const struct dsp_export_request *request)
-{
-    export_vector(request, DSP_VECTOR_PARAMETERS);
 }

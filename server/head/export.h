@@ -14,4 +14,5 @@ struct dsp_export_request {
     uint64_t checkpoint; /* The step whose checkpoint to read, or DSP_NO_VERSION to read the shards. */
 };
 
-void dsp_export_begin(const struct dsp_export_request *request);
+/* Begin with DSP_VECTOR_PARAMETERS. The average follows by itself. */
+void dsp_export_begin(const struct dsp_export_request *request, enum dsp_vector first);

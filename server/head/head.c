@@ -9,6 +9,7 @@
 #include "server/head/dispatch.h"
 #include "server/io/control_socket.h"
 #include "server/monitor/watchdog.h"
+#include "server/signals.h"
 
 /* Close the job whatever this returns. It must stay at its address until the loop has run after that. */
 static enum dsp_status open_job(struct dsp_head_job *j, const struct dsp_head_setup *setup, uv_loop_t *loop,
@@ -111,9 +112,7 @@ static enum dsp_status serve(struct dsp_head_job *j, uv_loop_t *loop, struct dsp
 enum dsp_status dsp_head_run(const struct dsp_head_setup *setup, struct dsp_error *err)
 {
     uv_loop_t loop;
-    int fault = uv_loop_init(&loop);
-    if (fault)
-        return dsp_fail(err, DSP_ERR_SYSTEM, "cannot make an event loop: %s", uv_strerror(fault));
+    DSP_TRY(dsp_loop_open(&loop, err));
     struct dsp_head_job job;
     struct dsp_admin admin = {.job = &job};
     struct dsp_control *control = NULL;
@@ -121,11 +120,7 @@ enum dsp_status dsp_head_run(const struct dsp_head_setup *setup, struct dsp_erro
     if (status == DSP_OK)
         status = dsp_control_open(&loop, setup->control_path, on_request, &job.events, &control, err);
     uv_signal_t signals[2];
-    for (size_t i = 0; i < DSP_COUNT_OF(signals); i++) {
-        uv_signal_init(&loop, &signals[i]);
-        signals[i].data = &job.events;
-        uv_signal_start(&signals[i], on_signal, i ? SIGINT : SIGTERM);
-    }
+    dsp_signals_watch(signals, &loop, on_signal, &job.events);
     if (status == DSP_OK)
         status = serve(&job, &loop, err);
 
@@ -134,7 +129,6 @@ enum dsp_status dsp_head_run(const struct dsp_head_setup *setup, struct dsp_erro
     if (control)
         dsp_control_close(control);
     close_job(&job);
-    uv_run(&loop, UV_RUN_DEFAULT); /* The last frames leave, and handles finish closing. */
-    uv_loop_close(&loop);
+    dsp_loop_close(&loop);
     return status;
 }

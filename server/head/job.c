@@ -11,8 +11,8 @@
 #include "server/checkpoint/directory.h"
 #include "server/head/admission.h"
 #include "server/head/export.h"
-#include "server/interruption.h"
 #include "server/io/json.h"
+#include "server/signals.h"
 
 static void on_timer(uv_timer_t *timer)
 {
@@ -67,10 +67,9 @@ void dsp_job_stop(struct dsp_head_job *j, const struct dsp_error *why)
 
 void dsp_job_on_signal(struct dsp_head_job *j, int number)
 {
-    struct dsp_error why = dsp_interruption(number);
     j->life.signal = j->life.signal ? j->life.signal : number;
     if (!dsp_lifecycle_has_ended(&j->life))
-        dsp_job_stop(j, &why);
+        dsp_job_stop(j, DSP_INTERRUPTION(number));
     else if (j->life.state != DSP_HEAD_EXITING)
         enter(j, DSP_HEAD_EXITING);
 }
@@ -131,7 +130,8 @@ static void finish_final_save(struct dsp_head_job *j)
     enter(j, DSP_HEAD_EXPORTING);
     uint64_t checkpoint = c->saved_step == j->steps.log.step ? c->saved_step : DSP_NO_VERSION;
     dsp_export_begin(
-        &(struct dsp_export_request){&j->transfers, &j->spec, &j->workers.user_states, checkpoint});
+        &(struct dsp_export_request){&j->transfers, &j->spec, &j->workers.user_states, checkpoint},
+        DSP_VECTOR_PARAMETERS);
 }
 
 void dsp_job_on_model_exported(struct dsp_head_job *j, const struct dsp_error *error)
@@ -153,10 +153,10 @@ void dsp_job_on_status_written(struct dsp_head_job *j)
 
 static void turn_away(const struct dsp_head_job *j, struct dsp_conn *c)
 {
-    struct dsp_error why = dsp_lifecycle_end_reason(&j->life);
+    struct dsp_error why;
     /* To a worker that has trained, DSP_DONE would mean that it has the final parameters. */
-    if (why.code == DSP_DONE && c->worker && c->worker->state == DSP_ENTRY_WORKING &&
-        dsp_ledger_is_loaded(&j->steps.ledger))
+    if (dsp_lifecycle_end_reason(&j->life, &why) == DSP_DONE && c->worker &&
+        c->worker->state == DSP_ENTRY_WORKING && dsp_ledger_is_loaded(&j->steps.ledger))
         dsp_error_set(
             &why, DSP_RELEASED,
             "the job has already ended, and a daemon went before this worker had the final parameters");
@@ -230,8 +230,7 @@ void dsp_job_on_checkpoint_found(struct dsp_head_job *j, const struct dsp_error 
 static void remove_shard(struct dsp_head_job *j, struct dsp_shard_slot *slot)
 {
     enum dsp_head_state state = j->life.state;
-    char why[48];
-    snprintf(why, sizeof why, "shard %u was lost", slot->join->shard);
+    DSP_AUTOFREE char *why = dsp_format("shard %u was lost", slot->join->shard);
     dsp_shards_remove(&j->shards, slot);
     dsp_transfer_abort(&j->transfers, why);
     if (state == DSP_HEAD_TRAINING ||
@@ -297,13 +296,12 @@ void dsp_job_on_closed(struct dsp_head_job *j, struct dsp_conn *c)
 
 void dsp_job_on_timeout(struct dsp_head_job *j)
 {
-    struct dsp_error why;
-    dsp_error_set(&why, DSP_ERR_TIMEOUT, "it did not %s within dsparam.lease_timeout_s",
-                  j->life.state == DSP_HEAD_LOADING ? "supply the model" : "take the final parameters");
+    const char *task = j->life.state == DSP_HEAD_LOADING ? "supply the model" : "take the final parameters";
     if (j->life.state == DSP_HEAD_LINGERING)
         enter(j, DSP_HEAD_EXITING);
     else
-        dsp_workers_close(&j->workers, DSP_ENTRY_ADMITTING, &why);
+        dsp_workers_close(&j->workers, DSP_ENTRY_ADMITTING,
+                          DSP_ERROR(DSP_ERR_TIMEOUT, "it did not %s within dsparam.lease_timeout_s", task));
 }
 
 /* Starting, and going on. */

@@ -26,12 +26,11 @@ void dsp_lifecycle_move(struct dsp_lifecycle *life, enum dsp_head_state state)
     DSP_FSM_MOVE(states, life->state, state);
 }
 
-struct dsp_error dsp_lifecycle_end_reason(const struct dsp_lifecycle *life)
+enum dsp_status dsp_lifecycle_end_reason(const struct dsp_lifecycle *life, struct dsp_error *why)
 {
-    struct dsp_error why = {DSP_DONE, "the job has already ended"};
+    if (life->outcome.code == DSP_OK)
+        return dsp_fail(why, DSP_DONE, "the job has already ended");
     if (life->outcome.code == DSP_ERR_LOST) /* The peer should wait for the next head. */
-        why = life->outcome;
-    else if (life->outcome.code != DSP_OK)
-        dsp_error_set(&why, DSP_ERR_TRAINING, "the job has failed: %s", life->outcome.text);
-    return why;
+        return dsp_fail(why, DSP_ERR_LOST, "%s", life->outcome.text);
+    return dsp_fail(why, DSP_ERR_TRAINING, "the job has failed: %s", life->outcome.text);
 }

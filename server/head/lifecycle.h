@@ -38,7 +38,7 @@ struct dsp_lifecycle {
 void dsp_lifecycle_move(struct dsp_lifecycle *life, enum dsp_head_state state);
 
 /* What a peer is told when it is turned away from a job that has ended. */
-struct dsp_error dsp_lifecycle_end_reason(const struct dsp_lifecycle *life);
+enum dsp_status dsp_lifecycle_end_reason(const struct dsp_lifecycle *life, struct dsp_error *why);
 
 /* No further step will be trained, unless a shard is lost before the last one is saved. */
 static inline bool dsp_lifecycle_is_ending(const struct dsp_lifecycle *life)

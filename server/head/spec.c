@@ -59,9 +59,8 @@ static enum dsp_status parse_object(const char *what, const char *text, json_t *
     *out = json_loads(text[0] ? text : "{}", JSON_REJECT_DUPLICATES, &fault);
     if (json_is_object(*out))
         return DSP_OK;
-    const char *cause = *out ? "it is a list" : fault.text;
-    json_decref(*out);
-    return dsp_fail(err, DSP_ERR_INPUT, "%s is not a JSON object: %s", what, cause);
+    return dsp_fail(err, DSP_ERR_INPUT, "%s is not a JSON object: %s", what,
+                    *out ? "it is a list" : fault.text);
 }
 
 static void log_new_warnings(const json_t *now, const json_t *before)
@@ -77,20 +76,17 @@ static void log_new_warnings(const json_t *now, const json_t *before)
 
 static enum dsp_status complete_config(struct dsp_spec *s, const char *offer_text, struct dsp_error *err)
 {
-    json_t *offer;
+    json_auto_t *offer = NULL;
     s->offer = dsp_strdup(offer_text);
     DSP_TRY(parse_object("the worker's config offer", offer_text, &offer, err));
     enum dsp_config_purpose purpose = s->data->stream ? DSP_CONFIG_STREAMED : DSP_CONFIG_LEASED;
-    enum dsp_status status =
-        dsp_config_read(&s->config, s->setup->source, purpose, offer, s->setup->workers, err);
-    json_decref(offer);
-    DSP_TRY(status);
+    DSP_TRY(dsp_config_read(&s->config, s->setup->source, purpose, offer, s->setup->workers, err));
     if (s->config.eval_every > 0 && s->data->n_sets == 0)
         return dsp_fail(err, DSP_ERR_INPUT,
                         "dsparam.eval_every is set, but the first worker has no validation data; dsworker "
                         "reads it from dsparam.data.validation");
-    if (s->config.reproducible !=
-        s->setup->config->reproducible) /* The worker has made its buffers by now. */
+    /* The worker has made its buffers by now. */
+    if (s->config.reproducible != s->setup->config->reproducible)
         return dsp_fail(err, DSP_ERR_INPUT,
                         "dsparam.reproducible must be in the config, not in a worker's offer");
     log_new_warnings(s->config.warnings, s->setup->config->warnings);
@@ -103,11 +99,9 @@ static enum dsp_status read_groups(struct dsp_spec *s, struct dsp_error *err)
 {
     s->groups = dsp_alloc(s->manifest->n_groups, sizeof *s->groups);
     for (size_t i = 0; i < s->manifest->n_groups; i++) {
-        json_t *params;
+        json_auto_t *params = NULL;
         DSP_TRY(parse_object("a parameter group", s->manifest->groups[i], &params, err));
-        enum dsp_status status = dsp_config_group(&s->config, params, &s->groups[i], err);
-        json_decref(params);
-        if (status != DSP_OK)
+        if (dsp_config_group(&s->config, params, &s->groups[i], err) != DSP_OK)
             return dsp_wrap(err, "parameter group %zu", i);
     }
     return DSP_OK;

@@ -62,14 +62,13 @@ static void send_lease(const struct dsp_worker_entry *w, const struct dsp_lease 
 {
     Dsp__Lease message = {DSP_MESSAGE(lease), .id = lease->id, .kind = lease->kind,
                           .max_length = lease->max_length, .n_samples = lease->samples.count};
-    message.samples = dsp_alloc(lease->samples.count, sizeof *message.samples);
+    DSP_AUTOFREE uint32_t *ids = message.samples = dsp_alloc(lease->samples.count, sizeof *ids);
     for (size_t i = 0; i < lease->samples.count; i++)
-        message.samples[i] = lease->samples.items[i].id;
+        ids[i] = lease->samples.items[i].id;
     if (w->conn->channel)
         dsp_channel_post(
             w->conn->channel, DSP_FRAME(LEASE, lease, &message),
             &(struct dsp_stamp){w->stamp.incarnation, lease->step, .credential = w->stamp.credential});
-    free(message.samples);
 }
 
 /* 2. Workers accumulate, and report on each lease. */
@@ -176,8 +175,8 @@ static void commit(struct dsp_steps *s, const struct dsp_commit *c)
     dsp_step_log_begin_record(&s->log, &s->ledger, s->workers,
                               dsp_rates_at(&s->rates, config, &config->optimizer, 0, c->update).lr);
     dsp_rates_end_step(&s->rates);
-    for (size_t n = c->worker_count;
-         n-- > 0;) { /* The lowest-numbered worker's user state has the last word. */
+    /* The lowest-numbered worker's user state has the last word. */
+    for (size_t n = c->worker_count; n-- > 0;) {
         struct dsp_worker_entry *w = s->workers->by_number[n];
         if (w && w->state == DSP_ENTRY_WORKING) {
             dsp_user_states_move(&s->workers->user_states, &w->pushed, NULL);
@@ -225,7 +224,6 @@ void dsp_steps_on_flow_control(struct dsp_steps *s, struct dsp_worker_entry *w, 
 static void perform(struct dsp_steps *s, const struct dsp_action *a)
 {
     const struct dsp_worker_entry *w = s->workers->by_number[a->worker];
-    struct dsp_error why;
     switch (a->kind) {
     case DSP_ACTION_BEGIN_ATTEMPT:
         begin_attempt(s);
@@ -257,8 +255,7 @@ static void perform(struct dsp_steps *s, const struct dsp_action *a)
                  w->name);
         break;
     case DSP_ACTION_EVICT:
-        dsp_error_set(&why, DSP_ERR_LOST, "evicted, because %s", a->why);
-        dsp_conn_close(w->conn, &why);
+        dsp_conn_close(w->conn, DSP_ERROR(DSP_ERR_LOST, "evicted, because %s", a->why));
         break;
     case DSP_ACTION_RELEASE:
         dsp_conn_close(w->conn, &drained);

@@ -69,10 +69,8 @@ static void finish(struct dsp_transfer *t, const struct dsp_error *error)
 
 void dsp_transfer_abort(struct dsp_transfers *all, const char *why)
 {
-    struct dsp_error error;
-    dsp_error_set(&error, DSP_ERR_LOST, "%s", why);
     if (all->active && needs_shards(all->active))
-        finish(all->active, &error);
+        finish(all->active, DSP_ERROR(DSP_ERR_LOST, "%s", why));
 }
 
 /* The file's side. */

@@ -31,7 +31,7 @@ enum dsp_status dsp_workers_add(struct dsp_workers *all, struct dsp_conn *conn, 
     struct dsp_worker_entry *w = conn->worker = all->by_number[number] = DSP_NEW(struct dsp_worker_entry);
     *w = (struct dsp_worker_entry){conn, .number = number};
     TAILQ_INSERT_TAIL(&all->list, w, next);
-    dsp_conn_set_role(conn, DSP_ROLE_WORKER);
+    conn->role = DSP_ROLE_WORKER;
     return DSP_OK;
 }
 

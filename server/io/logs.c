@@ -54,10 +54,7 @@ static void write_line(void *context)
             json_array_append_new(ids, json_integer(line->samples.items[i].id));
         json_object_set_new(line->record, "sample_ids", ids);
     }
-    DSP_AUTOFREE char *text = dsp_json_line(line->record);
-    size_t size = strlen(text) + 1;
-    text[size - 1] = '\n';
-    dsp_record_file_append(line->file, text, size);
+    dsp_record_file_append_line(line->file, dsp_json_line(line->record));
     (line->file == &line->logs->steps ? dsp_event_file_add_step
                                       : dsp_event_file_add_score)(&line->logs->tensorboard, line->record);
     json_decref(line->record);

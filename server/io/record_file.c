@@ -31,6 +31,13 @@ int dsp_record_file_append(struct dsp_record_file *f, const void *bytes, size_t 
     return fault;
 }
 
+int dsp_record_file_append_line(struct dsp_record_file *f, char *text)
+{
+    DSP_AUTOFREE char *line = dsp_format("%s\n", text);
+    free(text);
+    return dsp_record_file_append(f, line, strlen(line));
+}
+
 int dsp_record_file_sync(const struct dsp_record_file *f)
 {
     return f->fd >= 0 && fsync(f->fd) != 0 ? errno : 0;
@@ -42,7 +49,7 @@ size_t dsp_record_file_rewind(struct dsp_record_file *f, uint64_t step)
     FILE *file = fopen(f->path, "re");
     if (!file)
         return 0;
-    char *line = NULL;
+    DSP_AUTOFREE char *line = NULL;
     size_t capacity = 0, count = 0;
     f->size = 0;
     for (ssize_t size; (size = getline(&line, &capacity, file)) > 0 && line[size - 1] == '\n';
@@ -53,7 +60,6 @@ size_t dsp_record_file_rewind(struct dsp_record_file *f, uint64_t step)
             break;
         count += number == step;
     }
-    free(line);
     fclose(file);
     if (truncate(f->path, f->size) != 0)
         dsp_warn("cannot rewind %s, so some steps may be in it twice: %m", f->path);

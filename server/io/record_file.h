@@ -16,6 +16,7 @@ struct dsp_record_file {
 /* These three return 0 or an errno. Appending opens the file if need be. */
 int dsp_record_file_open(struct dsp_record_file *f);
 int dsp_record_file_append(struct dsp_record_file *f, const void *bytes, size_t size);
+int dsp_record_file_append_line(struct dsp_record_file *f, char *text); /* It frees the text. */
 int dsp_record_file_sync(const struct dsp_record_file *f);
 
 /* For a file of JSON lines: keeps the whole lines up to `step`, and returns how many are of that step. */

@@ -7,10 +7,18 @@
 
 #include "common/file.h"
 #include "common/log.h"
+#include "proto/frame.h"
 #include "server/tensorboard.pb-c.h"
 
 #define SESSION_START 1
 #define MAX_CHARTS 8 /* In one event. */
+
+#define EVENT(x, KIND, field, value)                                                                  \
+    (Dsp__Board__Event)                                                                               \
+    {                                                                                                 \
+        DSP_MESSAGE(board__event), .step = (int64_t)(x), .what_case = DSP__BOARD__EVENT__WHAT_##KIND, \
+                                   .field = (value)                                                   \
+    }
 
 /* CRC-32C, masked as in a TFRecord. A step writes too few bytes to need a lookup table. */
 static uint32_t checksum(const uint8_t *bytes, size_t size)
@@ -63,10 +71,7 @@ static void create_file(struct dsp_event_file *c, const char *directory)
     c->file.path = dsp_format("%s/events.out.tfevents.%lld.%09ld.dsparam", directory, (long long)now.tv_sec,
                               now.tv_nsec);
     dsp_log("writing TensorBoard's events to %s", directory);
-    Dsp__Board__Event event = DSP__BOARD__EVENT__INIT;
-    event.what_case = DSP__BOARD__EVENT__WHAT_FILE_VERSION;
-    event.file_version = "brain.Event:2";
-    write_event(c, event);
+    write_event(c, EVENT(0, FILE_VERSION, file_version, "brain.Event:2"));
 }
 
 void dsp_event_file_begin(struct dsp_event_file *c, const char *directory, uint64_t samples)
@@ -76,13 +81,8 @@ void dsp_event_file_begin(struct dsp_event_file *c, const char *directory, uint6
     if (!c->file.path)
         return;
     c->samples = samples;
-    Dsp__Board__Session session = DSP__BOARD__SESSION__INIT;
-    session.status = SESSION_START;
-    Dsp__Board__Event event = DSP__BOARD__EVENT__INIT;
-    event.step = (int64_t)samples + 1;
-    event.what_case = DSP__BOARD__EVENT__WHAT_SESSION;
-    event.session = &session;
-    write_event(c, event);
+    Dsp__Board__Session session = {DSP_MESSAGE(board__session), .status = SESSION_START};
+    write_event(c, EVENT(samples + 1, SESSION, session, &session));
 }
 
 struct chart {
@@ -95,8 +95,7 @@ static void add_points(struct dsp_event_file *c, const json_t *line, const char 
 {
     DSP_ASSERT(count <= MAX_CHARTS);
     Dsp__Board__Scalar scalars[MAX_CHARTS], *present[MAX_CHARTS];
-    Dsp__Board__Summary summary = DSP__BOARD__SUMMARY__INIT;
-    summary.scalars = present;
+    Dsp__Board__Summary summary = {DSP_MESSAGE(board__summary), .scalars = present};
     for (size_t i = 0; i < count; i++) {
         const json_t *value = json_object_get(line, charts[i].field);
         dsp__board__scalar__init(&scalars[i]);
@@ -106,11 +105,7 @@ static void add_points(struct dsp_event_file *c, const json_t *line, const char 
         if (json_is_number(value))
             summary.scalars[summary.n_scalars++] = &scalars[i];
     }
-    Dsp__Board__Event event = DSP__BOARD__EVENT__INIT;
-    event.step = (int64_t)c->samples;
-    event.what_case = DSP__BOARD__EVENT__WHAT_SUMMARY;
-    event.summary = &summary;
-    write_event(c, event);
+    write_event(c, EVENT(c->samples, SUMMARY, summary, &summary));
     for (size_t i = 0; i < count; i++)
         free(scalars[i].tag);
 }

@@ -51,8 +51,8 @@ static uint64_t grant(struct dsp_ledger *l, struct dsp_ledger_worker *w)
 {
     const struct dsp_plan *plan = &l->open.plan;
     struct dsp_amount amount = w->stream.claim;
-    if (w->stream.unsized &&
-        !by_micro_steps(l)) /* Until some batch has been seen, one might fill the step. */
+    /* Until some batch has been seen, one might fill the step. */
+    if (w->stream.unsized && !by_micro_steps(l))
         amount = l->last_claim.samples ? l->last_claim : (struct dsp_amount){plan->quota, plan->quota};
     amount.tokens = DSP_MAX(1, DSP_MIN(amount.tokens, amount.samples * plan->max_length));
     w->stream.claim = (struct dsp_amount){0};

@@ -145,7 +145,7 @@ static enum filling fill(struct dsp_planner *p, struct dsp_plan *plan)
 {
     struct dsp_sample sample;
 
-    for (int acked_step = 0; acked_step < SAMPLES_PER_CALL; acked_step++) {
+    for (int seen = 0; seen < SAMPLES_PER_CALL; seen++) {
         uint64_t progress = progress_of(p, &plan->samples);
         if (progress >= (uint64_t)plan->quota)
             return FULL;

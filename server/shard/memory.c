@@ -1,7 +1,6 @@
 #include "server/shard/memory.h"
 
 #include "common/log.h"
-#include "common/text.h"
 
 /* A handle says nothing of what it leads to, so the worker has left a value after the vector. */
 static enum dsp_status attach(struct dsp_device *d, ProtobufCBinaryData bytes, size_t total, uint64_t probe,
@@ -26,12 +25,8 @@ static enum dsp_status open_on_gpu(struct dsp_peer_memory *m, struct dsp_device 
 {
     if (!d->sharing)
         return dsp_fail(err, DSP_ERR_DEVICE, "the daemon is not on a GPU");
-    if (handle->failure[0]) {
-        dsp_error_set(err, DSP_ERR_DEVICE, "the worker cannot offer its GPU: ");
-        size_t used = strlen(err->text);
-        dsp_text_escape(err->text + used, sizeof err->text - used, handle->failure);
-        return DSP_ERR_DEVICE;
-    }
+    if (handle->failure[0])
+        return dsp_fail(err, DSP_ERR_DEVICE, "the worker cannot offer its GPU: %s", handle->failure);
     DSP_TRY(attach(d, handle->staging, total, handle->probe, &m->staging, err));
     DSP_TRY(attach(d, handle->gradient, total, handle->probe, &m->attached_gradient, err));
     m->path = DSP__DATA_PATH__CUDA_IPC;

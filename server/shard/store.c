@@ -141,14 +141,13 @@ enum dsp_status dsp_store_update(struct dsp_store *s, struct dsp_update update, 
 enum dsp_status dsp_store_digest(struct dsp_store *s, size_t offset, uint64_t *digest, struct dsp_error *err)
 {
     DSP_AUTOFREE uint32_t *bits = dsp_alloc(DSP_CHUNK_ELEMENTS, sizeof *bits);
-    enum dsp_status status = DSP_OK;
     uint64_t total = 0;
-    for (size_t chunk = 0; chunk < dsp_chunk_count(s->shape.count, DSP_F32) && status == DSP_OK; chunk++) {
+    for (size_t chunk = 0; chunk < dsp_chunk_count(s->shape.count, DSP_F32); chunk++) {
         struct dsp_extent extent = dsp_chunk_extent(s->shape.count, DSP_F32, chunk);
-        status = dsp_store_get(s, DSP_VECTOR_PARAMETERS, extent, (float *)bits, err);
+        DSP_TRY(dsp_store_get(s, DSP_VECTOR_PARAMETERS, extent, (float *)bits, err));
         for (size_t i = 0; i < extent.count; i++)
             total += dsp_mix((uint64_t)(offset + extent.offset + i) << 32 | bits[i]);
     }
     *digest = total;
-    return status;
+    return DSP_OK;
 }

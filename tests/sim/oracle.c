@@ -22,7 +22,7 @@ struct version {
 static struct {
     SLIST_HEAD(, version) versions[SIM_MAX_STEPS + 1];
     bool ended_a_run[SIM_MAX_STEPS + 1];
-    uint64_t committed, saved, samples;
+    uint64_t committed, furthest, saved, samples;
 } oracle;
 
 void sim_oracle_begin(void)
@@ -41,6 +41,11 @@ static const struct version *current_version(uint64_t step)
         v = SLIST_NEXT(v, next);
     SIM_CHECK(v, "step %" PRIu64 " was never committed", step);
     return v;
+}
+
+uint64_t sim_oracle_furthest(void)
+{
+    return oracle.furthest;
 }
 
 uint64_t sim_oracle_committed(void)
@@ -106,6 +111,7 @@ void sim_oracle_commit(uint64_t step, uint64_t samples, uint32_t rates)
         sim_count(SIM_ROLLBACK);
     oracle.samples += (uint64_t)__builtin_popcountll(samples);
     oracle.committed = step;
+    oracle.furthest = DSP_MAX(oracle.furthest, step);
 }
 
 void sim_oracle_end_run(uint64_t step)

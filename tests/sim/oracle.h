@@ -18,7 +18,8 @@ void sim_oracle_end_run(uint64_t step);
 void sim_oracle_saved(uint64_t step);
 
 uint64_t sim_oracle_committed(void);
-uint64_t sim_oracle_samples(void); /* In all commits, those that were rolled back too. */
+uint64_t sim_oracle_furthest(void); /* The highest step ever committed, even if it was rolled back. */
+uint64_t sim_oracle_samples(void);  /* In all commits, those that were rolled back too. */
 
 /* The job after the last commit of `step`. Its rate and parameters may be those of any rate that it may have.
  */

@@ -157,10 +157,10 @@ static bool is_fitting_status(const struct sim_request *r, const json_t *status)
     switch (r->command) {
     case SIM_CHECKPOINT: /* If the job was ending, the reply may come after a rollback. */
         return number(status, "checkpoint") >= DSP_MIN(r->step, number(status, "step"));
-    case SIM_SET:
+    case SIM_SET: /* An operator's reply waits for the disk, and the job may roll back meanwhile. */
         return r->by_worker ? json_number_value(json_array_get(json_object_get(status, "rates"), 0)) ==
                                   sim_rate(r->rate)
-                            : number(status, "from_step") <= number(status, "step") + 1;
+                            : number(status, "from_step") <= sim_oracle_furthest() + 1;
     case SIM_PAUSE:
         return json_is_true(json_object_get(status, "paused")) || requests.worker_stop_sent;
     case SIM_RESUME:

@@ -9,14 +9,22 @@
 #include "worker/lib/sized.h"
 #include "worker/lib/step.h"
 
-static enum dsp_status unlock(struct dsp_worker *w, enum dsp_status status)
+static void unlock(struct dsp_progress **progress)
 {
-    dsp_progress_leave(&w->progress);
-    return status;
+    dsp_progress_leave(*progress);
 }
 
-/* Makes a call under the lock, and gives its status. */
-#define LOCKED(w, call) (dsp_progress_enter(&(w)->progress), unlock(w, call))
+/* Takes the lock until the end of the block. */
+#define LOCK(w)                                                      \
+    DSP_SCOPED(unlock) struct dsp_progress *locked = &(w)->progress; \
+    dsp_progress_enter(locked)
+
+/* Makes one call under the lock, and gives its result. */
+#define LOCKED(w, call) \
+    __extension__({     \
+        LOCK(w);        \
+        call;           \
+    })
 
 const char *dsp_version(void)
 {
@@ -58,11 +66,8 @@ void dsp_worker_abandon(struct dsp_worker *w, const char *why)
 {
     if (!w)
         return;
-    struct dsp_error err;
-    dsp_error_set(&err, DSP_ERR_LOST, "it gave up: %s", why ? why : "");
-    dsp_progress_enter(&w->progress);
-    dsp_session_end(&w->session, &err);
-    dsp_progress_leave(&w->progress);
+    LOCK(w);
+    dsp_session_end(&w->session, DSP_ERROR(DSP_ERR_LOST, "it gave up: %s", why ? why : ""));
 }
 
 void dsp_worker_close(struct dsp_worker *w)
@@ -179,8 +184,9 @@ int dsp_worker_wake_fd(const struct dsp_worker *w)
 
 /* Declaring and joining. Their slow parts run without the lock, so that heartbeats go on. */
 
-static enum dsp_status declare(struct dsp_worker *w, const struct dsp_model *given, struct dsp_error *err)
+enum dsp_status dsp_worker_declare(struct dsp_worker *w, const struct dsp_model *given, struct dsp_error *err)
 {
+    LOCK(w);
     struct dsp_model model;
     DSP_TRY(dsp_session_outcome(&w->session, err));
     if (w->declaration.manifest)
@@ -201,11 +207,6 @@ static enum dsp_status declare(struct dsp_worker *w, const struct dsp_model *giv
     return status;
 }
 
-enum dsp_status dsp_worker_declare(struct dsp_worker *w, const struct dsp_model *model, struct dsp_error *err)
-{
-    return LOCKED(w, declare(w, model, err));
-}
-
 static float *tensor_in(const struct dsp_worker *w, float *vector, size_t tensor)
 {
     const struct dsp_layout *layout = &w->declaration.layout;
@@ -223,44 +224,28 @@ float *dsp_worker_gradient(const struct dsp_worker *w, size_t tensor)
     return tensor_in(w, w->vectors.gradient, tensor);
 }
 
-static enum dsp_status join(struct dsp_worker *w, const struct dsp_data *data, struct dsp_error *err)
+enum dsp_status dsp_worker_join(struct dsp_worker *w, const struct dsp_data *given, struct dsp_error *err)
 {
+    struct dsp_data data;
+    DSP_TRY(dsp_read_sized(&data, sizeof data, given, "dsp_data", err));
+    LOCK(w);
     DSP_TRY(dsp_session_outcome(&w->session, err));
     if (!w->declaration.manifest || w->session.took_part)
         return dsp_fail(err, DSP_ERR_INPUT, "a worker joins once, after declaring its model");
     dsp_progress_leave(&w->progress);
-    enum dsp_status status = dsp_declare_data(&w->declaration, data, err);
+    enum dsp_status status = dsp_declare_data(&w->declaration, &data, err);
     dsp_progress_enter(&w->progress);
     DSP_TRY(status);
     DSP_TRY(dsp_join(w, err));
     free(w->name);
     w->name = dsp_strdup(w->join_reply->name);
     w->session.took_part = true;
-    if (data->stream)
+    if (data.stream)
         dsp_own_stream_read_on(&w->stream);
     return DSP_OK;
 }
 
-enum dsp_status dsp_worker_join(struct dsp_worker *w, const struct dsp_data *data, struct dsp_error *err)
-{
-    struct dsp_data ours;
-    DSP_TRY(dsp_read_sized(&ours, sizeof ours, data, "dsp_data", err));
-    return LOCKED(w, join(w, &ours, err));
-}
-
 /* User state. */
-
-static enum dsp_status set_state(struct dsp_worker *w, const Dsp__UserState *item, struct dsp_error *err)
-{
-    DSP_TRY(dsp_session_outcome(&w->session, err));
-    if (!w->declaration.manifest)
-        return dsp_fail(err, DSP_ERR_INPUT, "dsp_worker_set_state() comes after declaring the model");
-    DSP_TRY(w->session.took_part ? dsp_local_states_set(&w->states, item, w->job.reproducible, err)
-                                 : dsp_local_states_declare(&w->states, item, w->declaration.manifest, err));
-    w->states.used = true;
-    w->states.has_own |= item->own;
-    return DSP_OK;
-}
 
 enum dsp_status dsp_worker_set_state(struct dsp_worker *w, const struct dsp_state *state,
                                      struct dsp_error *err)
@@ -278,14 +263,21 @@ enum dsp_status dsp_worker_set_state(struct dsp_worker *w, const struct dsp_stat
     item.shape = (uint64_t *)given.shape;
     item.bytes = (ProtobufCBinaryData){given.byte_count, (uint8_t *)given.bytes};
     DSP_TRY(dsp_user_state_check(&item, err));
-    return LOCKED(w, set_state(w, &item, err));
+
+    LOCK(w);
+    DSP_TRY(dsp_session_outcome(&w->session, err));
+    if (!w->declaration.manifest)
+        return dsp_fail(err, DSP_ERR_INPUT, "dsp_worker_set_state() comes after declaring the model");
+    DSP_TRY(w->session.took_part ? dsp_local_states_set(&w->states, &item, w->job.reproducible, err)
+                                 : dsp_local_states_declare(&w->states, &item, w->declaration.manifest, err));
+    w->states.used = true;
+    w->states.has_own |= item.own;
+    return DSP_OK;
 }
 
 const void *dsp_worker_get_state(struct dsp_worker *w, const char *name, size_t *byte_count)
 {
-    dsp_progress_enter(&w->progress);
-    const Dsp__UserState *item = dsp_local_states_get(&w->states, name);
-    dsp_progress_leave(&w->progress);
+    const Dsp__UserState *item = LOCKED(w, dsp_local_states_get(&w->states, name));
     if (byte_count)
         *byte_count = item ? item->bytes.len : 0;
     return !item ? NULL : item->bytes.len ? (const void *)item->bytes.data : "";
@@ -303,18 +295,14 @@ enum dsp_status dsp_worker_next(struct dsp_worker *w, struct dsp_batch *batch, s
 
 bool dsp_worker_is_ready(struct dsp_worker *w)
 {
-    dsp_progress_enter(&w->progress);
-    bool ready = dsp_step_is_ready(w);
-    dsp_progress_leave(&w->progress);
-    return ready;
+    return LOCKED(w, dsp_step_is_ready(w));
 }
 
 bool dsp_worker_peek(struct dsp_worker *w, size_t nth, struct dsp_batch *batch)
 {
-    dsp_progress_enter(&w->progress);
+    LOCK(w);
     bool exists = nth < w->leases.count;
     struct dsp_batch ours = exists ? dsp_step_describe(w, &w->leases.waiting[nth]) : (struct dsp_batch){0};
-    dsp_progress_leave(&w->progress);
     return exists && dsp_write_sized(batch, &ours, "dsp_batch", &(struct dsp_error){0}) == DSP_OK;
 }
 
@@ -357,10 +345,7 @@ enum dsp_status dsp_worker_end_stream(struct dsp_worker *w, const char *fault, s
 
 bool dsp_worker_confirm(struct dsp_worker *w)
 {
-    dsp_progress_enter(&w->progress);
-    bool confirmed = dsp_own_stream_confirm(&w->stream);
-    dsp_progress_leave(&w->progress);
-    return confirmed;
+    return LOCKED(w, dsp_own_stream_confirm(&w->stream));
 }
 
 enum dsp_status dsp_worker_attend(struct dsp_worker *w, struct dsp_error *err)
@@ -373,20 +358,18 @@ enum dsp_status dsp_worker_attend(struct dsp_worker *w, struct dsp_error *err)
 enum dsp_status dsp_worker_standing(struct dsp_worker *w, struct dsp_standing *standing,
                                     struct dsp_error *err)
 {
-    dsp_progress_enter(&w->progress);
+    LOCK(w);
     dsp_local_states_take_handover(&w->states);
     struct dsp_standing now = {sizeof now,    w->committed.step,     w->committed.updates,
                                w->flow.epoch, w->session.job->index, w->flow.main};
-    dsp_progress_leave(&w->progress);
     return dsp_write_sized(standing, &now, "dsp_standing", err);
 }
 
 void dsp_worker_enter_epoch(struct dsp_worker *w, uint64_t epoch)
 {
-    dsp_progress_enter(&w->progress);
+    LOCK(w);
     w->flow.epoch_limit = epoch + 1; /* UINT64_MAX makes it 0, which is no limit. */
     dsp_flow_send(&w->flow);
-    dsp_progress_leave(&w->progress);
 }
 
 enum dsp_status dsp_worker_hold(struct dsp_worker *w, bool hold, struct dsp_error *err)

@@ -43,31 +43,27 @@ enum dsp_status dsp_declare_model(struct dsp_declaration *d, const struct dsp_mo
     static const char *const one_group[] = {"{}"};
     DSP_TRY(check_model(model, err));
     DSP_AUTOFREE Dsp__Tensor *tensors = dsp_alloc(model->tensor_count, sizeof *tensors);
+    DSP_AUTOFREE Dsp__Tensor **list = dsp_alloc(model->tensor_count, sizeof(Dsp__Tensor *));
     Dsp__Manifest borrowed = {DSP_MESSAGE(manifest),
                               .n_tensors = model->tensor_count,
-                              .tensors = dsp_alloc(model->tensor_count, sizeof(Dsp__Tensor *)),
+                              .tensors = list,
                               .n_groups = model->group_count ? model->group_count : 1,
                               .groups = (char **)(model->group_count ? model->groups : one_group),
                               .export_config = (char *)model->export_config,
                               .frozen_fingerprint = model->frozen_fingerprint};
     for (size_t i = 0; i < model->tensor_count; i++) {
-        Dsp__Tensor *t = borrowed.tensors[i] = &tensors[i];
-        dsp__tensor__init(t);
-        t->name = (char *)model->tensors[i].name;
-        t->n_shape = model->tensors[i].rank;
-        t->shape = (uint64_t *)model->tensors[i].shape;
-        t->group = model->tensors[i].group;
+        const struct dsp_tensor *t = &model->tensors[i];
+        tensors[i] =
+            (Dsp__Tensor){DSP_MESSAGE(tensor), (char *)t->name, t->rank, (uint64_t *)t->shape, t->group};
+        list[i] = &tensors[i];
     }
 
-    enum dsp_status status = dsp_layout_make(&d->layout, &borrowed, err);
-    if (status == DSP_OK) {
-        d->manifest = dsp_message_copy(&borrowed);
-        d->config_offer = dsp_strdup(model->config_offer ? model->config_offer : "");
-        if (reproducible)
-            dsp_layout_cut_norm_blocks(&d->layout);
-    }
-    free(borrowed.tensors);
-    return status;
+    DSP_TRY(dsp_layout_make(&d->layout, &borrowed, err));
+    d->manifest = dsp_message_copy(&borrowed);
+    d->config_offer = dsp_strdup(model->config_offer ? model->config_offer : "");
+    if (reproducible)
+        dsp_layout_cut_norm_blocks(&d->layout);
+    return DSP_OK;
 }
 
 /* The data. */
@@ -131,16 +127,14 @@ enum dsp_status dsp_declare_data(struct dsp_declaration *d, const struct dsp_dat
                          .n_sets = data->validation_sets
                                        ? DSP_MIN(data->validation_set_count, DSP_MAX_VALIDATION_SETS + 1)
                                        : 0};
-    message.sets = dsp_alloc(message.n_sets, sizeof(Dsp__ValidationSet *));
+    DSP_AUTOFREE Dsp__ValidationSet **list = message.sets = dsp_alloc(message.n_sets, sizeof(void *));
     DSP_AUTOFREE Dsp__ValidationSet *sets = dsp_alloc(message.n_sets, sizeof *sets);
     for (size_t i = 0; i < message.n_sets; i++) {
-        dsp__validation_set__init(message.sets[i] = &sets[i]);
+        dsp__validation_set__init(list[i] = &sets[i]);
         sets[i].name = (char *)data->validation_sets[i].name;
         sets[i].sample_count = data->validation_sets[i].sample_count;
     }
-    enum dsp_status status = keep_data(d, data, &message, err);
-    free(message.sets);
-    return status;
+    return keep_data(d, data, &message, err);
 }
 
 /* The caps. */

@@ -37,8 +37,7 @@ static enum dsp_status take_step_frame(struct dsp_worker *w, const Dsp__Frame *f
         w->flow.record_due = frame->commit->record_follows;
         return dsp_sum_on_commit(&w->sum, stamp.step, frame->commit->not_finite, err);
     case DSP__FRAME__BODY_LINK_DOWN:
-        dsp_error_set(&s->link_error, DSP_RELEASED, "%s", frame->link_down->text);
-        dsp_session_close(s, &s->link_error);
+        dsp_session_close(s, DSP_ERROR(DSP_RELEASED, "%s", frame->link_down->text));
         return DSP_OK;
     case DSP__FRAME__BODY_DRAIN:
         s->draining = true;

@@ -44,10 +44,8 @@ static enum dsp_status try_head(struct dsp_worker *w, const struct dsp_search *s
     s->channel = dsp_channel_connect(&w->progress.loop, &address, &key, &dsp_worker_channel_events, w);
     dsp_session_move(s, DSP_SESSION_CONNECTING);
     await_move(s, fmax(search->start_s + search->timeout_s - dsp_now_s(), 1));
-    if (s->state == DSP_SESSION_CONNECTING) {
-        dsp_error_set(err, DSP_ERR_TIMEOUT, "the head at %s does not answer", s->head.text);
-        dsp_session_close(s, err);
-    }
+    if (s->state == DSP_SESSION_CONNECTING)
+        dsp_session_close(s, DSP_ERROR(DSP_ERR_TIMEOUT, "the head at %s does not answer", s->head.text));
     if (s->channel)
         return DSP_OK;
     *err = s->why;

@@ -36,23 +36,20 @@ static void close_loop(struct dsp_progress *p)
     uv_close((uv_handle_t *)&p->wake_thread, NULL);
     uv_close((uv_handle_t *)&p->before_sleep, NULL);
     uv_close((uv_handle_t *)&p->deadline, NULL);
-    uv_run(&p->loop, UV_RUN_DEFAULT);
-    uv_loop_close(&p->loop);
+    dsp_loop_close(&p->loop);
     uv_mutex_destroy(&p->lock);
 }
 
 enum dsp_status dsp_progress_start(struct dsp_progress *p, struct dsp_error *err)
 {
-    int fault = uv_loop_init(&p->loop);
-    if (fault)
-        return dsp_fail(err, DSP_ERR_SYSTEM, "cannot make an event loop: %s", uv_strerror(fault));
+    DSP_TRY(dsp_loop_open(&p->loop, err));
     uv_async_init(&p->loop, &p->wake_thread, NULL);
     uv_prepare_init(&p->loop, &p->before_sleep);
     uv_timer_init(&p->loop, &p->deadline);
     uv_mutex_init(&p->lock);
 
     sigset_t before = dsp_signals_block();
-    fault = uv_thread_create(&p->thread, run_between_calls, p);
+    int fault = uv_thread_create(&p->thread, run_between_calls, p);
     dsp_signals_restore(&before);
     if (!fault)
         return DSP_OK;
