@@ -1,11 +1,5 @@
 #include "common/base.h"
 
-#include <stdarg.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <time.h>
-
 void dsp_panic(const char *file, int line, const char *what)
 {
     dprintf(2, "dsparam: internal error at %s:%d: %s\n", file, line, what);

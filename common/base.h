@@ -1,11 +1,21 @@
-/* Assertions, small allocations and arithmetic that every file may assume. */
+/* What every file may assume: the basic headers of the C library, assertions, small allocations and
+ * arithmetic. */
 #pragma once
 
+#include <errno.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <math.h>
 #include <signal.h>
+#include <stdarg.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
 
 #define DSP_COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 #define DSP_MIN(a, b) ((a) < (b) ? (a) : (b))
@@ -33,7 +43,7 @@ __attribute__((returns_nonnull)) DSP_PRINTF(1) char *dsp_format(const char *form
 static inline void dsp_free_pointee(void *pointer)
 {
     void *memory;
-    __builtin_memcpy(&memory, pointer, sizeof memory);
+    memcpy(&memory, pointer, sizeof memory);
     free(memory);
 }
 

@@ -8,9 +8,6 @@
  * Define DSP_INLINE before including this. */
 #pragma once
 
-#include <math.h>
-#include <string.h>
-
 #include "common/device.h"
 
 /* The top bin's number is in the last bits of `low`, which leaves room for 2^27 terms. */

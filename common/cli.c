@@ -2,11 +2,6 @@
 
 #include <ctype.h>
 #include <fcntl.h>
-#include <signal.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
 
 #include "common/build_info.h"
 #include "common/log.h"

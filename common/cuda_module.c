@@ -2,9 +2,6 @@
  * it must not log. */
 #include <dlfcn.h>
 #include <link.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
 
 #include "common/build_info.h"
 #include "common/device.h"

@@ -1,9 +1,6 @@
 /* Turns the value of --device into an open device. It logs its choice, so only the programs use it. */
 #include "common/device.h"
 
-#include <stdlib.h>
-#include <string.h>
-
 #include "common/cli.h"
 #include "common/log.h"
 

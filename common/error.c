@@ -1,8 +1,5 @@
 #include "common/error.h"
 
-#include <stdarg.h>
-#include <stdio.h>
-
 #include "common/text.h"
 
 struct dsp_error *dsp_error_set(struct dsp_error *err, enum dsp_status code, const char *format, ...)

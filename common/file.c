@@ -1,13 +1,8 @@
 #include "common/file.h"
 
-#include <errno.h>
 #include <fcntl.h>
 #include <libgen.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 enum dsp_status dsp_file_read(const char *path, size_t limit, char **text, size_t *size,
                               struct dsp_error *err)

@@ -1,9 +1,5 @@
 #include "common/log.h"
 
-#include <stdarg.h>
-#include <stdio.h>
-#include <time.h>
-
 #include "common/text.h"
 
 static const char *speaker = "dsparam";

@@ -1,13 +1,6 @@
 #include "common/settings.h"
 
-#include <errno.h>
 #include <float.h>
-#include <inttypes.h>
-#include <math.h>
-#include <stdarg.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 
 #define DIGITS "0123456789"
 

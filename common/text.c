@@ -1,8 +1,5 @@
 #include "common/text.h"
 
-#include <stdio.h>
-#include <string.h>
-
 size_t dsp_utf8_size(const char *text, size_t available)
 {
     static const uint32_t smallest[] = {0, 0, 0x80, 0x800, 0x10000};

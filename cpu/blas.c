@@ -2,7 +2,6 @@
 
 #include <cblas.h>
 #include <dlfcn.h>
-#include <stdlib.h>
 
 #include "cpu/device.h"
 

@@ -1,5 +1,4 @@
 /* Which SIMD levels this processor runs. */
-#include <string.h>
 
 #include "cpu/simd/kernels.h"
 

@@ -1,8 +1,5 @@
 #include "cpu/cpu.h"
 
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/mman.h>
 
 #include "common/text.h"

@@ -1,10 +1,6 @@
 /* The CPU's layers: each cuts its work into tiles, and has the pool run a kernel on them. */
 #include "common/layers.h"
 
-#include <math.h>
-#include <stdio.h>
-#include <string.h>
-
 #include "cpu/blas.h"
 #include "cpu/cpu.h"
 #include "cpu/device.h"

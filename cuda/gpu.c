@@ -1,8 +1,6 @@
 /* The device itself: its memory, and transfers to and from that. */
 #include "cuda/gpu.h"
 
-#include <string.h>
-
 #include "common/text.h"
 #include "cuda/device.h"
 

@@ -1,6 +1,4 @@
 /* The module's one export: finds a GPU, or says why there is none in words that a user can act on. */
-#include <stdio.h>
-#include <stdlib.h>
 
 #include "common/build_info.h"
 #include "cuda/gpu.h"

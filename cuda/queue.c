@@ -1,7 +1,5 @@
 #include "cuda/queue.h"
 
-#include <string.h>
-
 /* Without the first flag, a thread that waits for the event spins. */
 #define EVENT_FLAGS (cudaEventBlockingSync | cudaEventDisableTiming)
 

@@ -1,6 +1,5 @@
 /* Memory that is not the device's own: the host's, pinned, and other processes', through CUDA IPC. */
 #include <assert.h>
-#include <string.h>
 
 #include "cuda/device.h"
 

@@ -1,6 +1,5 @@
 /* The operations of a step: summing parts, and applying optimizers. Kernels read and write device memory and
  * pinned memory directly. Only pageable host memory is staged. */
-#include <string.h>
 
 #include "cuda/device.h"
 

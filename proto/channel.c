@@ -6,9 +6,7 @@
 #include "proto/channel.h"
 
 #include <sodium.h>
-#include <string.h>
 #include <sys/queue.h>
-#include <unistd.h>
 
 #include "proto/loop.h"
 

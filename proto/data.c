@@ -1,8 +1,5 @@
 #include "proto/data.h"
 
-#include <inttypes.h>
-#include <string.h>
-
 #include "common/bounds.h"
 #include "common/text.h"
 

@@ -1,7 +1,6 @@
 #include "proto/frame.h"
 
 #include <endian.h>
-#include <string.h>
 
 #define PREFIX_SIZE sizeof(uint32_t)
 

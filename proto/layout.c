@@ -1,9 +1,6 @@
 #include "proto/layout.h"
 
-#include <inttypes.h>
 #include <jansson.h>
-#include <stdio.h>
-#include <string.h>
 
 #include "common/bounds.h"
 #include "common/text.h"

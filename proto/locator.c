@@ -1,9 +1,5 @@
 #include "proto/locator.h"
 
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
-
 #include "common/file.h"
 #include "proto/job_state.h"
 

@@ -1,7 +1,5 @@
 #include "proto/loop.h"
 
-#include <math.h>
-
 enum dsp_status dsp_loop_open(uv_loop_t *loop, struct dsp_error *err)
 {
     int fault = uv_loop_init(loop);

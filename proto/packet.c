@@ -1,7 +1,5 @@
 #include "proto/packet.h"
 
-#include <string.h>
-
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "headers and payloads travel in host byte order");
 
 struct __attribute__((packed)) wire {

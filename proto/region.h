@@ -8,8 +8,6 @@
  * needs room in /dev/shm, of which containers have little. */
 #pragma once
 
-#include <string.h>
-
 #include "proto/layout.h"
 
 /* Equal only between processes that can map each other's memory. Empty if that cannot be told, or is not

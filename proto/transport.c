@@ -5,7 +5,6 @@
 #include "proto/transport.h"
 
 #include <sys/queue.h>
-#include <unistd.h>
 
 #define MESSAGE_ID 0
 #define PROGRESS_CALLS_PER_TURN 16 /* Then the rest of the loop gets a turn. */

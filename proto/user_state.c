@@ -4,8 +4,6 @@
 #include "proto/user_state.h"
 
 #include <stdatomic.h>
-#include <stdlib.h>
-#include <string.h>
 
 #include "common/safetensors.h"
 #include "common/text.h"

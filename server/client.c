@@ -6,11 +6,6 @@
  * and so has the wait before the client has the status. */
 #include "server/client.h"
 
-#include <errno.h>
-#include <math.h>
-#include <stdio.h>
-#include <string.h>
-
 #include "common/file.h"
 #include "proto/channel.h"
 #include "proto/loop.h"

@@ -1,11 +1,7 @@
 /* dsparamd: reads the command line and the config, and opens the job directory and a device. With
  * --shard, it needs only the device. */
-#include <signal.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <sys/resource.h>
 #include <sysexits.h>
-#include <unistd.h>
 
 #include "common/bounds.h"
 #include "common/cli.h"

@@ -1,7 +1,5 @@
 #include "server/shard_server.h"
 
-#include <signal.h>
-
 #include "common/log.h"
 #include "proto/channel.h"
 #include "proto/loop.h"

@@ -6,9 +6,6 @@
  * level. */
 #pragma once
 
-#include <math.h>
-#include <string.h>
-
 #include "common/device.h"
 
 #define DSP_INLINE static inline __attribute__((always_inline))

@@ -1,8 +1,5 @@
 #include "server/checkpoint/curve.h"
 
-#include <math.h>
-#include <string.h>
-
 #include "common/bounds.h"
 
 static void halve(struct dsp_curve *c)

@@ -1,7 +1,5 @@
 #include "server/checkpoint/user_state_file.h"
 
-#include <string.h>
-
 #include "common/safetensors.h"
 
 #define BUFFER "buffer:"

@@ -3,8 +3,6 @@
  * config keeps its batch size. */
 #include "server/config/batch.h"
 
-#include <inttypes.h>
-
 #include "common/bounds.h"
 
 #define TOKENS_KEY "dsparam.train_batch_tokens"

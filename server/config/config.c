@@ -3,8 +3,6 @@
  * keys they ask for, so whatever is left at the end is unknown, and unknown_keys.c judges it. */
 #include "server/config/config.h"
 
-#include <math.h>
-
 #include "common/bounds.h"
 #include "server/config/batch.h"
 #include "server/config/offer.h"

@@ -1,9 +1,5 @@
 #include "server/config/curriculum.h"
 
-#include <math.h>
-#include <stdio.h>
-#include <string.h>
-
 #include "common/bounds.h"
 
 #define LEGACY "curriculum_learning"

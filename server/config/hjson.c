@@ -2,9 +2,6 @@
  * values, and records the place of each dotted key for later error messages. */
 #include "server/config/hjson.h"
 
-#include <stdio.h>
-#include <string.h>
-
 #include "common/text.h"
 #include "server/config/lexer.h"
 

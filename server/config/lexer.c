@@ -1,7 +1,6 @@
 #include "server/config/lexer.h"
 
 #include <ctype.h>
-#include <string.h>
 
 #include "common/text.h"
 

@@ -1,8 +1,5 @@
 #include "server/config/optimizer.h"
 
-#include <math.h>
-#include <string.h>
-
 #define PARAMS "optimizer.params."
 
 static void read_sgd(struct dsp_optimizer *o, struct dsp_settings *s)

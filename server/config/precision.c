@@ -1,8 +1,6 @@
 #include "server/config/precision.h"
 
 #include <float.h>
-#include <math.h>
-#include <string.h>
 
 #include "server/config/unknown_keys.h"
 

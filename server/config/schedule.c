@@ -2,9 +2,6 @@
  * and the first update sees whatever the scheduler's constructor left behind. */
 #include "server/config/schedule.h"
 
-#include <math.h>
-#include <string.h>
-
 #include "common/bounds.h"
 
 #define PARAMS "scheduler.params."

@@ -1,8 +1,6 @@
 /* Loads the config as the user gave it: a file, with each --set applied on top. It also records where each
  * key came from, so that an error can name the line or the option. */
 #include <libgen.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/stat.h>
 
 #include "common/bounds.h"

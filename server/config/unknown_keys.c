@@ -5,7 +5,6 @@
 
 #include <ctype.h>
 #include <fnmatch.h>
-#include <string.h>
 
 /* In both tables a key is a shell pattern, and the first match counts. */
 

@@ -1,9 +1,5 @@
 #include "server/ctl/canvas.h"
 
-#include <math.h>
-#include <stdarg.h>
-#include <string.h>
-
 #include "common/text.h"
 #include "server/ctl/view.h"
 

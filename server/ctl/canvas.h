@@ -1,8 +1,6 @@
 /* Lines of styled text that never outgrow a screen, whatever is written to them. */
 #pragma once
 
-#include <stdio.h>
-
 #include "common/base.h"
 
 /* Parameters of the terminal's "select graphic rendition". */

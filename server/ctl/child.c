@@ -1,14 +1,8 @@
 #include "server/ctl/child.h"
 
-#include <errno.h>
 #include <fcntl.h>
-#include <signal.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
 __attribute__((noreturn)) static void become(const char *const *argv, char *const *settings, pid_t parent,
                                              int errors)

@@ -2,9 +2,6 @@
  * workers. It draws from the status that it is given, and never talks to the head. */
 #include "server/ctl/dashboard.h"
 
-#include <math.h>
-#include <string.h>
-
 #include "server/client.h"
 #include "server/ctl/view.h"
 

@@ -1,8 +1,6 @@
 #include "server/ctl/diff.h"
 
 #include <jansson.h>
-#include <stdlib.h>
-#include <string.h>
 
 #include "proto/locator.h"
 

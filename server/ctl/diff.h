@@ -1,8 +1,6 @@
 /* Comparing two runs by their steps.jsonl. */
 #pragma once
 
-#include <stdio.h>
-
 #include "common/error.h"
 
 /* Takes two job directories, and prints the first step at which they part, or how far they agree. Returns

@@ -1,10 +1,5 @@
 /* dsctl shows a job's status, changes the job or waits for its end, or says what a config will do. One table
  * of commands feeds both dispatch and --help. Most commands are a single request to the head. */
-#include <inttypes.h>
-#include <math.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
 
 #include "common/bounds.h"
 #include "common/cli.h"

@@ -1,11 +1,8 @@
 /* dsrun runs a whole job on this machine, or this machine's part of one. This file is its event loop, on one
  * thread: it waits for signals, for its children's output and for the time of the next status poll, and
  * passes each event to the supervisor, which makes the decisions. */
-#include <math.h>
 #include <poll.h>
-#include <string.h>
 #include <sys/signalfd.h>
-#include <unistd.h>
 
 #include "server/ctl/supervisor.h"
 

@@ -2,11 +2,7 @@
  * out comes from the machine (its GPUs and cores) or from Slurm's variables. */
 #include "server/ctl/launch.h"
 
-#include <limits.h>
 #include <sched.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
 
 #include "common/bounds.h"
 #include "common/device.h"

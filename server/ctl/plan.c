@@ -2,10 +2,6 @@
  * rate. It reads the config with the daemon's own code, so a plan and a job agree. */
 #include "server/ctl/plan.h"
 
-#include <inttypes.h>
-#include <math.h>
-#include <string.h>
-
 #include "common/bounds.h"
 
 #define SYNTHETIC_PARAMETERS 1000000 /* dsworker's default. */

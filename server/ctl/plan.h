@@ -1,8 +1,6 @@
 /* What a config will do, worked out without a job. plan.c does the arithmetic, and plan_view.c shows it. */
 #pragma once
 
-#include <stdio.h>
-
 #include "server/config/config.h"
 
 #define DSP_MAX_PLANNED_STEPS 1000000

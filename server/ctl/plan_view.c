@@ -1,8 +1,4 @@
 /* A plan in words for people, and in JSON for scripts. */
-#include <inttypes.h>
-#include <math.h>
-#include <stdlib.h>
-#include <string.h>
 
 #include "server/ctl/plan.h"
 #include "server/ctl/view.h"

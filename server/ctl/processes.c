@@ -1,7 +1,5 @@
 #include "server/ctl/processes.h"
 
-#include <stdio.h>
-
 static void add(struct dsp_processes *t, enum dsp_process_role role, uint32_t number, const char *kind)
 {
     struct dsp_process *p = &t->items[t->count++];

@@ -1,10 +1,6 @@
 #include "server/ctl/progress_bar.h"
 
-#include <math.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/ioctl.h>
-#include <unistd.h>
 
 #include "common/log.h"
 #include "server/client.h"

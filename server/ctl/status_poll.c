@@ -3,10 +3,6 @@
  * workers and daemons to this node's processes, by host and pid. */
 #include "server/ctl/status_poll.h"
 
-#include <limits.h>
-#include <string.h>
-#include <unistd.h>
-
 #define STATUS_TIMEOUT_S 1
 #define NODE_SKEW_S 10 /* How much later than a follower the head's node may start. */
 

@@ -3,7 +3,6 @@
  * finishes, so every exit is judged against a status that was asked for after it. */
 #include "server/ctl/supervisor.h"
 
-#include <stdlib.h>
 #include <sysexits.h>
 
 #include "common/fsm.h"

@@ -1,14 +1,9 @@
 #include "server/ctl/terminal.h"
 
 #include <poll.h>
-#include <signal.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/ioctl.h>
 #include <sys/signalfd.h>
 #include <termios.h>
-#include <unistd.h>
 
 /* These enter and leave the alternate screen, which has no cursor and no wrapping. */
 #define ENTER "\033[?1049h\033[?25l\033[?7l"

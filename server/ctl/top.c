@@ -7,14 +7,9 @@
 #include "server/ctl/top.h"
 
 #include <langinfo.h>
-#include <limits.h>
 #include <locale.h>
-#include <math.h>
 #include <pthread.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/eventfd.h>
-#include <unistd.h>
 
 #include "server/ctl/dashboard.h"
 #include "server/ctl/terminal.h"

@@ -1,9 +1,6 @@
 #include "server/ctl/view.h"
 
 #include <locale.h>
-#include <math.h>
-#include <stdarg.h>
-#include <string.h>
 #include <wchar.h>
 
 #include "server/client.h"

@@ -1,8 +1,5 @@
 #include "server/head/admin.h"
 
-#include <stdlib.h>
-#include <string.h>
-
 #include "common/log.h"
 #include "server/head/set.h"
 #include "server/io/json.h"

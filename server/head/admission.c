@@ -1,8 +1,5 @@
 #include "server/head/admission.h"
 
-#include <stdio.h>
-#include <stdlib.h>
-
 #include "common/bounds.h"
 #include "common/log.h"
 #include "common/text.h"

@@ -1,8 +1,5 @@
 #include "server/head/bootstrap.h"
 
-#include <inttypes.h>
-#include <stdlib.h>
-
 #include "common/log.h"
 #include "common/text.h"
 #include "server/checkpoint/directory.h"

@@ -1,9 +1,5 @@
 #include "server/head/change.h"
 
-#include <inttypes.h>
-#include <math.h>
-#include <string.h>
-
 #include "common/bounds.h"
 #include "server/checkpoint/manifest.h"
 

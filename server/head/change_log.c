@@ -1,10 +1,5 @@
 #include "server/head/change_log.h"
 
-#include <inttypes.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
-
 #include "common/file.h"
 #include "common/log.h"
 #include "proto/locator.h"

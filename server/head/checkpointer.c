@@ -1,8 +1,5 @@
 #include "server/head/checkpointer.h"
 
-#include <inttypes.h>
-#include <stdlib.h>
-
 #include "common/fsm.h"
 #include "common/log.h"
 #include "server/checkpoint/directory.h"

@@ -1,6 +1,5 @@
 #include "server/head/conn.h"
 
-#include <stdlib.h>
 #include <sys/resource.h>
 
 #include "common/log.h"

@@ -1,7 +1,5 @@
 #include "server/head/dispatch.h"
 
-#include <stdlib.h>
-
 #include "server/head/admission.h"
 #include "server/head/update.h"
 

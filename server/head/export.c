@@ -1,8 +1,5 @@
 #include "server/head/export.h"
 
-#include <stdlib.h>
-#include <unistd.h>
-
 #include "server/checkpoint/directory.h"
 
 /* The export of one vector. */

@@ -2,8 +2,6 @@
  * control socket and its reports to systemd. */
 #include "server/head/head.h"
 
-#include <signal.h>
-
 #include "common/bounds.h"
 #include "common/log.h"
 #include "server/head/dispatch.h"

@@ -1,9 +1,5 @@
 #include "server/head/job.h"
 
-#include <inttypes.h>
-#include <signal.h>
-#include <stdlib.h>
-
 #include "common/bounds.h"
 #include "common/log.h"
 #include "common/text.h"

@@ -1,7 +1,5 @@
 #include "server/head/main_role.h"
 
-#include <stdlib.h>
-
 #include "server/io/json.h"
 
 #define MAX_UNACKED 10000 /* Records wait for a main worker that is away, but not without bound. */

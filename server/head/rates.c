@@ -1,7 +1,5 @@
 #include "server/head/rates.h"
 
-#include <math.h>
-
 void dsp_rates_set(struct dsp_rates *r, json_t *rates)
 {
     json_incref(rates);

@@ -1,7 +1,5 @@
 #include "server/head/set.h"
 
-#include <inttypes.h>
-
 #include "common/bounds.h"
 #include "common/log.h"
 

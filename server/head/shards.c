@@ -1,7 +1,5 @@
 #include "server/head/shards.h"
 
-#include <stdlib.h>
-
 static void on_own_notice(void *events, const Dsp__Notice *notice, struct dsp_stamp stamp)
 {
     dsp_events_deliver(events, (struct dsp_head_event){DSP_HEAD_NOTICE, .notice = notice, .stamp = stamp});

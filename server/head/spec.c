@@ -1,7 +1,5 @@
 #include "server/head/spec.h"
 
-#include <stdlib.h>
-
 #include "common/bounds.h"
 #include "common/log.h"
 #include "proto/data.h"

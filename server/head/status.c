@@ -1,9 +1,5 @@
 #include "server/head/status.h"
 
-#include <inttypes.h>
-#include <stdio.h>
-#include <unistd.h>
-
 #include "common/bounds.h"
 #include "common/text.h"
 #include "proto/job_state.h"

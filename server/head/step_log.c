@@ -1,7 +1,5 @@
 #include "server/head/step_log.h"
 
-#include <inttypes.h>
-
 #include "common/log.h"
 #include "server/io/json.h"
 

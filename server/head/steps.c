@@ -1,10 +1,5 @@
 #include "server/head/steps.h"
 
-#include <inttypes.h>
-#include <math.h>
-#include <stdlib.h>
-
-#include "common/bounds.h"
 #include "common/log.h"
 #include "proto/loop.h"
 #include "server/head/update.h"

@@ -1,7 +1,5 @@
 #include "server/head/transfer.h"
 
-#include <stdlib.h>
-
 #define WINDOW 4
 
 const char *const dsp_vector_names[] = {"parameters", "moment1", "moment2", "average"};

@@ -1,7 +1,5 @@
 #include "server/head/update.h"
 
-#include <stdlib.h>
-
 /* A walk over a shard's spans: its part of each tensor, cut where norm blocks begin. */
 struct walk {
     const struct dsp_layout *layout;

@@ -1,8 +1,5 @@
 #include "server/head/workers.h"
 
-#include <stdlib.h>
-#include <string.h>
-
 #include "common/bounds.h"
 #include "common/fsm.h"
 

@@ -1,13 +1,9 @@
 #include "server/io/control_socket.h"
 
 #include <ctype.h>
-#include <errno.h>
 #include <poll.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/queue.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include "proto/address.h"
 #include "proto/loop.h"

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <jansson.h>
-#include <math.h>
 
 #include "common/base.h"
 

@@ -1,8 +1,5 @@
 #include "server/io/logs.h"
 
-#include <stdlib.h>
-#include <string.h>
-
 #include "server/io/json.h"
 
 enum dsp_status dsp_logs_open(struct dsp_logs *l, const struct dsp_job_dir *dir, struct dsp_error *err)

@@ -1,11 +1,6 @@
 #include "server/io/record_file.h"
 
-#include <errno.h>
 #include <fcntl.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
 
 #include "common/file.h"
 #include "common/log.h"

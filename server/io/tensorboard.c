@@ -1,9 +1,6 @@
 #include "server/io/tensorboard.h"
 
 #include <endian.h>
-#include <stdlib.h>
-#include <string.h>
-#include <time.h>
 
 #include "common/file.h"
 #include "common/log.h"

@@ -1,6 +1,5 @@
 #include "server/io/work_queue.h"
 
-#include <stdlib.h>
 #include <sys/queue.h>
 
 struct item {

@@ -3,8 +3,6 @@
  * or ends the job. All that a commit can wait for is in request_reduction() and dsp_advance(). */
 #include "server/ledger/advance.h"
 
-#include <math.h>
-
 #include "server/ledger/assign.h"
 #include "server/ledger/claims.h"
 #include "server/ledger/decide.h"

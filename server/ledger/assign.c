@@ -2,8 +2,6 @@
  * is the worker's part, by measured speed, of all that is left to do, so that all workers finish together. */
 #include "server/ledger/assign.h"
 
-#include <math.h>
-
 #include "server/ledger/blame.h"
 #include "server/ledger/reproducible.h"
 

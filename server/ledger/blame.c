@@ -3,8 +3,6 @@
  * without a crash clears their counts. */
 #include "server/ledger/blame.h"
 
-#include <stdlib.h>
-
 /* The validation samples' counts follow the training samples'. */
 static uint8_t *count_of(const struct dsp_ledger *l, enum dsp_lease_kind kind, struct dsp_sample sample)
 {

@@ -1,7 +1,5 @@
 #include "server/ledger/data.h"
 
-#include <stdlib.h>
-
 #include "common/fsm.h"
 
 static const struct dsp_fsm_state states[] = {

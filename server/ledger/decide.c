@@ -2,11 +2,6 @@
  * once, on the norm of the whole gradient. That is why the update equals one process's on the whole batch. */
 #include "server/ledger/decide.h"
 
-#include <inttypes.h>
-#include <math.h>
-#include <stdlib.h>
-#include <string.h>
-
 #include "server/ledger/reproducible.h"
 #include "server/ledger/stats.h"
 

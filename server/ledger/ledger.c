@@ -2,10 +2,6 @@
  * whatever the facts call for. So no handler needs to know what may follow from its event. */
 #include "server/ledger/ledger.h"
 
-#include <math.h>
-#include <stdlib.h>
-#include <string.h>
-
 #include "server/ledger/advance.h"
 #include "server/ledger/blame.h"
 #include "server/ledger/claims.h"

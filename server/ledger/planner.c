@@ -1,8 +1,5 @@
 #include "server/ledger/planner.h"
 
-#include <inttypes.h>
-#include <math.h>
-
 #include "common/bounds.h"
 
 #define SAMPLES_PER_CALL (1 << 15)

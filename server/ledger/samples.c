@@ -1,8 +1,5 @@
 #include "server/ledger/samples.h"
 
-#include <stdlib.h>
-#include <string.h>
-
 void dsp_samples_append(struct dsp_samples *s, const struct dsp_sample *items, size_t count)
 {
     s->items = dsp_reserve(s->items, &s->capacity, s->count + count, sizeof *s->items);

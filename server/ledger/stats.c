@@ -2,8 +2,6 @@
  * a report costs the same however many workers there are. */
 #include "server/ledger/stats.h"
 
-#include <math.h>
-
 #define MEMORY 0.8   /* The weight that earlier steps keep. */
 #define LATENESS 0.1 /* A worker that is late by less of a step's time is no straggler. */
 #define SILENCE_S 1  /* Nor is one that has been silent for less, however quick steps are. */

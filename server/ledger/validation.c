@@ -3,8 +3,6 @@
  * die. */
 #include "server/ledger/validation.h"
 
-#include <math.h>
-
 #include "server/ledger/blame.h"
 
 #define BLOCK (1 << 15) /* Samples that become pending at a time. */

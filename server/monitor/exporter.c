@@ -3,12 +3,7 @@
  * out: the page is cached, and a new connection displaces the oldest one when there are too many. */
 #include "server/monitor/exporter.h"
 
-#include <errno.h>
-#include <math.h>
 #include <microhttpd.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
 
 #include "common/log.h"
 #include "server/client.h"

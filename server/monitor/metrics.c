@@ -1,8 +1,5 @@
 #include "server/monitor/metrics.h"
 
-#include <math.h>
-#include <string.h>
-
 #include "server/client.h"
 
 struct metric {

@@ -1,7 +1,5 @@
 #include "server/shard/admit.h"
 
-#include <stdlib.h>
-
 static enum dsp_status close_memory(struct dsp_op *op, struct dsp_store *store,
                                     DSP_UNUSED struct dsp_error *err)
 {

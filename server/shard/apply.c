@@ -1,7 +1,5 @@
 #include "server/shard/apply.h"
 
-#include <stdlib.h>
-
 #include "server/shard/pull.h"
 
 #define DSP_INLINE static inline

@@ -1,7 +1,5 @@
 #include "server/shard/buffer_pool.h"
 
-#include <stdlib.h>
-
 #include "common/log.h"
 #include "proto/packet.h"
 

@@ -1,7 +1,5 @@
 #include "server/shard/op.h"
 
-#include <stdlib.h>
-
 void *dsp_op_new(struct dsp_shard_core *c, struct dsp_peer *peer, size_t size)
 {
     struct dsp_op *op = dsp_alloc(1, size);

@@ -1,7 +1,5 @@
 #include "server/shard/peer.h"
 
-#include <stdlib.h>
-
 struct dsp_peer *dsp_peers_find(const struct dsp_peers *all, uint64_t credential)
 {
     size_t worker = dsp_credential_worker(credential);

@@ -1,8 +1,5 @@
 #include "server/shard/push.h"
 
-#include <stdlib.h>
-#include <string.h>
-
 #include "server/shard/pull.h"
 
 /* The head never says that an attempt is void, since a push could overtake its word. The first push with a

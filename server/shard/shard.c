@@ -1,10 +1,6 @@
 /* A shard's two entrances: packets from workers, and commands from the head. */
 #include "server/shard/shard.h"
 
-#include <limits.h>
-#include <stdlib.h>
-#include <unistd.h>
-
 #include "common/bounds.h"
 #include "common/log.h"
 #include "common/text.h"

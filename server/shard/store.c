@@ -1,7 +1,5 @@
 #include "server/shard/store.h"
 
-#include <stdlib.h>
-
 #include "common/random.h"
 
 bool dsp_store_has(struct dsp_store_shape shape, enum dsp_vector vector)

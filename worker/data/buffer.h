@@ -1,8 +1,6 @@
 /* Bytes that grow with the data, so that running out of memory is an error rather than a panic. */
 #pragma once
 
-#include <string.h>
-
 #include "common/error.h"
 
 struct dsp_buffer {

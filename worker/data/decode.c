@@ -1,7 +1,6 @@
 #include "worker/data/decode.h"
 
 #include <stb_image.h>
-#include <stdio.h>
 #include <zlib.h>
 
 #include "common/file.h"

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <sodium.h>
-#include <string.h>
 
 #include "common/base.h"
 

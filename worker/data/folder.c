@@ -1,9 +1,7 @@
 #include "worker/data/folder.h"
 
-#include <errno.h>
 #include <fnmatch.h>
 #include <fts.h>
-#include <string.h>
 #include <sys/stat.h>
 
 #include "common/log.h"

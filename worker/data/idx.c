@@ -1,6 +1,5 @@
 #include "worker/data/idx.h"
 
-#include <errno.h>
 #include <zlib.h>
 
 #include "worker/data/buffer.h"

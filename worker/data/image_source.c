@@ -1,6 +1,5 @@
 #include "worker/data/image_source.h"
 
-#include <string.h>
 #include <sys/stat.h>
 
 #define MAX_SIDE 65535

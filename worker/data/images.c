@@ -1,7 +1,5 @@
 #include "worker/data/images.h"
 
-#include <stdio.h>
-
 #include "common/bounds.h"
 #include "common/log.h"
 #include "worker/data/buffer.h"

@@ -1,10 +1,8 @@
 #include "worker/data/lines.h"
 
 #include <ctype.h>
-#include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
-#include <unistd.h>
 
 #define BLOCK_BYTES (1 << 16)
 #define MAX_HEAD_BYTES (1 << 20) /* If this many bytes have no LF, a CR ends a line. */

@@ -1,9 +1,5 @@
 #include "worker/data/picture.h"
 
-#include <math.h>
-#include <stdlib.h>
-#include <string.h>
-
 struct dsp_sides dsp_patch_grid(struct dsp_sides size, uint32_t side)
 {
     return (struct dsp_sides){(uint32_t)dsp_ceil_div(size.height, side),

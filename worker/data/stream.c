@@ -1,10 +1,8 @@
 #include "worker/data/stream.h"
 
-#include <errno.h>
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include "common/log.h"
 #include "worker/data/store.h"

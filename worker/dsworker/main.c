@@ -1,8 +1,5 @@
 /* dsworker: trains one of the built-in models for a job, prints a sample from a trained one, or tests
  * a device. */
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
 
 #include "common/bounds.h"
 #include "common/cli.h"

@@ -1,9 +1,5 @@
 #include "worker/dsworker/sample.h"
 
-#include <math.h>
-#include <stdio.h>
-#include <string.h>
-
 #include "common/random.h"
 #include "common/text.h"
 #include "worker/models/gpt2_config.h"

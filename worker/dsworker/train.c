@@ -2,9 +2,7 @@
  * micro-batch that libdsparam gives it until the job ends. It uses only the library's public API. */
 #include "worker/dsworker/train.h"
 
-#include <inttypes.h>
 #include <pthread.h>
-#include <signal.h>
 
 #include "common/bounds.h"
 #include "common/log.h"
@@ -226,6 +224,7 @@ static enum dsp_status micro_step(struct trainer *t, struct dsp_error *err)
 
     struct dsp_task_result found;
     double start_s = dsp_now_s();
+    /* This is the forward and the backward pass. declare.c has bound the task to the library's buffers. */
     DSP_TRY(t->task->ops->run(t->task, &batch, &found, err));
     double took_s = (dsp_now_s() - start_s) * t->options->slowdown;
     dsp_pause_until(start_s + took_s);

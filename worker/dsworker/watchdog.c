@@ -1,10 +1,5 @@
 #include "worker/dsworker/watchdog.h"
 
-#include <inttypes.h>
-#include <math.h>
-#include <stdio.h>
-#include <string.h>
-
 #include "common/log.h"
 
 static void report(const struct dsp_worker_watchdog *w, bool has_progressed)

@@ -1,8 +1,6 @@
 /* The calls of dsparam.h. Each reads the caller's structs, takes the lock, and hands over to the module that
  * does the work. */
-#include <stdlib.h>
 #include <sys/eventfd.h>
-#include <unistd.h>
 
 #include "common/build_info.h"
 #include "worker/lib/join.h"

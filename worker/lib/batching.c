@@ -1,6 +1,5 @@
 /* fairseq's token budgets. A batch is the longest run of samples that fits, cut back to a multiple; what is
  * cut off starts the next. Less is cut off than is kept, so the time stays linear. */
-#include <inttypes.h>
 
 #include "dsparam.h"
 #include "worker/lib/sized.h"

@@ -1,9 +1,6 @@
 #include "worker/lib/declaration.h"
 
-#include <limits.h>
 #include <sodium.h>
-#include <stdlib.h>
-#include <unistd.h>
 
 #include "common/bounds.h"
 #include "proto/data.h"

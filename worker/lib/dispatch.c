@@ -1,6 +1,5 @@
 #include "worker/lib/dispatch.h"
 
-#include <stdlib.h>
 #include <sys/eventfd.h>
 
 static enum dsp_status out_of_turn(const Dsp__Frame *frame, struct dsp_error *err)

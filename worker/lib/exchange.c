@@ -1,7 +1,5 @@
 #include "worker/lib/exchange.h"
 
-#include <stdlib.h>
-
 #include "cpu/convert.h"
 
 /* The way to one shard. */

@@ -1,8 +1,5 @@
 #include "worker/lib/flow_control.h"
 
-#include <stdlib.h>
-#include <string.h>
-
 Dsp__FlowControl dsp_flow_message(const struct dsp_flow *f)
 {
     return (Dsp__FlowControl){DSP_MESSAGE(flow_control), .acked_step = f->acked_step, .hold = f->hold,

@@ -1,8 +1,5 @@
 #include "worker/lib/gpu_probe.h"
 
-#include <stdlib.h>
-#include <string.h>
-
 #include "proto/layout.h"
 
 #define PATIENCE_S 2

@@ -1,7 +1,5 @@
 #include "worker/lib/join.h"
 
-#include <math.h>
-
 #include "worker/lib/dispatch.h"
 #include "worker/lib/gpu_paths.h"
 

@@ -1,8 +1,5 @@
 #include "worker/lib/leases.h"
 
-#include <stdlib.h>
-#include <string.h>
-
 void dsp_leases_add(struct dsp_leases *l, const Dsp__Lease *lease, uint64_t step)
 {
     l->waiting = dsp_reserve(l->waiting, &l->capacity, l->count + 1, sizeof *l->waiting);

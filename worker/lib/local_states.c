@@ -1,7 +1,5 @@
 #include "worker/lib/local_states.h"
 
-#include <string.h>
-
 const Dsp__UserState *dsp_local_states_get(const struct dsp_local_states *s, const char *name)
 {
     const Dsp__UserState *item = dsp_user_states_find(&s->committed, name, "");

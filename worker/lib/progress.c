@@ -1,6 +1,5 @@
 #include "worker/lib/progress.h"
 
-#include <math.h>
 #include <poll.h>
 #include <pthread.h>
 

@@ -5,7 +5,6 @@
  * heartbeats and transfers go on while the caller computes. */
 #pragma once
 
-#include <signal.h>
 #include <uv.h>
 
 #include "common/device.h"

@@ -1,7 +1,5 @@
 #include "worker/lib/session.h"
 
-#include <math.h>
-#include <stdlib.h>
 #include <sys/eventfd.h>
 
 #include "common/fsm.h"

@@ -1,7 +1,5 @@
 #include "worker/lib/sized.h"
 
-#include <string.h>
-
 #include "common/build_info.h"
 
 enum dsp_status dsp_read_sized(void *to, size_t our_size, const void *from, const char *type,

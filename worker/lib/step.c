@@ -1,6 +1,5 @@
 #include "worker/lib/step.h"
 
-#include <math.h>
 #include <sys/eventfd.h>
 
 #include "common/random.h"

@@ -1,7 +1,5 @@
 #include "worker/lib/vectors.h"
 
-#include <math.h>
-
 #include "cpu/convert.h"
 
 #define IPC_PAGE ((size_t)2 << 20)    /* A CUDA IPC handle gives away whole pages of this size. */

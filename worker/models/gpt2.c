@@ -1,7 +1,5 @@
 #include "worker/models/gpt2.h"
 
-#include <string.h>
-
 #define PREFIX "transformer."
 
 struct dsp_gpt2 {

@@ -1,5 +1,4 @@
 /* A gpt2 that learns text. */
-#include <stdlib.h>
 
 #include "common/log.h"
 #include "worker/models/gpt2_config.h"

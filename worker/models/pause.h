@@ -1,10 +1,6 @@
 /* Spending time without spending the processor. */
 #pragma once
 
-#include <errno.h>
-#include <math.h>
-#include <time.h>
-
 #include "common/base.h"
 
 /* Returns once dsp_now_s() has reached `deadline_s`. */

@@ -1,7 +1,5 @@
 #include "worker/models/sizes.h"
 
-#include <stdio.h>
-
 #include "common/bounds.h"
 #include "common/file.h"
 #include "common/text.h"

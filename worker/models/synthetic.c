@@ -3,7 +3,6 @@
  * Parameter i starts at (i mod 251) / 128 - 1. Sample s has the target t = (s mod 61) / 64, and each of its
  * tokens has the loss sum_i (p_i - t)^2 / 2. The periods are primes, so that a slice in the wrong place
  * shows. It computes on the host, whatever the device. */
-#include <stdlib.h>
 
 #include "common/bounds.h"
 #include "worker/models/pause.h"

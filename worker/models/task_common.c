@@ -1,5 +1,4 @@
 /* What the models' tasks share: the keys that all of them read, and the weights' first values. */
-#include <string.h>
 
 #include "worker/models/task.h"
 

@@ -1,7 +1,5 @@
 #include "worker/models/transformer.h"
 
-#include <math.h>
-
 /* middle = in + mix(attention(qkv(norm1(in)))), and out = middle + shrink(gelu(expand(norm2(middle)))). */
 struct dsp_block {
     struct dsp_norm norm1, norm2;

@@ -1,7 +1,5 @@
 #include "worker/models/vit.h"
 
-#include <math.h>
-
 struct dsp_vit {
     struct dsp_device *device;
     struct dsp_waves waves;

@@ -1,5 +1,4 @@
 /* A vit that learns to classify images. */
-#include <stdlib.h>
 
 #include "worker/data/images.h"
 #include "worker/models/task.h"

@@ -1,10 +1,6 @@
 #include "worker/models/weights.h"
 
 #include <fnmatch.h>
-#include <inttypes.h>
-#include <math.h>
-#include <stdio.h>
-#include <string.h>
 
 #include "common/log.h"
 #include "common/random.h"

@@ -1,8 +1,5 @@
 #include "worker/dsworker/self_test/harness.h"
 
-#include <math.h>
-#include <string.h>
-
 #include "common/random.h"
 #include "cpu/convert.h"
 

@@ -1,7 +1,5 @@
 #include "worker/dsworker/self_test/self_test.h"
 
-#include <stdio.h>
-
 #include "cpu/cpu.h"
 #include "cpu/simd/kernels.h"
 #include "worker/dsworker/self_test/cases.h"

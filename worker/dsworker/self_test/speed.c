@@ -1,7 +1,5 @@
 #include "worker/dsworker/self_test/speed.h"
 
-#include <stdio.h>
-
 #include "common/text.h"
 #include "worker/models/gpt2.h"
 
