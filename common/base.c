@@ -61,8 +61,3 @@ sigset_t dsp_signals_block(void)
     pthread_sigmask(SIG_SETMASK, &all, &before);
     return before;
 }
-
-void dsp_signals_restore(const sigset_t *before)
-{
-    pthread_sigmask(SIG_SETMASK, before, NULL);
-}

@@ -50,9 +50,9 @@ static inline void dsp_free_pointee(void *pointer)
 /* Returns `items`, moved if need be, with room for `count` of them. New room is not zeroed. */
 __attribute__((returns_nonnull)) void *dsp_reserve(void *items, size_t *capacity, size_t count, size_t size);
 
-/* A thread that is started between these two calls inherits a full mask, so no signal ever lands on it. */
+/* Blocks every signal, and returns the old mask. A thread that is started before that is restored inherits
+ * the full mask, so no signal ever lands on it. */
 sigset_t dsp_signals_block(void);
-void dsp_signals_restore(const sigset_t *before);
 
 /* Seconds on the monotonic clock. */
 double dsp_now_s(void);

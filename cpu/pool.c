@@ -70,7 +70,7 @@ static int start_helpers(struct dsp_pool *p, unsigned count)
         fault = pthread_create(&p->helpers[p->helper_count], NULL, help, p);
         p->helper_count += !fault;
     }
-    dsp_signals_restore(&before);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
     return fault;
 }
 

@@ -19,11 +19,6 @@ struct dsp_machine {
 /* `data_path` is "auto" or "messages"; NULL leaves the choice to DSPARAM_DATA_PATH. */
 enum dsp_status dsp_machine_identify(struct dsp_machine *m, const char *data_path, struct dsp_error *err);
 
-static inline bool dsp_machine_is(const struct dsp_machine *m, const char *id)
-{
-    return m->id[0] && strcmp(m->id, id) == 0;
-}
-
 struct dsp_region {
     float *params, *gradient; /* Zeroed at first. */
     struct dsp_binned *bins;  /* NULL unless the job is reproducible. It is then these that are pushed. */

@@ -27,11 +27,6 @@ char *dsp_checkpoint_dir_vectors_path(const char *root, uint64_t step)
     return dsp_format("%s/step-%" PRIu64 "/" DSP_VECTORS_FILE, root, step);
 }
 
-char *dsp_checkpoint_dir_draft_vectors_path(const char *root)
-{
-    return dsp_format("%s/" DRAFT "/" DSP_VECTORS_FILE, root);
-}
-
 /* Listing. */
 
 static int newest_first(const void *left, const void *right)
@@ -160,10 +155,11 @@ void dsp_checkpoint_dir_remove(const char *root, uint64_t step)
         dsp_checkpoint_dir_discard(root);
 }
 
-enum dsp_status dsp_checkpoint_dir_begin(const char *root, struct dsp_error *err)
+enum dsp_status dsp_checkpoint_dir_begin(const char *root, char **vectors_path, struct dsp_error *err)
 {
     dsp_checkpoint_dir_discard(root);
     DSP_AUTOFREE char *draft = dsp_format("%s/" DRAFT, root);
+    *vectors_path = dsp_format("%s/" DSP_VECTORS_FILE, draft);
     enum dsp_status status = dsp_directory_make(draft, err);
     dsp_directory_sync_entry(root);
     return status;

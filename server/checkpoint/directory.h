@@ -10,10 +10,9 @@
 
 /* `root` is the directory of checkpoints throughout. Release a path with free(). */
 char *dsp_checkpoint_dir_vectors_path(const char *root, uint64_t step);
-char *dsp_checkpoint_dir_draft_vectors_path(const char *root);
 
-/* Leaves an empty draft, for the vectors to be written in. */
-enum dsp_status dsp_checkpoint_dir_begin(const char *root, struct dsp_error *err);
+/* Leaves an empty draft, and gives the path in it to which the vectors are to be written. */
+enum dsp_status dsp_checkpoint_dir_begin(const char *root, char **vectors_path, struct dsp_error *err);
 
 /* Adds the workers' state, the manifest and the checksums to the draft, and names it. Only then removes all
  * but the newest `keep`. */

@@ -287,11 +287,6 @@ static const struct command *find_command(const char *name)
     return NULL;
 }
 
-static bool has_plan_options(const struct arguments *a)
-{
-    return a->overrides.count || a->workers || a->samples || a->steps || a->parameters || a->strict;
-}
-
 static enum dsp_status run(struct arguments *a, struct dsp_error *err)
 {
     const char *name = a->words.count > 0 ? a->words.items[0] : commands[0].name;
@@ -304,7 +299,8 @@ static enum dsp_status run(struct arguments *a, struct dsp_error *err)
                         a->words.items[word_count]);
     if (command->operands && a->words.count < word_count)
         return dsp_fail(err, DSP_ERR_INPUT, "%s needs %s; see --help", name, command->operands);
-    if (command->run != run_plan && has_plan_options(a))
+    bool plans = a->overrides.count || a->workers || a->samples || a->steps || a->parameters || a->strict;
+    if (command->run != run_plan && plans)
         return dsp_fail(err, DSP_ERR_INPUT, "%s takes none of plan's options; see --help", name);
     if (command->run != run_plan && command->run != run_diff && !a->target.control)
         DSP_TRY(dsp_locator_complete(&a->target.job, err));

@@ -72,8 +72,8 @@ static enum dsp_status run_checkpoint(struct call *c, struct dsp_error *err)
 static enum dsp_status run_drain(struct call *c, struct dsp_error *err)
 {
     const char *name = json_string_value(json_object_get(c->body, "worker"));
-    struct dsp_worker_entry *w = name ? dsp_workers_find_name(&c->job->workers, name) : NULL, *other;
-    TAILQ_FOREACH(other, &c->job->workers.list, next)
+    struct dsp_worker_entry *w = name ? dsp_workers_find_name(&c->job->workers, name) : NULL;
+    DSP_EACH_WORKER(other, &c->job->workers)
         if (!w && name && other->state == DSP_ENTRY_QUEUED && strcmp(other->join->name, name) == 0)
             w = other;
     if (!w)

@@ -76,7 +76,7 @@ static void on_copied(void *context, const struct dsp_error *error)
     save->error = *error;
     DSP_FSM_MOVE(states, save->state, SYNCING);
     dsp_work_queue_submit(c->transfers->disk, sync_draft, on_synced, save);
-    dsp_events_deliver(c->steps->events, (struct dsp_head_event){.kind = DSP_HEAD_CHECKPOINT_COPIED});
+    dsp_events_deliver(c->steps->events, (struct dsp_head_event){.kind = DSP_HEAD_WAKE});
 }
 
 static void on_draft_made(void *context)
@@ -99,9 +99,9 @@ static void make_draft(void *context)
     for (size_t i = 0; i < save->vector_count; i++)
         shapes[i] = (struct dsp_named_shape){dsp_vector_names[save->vectors[i].vector],
                                              &save->vectors[i].extent.count, 1, "F32"};
-    DSP_AUTOFREE char *path = dsp_checkpoint_dir_draft_vectors_path(save->root);
+    DSP_AUTOFREE char *path = NULL;
     save->has_file =
-        dsp_checkpoint_dir_begin(save->root, &save->error) == DSP_OK &&
+        dsp_checkpoint_dir_begin(save->root, &path, &save->error) == DSP_OK &&
         dsp_safetensors_create(&save->file, path, shapes, save->vector_count, &save->error) == DSP_OK;
 }
 

@@ -236,8 +236,7 @@ static void handle(void *owner, const struct dsp_head_event *e)
         dsp_admin_answer(admin);
         dsp_job_release_workers(j);
         break;
-    case DSP_HEAD_OPENED:
-    case DSP_HEAD_CHECKPOINT_COPIED:
+    case DSP_HEAD_WAKE:
         break;
     }
 }

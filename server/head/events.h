@@ -10,7 +10,7 @@
 /* The comment on each kind names the fields that it uses. */
 enum dsp_head_event_kind {
     /* From outside. */
-    DSP_HEAD_OPENED,       /* The first event, which only lets the job advance. */
+    DSP_HEAD_WAKE,         /* It only lets the job advance: at the start, and once a checkpoint is copied. */
     DSP_HEAD_CONNECTION,   /* A peer is waiting to be accepted. */
     DSP_HEAD_FRAME,        /* conn, frame. */
     DSP_HEAD_CLOSED,       /* conn: it is closed, and is freed when this has been handled. */
@@ -26,7 +26,6 @@ enum dsp_head_event_kind {
     DSP_HEAD_LEDGER_ENDED,
 
     /* From the disk. The `error` of each is DSP_OK if the work succeeded. */
-    DSP_HEAD_CHECKPOINT_COPIED,   /* The shards' vectors may change again. */
     DSP_HEAD_CHECKPOINT_SAVED,    /* number, error: of that step. */
     DSP_HEAD_CHECKPOINT_FOUND,    /* error: the one to roll back to. */
     DSP_HEAD_CHECKPOINT_RESTORED, /* error: the shards have its vectors. */

@@ -100,7 +100,7 @@ static enum dsp_status serve(struct dsp_head_job *j, uv_loop_t *loop, struct dsp
     dsp_log("listening on %s; the first step waits for %u worker%s", dsp_address_text(&j->address).text,
             j->steps.quorum, j->steps.quorum == 1 ? "" : "s");
     struct dsp_watchdog *watchdog = dsp_watchdog_open(loop, dsp_status_line, &j->status);
-    dsp_events_deliver(&j->events, (struct dsp_head_event){.kind = DSP_HEAD_OPENED});
+    dsp_events_deliver(&j->events, (struct dsp_head_event){.kind = DSP_HEAD_WAKE});
     uv_run(loop, UV_RUN_DEFAULT);
     dsp_watchdog_close(watchdog);
     *err = j->life.outcome;

@@ -163,8 +163,7 @@ void dsp_job_release_workers(struct dsp_head_job *j)
 {
     bool has_final_parameters =
         j->life.outcome.code == DSP_OK && j->shards.incarnation && dsp_ledger_is_loaded(&j->steps.ledger);
-    struct dsp_worker_entry *w;
-    TAILQ_FOREACH(w, &j->workers.list, next) {
+    DSP_EACH_WORKER(w, &j->workers) {
         if (w->state == DSP_ENTRY_WORKING && has_final_parameters) {
             dsp_workers_send_user_states(&j->workers, w);
             dsp_worker_entry_send(w, DSP_EMPTY_FRAME(FINISH, finish), j->steps.ledger.committed, 0);

@@ -24,8 +24,7 @@ static void announce_epoch(const struct dsp_main_role *m)
     const struct dsp_worker_entry *main_worker = m->worker;
     bool main_is_behind = main_worker && main_worker->state == DSP_ENTRY_WORKING &&
                           main_worker->flow.epoch_limit > 0 && main_worker->flow.epoch_limit <= m->epoch;
-    struct dsp_worker_entry *w;
-    TAILQ_FOREACH(w, &m->workers->list, next)
+    DSP_EACH_WORKER(w, m->workers)
         if (w->epoch_sent != m->epoch && (w == m->worker || !main_is_behind))
             dsp_main_role_send_epoch(m, w);
 }
@@ -50,8 +49,8 @@ static void send_record(const struct dsp_worker_entry *w, const json_t *record)
 /* The oldest candidate that is working, or else the oldest of any. */
 static struct dsp_worker_entry *best_candidate(const struct dsp_main_role *m)
 {
-    struct dsp_worker_entry *w, *best = NULL;
-    TAILQ_FOREACH(w, &m->workers->list, next)
+    struct dsp_worker_entry *best = NULL;
+    DSP_EACH_WORKER(w, m->workers)
         if (w->can_be_main && w->conn->channel &&
             (!best || (w->state == DSP_ENTRY_WORKING && best->state != DSP_ENTRY_WORKING)))
             best = w;

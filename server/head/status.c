@@ -75,8 +75,7 @@ static json_t *list_awaited(const struct dsp_status_view *v)
     const struct dsp_steps *s = v->steps;
     json_t *names = json_array();
     bool ended = dsp_lifecycle_has_ended(v->life);
-    const struct dsp_worker_entry *w;
-    TAILQ_FOREACH(w, &s->workers->list, next)
+    DSP_EACH_WORKER(w, s->workers)
         if (w->state == DSP_ENTRY_WORKING &&
             (ended || !dsp_ledger_is_loaded(&s->ledger) || s->ledger.workers[w->number].awaited))
             json_array_append_new(names, json_string(w->name));
@@ -172,8 +171,7 @@ static json_t *describe_worker(const struct dsp_steps *s, const struct dsp_worke
 json_t *dsp_status_workers(const struct dsp_status_view *v)
 {
     json_t *workers = json_array();
-    const struct dsp_worker_entry *w;
-    TAILQ_FOREACH(w, &v->steps->workers->list, next)
+    DSP_EACH_WORKER(w, v->steps->workers)
         if (w->state == DSP_ENTRY_WORKING && w->conn->channel)
             json_array_append_new(workers, describe_worker(v->steps, w));
     return workers;

@@ -134,7 +134,7 @@ void dsp_step_log_write_record(struct dsp_step_log *log, const struct dsp_ledger
     struct dsp_samples samples = {0};
     if (l->config->log_samples)
         dsp_samples_append(&samples, l->commit.plan.samples.items, l->commit.plan.samples.count);
-    dsp_logs_add_step(log->logs, log->record, samples);
+    dsp_logs_add(log->logs, &log->logs->steps, log->record, samples);
     log->record = NULL;
 }
 
@@ -143,14 +143,14 @@ void dsp_step_log_write_score(struct dsp_step_log *log, const char *set_name, co
     double loss = score->weight > 0 ? score->loss_sum / score->weight : NAN;
     double accuracy = score->weight > 0 ? score->correct / score->weight : NAN;
     /* clang-format off */
-    dsp_logs_add_score(log->logs, json_pack("{sI ss sI sI so so so}",
+    dsp_logs_add(log->logs, &log->logs->scores, json_pack("{sI ss sI sI so so so}",
         "step", (json_int_t)score->step,
         "set", set_name,
         "samples", (json_int_t)score->samples,
         "oversize", (json_int_t)score->oversize,
         "weight", dsp_json_number(score->weight),
         "loss", dsp_json_number(loss),
-        "accuracy", dsp_json_number(accuracy)));
+        "accuracy", dsp_json_number(accuracy)), (struct dsp_samples){0});
     /* clang-format on */
     if (score->oversize > 0)
         dsp_warn("%" PRIu64 " samples of %s are longer than any worker takes, and are not in its score",

@@ -47,8 +47,7 @@ void dsp_workers_remove(struct dsp_workers *all, struct dsp_worker_entry *w)
 
 struct dsp_worker_entry *dsp_workers_find_name(const struct dsp_workers *all, const char *name)
 {
-    struct dsp_worker_entry *w;
-    TAILQ_FOREACH(w, &all->list, next)
+    DSP_EACH_WORKER(w, all)
         if (w->state >= DSP_ENTRY_ADMITTING && strcmp(w->name, name) == 0)
             return w;
     return NULL;
@@ -63,8 +62,7 @@ struct dsp_worker_entry *dsp_workers_find_credential(const struct dsp_workers *a
 
 void dsp_workers_close(struct dsp_workers *all, enum dsp_entry_state at_least, const struct dsp_error *why)
 {
-    struct dsp_worker_entry *w;
-    TAILQ_FOREACH(w, &all->list, next)
+    DSP_EACH_WORKER(w, all)
         if (w->state >= at_least)
             dsp_conn_close(w->conn, why);
 }

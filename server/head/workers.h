@@ -45,6 +45,9 @@ struct dsp_workers {
     struct dsp_user_states user_states; /* The job's, as of the last commit. */
 };
 
+#define DSP_EACH_WORKER(w, all) \
+    for (struct dsp_worker_entry *w = TAILQ_FIRST(&(all)->list); w; w = TAILQ_NEXT(w, next))
+
 /* Makes the connection a worker's. A worker that has been here before gets its old number, if that is free.
  */
 enum dsp_status dsp_workers_add(struct dsp_workers *all, struct dsp_conn *conn, uint64_t former_credential,

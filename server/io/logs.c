@@ -58,15 +58,10 @@ static void write_line(void *context)
     dsp_samples_free(&line->samples);
 }
 
-void dsp_logs_add_step(struct dsp_logs *l, json_t *record, struct dsp_samples samples)
+void dsp_logs_add(struct dsp_logs *l, struct dsp_record_file *file, json_t *record,
+                  struct dsp_samples samples)
 {
-    struct line line = {l, &l->steps, record, samples};
-    dsp_work_queue_submit(l->disk, write_line, free, dsp_duplicate(&line, sizeof line));
-}
-
-void dsp_logs_add_score(struct dsp_logs *l, json_t *record)
-{
-    struct line line = {l, &l->scores, .record = record};
+    struct line line = {l, file, record, samples};
     dsp_work_queue_submit(l->disk, write_line, free, dsp_duplicate(&line, sizeof line));
 }
 

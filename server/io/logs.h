@@ -18,9 +18,9 @@ struct dsp_logs {
 enum dsp_status dsp_logs_open(struct dsp_logs *l, const struct dsp_job_dir *dir, struct dsp_error *err);
 void dsp_logs_close(struct dsp_logs *l);
 
-/* Each appends `record` as a line, and takes over its arguments. The ids of any `samples` join the line. */
-void dsp_logs_add_step(struct dsp_logs *l, json_t *record, struct dsp_samples samples);
-void dsp_logs_add_score(struct dsp_logs *l, json_t *record);
+/* Appends `record` to one of the two files, and takes it over with `samples`, whose ids join the line. */
+void dsp_logs_add(struct dsp_logs *l, struct dsp_record_file *file, json_t *record,
+                  struct dsp_samples samples);
 
 /* Has later lines go to TensorBoard too, as coming after so many samples. It takes over `directory`. */
 void dsp_logs_begin_tensorboard(struct dsp_logs *l, char *directory, uint64_t samples);

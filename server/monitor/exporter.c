@@ -126,7 +126,7 @@ static int start(struct dsp_exporter *e, union dsp_address *address)
                          MHD_OPTION_LISTEN_SOCKET, listener, MHD_OPTION_NOTIFY_CONNECTION, on_connection, e,
                          MHD_OPTION_CONNECTION_LIMIT, CLIENT_LIMIT + 2, MHD_OPTION_CONNECTION_TIMEOUT,
                          CLIENT_IDLE_S, MHD_OPTION_CONNECTION_MEMORY_LIMIT, CLIENT_BYTES, MHD_OPTION_END);
-    dsp_signals_restore(&before);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
     return e->server ? 0 : EAGAIN; /* It can lack only memory, a descriptor or a thread. */
 }
 

@@ -45,7 +45,7 @@ static void answer(struct dsp_op *op)
     if (op->peer)
         dsp_shard_notify(op->core, DSP_NOTICE(ADMITTED, admitted, &admitted), op->packet.stamp);
     else
-        dsp_peer_notify_lost(op->core, op->packet.stamp, &a->reason);
+        dsp_shard_notify(op->core, DSP_NOTICE(LOST, lost, DSP_REASON(&a->reason)), op->packet.stamp);
     dsp_message_free(a->region);
     dsp_op_free(op);
 }
@@ -66,7 +66,8 @@ enum dsp_status dsp_admit(struct dsp_shard_core *c, struct dsp_peers *peers, con
                            .push.is_init = command->init_push};
     if (dsp_link_open(c->transport, command->ucx_address, dsp_peer_notify_link_down, p, &p->link,
                       &a->reason) == DSP_OK) {
-        if (command->region && dsp_machine_is(&c->setup.machine, command->region->machine))
+        const char *machine = c->setup.machine.id;
+        if (command->region && machine[0] && strcmp(machine, command->region->machine) == 0)
             a->region = dsp_message_copy(command->region);
         else if (command->region && command->region->gpu)
             dsp_error_set(&a->reason, DSP_ERR_DEVICE,

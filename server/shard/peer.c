@@ -28,8 +28,3 @@ void dsp_peer_notify_link_down(void *peer, const struct dsp_error *why)
     dsp_shard_notify(p->core, DSP_NOTICE(LINK_DOWN, link_down, DSP_REASON(why)),
                      (struct dsp_stamp){p->core->incarnation, .credential = p->credential});
 }
-
-void dsp_peer_notify_lost(const struct dsp_shard_core *c, struct dsp_stamp stamp, const struct dsp_error *why)
-{
-    dsp_shard_notify(c, DSP_NOTICE(LOST, lost, DSP_REASON(why)), stamp);
-}

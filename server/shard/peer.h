@@ -40,7 +40,5 @@ struct dsp_peer *dsp_peers_find(const struct dsp_peers *all, uint64_t credential
 struct dsp_peer *dsp_peer_ref(struct dsp_peer *p);
 void dsp_peer_unref(struct dsp_peer *p);
 
-/* Each tells the head, which may revoke the peer at once. */
+/* Tells the head, which may revoke the peer at once. */
 void dsp_peer_notify_link_down(void *peer, const struct dsp_error *why);
-void dsp_peer_notify_lost(const struct dsp_shard_core *c, struct dsp_stamp stamp,
-                          const struct dsp_error *why);

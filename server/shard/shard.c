@@ -34,7 +34,7 @@ static void on_packet(void *shard, const struct dsp_packet *packet, struct dsp_p
     } else if (dsp_push_on_packet(&s->sum, p, packet, payload, &err) != DSP_OK) {
         dsp_transport_decline(s->core.transport, payload);
         dsp_revoke(&s->peers, p);
-        dsp_peer_notify_lost(&s->core, packet->stamp, &err);
+        dsp_shard_notify(&s->core, DSP_NOTICE(LOST, lost, DSP_REASON(&err)), packet->stamp);
     }
 }
 

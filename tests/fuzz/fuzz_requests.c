@@ -28,23 +28,27 @@ void dsp_steps_apply(DSP_UNUSED struct dsp_steps *s, struct dsp_event event)
     carried_out = event.kind == DSP_EVENT_PAUSE ? "pause" : "resume";
 }
 
-void dsp_steps_apply_to(DSP_UNUSED struct dsp_steps *s, DSP_UNUSED const struct dsp_worker_entry *w, DSP_UNUSED struct dsp_event event)
+void dsp_steps_apply_to(DSP_UNUSED struct dsp_steps *s, DSP_UNUSED const struct dsp_worker_entry *w,
+                        DSP_UNUSED struct dsp_event event)
 {
     carried_out = "set";
 }
 
 struct dsp_worker_entry *dsp_workers_find_name(DSP_UNUSED const struct dsp_workers *all, const char *name)
 {
-    static struct dsp_worker_entry worker = {.state = DSP_ENTRY_WORKING, .name = "w", .caps = {100, 10, false}};
+    static struct dsp_worker_entry worker = {
+        .state = DSP_ENTRY_WORKING, .name = "w", .caps = {100, 10, false}};
     return strcmp(name, "w") == 0 ? &worker : NULL;
 }
 
-json_t *dsp_status_encode(DSP_UNUSED const struct dsp_status_view *v, DSP_UNUSED bool ended, DSP_UNUSED bool with_losses)
+json_t *dsp_status_encode(DSP_UNUSED const struct dsp_status_view *v, DSP_UNUSED bool ended,
+                          DSP_UNUSED bool with_losses)
 {
     return json_object();
 }
 
-void dsp_work_queue_submit(DSP_UNUSED struct dsp_work_queue *q, DSP_UNUSED dsp_work_fn *run, DSP_UNUSED dsp_work_fn *done, DSP_UNUSED void *context)
+void dsp_work_queue_submit(DSP_UNUSED struct dsp_work_queue *q, DSP_UNUSED dsp_work_fn *run,
+                           DSP_UNUSED dsp_work_fn *done, DSP_UNUSED void *context)
 {
 }
 
@@ -59,7 +63,8 @@ static void check_line(const json_t *line, const struct dsp_change *made)
 {
     struct dsp_change read;
     struct dsp_error err;
-    DSP_ASSERT(dsp_change_read(&read, json_string_value(json_object_get(line, "key")), json_object_get(line, "value"), DSP_BOUNDARY_TOKENS, GROUPS, &err) == DSP_OK);
+    DSP_ASSERT(dsp_change_read(&read, json_string_value(json_object_get(line, "key")),
+                               json_object_get(line, "value"), DSP_BOUNDARY_TOKENS, GROUPS, &err) == DSP_OK);
     DSP_ASSERT(read.kind == made->kind && read.number == made->number && read.boundary == made->boundary);
     DSP_ASSERT(strcmp(read.worker, made->worker) == 0);
     DSP_ASSERT(read.rates ? json_equal(read.rates, made->rates) : !made->rates);
@@ -71,7 +76,9 @@ void fuzz(struct fuzz_input in)
     dsp_log_up_to(DSP_LOG_ERROR);
     struct dsp_head_job job = {
         .life.state = (DSP_HEAD_TRAINING + fuzz_choose(&in, DSP_HEAD_EXITING)) % DSP_HEAD_EXITING,
-        .spec = {.manifest = &(Dsp__Manifest){.n_groups = GROUPS}, .data = &(Dsp__Data){.sample_count = 100}, .longest = 5},
+        .spec = {.manifest = &(Dsp__Manifest){.n_groups = GROUPS},
+                 .data = &(Dsp__Data){.sample_count = 100},
+                 .longest = 5},
         .changes.file.fd = -1,
         .checkpointer = {&job.steps, .saved_step = DSP_NO_VERSION},
     };

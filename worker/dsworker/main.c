@@ -73,13 +73,6 @@ static bool has_sample_options(const struct command *c)
     return c->sample.prompt || c->sample.length || c->sample.seed != NOT_GIVEN;
 }
 
-static enum dsp_status resolve_self_test(const struct command *c, struct dsp_error *err)
-{
-    if (has_worker_options(c) || has_sample_options(c) || c->sample.folder)
-        return dsp_fail(err, DSP_ERR_INPUT, "--self-test takes only --device and --threads");
-    return DSP_OK;
-}
-
 static enum dsp_status resolve_sampling(struct command *c, struct dsp_error *err)
 {
     struct dsp_sample_options *s = &c->sample;
@@ -121,9 +114,10 @@ static enum dsp_status run(int argc, char **argv, struct dsp_error *err)
         .sample.seed = NOT_GIVEN,
     };
     DSP_TRY(parse(&c, argc, argv, err));
-    DSP_TRY(c.self_test       ? resolve_self_test(&c, err)
-            : c.sample.folder ? resolve_sampling(&c, err)
-                              : resolve_training(&c, err));
+    if (c.self_test && (has_worker_options(&c) || has_sample_options(&c) || c.sample.folder))
+        return dsp_fail(err, DSP_ERR_INPUT, "--self-test takes only --device and --threads");
+    if (!c.self_test)
+        DSP_TRY(c.sample.folder ? resolve_sampling(&c, err) : resolve_training(&c, err));
 
     /* The device is opened before the job is known: a bad device then fails at once, and OpenBLAS loads while
      * there is one thread.

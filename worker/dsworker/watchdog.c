@@ -46,7 +46,7 @@ void dsp_worker_watchdog_start(struct dsp_worker_watchdog *w)
     sem_init(&w->stop, 0, 0);
     sigset_t before = dsp_signals_block();
     int fault = pthread_create(&w->thread, NULL, report_periodically, w);
-    dsp_signals_restore(&before);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
     w->has_thread = fault == 0;
     if (fault) {
         dsp_warn("systemd gets no reports: cannot start a thread: %s", strerror(fault));

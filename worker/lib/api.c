@@ -239,7 +239,7 @@ enum dsp_status dsp_worker_join(struct dsp_worker *w, const struct dsp_data *giv
     w->name = dsp_strdup(w->join_reply->name);
     w->session.took_part = true;
     if (data.stream)
-        dsp_own_stream_read_on(&w->stream);
+        w->stream.state = DSP_STREAM_READING;
     return DSP_OK;
 }
 

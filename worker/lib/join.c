@@ -160,7 +160,7 @@ enum dsp_status dsp_join_again(struct dsp_worker *w, struct dsp_error *err)
 {
     DSP_TRY(dsp_join(w, err));
     if (w->stream.state != DSP_STREAM_NONE && w->states.has_own) /* The caller will rewind it. */
-        dsp_own_stream_read_on(&w->stream);
+        w->stream.state = DSP_STREAM_READING;
     dsp_own_stream_send_claim(&w->stream);
     return w->states.used ? dsp_fail(err, DSP_RESTORED, "the worker has joined again; load its state")
                           : DSP_OK;

@@ -49,7 +49,7 @@ enum dsp_status dsp_progress_start(struct dsp_progress *p, struct dsp_error *err
 
     sigset_t before = dsp_signals_block();
     int fault = uv_thread_create(&p->thread, run_between_calls, p);
-    dsp_signals_restore(&before);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (!fault)
         return DSP_OK;
 

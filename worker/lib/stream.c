@@ -1,21 +1,7 @@
 #include "worker/lib/stream.h"
 
-#include "common/fsm.h"
 #include "dsparam.h"
 #include "proto/loop.h"
-
-static const struct dsp_fsm_state states[] = {
-    [DSP_STREAM_NONE] = {"none", DSP_TO(DSP_STREAM_READING)},
-    [DSP_STREAM_READING] = {"reading", DSP_TO(DSP_STREAM_CLAIMED) | DSP_TO(DSP_STREAM_ENDED)},
-    [DSP_STREAM_CLAIMED] = {"claimed", DSP_TO(DSP_STREAM_READING)},
-    [DSP_STREAM_ENDED] = {"ended", DSP_TO(DSP_STREAM_READING)},
-};
-
-void dsp_own_stream_read_on(struct dsp_own_stream *s)
-{
-    if (s->state != DSP_STREAM_READING)
-        DSP_FSM_MOVE(states, s->state, DSP_STREAM_READING);
-}
 
 /* Guesses. */
 
@@ -40,7 +26,7 @@ static void on_expired(uv_timer_t *timer)
 
 void dsp_own_stream_on_lease(struct dsp_own_stream *s)
 {
-    dsp_own_stream_read_on(s);
+    s->state = DSP_STREAM_READING;
     if (runs_a_guess(s))
         dsp_timer_start(&s->expiry, on_expired, s->session->job->stream_timeout_s);
 }
@@ -75,7 +61,7 @@ enum dsp_status dsp_own_stream_claim_or_end(struct dsp_own_stream *s, const Dsp_
         cancel_guess(s);
     dsp_message_free(s->claim);
     s->claim = dsp_message_copy(claim);
-    DSP_FSM_MOVE(states, s->state, ends ? DSP_STREAM_ENDED : DSP_STREAM_CLAIMED);
+    s->state = ends ? DSP_STREAM_ENDED : DSP_STREAM_CLAIMED;
     dsp_own_stream_send_claim(s);
     return DSP_OK;
 }

@@ -21,9 +21,6 @@ struct dsp_own_stream {
     uv_timer_t expiry; /* Of a guess that has not been confirmed. */
 };
 
-/* Has the caller read its next batch, or its first, or one from where the stream was rewound to. */
-void dsp_own_stream_read_on(struct dsp_own_stream *s);
-
 /* Sends a claim, a guess or the stream's end. */
 enum dsp_status dsp_own_stream_claim_or_end(struct dsp_own_stream *s, const Dsp__Claim *claim,
                                             struct dsp_error *err);
