@@ -15,4 +15,4 @@ struct dsp_export_request {
 };
 
 /* Begin with DSP_VECTOR_PARAMETERS. The average follows by itself. */
-void dsp_export_begin(const struct dsp_export_request *request, enum dsp_vector first);
+void dsp_export_begin(const struct dsp_export_request *request, enum dsp_vector vector);

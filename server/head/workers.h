@@ -46,7 +46,7 @@ struct dsp_workers {
 };
 
 #define DSP_EACH_WORKER(w, all) \
-    for (struct dsp_worker_entry *w = TAILQ_FIRST(&(all)->list); w; w = TAILQ_NEXT(w, next))
+    for (struct dsp_worker_entry * (w) = TAILQ_FIRST(&(all)->list); (w); (w) = TAILQ_NEXT(w, next))
 
 /* Makes the connection a worker's. A worker that has been here before gets its old number, if that is free.
  */

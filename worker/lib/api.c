@@ -182,19 +182,19 @@ int dsp_worker_wake_fd(const struct dsp_worker *w)
 
 /* Declaring and joining. Their slow parts run without the lock, so that heartbeats go on. */
 
-enum dsp_status dsp_worker_declare(struct dsp_worker *w, const struct dsp_model *given, struct dsp_error *err)
+enum dsp_status dsp_worker_declare(struct dsp_worker *w, const struct dsp_model *model, struct dsp_error *err)
 {
     LOCK(w);
-    struct dsp_model model;
+    struct dsp_model ours;
     DSP_TRY(dsp_session_outcome(&w->session, err));
     if (w->declaration.manifest)
         return dsp_fail(err, DSP_ERR_INPUT, "a worker declares its model once");
-    DSP_TRY(dsp_read_sized(&model, sizeof model, given, "dsp_model", err));
-    DSP_TRY(dsp_declare_model(&w->declaration, &model, w->job.reproducible, err));
+    DSP_TRY(dsp_read_sized(&ours, sizeof ours, model, "dsp_model", err));
+    DSP_TRY(dsp_declare_model(&w->declaration, &ours, w->job.reproducible, err));
 
     bool share = w->session.job->share;
     dsp_progress_leave(&w->progress);
-    enum dsp_status status = dsp_vectors_open(&w->vectors, &w->declaration.layout, model.gpu, share, err);
+    enum dsp_status status = dsp_vectors_open(&w->vectors, &w->declaration.layout, ours.gpu, share, err);
     if (status == DSP_OK)
         status = dsp_ucx_open(&w->local, &w->session.ucx, err);
     dsp_progress_enter(&w->progress);
@@ -222,23 +222,23 @@ float *dsp_worker_gradient(const struct dsp_worker *w, size_t tensor)
     return tensor_in(w, w->vectors.gradient, tensor);
 }
 
-enum dsp_status dsp_worker_join(struct dsp_worker *w, const struct dsp_data *given, struct dsp_error *err)
+enum dsp_status dsp_worker_join(struct dsp_worker *w, const struct dsp_data *data, struct dsp_error *err)
 {
-    struct dsp_data data;
-    DSP_TRY(dsp_read_sized(&data, sizeof data, given, "dsp_data", err));
+    struct dsp_data ours;
+    DSP_TRY(dsp_read_sized(&ours, sizeof ours, data, "dsp_data", err));
     LOCK(w);
     DSP_TRY(dsp_session_outcome(&w->session, err));
     if (!w->declaration.manifest || w->session.took_part)
         return dsp_fail(err, DSP_ERR_INPUT, "a worker joins once, after declaring its model");
     dsp_progress_leave(&w->progress);
-    enum dsp_status status = dsp_declare_data(&w->declaration, &data, err);
+    enum dsp_status status = dsp_declare_data(&w->declaration, &ours, err);
     dsp_progress_enter(&w->progress);
     DSP_TRY(status);
     DSP_TRY(dsp_join(w, err));
     free(w->name);
     w->name = dsp_strdup(w->join_reply->name);
     w->session.took_part = true;
-    if (data.stream)
+    if (ours.stream)
         w->stream.state = DSP_STREAM_READING;
     return DSP_OK;
 }
