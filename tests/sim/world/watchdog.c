@@ -9,7 +9,7 @@ struct dsp_watchdog *dsp_watchdog_open(DSP_UNUSED uv_loop_t *loop, DSP_UNUSED ds
     return NULL;
 }
 
-void dsp_watchdog_close(struct dsp_watchdog *b)
+void dsp_watchdog_close(struct dsp_watchdog *w)
 {
-    DSP_ASSERT(!b);
+    DSP_ASSERT(!w);
 }
