@@ -155,6 +155,7 @@ def test_once_it_has_shown_a_job_it_shows_the_end_however_late_its_wait_arrives(
         daemon.exits(0)
         relay.gate.set()
         assert terminal.shows(r"\A (finished|no answer)")[1] == "finished"
+        terminal.quits_on("q")
 
 
 @pytest.mark.parametrize("route", ["--server", "--control"])
