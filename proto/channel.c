@@ -39,7 +39,8 @@ struct dsp_channel {
     TAILQ_HEAD(outputs, output) queue;
     size_t unwritten; /* Bytes that libuv has been given and the socket has not taken. */
     double silence_s;
-    int silent_beats;
+    uint64_t silent_beats;
+    bool outlasts_silence;
     int start_fault;
 
     const struct dsp_channel_events *events; /* NULL once the channel is closing. */
@@ -267,7 +268,7 @@ static void on_read(uv_stream_t *stream, ssize_t count, DSP_UNUSED const uv_buf_
 static void on_beat(uv_timer_t *timer)
 {
     struct dsp_channel *c = timer->data;
-    if (c->silent_beats++ < BEATS_PER_SILENCE)
+    if (c->silent_beats++ < BEATS_PER_SILENCE || c->outlasts_silence)
         dsp_channel_send(c, DSP_EMPTY_FRAME(HEARTBEAT, heartbeat), NULL);
     else
         end(c, DSP_ERROR(DSP_ERR_TIMEOUT, "the connection was silent for %g s", c->silence_s), true);
@@ -278,6 +279,18 @@ void dsp_channel_keep_alive(struct dsp_channel *c, double silence_s)
     uint64_t beat_ms = dsp_milliseconds(silence_s / BEATS_PER_SILENCE);
     c->silence_s = silence_s;
     uv_timer_start(&c->timer, on_beat, beat_ms, beat_ms);
+}
+
+void dsp_channel_outlast_silence(struct dsp_channel *c)
+{
+    c->outlasts_silence = true;
+}
+
+double dsp_channel_silent_s(const struct dsp_channel *c)
+{
+    return c->silent_beats > BEATS_PER_SILENCE
+               ? (double)(c->silent_beats - 1) * c->silence_s / BEATS_PER_SILENCE
+               : 0;
 }
 
 /* Opening. */

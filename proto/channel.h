@@ -32,6 +32,12 @@ struct dsp_channel *dsp_channel_connect(uv_loop_t *loop, const union dsp_address
 /* Starts heartbeats. The channel closes with DSP_ERR_TIMEOUT if the peer is silent for this long. */
 void dsp_channel_keep_alive(struct dsp_channel *c, double silence_s);
 
+/* Has a channel that is kept alive stay open through any silence, for a peer that is worth waiting for. */
+void dsp_channel_outlast_silence(struct dsp_channel *c);
+
+/* How long the peer has been silent, or 0 if that is less than the silence that it is allowed. */
+double dsp_channel_silent_s(const struct dsp_channel *c);
+
 /* Copies the frame and returns at once. `stamp` may be NULL. */
 void dsp_channel_send(struct dsp_channel *c, const Dsp__Frame *frame, const struct dsp_stamp *stamp);
 

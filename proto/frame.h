@@ -5,7 +5,7 @@
 #include "proto/control.pb-c.h"
 #include "proto/stamp.h"
 
-#define DSP_PROTOCOL_VERSION 1
+#define DSP_PROTOCOL_VERSION 2
 #define DSP_FRAME_LIMIT (16 << 20)
 #define DSP_HANDSHAKE_FRAME_LIMIT 1024 /* For a peer that has not yet shown the key. */
 

@@ -163,7 +163,7 @@ class Peer:
 
     def authenticate(self):
         ours = random.randbytes(32)
-        self.socket.sendall(hello(1, ours))
+        self.socket.sendall(hello(2, ours))
         nonces = self.read_frame()[-32:] + ours
         self.socket.sendall(
             frame(field(3, field(1, hmac.digest(self.key, b"dsparam client" + nonces, "sha256"))))
@@ -183,7 +183,7 @@ class Peer:
         (False, struct.pack("<I", 1025), "over the limit of 1024"),
         (False, frame(b"\xff" * 20), "malformed"),
         (False, frame(field(11, b"")), "no part of the handshake"),
-        (False, hello(2, bytes(32)), "the daemon speaks protocol version 1 and its client version 2"),
+        (False, hello(1, bytes(32)), "the daemon speaks protocol version 2 and its client version 1"),
         (True, struct.pack("<I", 2**24 + 1), "over the limit of 16777216"),
         (True, frame(field(13, b"")), "out of turn"),
     ],
