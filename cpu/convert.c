@@ -39,11 +39,29 @@ void dsp_clear(float *values, size_t count)
     kernels()->clear(values, count);
 }
 
-bool dsp_is_finite(const void *values, enum dsp_dtype type, size_t count)
+/* Several sums side by side keep the processor busy, and compilers vectorise them. */
+static double squared_norm_of_floats(const float *values, size_t count)
 {
-    for (size_t i = 0; i < count; i++)
-        if (!isfinite(type == DSP_BINNED ? dsp_binned_value(((const struct dsp_binned *)values)[i])
-                                         : ((const float *)values)[i]))
-            return false;
-    return true;
+    double sums[8] = {0}, total = 0;
+    size_t at = 0;
+    for (; at + DSP_COUNT_OF(sums) <= count; at += DSP_COUNT_OF(sums))
+        for (size_t i = 0; i < DSP_COUNT_OF(sums); i++)
+            sums[i] += (double)values[at + i] * values[at + i];
+    for (; at < count; at++)
+        total += (double)values[at] * values[at];
+    for (size_t i = 0; i < DSP_COUNT_OF(sums); i++)
+        total += sums[i];
+    return total;
+}
+
+double dsp_squared_norm(const void *values, enum dsp_dtype type, size_t count)
+{
+    if (type == DSP_F32)
+        return squared_norm_of_floats(values, count);
+    double total = 0;
+    for (size_t i = 0; i < count; i++) {
+        double value = dsp_binned_value(((const struct dsp_binned *)values)[i]);
+        total += value * value;
+    }
+    return total;
 }

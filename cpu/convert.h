@@ -19,5 +19,5 @@ void dsp_fold(struct dsp_binned *bins, bool accumulate, const float *from, size_
 /* Writes zeros past the cache. For a vector that does not fit there, that is twice as fast as memset(). */
 void dsp_clear(float *values, size_t count);
 
-/* Whether every element is, or every term was. The type is DSP_F32 or DSP_BINNED. */
-bool dsp_is_finite(const void *values, enum dsp_dtype type, size_t count);
+/* The type is DSP_F32 or DSP_BINNED. */
+double dsp_squared_norm(const void *values, enum dsp_dtype type, size_t count);

@@ -13,10 +13,6 @@
 #define HANDSHAKE_MS 10000
 #define LINGER_MS 1000
 
-/* Silence is counted in beats rather than read off a clock, so that a process which was itself stopped does
- * not wake up and blame its peers. */
-#define BEATS_PER_SILENCE 4
-
 /* An entry of the send queue: either a source, or encoded frames that leave in one write. */
 struct output {
     TAILQ_ENTRY(output) next;
@@ -268,7 +264,7 @@ static void on_read(uv_stream_t *stream, ssize_t count, DSP_UNUSED const uv_buf_
 static void on_beat(uv_timer_t *timer)
 {
     struct dsp_channel *c = timer->data;
-    if (c->silent_beats++ < BEATS_PER_SILENCE || c->outlasts_silence)
+    if (c->silent_beats++ < DSP_BEATS_PER_SILENCE || c->outlasts_silence)
         dsp_channel_send(c, DSP_EMPTY_FRAME(HEARTBEAT, heartbeat), NULL);
     else
         end(c, DSP_ERROR(DSP_ERR_TIMEOUT, "the connection was silent for %g s", c->silence_s), true);
@@ -276,7 +272,7 @@ static void on_beat(uv_timer_t *timer)
 
 void dsp_channel_keep_alive(struct dsp_channel *c, double silence_s)
 {
-    uint64_t beat_ms = dsp_milliseconds(silence_s / BEATS_PER_SILENCE);
+    uint64_t beat_ms = dsp_milliseconds(silence_s / DSP_BEATS_PER_SILENCE);
     c->silence_s = silence_s;
     uv_timer_start(&c->timer, on_beat, beat_ms, beat_ms);
 }
@@ -288,9 +284,7 @@ void dsp_channel_outlast_silence(struct dsp_channel *c)
 
 double dsp_channel_silent_s(const struct dsp_channel *c)
 {
-    return c->silent_beats > BEATS_PER_SILENCE
-               ? (double)(c->silent_beats - 1) * c->silence_s / BEATS_PER_SILENCE
-               : 0;
+    return c->silent_beats > 1 ? (double)(c->silent_beats - 1) * c->silence_s / DSP_BEATS_PER_SILENCE : 0;
 }
 
 /* Opening. */

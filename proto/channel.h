@@ -29,13 +29,17 @@ struct dsp_channel *dsp_channel_connect(uv_loop_t *loop, const union dsp_address
 /* The silence that is allowed between the head and a client that waits for a reply. */
 #define DSP_CLIENT_SILENCE_S 60
 
+/* Silence is counted in beats rather than read off a clock, so that a process which was itself stopped does
+ * not wake up and blame its peers. */
+#define DSP_BEATS_PER_SILENCE 4
+
 /* Starts heartbeats. The channel closes with DSP_ERR_TIMEOUT if the peer is silent for this long. */
 void dsp_channel_keep_alive(struct dsp_channel *c, double silence_s);
 
 /* Has a channel that is kept alive stay open through any silence, for a peer that is worth waiting for. */
 void dsp_channel_outlast_silence(struct dsp_channel *c);
 
-/* How long the peer has been silent, or 0 if that is less than the silence that it is allowed. */
+/* How long the peer has been silent, in whole beats. */
 double dsp_channel_silent_s(const struct dsp_channel *c);
 
 /* Copies the frame and returns at once. `stamp` may be NULL. */

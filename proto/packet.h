@@ -12,12 +12,13 @@
 
 #define DSP_NO_VERSION UINT64_MAX
 
-/* The first three go to a shard, and the last to a worker. */
+/* The first three go to a shard, VALUES to a worker, and an ECHO there and back. */
 enum dsp_packet_kind {
     DSP_PACKET_INIT_PUSH = 1, /* The first worker's initial parameters. */
     DSP_PACKET_PUSH = 2,      /* A gradient for the stamp's step and attempt. */
     DSP_PACKET_PULL = 3,      /* Answer once you have the stamp's version. Replaces an unanswered pull. */
     DSP_PACKET_VALUES = 4,    /* Parameters of the stamp's version. No payload if it has them already. */
+    DSP_PACKET_ECHO = 5,      /* Send it back, with its payload if it has one. That is at most a chunk. */
 };
 
 struct dsp_packet {
@@ -28,7 +29,7 @@ struct dsp_packet {
     float scale;           /* PUSH: as in struct dsp_part. */
     uint32_t serial;       /* PULL, and the VALUES that answer it. */
     uint64_t have_version; /* PULL: the version in the worker's buffer, or DSP_NO_VERSION. */
-    uint16_t shard;        /* VALUES: whose slice they are of. */
+    uint16_t shard;        /* VALUES: whose slice they are of. ECHO: whom it is for. */
 };
 
 #define DSP_PACKET_SIZE 52

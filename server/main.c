@@ -11,6 +11,7 @@
 #include "proto/job_state.h"
 #include "proto/ucx.h"
 #include "server/checkpoint/directory.h"
+#include "server/exit.h"
 #include "server/head/head.h"
 #include "server/monitor/exporter.h"
 #include "server/shard_server.h"
@@ -231,8 +232,5 @@ int main(int argc, char **argv)
     if (status == DSP_OK)
         status = run(&a, &err);
     free(a.overrides.items);
-    if (status != DSP_ERR_LOST)
-        return dsp_cli_exit("dsparamd", status, &err);
-    dsp_log("%s", err.text);
-    return EX_TEMPFAIL;
+    return dsp_daemon_exit_status(status, &err);
 }

@@ -3,6 +3,7 @@
 #include "common/log.h"
 #include "proto/channel.h"
 #include "proto/loop.h"
+#include "server/exit.h"
 #include "server/monitor/watchdog.h"
 #include "server/shard/shard.h"
 #include "server/signals.h"
@@ -11,13 +12,14 @@ struct server {
     struct dsp_shard_server_setup setup;
     uint64_t process;
     uv_loop_t loop;
-    uv_timer_t retry;
+    uv_timer_t timer; /* For the next try at a head or, once it has one, the next check on it. */
     uv_signal_t signals[2];
     struct dsp_shard *shard; /* Opened once the interface is known. */
 
     struct dsp_channel *channel;
     struct dsp_address_text head;
     bool joined;
+    double silence_s;
     struct dsp_search search;
 
     unsigned signalled;            /* A bit for each signal that has come. */
@@ -33,7 +35,7 @@ static void end(struct server *s, const struct dsp_error *outcome)
     s->joined = false;
     if (s->outcome.code == DSP_OK)
         s->outcome = *outcome;
-    uv_timer_stop(&s->retry);
+    uv_timer_stop(&s->timer);
     uv_stop(&s->loop);
 }
 
@@ -49,25 +51,54 @@ static void on_missed(struct server *s, struct dsp_error why)
     }
     if (why.text[0])
         dsp_log("%s", why.text);
-    dsp_timer_start(&s->retry, try_head, s->search.pause_s);
+    dsp_timer_start(&s->timer, try_head, s->search.pause_s);
 }
 
-static void on_closed(void *server, const struct dsp_error *reason)
+static void lose_head(struct server *s, struct dsp_error why, double silent_s)
 {
-    struct server *s = server;
-    struct dsp_error why = *reason;
     if (why.code != DSP_DONE && why.code != DSP_ERR_TRAINING)
         dsp_error_prefix(&why, "the head at %s", s->head.text);
     s->channel = NULL;
     if (s->joined) {
         s->joined = false;
         dsp_shard_revoke_all(s->shard);
-        s->search = (struct dsp_search){&s->setup.job, s->search.timeout_s, true, .start_s = dsp_now_s()};
+        s->search =
+            (struct dsp_search){&s->setup.job, s->search.timeout_s, true, .start_s = dsp_now_s() - silent_s};
     }
     if (s->interruption.code != DSP_OK && (dsp_is_transient(why.code) || why.code == DSP_RELEASED))
         end(s, &s->interruption);
     else
         on_missed(s, why);
+}
+
+static void on_closed(void *server, const struct dsp_error *why)
+{
+    lose_head(server, *why, 0);
+}
+
+/* A silent head may only have paused, and would then need no rollback. So the connection stays for as long as
+ * a search would last, unless there are signs of another head. */
+static bool is_worth_waiting_for(const struct server *s, double silent_s)
+{
+    union dsp_address address;
+    struct dsp_key key;
+    return silent_s < s->silence_s + s->search.timeout_s && s->interruption.code == DSP_OK &&
+           dsp_locator_read(&s->setup.job, &address, &key, &(struct dsp_error){0}) == DSP_OK &&
+           strcmp(dsp_address_text(&address).text, s->head.text) == 0;
+}
+
+static void check_head(uv_timer_t *timer)
+{
+    struct server *s = timer->data;
+    double silent_s = dsp_channel_silent_s(s->channel);
+    if (silent_s < s->silence_s || is_worth_waiting_for(s, silent_s)) {
+        dsp_timer_start(timer, check_head, s->silence_s / DSP_BEATS_PER_SILENCE);
+        return;
+    }
+    struct dsp_error why;
+    dsp_channel_close(s->channel,
+                      dsp_error_set(&why, DSP_ERR_TIMEOUT, "the connection was silent for %g s", silent_s));
+    lose_head(s, why, silent_s - s->silence_s);
 }
 
 /* Serving it. */
@@ -91,7 +122,10 @@ static void on_frame(void *server, const Dsp__Frame *frame)
     if (frame->body_case == DSP__FRAME__BODY_JOB && !s->joined) {
         s->joined = true;
         s->search.timeout_s = frame->job->reconnect_s;
-        dsp_channel_keep_alive(s->channel, frame->job->silence_s);
+        s->silence_s = frame->job->silence_s;
+        dsp_channel_keep_alive(s->channel, s->silence_s);
+        dsp_channel_outlast_silence(s->channel);
+        dsp_timer_start(&s->timer, check_head, s->silence_s);
         dsp_log("joined the head at %s as shard %u", s->head.text, s->setup.shard);
     } else if (frame->body_case != DSP__FRAME__BODY_COMMAND || !s->joined) {
         end(s, DSP_ERROR(DSP_ERR_PROTOCOL, "the head sent a frame of kind %d out of turn", frame->body_case));
@@ -165,17 +199,19 @@ enum dsp_status dsp_shard_server_run(const struct dsp_shard_server_setup *setup,
     struct server s = {.setup = *setup, .process = dsp_secret_number()};
     DSP_TRY(dsp_loop_open(&s.loop, err));
     dsp_signals_watch(s.signals, &s.loop, on_signal, &s);
-    uv_timer_init(&s.loop, &s.retry);
-    s.retry.data = &s;
+    uv_timer_init(&s.loop, &s.timer);
+    s.timer.data = &s;
     s.search = (struct dsp_search){&s.setup.job, DSP_CONNECT_TIMEOUT_S, .start_s = dsp_now_s()};
-    uv_timer_start(&s.retry, try_head, 0, 0);
+    uv_timer_start(&s.timer, try_head, 0, 0);
     struct dsp_watchdog *watchdog = dsp_watchdog_open(&s.loop, status_line, &s);
     uv_run(&s.loop, UV_RUN_DEFAULT);
 
     dsp_watchdog_close(watchdog);
+    if (s.shard && dsp_shard_is_stuck(s.shard))
+        dsp_daemon_exit_at_once(s.outcome.code, &s.outcome);
     if (s.shard)
         dsp_shard_close(s.shard);
-    uv_close((uv_handle_t *)&s.retry, NULL);
+    uv_close((uv_handle_t *)&s.timer, NULL);
     for (size_t i = 0; i < DSP_COUNT_OF(s.signals); i++)
         uv_close((uv_handle_t *)&s.signals[i], NULL);
     dsp_loop_close(&s.loop);

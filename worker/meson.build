@@ -6,6 +6,7 @@ libdsparam_sources = files(
   'lib/batching.c',
   'lib/declaration.c',
   'lib/dispatch.c',
+  'lib/echo.c',
   'lib/exchange.c',
   'lib/flow_control.c',
   'lib/gpu_paths.c',

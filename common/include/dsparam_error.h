@@ -17,7 +17,7 @@ enum dsp_status {
     DSP_ERR_LOST = 10,     /* The connection ended. */
     DSP_ERR_TRAINING = 11, /* The job as a whole has failed. */
     DSP_RELEASED = 12,     /* Not a failure: the worker is out of the job, but lacks its final parameters. */
-    DSP_RESTORED = 13,     /* Not a failure: the worker has joined again, and its state is the job's again. */
+    DSP_RESTORED = 13,     /* Not a failure: the worker's sum was dropped, and its state is the job's. */
     DSP_UNANSWERED = 14,   /* The head was lost before it answered a request. The worker can go on. */
 };
 

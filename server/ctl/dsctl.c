@@ -151,9 +151,10 @@ static json_t *plain_word(const char *word)
     return json_string(text);
 }
 
-static enum dsp_status run_drain(const struct arguments *a, struct dsp_error *err)
+static enum dsp_status run_drain_or_evict(const struct arguments *a, struct dsp_error *err)
 {
-    return change_job(a, json_pack("{ss so}", "cmd", "drain", "worker", plain_word(a->words.items[1])), err);
+    return change_job(
+        a, json_pack("{ss so}", "cmd", a->words.items[0], "worker", plain_word(a->words.items[1])), err);
 }
 
 /* JSON, or a number that JSON is too strict for, such as .5. The head refuses the rest, and says why. */
@@ -241,7 +242,8 @@ static const struct command {
     {"resume", NULL, run_pause_or_resume, "end a pause"},
     {"set", "KEY VALUE", run_set,
      "change lr, quota, workers.NAME.max_tokens or .micro_batch; null undoes it"},
-    {"drain", "NAME", run_drain, "have a worker leave once its work is committed"},
+    {"drain", "NAME", run_drain_or_evict, "have a worker leave once its work is committed"},
+    {"evict", "NAME", run_drain_or_evict, "remove a worker now; others run its samples again"},
     {"diff", "DIR DIR", run_diff, "the first step at which two jobs part; exit 1 if there is one"},
     {"plan", "CONFIG", run_plan, "what a config will do: batch, epoch, traffic, ignored keys; needs no job"},
 };

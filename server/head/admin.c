@@ -69,16 +69,18 @@ static enum dsp_status run_checkpoint(struct call *c, struct dsp_error *err)
     return wait_for(c, DSP_REQUEST_CHECKPOINT, j->steps.ledger.committed);
 }
 
-static enum dsp_status run_drain(struct call *c, struct dsp_error *err)
+static enum dsp_status run_drain_or_evict(struct call *c, struct dsp_error *err)
 {
+    const struct dsp_workers *all = &c->job->workers;
     const char *name = json_string_value(json_object_get(c->body, "worker"));
-    struct dsp_worker_entry *w = name ? dsp_workers_find_name(&c->job->workers, name) : NULL;
-    DSP_EACH_WORKER(other, &c->job->workers)
-        if (!w && name && other->state == DSP_ENTRY_QUEUED && strcmp(other->join->name, name) == 0)
+    struct dsp_worker_entry *w = name ? dsp_workers_find_name(all, name) : NULL;
+    DSP_EACH_WORKER(other, all)
+        if (!w && name && other->state == DSP_ENTRY_QUEUED &&
+            strcmp(dsp_workers_name_of(all, other).text, name) == 0)
             w = other;
     if (!w)
         return dsp_fail(err, DSP_ERR_INPUT, "the job has no \"worker\" named '%.200s'", name ? name : "");
-    dsp_steps_drain_worker(&c->job->steps, w);
+    (strcmp(c->name, "drain") == 0 ? dsp_steps_drain_worker : dsp_steps_evict_worker)(&c->job->steps, w);
     return wait_for(c, DSP_REQUEST_READY, 0);
 }
 
@@ -108,15 +110,11 @@ static const struct {
     enum dsp_status (*run)(struct call *c, struct dsp_error *err);
     enum dsp_request_wait wait; /* For a command that has nothing to run. */
 } commands[] = {
-    {"status", .wait = DSP_REQUEST_READY},
-    {"wait", .wait = DSP_REQUEST_END},
-    {"ping", .wait = DSP_REQUEST_IDLE},
-    {"stop", .run = run_stop},
-    {"checkpoint", .run = run_checkpoint},
-    {"drain", .run = run_drain},
-    {"set", .run = run_set},
-    {"pause", .run = run_pause_or_resume},
-    {"resume", .run = run_pause_or_resume},
+    {"status", .wait = DSP_REQUEST_READY}, {"wait", .wait = DSP_REQUEST_END},
+    {"ping", .wait = DSP_REQUEST_IDLE},    {"stop", .run = run_stop},
+    {"checkpoint", .run = run_checkpoint}, {"drain", .run = run_drain_or_evict},
+    {"evict", .run = run_drain_or_evict},  {"set", .run = run_set},
+    {"pause", .run = run_pause_or_resume}, {"resume", .run = run_pause_or_resume},
 };
 
 static enum dsp_status run(struct call *c, struct dsp_error *err)
@@ -130,7 +128,7 @@ static enum dsp_status run(struct call *c, struct dsp_error *err)
             return commands[i].run ? commands[i].run(c, err) : wait_for(c, commands[i].wait, 0);
     return dsp_fail(err, DSP_ERR_INPUT,
                     "unknown command '%.100s'; there are status, wait, stop, checkpoint, pause, resume, "
-                    "drain, set and ping",
+                    "drain, evict, set and ping",
                     name);
 }
 

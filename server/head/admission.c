@@ -58,6 +58,8 @@ enum dsp_status dsp_admission_on_job_request(struct dsp_steps *s, const struct d
         dsp_workers_find_credential(s->workers, request->former_credential);
     if (former)
         return replace(former->conn, &(struct dsp_error){DSP_RELEASED, "it is joining again"}, frame);
+    if (dsp_faults_were_evicted(&s->workers->faults, request->former_credential))
+        return dsp_fail(err, DSP_RELEASED, DSP_EVICTED_ON_REQUEST);
     DSP_TRY(dsp_workers_add(s->workers, frame->conn, request->former_credential, err));
     frame->conn->worker->can_be_main = request->can_be_main;
 
@@ -77,6 +79,9 @@ enum dsp_status dsp_admission_on_shard_join(struct dsp_steps *s, const struct ds
     const struct dsp_shard_slot *slot = exists ? &s->shards->slots[join->shard] : NULL;
     if (slot && slot->join && slot->join->process == join->process)
         return replace(slot->conn, &(struct dsp_error){DSP_ERR_LOST, "it had lost its connection"}, frame);
+    if (slot && slot->silent)
+        return replace(slot->conn,
+                       &(struct dsp_error){DSP_ERR_TIMEOUT, "it was silent, and has been replaced"}, frame);
     frame->conn->role = DSP_ROLE_SHARD;
     if (!slot)
         return dsp_fail(err, DSP_ERR_INPUT, "the job has no shard %u: it was started with --shards %zu",
@@ -88,6 +93,7 @@ enum dsp_status dsp_admission_on_shard_join(struct dsp_steps *s, const struct ds
     DSP_TRY(send_job(s, life, frame->conn, name, join->ucx, false, err));
     if (!dsp_lifecycle_is_ending(life)) { /* Otherwise it stays only to be told how the job has ended. */
         dsp_shards_add(s->shards, frame->conn, join);
+        dsp_channel_outlast_silence(frame->conn->channel);
         dsp_log("%s joined from %s (pid %u)", name, join->host, join->pid);
     }
     return DSP_OK;
@@ -117,6 +123,22 @@ static enum dsp_status check_caps(const struct dsp_config *config, const Dsp__Jo
                     few_tokens ? "tokens" : "samples");
 }
 
+static void delay_if_failing(const struct dsp_workers *workers, struct dsp_worker_entry *w)
+{
+    struct dsp_name name = dsp_workers_name_of(workers, w);
+    const struct dsp_fault_record *record = dsp_faults_find(&workers->faults, name.text);
+    w->on_probation = record && record->wrong_sums;
+    if (!record || record->until_s <= dsp_now_s())
+        return;
+    w->delayed_until_s = record->until_s;
+    const struct dsp_error *why = DSP_ERROR(
+        DSP_ERR_LOST, "worker %s %s, so it waits%s %s before it joins again; under another name it would not",
+        name.text, w->on_probation ? "has returned a wrong sum" : "keeps failing",
+        w->on_probation ? "" : " up to", dsp_text_duration(ceil(record->until_s - dsp_now_s())).text);
+    dsp_log("%s", why->text);
+    dsp_conn_send(w->conn, DSP_FRAME(DELAYED, delayed, DSP_REASON(why)), NULL);
+}
+
 enum dsp_status dsp_admission_on_join(struct dsp_steps *s, struct dsp_worker_entry *w, const Dsp__Join *join,
                                       struct dsp_error *err)
 {
@@ -128,30 +150,32 @@ enum dsp_status dsp_admission_on_join(struct dsp_steps *s, struct dsp_worker_ent
                 join->name);
     w->join = dsp_message_copy(join);
     dsp_workers_move(s->workers, w, DSP_ENTRY_QUEUED);
+    delay_if_failing(s->workers, w);
     return DSP_OK;
 }
 
-struct dsp_worker_entry *dsp_admission_next(const struct dsp_workers *workers)
+/* A worker that may fail again is better than none, unless it may spoil a step. */
+static bool is_delayed(const struct dsp_steps *s, const struct dsp_worker_entry *w)
 {
-    struct dsp_worker_entry *w = workers->queued > 0 ? TAILQ_FIRST(&workers->list) : NULL;
-    while (w && (w->state != DSP_ENTRY_QUEUED || awaits_its_name(workers, w->join)))
-        w = TAILQ_NEXT(w, next);
+    return dsp_now_s() < w->delayed_until_s && (w->on_probation || dsp_ledger_has_enough_workers(&s->ledger));
+}
+
+struct dsp_worker_entry *dsp_admission_next(struct dsp_steps *s)
+{
+    struct dsp_worker_entry *w = s->workers->queued > 0 ? TAILQ_FIRST(&s->workers->list) : NULL;
+    for (; w; w = TAILQ_NEXT(w, next)) {
+        if (w->state != DSP_ENTRY_QUEUED || awaits_its_name(s->workers, w->join))
+            continue;
+        if (!is_delayed(s, w))
+            break;
+        if (s->ledger.state == DSP_LEDGER_RUNNING && s->ledger.config->streamed &&
+            s->ledger.streams_missing == 0)
+            dsp_steps_apply(s, (struct dsp_event){.kind = DSP_EVENT_STREAM_EXPECTED});
+    }
     return w;
 }
 
 /* Admitting. */
-
-static void choose_name(const struct dsp_workers *workers, struct dsp_worker_entry *w)
-{
-    char base[DSP_NAME_SIZE - 16];
-    if (w->join->name[0])
-        dsp_text_escape(base, sizeof base, w->join->name);
-    else
-        snprintf(base, sizeof base, "worker-%u", w->number);
-    snprintf(w->name, sizeof w->name, "%s", base);
-    for (unsigned copy = 2; dsp_workers_find_name(workers, w->name); copy++)
-        snprintf(w->name, sizeof w->name, "%s.%u", base, copy);
-}
 
 static struct dsp_caps choose_caps(const struct dsp_config *config, const Dsp__Join *join)
 {
@@ -167,7 +191,7 @@ static struct dsp_caps choose_caps(const struct dsp_config *config, const Dsp__J
 
 void dsp_admission_begin(struct dsp_steps *s, struct dsp_worker_entry *w)
 {
-    choose_name(s->workers, w);
+    memcpy(w->name, dsp_workers_name_of(s->workers, w).text, sizeof w->name);
     w->stamp = (struct dsp_stamp){
         s->shards->incarnation, .credential = dsp_credential_make(dsp_secret_number(), (uint16_t)w->number)};
     w->caps = choose_caps(&s->spec->config, w->join);
@@ -192,7 +216,7 @@ static const char *describe_paths(const struct dsp_worker_entry *w, size_t all)
     return messages == 0 ? "in place" : messages < all ? "partly as messages" : "as messages";
 }
 
-static void send_join_reply(const struct dsp_steps *s, struct dsp_worker_entry *w)
+static void send_routes(const struct dsp_steps *s, const struct dsp_worker_entry *w)
 {
     size_t count = s->shards->count;
     DSP_AUTOFREE Dsp__Route *routes = dsp_alloc(count, sizeof *routes);
@@ -201,13 +225,10 @@ static void send_join_reply(const struct dsp_steps *s, struct dsp_worker_entry *
         routes[i] = (Dsp__Route){DSP_MESSAGE(route), s->shards->slots[i].join->ucx_address, w->data_paths[i]};
         list[i] = &routes[i];
     }
-    Dsp__JoinReply reply = {DSP_MESSAGE(join_reply), .name = w->name, .n_routes = count, .routes = list};
-    reply.send_lengths = w->sends_lengths;
-    reply.send_parameters = w->sends_parameters;
-    reply.push_type = s->spec->config.push_type;
-    reply.broadcast_type = s->spec->config.broadcast_type;
-    dsp_workers_send_user_states(s->workers, w);
-    dsp_worker_entry_send(w, DSP_FRAME(JOIN_REPLY, join_reply, &reply), s->ledger.committed, 0);
+    Dsp__Routes message = {DSP_MESSAGE(routes), .n_routes = count, .routes = list,
+                           .push_type = s->spec->config.push_type,
+                           .broadcast_type = s->spec->config.broadcast_type};
+    dsp_worker_entry_send(w, DSP_FRAME(ROUTES, routes, &message), 0, 0);
 }
 
 void dsp_admission_on_admitted(struct dsp_steps *s, struct dsp_worker_entry *w, size_t shard,
@@ -218,9 +239,18 @@ void dsp_admission_on_admitted(struct dsp_steps *s, struct dsp_worker_entry *w, 
         w->fallback_reason = dsp_strdup(answer->fallback_reason);
     if (--w->shards_due > 0)
         return;
-    send_join_reply(s, w);
+    dsp_workers_move(s->workers, w, DSP_ENTRY_PROVING);
+    send_routes(s, w);
+}
+
+void dsp_admission_on_ready(struct dsp_steps *s, struct dsp_worker_entry *w, const Dsp__TransferTimes *times)
+{
+    Dsp__JoinReply reply = {DSP_MESSAGE(join_reply), .name = w->name, .send_lengths = w->sends_lengths,
+                            .send_parameters = w->sends_parameters};
+    dsp_workers_send_user_states(s->workers, w);
+    dsp_worker_entry_send(w, DSP_FRAME(JOIN_REPLY, join_reply, &reply), s->ledger.committed, 0);
     dsp_log("worker %s joined from %s (pid %u); its data moves %s%s%s", w->name, w->join->host, w->join->pid,
             describe_paths(w, s->shards->count), w->fallback_reason ? ", because " : "",
             w->fallback_reason ? w->fallback_reason : "");
-    dsp_steps_add_worker(s, w);
+    dsp_steps_add_worker(s, w, times);
 }

@@ -2,7 +2,8 @@
  *
  * A worker gets a number and the config when it asks for the job. Its Join is queued until the job can take
  * it. It then gets a name and a credential, every shard is told to admit that credential, and only then does
- * the worker get its reply. So a shard never has to keep a packet from a worker that it does not know yet.
+ * the worker get its routes. So a shard never has to keep a packet from a worker that it does not know yet.
+ * The ledger hears of the worker once it has proved those routes, so one that cannot delays nobody.
  *
  * After a failure of any of these functions, close the connection. */
 #pragma once
@@ -21,12 +22,15 @@ enum dsp_status dsp_admission_on_shard_join(struct dsp_steps *s, const struct ds
 enum dsp_status dsp_admission_on_join(struct dsp_steps *s, struct dsp_worker_entry *w, const Dsp__Join *join,
                                       struct dsp_error *err);
 
-/* The oldest queued worker that need not wait for its name, or NULL. */
-struct dsp_worker_entry *dsp_admission_next(const struct dsp_workers *workers);
+/* The oldest queued worker that need not wait, for its name or after its failures; or NULL. */
+struct dsp_worker_entry *dsp_admission_next(struct dsp_steps *s);
 
 /* Names a queued worker that matches the spec, and has the shards admit it. */
 void dsp_admission_begin(struct dsp_steps *s, struct dsp_worker_entry *w);
 
-/* Takes one shard's answer. After the last, the worker gets its reply and joins the ledger. */
+/* Takes one shard's answer. After the last, the worker gets its routes. */
 void dsp_admission_on_admitted(struct dsp_steps *s, struct dsp_worker_entry *w, size_t shard,
                                const Dsp__Admitted *answer);
+
+/* Gives a worker that has proved its routes its reply, and adds it to the ledger. */
+void dsp_admission_on_ready(struct dsp_steps *s, struct dsp_worker_entry *w, const Dsp__TransferTimes *times);

@@ -5,8 +5,9 @@
 
 /* A push arrives in parts: each shard says when it has its slice, and the worker when it has sent its user
  * state. The first worker's initial parameters arrive in the same way, as step 0. */
-static void on_push_part(struct dsp_head_job *j, const struct dsp_worker_entry *w, struct dsp_stamp stamp)
+static void on_push_part(struct dsp_head_job *j, struct dsp_worker_entry *w, struct dsp_stamp stamp)
 {
+    w->transfer.moved_s = dsp_now_s();
     if (stamp.step > 0)
         dsp_steps_apply_to(
             &j->steps, w, (struct dsp_event){DSP_EVENT_PUSHED, .step = stamp.step, .attempt = stamp.attempt});
@@ -28,8 +29,9 @@ static void close_worker(const struct dsp_head_job *j, struct dsp_worker_entry *
 
 /* The worker is asked to join again, and is not closed here. If it has died, its own connection says so,
  * after the reports that show which samples it was running. */
-static void pass_on_link_down(const struct dsp_worker_entry *w, size_t shard, const Dsp__Reason *reason)
+static void pass_on_link_down(struct dsp_worker_entry *w, size_t shard, const Dsp__Reason *reason)
 {
+    w->link_broke = true;
     const struct dsp_error *why = DSP_ERROR(DSP_ERR_LOST, "shard %zu lost it: %s", shard, reason->text);
     dsp_worker_entry_send(w, DSP_FRAME(LINK_DOWN, link_down, DSP_REASON(why)), 0, 0);
 }
@@ -37,16 +39,18 @@ static void pass_on_link_down(const struct dsp_worker_entry *w, size_t shard, co
 static enum dsp_status on_notice(struct dsp_head_job *j, size_t shard, const Dsp__Notice *notice,
                                  struct dsp_stamp stamp, struct dsp_error *err)
 {
+    if (notice->what_case == DSP__NOTICE__WHAT_PONG)
+        dsp_watch_on_pong(&j->shards.slots[shard]);
     if (!j->shards.incarnation || stamp.incarnation != j->shards.incarnation)
         return DSP_OK;
     Dsp__Notice__WhatCase what = notice->what_case;
     struct dsp_worker_entry *w = dsp_workers_find_credential(&j->workers, stamp.credential);
-    bool admitting = w && w->state == DSP_ENTRY_ADMITTING, complete = false;
-    if (what == DSP__NOTICE__WHAT_ADMITTED && admitting)
+    bool complete = false;
+    if (what == DSP__NOTICE__WHAT_ADMITTED && w && w->state == DSP_ENTRY_ADMITTING)
         dsp_admission_on_admitted(&j->steps, w, shard, notice->admitted);
     else if (what == DSP__NOTICE__WHAT_LOST && w)
         close_worker(j, w, shard, notice->lost);
-    else if (what == DSP__NOTICE__WHAT_LINK_DOWN && admitting)
+    else if (what == DSP__NOTICE__WHAT_LINK_DOWN && w && w->state != DSP_ENTRY_WORKING)
         close_worker(j, w, shard, notice->link_down);
     else if (what == DSP__NOTICE__WHAT_LINK_DOWN && w)
         pass_on_link_down(w, shard, notice->link_down);
@@ -72,7 +76,8 @@ static enum dsp_status on_notice(struct dsp_head_job *j, size_t shard, const Dsp
 
 /* Who may send each kind of frame: a worker in one of its states, a client, or a shard server. */
 #define WORKER(state) (1U << DSP_ENTRY_##state)
-#define ANY_WORKER (WORKER(PREPARING) | WORKER(QUEUED) | WORKER(ADMITTING) | WORKER(WORKING))
+#define ANY_WORKER \
+    (WORKER(PREPARING) | WORKER(QUEUED) | WORKER(ADMITTING) | WORKER(PROVING) | WORKER(WORKING))
 #define CLIENT (1U << 8)
 #define SHARD (1U << 9)
 
@@ -84,13 +89,15 @@ static const unsigned senders[] = {
     [DSP__FRAME__BODY_JOB_REQUEST] = CLIENT,
     [DSP__FRAME__BODY_JOIN] = WORKER(PREPARING),
     [DSP__FRAME__BODY_FLOW_CONTROL] = ANY_WORKER,
+    [DSP__FRAME__BODY_TRANSFER] = WORKER(PROVING) | WORKER(WORKING),
+    [DSP__FRAME__BODY_READY] = WORKER(PROVING),
     [DSP__FRAME__BODY_LENGTHS] = WORKER(WORKING),
     [DSP__FRAME__BODY_CLAIM] = WORKER(WORKING),
     [DSP__FRAME__BODY_CANCEL_GUESS] = WORKER(WORKING),
     [DSP__FRAME__BODY_REPORT] = WORKER(WORKING),
     [DSP__FRAME__BODY_USER_STATE] = WORKER(WORKING),
     [DSP__FRAME__BODY_PUSH_SENT] = WORKER(WORKING),
-    [DSP__FRAME__BODY_NOT_FINITE] = WORKER(WORKING),
+    [DSP__FRAME__BODY_NORM] = WORKER(WORKING),
 };
 
 static enum dsp_status check_sender(const struct dsp_conn *c, const Dsp__Frame *frame, struct dsp_error *err)
@@ -148,6 +155,13 @@ static enum dsp_status on_frame(struct dsp_admin *admin, const struct dsp_head_e
     case DSP__FRAME__BODY_FLOW_CONTROL:
         dsp_steps_on_flow_control(&j->steps, w, frame->flow_control);
         break;
+    case DSP__FRAME__BODY_TRANSFER:
+        dsp_watch_on_transfer(w, frame->transfer);
+        break;
+    case DSP__FRAME__BODY_READY:
+        if (!dsp_lifecycle_is_ending(&j->life)) /* Otherwise it will be told how the job has ended. */
+            dsp_admission_on_ready(&j->steps, w, frame->ready);
+        break;
     case DSP__FRAME__BODY_LENGTHS:
         return dsp_spec_take_lengths(&j->spec, frame->lengths, err);
     case DSP__FRAME__BODY_CLAIM:
@@ -159,13 +173,16 @@ static enum dsp_status on_frame(struct dsp_admin *admin, const struct dsp_head_e
     case DSP__FRAME__BODY_REPORT:
         return dsp_steps_on_report(&j->steps, w, frame->report, err);
     case DSP__FRAME__BODY_USER_STATE:
+        w->transfer.moved_s = dsp_now_s();
         return dsp_steps_on_user_state(&j->steps, w, frame->user_state, stamp, err);
     case DSP__FRAME__BODY_PUSH_SENT:
         on_push_part(j, w, stamp);
         break;
     default:
-        DSP_ASSERT(frame->body_case == DSP__FRAME__BODY_NOT_FINITE);
-        dsp_steps_on_not_finite(&j->steps, w, stamp.step);
+        DSP_ASSERT(frame->body_case == DSP__FRAME__BODY_NORM);
+        dsp_steps_apply_to(&j->steps, w,
+                           (struct dsp_event){DSP_EVENT_NORM, .step = stamp.step, .attempt = stamp.attempt,
+                                              .squared_norm = frame->norm->square});
     }
     return DSP_OK;
 }
@@ -174,7 +191,8 @@ static enum dsp_status on_frame(struct dsp_admin *admin, const struct dsp_head_e
 
 static void handle(void *owner, const struct dsp_head_event *e)
 {
-    struct dsp_admin *admin = owner;
+    struct dsp_dispatch *d = owner;
+    struct dsp_admin *admin = &d->admin;
     struct dsp_head_job *j = admin->job;
     struct dsp_error err;
     switch (e->kind) {
@@ -186,6 +204,7 @@ static void handle(void *owner, const struct dsp_head_event *e)
             dsp_conn_close(e->conn, &err);
         break;
     case DSP_HEAD_CLOSED:
+        dsp_watch_on_closed(&d->watch, e->conn);
         dsp_job_on_closed(j, e->conn);
         break;
     case DSP_HEAD_REQUEST:
@@ -203,6 +222,9 @@ static void handle(void *owner, const struct dsp_head_event *e)
         break;
     case DSP_HEAD_TICK:
         dsp_steps_on_tick(&j->steps);
+        break;
+    case DSP_HEAD_WATCH:
+        dsp_watch_on_tick(&d->watch);
         break;
     case DSP_HEAD_TIMEOUT:
         dsp_job_on_timeout(j);
@@ -243,14 +265,14 @@ static void handle(void *owner, const struct dsp_head_event *e)
 
 static bool advance(void *owner)
 {
-    struct dsp_admin *admin = owner;
+    struct dsp_admin *admin = &((struct dsp_dispatch *)owner)->admin;
     if (dsp_job_advance(admin->job))
         return true;
     dsp_admin_answer(admin);
     return false;
 }
 
-struct dsp_events dsp_dispatcher(struct dsp_admin *admin)
+struct dsp_events dsp_dispatcher(struct dsp_dispatch *d)
 {
-    return (struct dsp_events){handle, advance, .owner = admin};
+    return (struct dsp_events){handle, advance, .owner = d};
 }

@@ -3,6 +3,13 @@
 #pragma once
 
 #include "server/head/admin.h"
+#include "server/head/watch.h"
 
-/* An empty queue whose events go to `admin` and its job. */
-struct dsp_events dsp_dispatcher(struct dsp_admin *admin);
+/* The modules that stand above the job. */
+struct dsp_dispatch {
+    struct dsp_admin admin;
+    struct dsp_watch watch;
+};
+
+/* An empty queue whose events come here. */
+struct dsp_events dsp_dispatcher(struct dsp_dispatch *d);

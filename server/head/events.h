@@ -19,6 +19,7 @@ enum dsp_head_event_kind {
     DSP_HEAD_SHARD_FAILED, /* error: the device of the head's own shard has failed. */
     DSP_HEAD_SIGNAL,       /* number. */
     DSP_HEAD_TICK,         /* The ledger's deadline has come. */
+    DSP_HEAD_WATCH,        /* It is time to check on transfers and devices. */
     DSP_HEAD_TIMEOUT,      /* The deadline of the job's present state has come. */
 
     /* From the ledger. */

@@ -4,6 +4,7 @@
 
 #include "common/bounds.h"
 #include "common/log.h"
+#include "server/exit.h"
 #include "server/head/dispatch.h"
 #include "server/io/control_socket.h"
 #include "server/monitor/watchdog.h"
@@ -74,6 +75,7 @@ static void close_job(struct dsp_head_job *j)
     dsp_checkpoint_free(&j->bootstrap.found);
     dsp_change_log_close(&j->changes);
     dsp_user_states_clear(&j->workers.user_states);
+    dsp_faults_free(&j->workers.faults);
     dsp_spec_clear(&j->spec);
     free(j->workers.by_number);
     free(j->events.queue);
@@ -112,20 +114,26 @@ enum dsp_status dsp_head_run(const struct dsp_head_setup *setup, struct dsp_erro
     uv_loop_t loop;
     DSP_TRY(dsp_loop_open(&loop, err));
     struct dsp_head_job job;
-    struct dsp_admin admin = {.job = &job};
+    struct dsp_dispatch dispatch = {.admin.job = &job, .watch.job = &job};
+    uv_timer_init(&loop, &dispatch.watch.timer);
     struct dsp_control *control = NULL;
-    enum dsp_status status = open_job(&job, setup, &loop, dsp_dispatcher(&admin), err);
+    enum dsp_status status = open_job(&job, setup, &loop, dsp_dispatcher(&dispatch), err);
     if (status == DSP_OK)
         status = dsp_control_open(&loop, setup->control_path, on_request, &job.events, &control, err);
     uv_signal_t signals[2];
     dsp_signals_watch(signals, &loop, on_signal, &job.events);
-    if (status == DSP_OK)
+    if (status == DSP_OK) {
+        dsp_watch_start(&dispatch.watch);
         status = serve(&job, &loop, err);
+    }
 
+    uv_close((uv_handle_t *)&dispatch.watch.timer, NULL);
     for (size_t i = 0; i < DSP_COUNT_OF(signals); i++)
         uv_close((uv_handle_t *)&signals[i], NULL);
     if (control)
         dsp_control_close(control);
+    if (job.shards.own && dsp_shard_is_stuck(job.shards.own))
+        dsp_daemon_exit_at_once(status, err);
     close_job(&job);
     dsp_loop_close(&loop);
     return status;

@@ -107,7 +107,10 @@ static void finish_final_save(struct dsp_head_job *j)
     struct dsp_checkpointer *c = &j->checkpointer;
     struct dsp_error *outcome = &j->life.outcome;
     bool results = has_results(j), unsaved = results && !dsp_checkpointer_is_up_to_date(c);
-    if (unsaved && (outcome->code == DSP_OK || outcome->code == DSP_ERR_LOST))
+    if (unsaved && j->life.device_error.code == DSP_ERR_DEVICE && outcome->code == DSP_OK)
+        *outcome = j->life.stop;
+    else if (unsaved && !j->life.device_error.code &&
+             (outcome->code == DSP_OK || outcome->code == DSP_ERR_LOST))
         dsp_error_set(outcome, DSP_ERR_SYSTEM, "%s", c->error.text);
 
     /* A new job that has learnt nothing leaves the directory fit for another model. */
@@ -118,7 +121,7 @@ static void finish_final_save(struct dsp_head_job *j)
 
     /* The sender of a SIGTERM may not wait for long, so there is no export then, unless nothing else is
      * saved. */
-    bool hurried = outcome->code == DSP_ERR_LOST && j->life.signal == SIGTERM;
+    bool hurried = outcome->code == DSP_ERR_LOST && (j->life.signal == SIGTERM || j->life.device_error.code);
     if (!results || hurried) {
         begin_writing_status(j);
         return;
@@ -242,13 +245,15 @@ static void remove_shard(struct dsp_head_job *j, struct dsp_shard_slot *slot)
                           &(struct dsp_error){DSP_ERR_LOST, "it has lost a shard, and is rolling back"});
 }
 
-/* The head's own shard cannot be replaced. Its answers are ignored from now on, so the ledger must not wait
- * for one. */
+/* The head's own shard cannot be replaced, so the head exits. A device may well work after a restart. The
+ * shard's answers are ignored from now on, so the ledger must not wait for one. */
 void dsp_job_on_shard_failed(struct dsp_head_job *j, const struct dsp_error *why)
 {
+    j->life.device_error = *why;
     dsp_shards_lose_model(&j->shards);
     dsp_transfer_abort(&j->transfers, why->text);
-    dsp_job_stop(j, why);
+    bool may_recover = why->code == DSP_ERR_DEVICE;
+    dsp_job_stop(j, may_recover ? DSP_ERROR(DSP_ERR_LOST, "the job was interrupted: %s", why->text) : why);
     if (j->steps.ledger.applying)
         dsp_steps_apply(&j->steps, (struct dsp_event){.kind = DSP_EVENT_UPDATED});
 }
@@ -324,7 +329,7 @@ void dsp_job_on_ledger_started(struct dsp_head_job *j)
 
 static bool admit_next_worker(struct dsp_head_job *j)
 {
-    struct dsp_worker_entry *w = dsp_admission_next(&j->workers);
+    struct dsp_worker_entry *w = dsp_admission_next(&j->steps);
     if (!w)
         return false;
     struct dsp_error err;

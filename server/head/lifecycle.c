@@ -24,6 +24,7 @@ static const struct dsp_fsm_state states[] = {
 void dsp_lifecycle_move(struct dsp_lifecycle *life, enum dsp_head_state state)
 {
     DSP_FSM_MOVE(states, life->state, state);
+    life->since_s = dsp_now_s();
 }
 
 enum dsp_status dsp_lifecycle_end_reason(const struct dsp_lifecycle *life, struct dsp_error *why)

@@ -25,6 +25,7 @@ enum dsp_head_state {
 
 struct dsp_lifecycle {
     enum dsp_head_state state;
+    double since_s; /* Of the last move. */
 
     /* Why the job is to end, even if it must roll back first. The code is DSP_OK if nothing has asked for
      * that, DSP_DONE for a plain stop, and DSP_ERR_LOST for a signal. */
@@ -32,7 +33,8 @@ struct dsp_lifecycle {
     bool stopped_on_request;
     int signal; /* The first that came, or 0. */
 
-    struct dsp_error outcome; /* From DSP_HEAD_FINAL_SAVE on. */
+    struct dsp_error device_error; /* Of the head's own shard. */
+    struct dsp_error outcome;      /* From DSP_HEAD_FINAL_SAVE on. */
 };
 
 void dsp_lifecycle_move(struct dsp_lifecycle *life, enum dsp_head_state state);

@@ -20,6 +20,8 @@ enum dsp_status dsp_shards_open(struct dsp_shards *s, size_t count, struct dsp_s
     s->count = count;
     s->present = 1;
     s->slots = dsp_alloc(count, sizeof *s->slots);
+    for (size_t shard = 0; shard < count; shard++)
+        s->slots[shard].since_s = dsp_now_s();
     s->slots[0].join = dsp_shard_describe(s->own);
     return DSP_OK;
 }
@@ -48,7 +50,7 @@ void dsp_shards_remove(struct dsp_shards *s, struct dsp_shard_slot *slot)
     s->draining -= slot->draining;
     dsp_message_free(slot->join);
     dsp_message_free(slot->answer);
-    *slot = (struct dsp_shard_slot){0};
+    *slot = (struct dsp_shard_slot){.since_s = dsp_now_s()};
     dsp_shards_lose_model(s);
 }
 
@@ -112,6 +114,7 @@ void dsp_shards_ask(struct dsp_shards *s, size_t shard, const Dsp__Command *comm
     s->stamp = stamp;
     s->answers_due += !s->slots[shard].awaited;
     s->slots[shard].awaited = true;
+    s->slots[shard].since_s = dsp_now_s();
     s->slots[shard].norm_count = norm_count;
     dsp_shards_send(s, shard, command, stamp);
 }

@@ -17,7 +17,13 @@ struct dsp_shard_slot {
     struct dsp_extent slice;
     bool draining; /* Its daemon will exit once the job is saved. */
 
+    double ping_s;        /* When the ping that it has not answered was sent, or 0. */
+    double stuck_s;       /* For how much of the time since then its daemon has been heard from. */
+    bool silent;          /* Its daemon has not been heard from for worker_timeout_s. */
+    double logged_wait_s; /* As in struct dsp_worker_entry. */
+
     bool awaited;
+    double since_s;      /* When it was asked; or, for an empty slot, when that became so. */
     size_t norm_count;   /* How many its answer must have. */
     Dsp__Notice *answer; /* To the last question. */
 };

@@ -3,6 +3,8 @@
 #include "common/bounds.h"
 #include "common/text.h"
 #include "proto/job_state.h"
+#include "server/head/findings.h"
+#include "server/head/waits.h"
 #include "server/io/json.h"
 #include "server/ledger/stats.h"
 
@@ -41,13 +43,15 @@ static struct summary summarize_steps(const struct dsp_steps *s)
     if (is_awaited(l, DSP_AWAITED_WORK) || l->planning)
         return (struct summary){DSP_JOB_RUNNING,
                                 json_string(l->validation.active ? "validating" : "computing")};
+    if (is_awaited(l, DSP_AWAITED_PUSH))
+        return (struct summary){DSP_JOB_RUNNING, json_string("pushing")};
     if (is_awaited(l, DSP_AWAITED_GO_AHEAD))
         return (struct summary){DSP_JOB_RUNNING, json_string("held by a worker, or between epochs")};
     if (l->config->streamed)
         return (struct summary){DSP_JOB_RUNNING, json_string("waiting for the streams' data")};
-    return (struct summary){DSP_JOB_WAITING,
-                            json_sprintf("no worker that is left takes a sample of length %u",
-                                         DSP_MAX(l->open.pending.longest, l->validation.pending.longest))};
+    return (struct summary){
+        DSP_JOB_WAITING,
+        json_sprintf("no worker that is left takes a sample of length %u", dsp_ledger_longest_unassigned(l))};
 }
 
 static struct summary summarize(const struct dsp_status_view *v, bool ended)
@@ -64,28 +68,35 @@ static struct summary summarize(const struct dsp_status_view *v, bool ended)
     if (shards->present < shards->count)
         return (struct summary){
             DSP_JOB_WAITING, json_sprintf("%zu of %zu shards have joined", shards->present, shards->count)};
+    for (size_t shard = 0; shard < shards->count; shard++)
+        if (shards->slots[shard].silent)
+            return (struct summary){DSP_JOB_WAITING, json_sprintf("shard %zu is silent", shard)};
     if (dsp_lifecycle_is_rolling_back(v->life) || v->life->state == DSP_HEAD_RESTORING)
         return (struct summary){DSP_JOB_WAITING, json_string("reading a checkpoint")};
     return summarize_steps(v->steps);
 }
 
-/* The names of the workers and shards that the job waits for. The head's own shard is never among them. */
+/* The names of the workers and shards that the job waits for. The head's own parts are never among them. */
 static json_t *list_awaited(const struct dsp_status_view *v)
 {
-    const struct dsp_steps *s = v->steps;
+    struct dsp_waits waits = dsp_waits_list(v->life, v->checkpointer);
     json_t *names = json_array();
-    bool ended = dsp_lifecycle_has_ended(v->life);
-    DSP_EACH_WORKER(w, s->workers)
-        if (w->state == DSP_ENTRY_WORKING &&
-            (ended || !dsp_ledger_is_loaded(&s->ledger) || s->ledger.workers[w->number].awaited))
-            json_array_append_new(names, json_string(w->name));
-    for (size_t shard = 1; shard < s->shards->count && !ended; shard++) {
-        const struct dsp_shard_slot *slot = &s->shards->slots[shard];
-        if ((!slot->join && !dsp_lifecycle_is_ending(v->life)) || slot->awaited ||
-            dsp_transfer_awaits(v->checkpointer->transfers, shard))
-            json_array_append_new(names, json_sprintf("shard %zu", shard));
-    }
+    for (size_t i = 0; i < waits.count; i++)
+        if (waits.items[i].party != DSP_WAIT_FOR_HEAD)
+            json_array_append_new(names, json_string(waits.items[i].name.text));
+    free(waits.items);
     return names;
+}
+
+static json_t *list_waits(const struct dsp_status_view *v)
+{
+    struct dsp_waits waits = dsp_waits_list(v->life, v->checkpointer);
+    json_t *list = json_array();
+    for (const struct dsp_wait *w = waits.items; w < waits.items + waits.count; w++)
+        json_array_append_new(list, json_pack("{ss ss so}", "for", w->name.text, "what", w->what, "seconds",
+                                              dsp_json_rounded(dsp_now_s() - w->since_s, 1e3)));
+    free(waits.items);
+    return list;
 }
 
 char *dsp_status_line(void *view)
@@ -145,11 +156,18 @@ static const char *data_path(const struct dsp_worker_entry *w, size_t shard_coun
     return "mixed";
 }
 
+static json_t *faults_of(const struct dsp_workers *all, const char *name)
+{
+    const struct dsp_fault_record *record = dsp_faults_find(&all->faults, name);
+    return record ? json_copy(record->faults) : json_array();
+}
+
 static json_t *describe_worker(const struct dsp_steps *s, const struct dsp_worker_entry *entry)
 {
     const struct dsp_ledger_worker *w = &s->ledger.workers[entry->number];
+    DSP_AUTOFREE char *left_out = dsp_findings_why_left_out(w);
     /* clang-format off */
-    return json_pack("{ss so sI sI sI sI so so so so so so sb sb ss}",
+    return json_pack("{ss so sI sI sI sI so so so so so so sb sb ss so ss? so}",
         "name", entry->name,
         "host", escaped(entry->join->host),
         "pid", (json_int_t)entry->join->pid,
@@ -164,7 +182,10 @@ static json_t *describe_worker(const struct dsp_steps *s, const struct dsp_worke
         "tokens_per_second", dsp_json_rounded(dsp_ledger_speed(w), 1),
         "draining", w->draining,
         "main", entry == s->main_role.worker,
-        "data_path", data_path(entry, s->shards->count));
+        "data_path", data_path(entry, s->shards->count),
+        "transfer_seconds", dsp_json_rounded(w->cost.transfers.pull_s + w->cost.transfers.push_s, 1e6),
+        "left_out", left_out,
+        "faults", faults_of(s->workers, entry->name));
     /* clang-format on */
 }
 
@@ -177,11 +198,44 @@ json_t *dsp_status_workers(const struct dsp_status_view *v)
     return workers;
 }
 
+static json_t *describe_joining(const struct dsp_worker_entry *w)
+{
+    double delay_s = w->delayed_until_s - dsp_now_s();
+    if (w->state != DSP_ENTRY_QUEUED)
+        return json_string("proving its data path");
+    return delay_s > 0 ? json_sprintf("kept out for up to %s more, after its faults",
+                                      dsp_text_duration(ceil(delay_s)).text)
+                       : json_string("queued");
+}
+
+static json_t *list_joining(const struct dsp_workers *all)
+{
+    json_t *list = json_array();
+    DSP_EACH_WORKER(w, all) {
+        if (w->state == DSP_ENTRY_PREPARING || w->state == DSP_ENTRY_WORKING || !w->conn->channel)
+            continue;
+        struct dsp_name name = dsp_workers_name_of(all, w);
+        json_array_append_new(list,
+                              json_pack("{ss so sI so so}", "name", name.text, "host", escaped(w->join->host),
+                                        "pid", (json_int_t)w->join->pid, "detail", describe_joining(w),
+                                        "faults", faults_of(all, name.text)));
+    }
+    return list;
+}
+
+static json_t *list_faults(const struct dsp_faults *all)
+{
+    json_t *by_name = json_object();
+    for (size_t i = 0; i < all->count; i++)
+        json_object_set_new(by_name, all->records[i].name, json_copy(all->records[i].faults));
+    return by_name;
+}
+
 static json_t *list_daemons(const struct dsp_shards *shards)
 {
     json_t *daemons = json_array();
     for (const struct dsp_shard_slot *slot = shards->slots; slot < shards->slots + shards->count; slot++)
-        if (slot->join)
+        if (slot->join && !slot->silent)
             json_array_append_new(daemons,
                                   json_pack("{sI so sI sI}", "shard", (json_int_t)slot->join->shard, "host",
                                             escaped(slot->join->host), "pid", (json_int_t)slot->join->pid,
@@ -201,6 +255,21 @@ static double fraction_done(const struct dsp_steps *s)
             : 0;
     return fmax(config->max_steps ? (double)s->log.step / (double)config->max_steps : 0,
                 config->epochs ? epochs / (double)config->epochs : 0);
+}
+
+static json_t *describe_trouble(const struct dsp_status_view *v)
+{
+    const struct dsp_steps *s = v->steps;
+    const struct dsp_error *device_error = &v->life->device_error;
+    bool trains = v->life->state == DSP_HEAD_TRAINING && s->ledger.state == DSP_LEDGER_RUNNING;
+    /* clang-format off */
+    return json_pack("{so so so so ss?}",
+        "seconds_since_step", dsp_json_rounded(trains ? dsp_ledger_seconds_since_step(&s->ledger, dsp_now_s()) : NAN, 1e3),
+        "waits", list_waits(v),
+        "joining", list_joining(s->workers),
+        "faults", list_faults(&s->workers->faults),
+        "device_error", device_error->code ? device_error->text : NULL);
+    /* clang-format on */
 }
 
 json_t *dsp_status_encode(const struct dsp_status_view *v, bool ended, bool with_losses)
@@ -249,6 +318,7 @@ json_t *dsp_status_encode(const struct dsp_status_view *v, bool ended, bool with
         "checkpoint", limit_or_null((int64_t)v->checkpointer->saved_step, (int64_t)DSP_NO_VERSION),
         "checkpoint_error", checkpoint_error->code ? checkpoint_error->text : NULL);
     /* clang-format on */
+    json_object_update_new(status, describe_trouble(v));
     if (with_losses)
         json_object_set_new(status, "losses", dsp_curve_encode(&log->losses));
     return status;

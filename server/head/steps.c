@@ -1,10 +1,11 @@
 #include "server/head/steps.h"
 
+#include <float.h>
+
 #include "common/log.h"
 #include "proto/loop.h"
+#include "server/head/findings.h"
 #include "server/head/update.h"
-
-#define OVERSLEPT_S 0.5 /* A timer this late means that the whole job may have been suspended. */
 
 static const struct dsp_error drained = {DSP_RELEASED, "it was drained"};
 
@@ -68,6 +69,14 @@ static void send_lease(const struct dsp_worker_entry *w, const struct dsp_lease 
 
 /* 2. Workers accumulate, and report on each lease. */
 
+/* fmax() also turns NaN into 0. */
+static struct dsp_transfer_times read_times(const Dsp__TransferTimes *t)
+{
+    return t ? (struct dsp_transfer_times){fmin(fmax(t->pull_s, 0), FLT_MAX),
+                                           fmin(fmax(t->push_s, 0), FLT_MAX)}
+             : (struct dsp_transfer_times){0};
+}
+
 enum dsp_status dsp_steps_on_report(struct dsp_steps *s, const struct dsp_worker_entry *w,
                                     const Dsp__Report *report, struct dsp_error *err)
 {
@@ -77,9 +86,15 @@ enum dsp_status dsp_steps_on_report(struct dsp_steps *s, const struct dsp_worker
                         tensor_count);
     DSP_TRY(dsp_rates_take_report(&s->rates, report, s->spec->manifest->n_groups, err));
     const uint8_t *used = report->used.len ? report->used.data : NULL;
-    struct dsp_report facts = {report->lease,   report->weight, report->loss_sum,
-                               report->seconds, used,           .correct = report->correct,
-                               report->tokens,  report->samples};
+    struct dsp_report facts = {report->lease,
+                               report->weight,
+                               report->loss_sum,
+                               report->seconds,
+                               used,
+                               .correct = report->correct,
+                               report->tokens,
+                               report->samples,
+                               read_times(report->transfers)};
     dsp_steps_apply_to(s, w, (struct dsp_event){DSP_EVENT_REPORTED, .report = facts});
     return DSP_OK;
 }
@@ -113,7 +128,7 @@ enum dsp_status dsp_steps_on_user_state(struct dsp_steps *s, struct dsp_worker_e
     return is_initial || is_current ? dsp_user_states_receive(&w->pushed, piece, w->name, err) : DSP_OK;
 }
 
-/* 4. The shards reduce the sum, and the ledger is given its norm. */
+/* 4. The shards reduce the sum, and the ledger is given its norm. It may then ask for each worker's. */
 
 static void reduce(struct dsp_steps *s, const struct dsp_action *a)
 {
@@ -138,6 +153,13 @@ void dsp_steps_on_reduced(struct dsp_steps *s)
     dsp_steps_apply(s, event);
 }
 
+static void note_not_finite(struct dsp_steps *s, const struct dsp_worker_entry *w, uint64_t step)
+{
+    memcpy(s->not_finite_worker, w->name, sizeof w->name);
+    if (s->ledger.loss_scale.window == 0)
+        dsp_warn("the gradient of worker %s was not finite in step %" PRIu64, w->name, step);
+}
+
 /* 5. The ledger commits. The shards are told to update, and the workers to drop their sums. Workers get the
  * new parameters from the shards, in answer to the pulls that followed their pushes. */
 
@@ -145,9 +167,7 @@ static void send_commit(const struct dsp_steps *s, const struct dsp_worker_entry
                         const struct dsp_commit *c)
 {
     Dsp__Commit message = {DSP_MESSAGE(commit), .loss_scale = dsp_loss_scale_value(&s->ledger.loss_scale),
-                           .updates = s->ledger.updates,
-                           .not_finite = c && c->verdict == DSP_VERDICT_NOT_FINITE,
-                           .record_follows = c && w == s->main_role.worker};
+                           .updates = s->ledger.updates, .record_follows = c && w == s->main_role.worker};
     dsp_worker_entry_send(w, DSP_FRAME(COMMIT, commit, &message), s->ledger.committed, 0);
 }
 
@@ -182,13 +202,6 @@ static void commit(struct dsp_steps *s, const struct dsp_commit *c)
         s->not_finite_worker[0] = '\0';
 }
 
-void dsp_steps_on_not_finite(struct dsp_steps *s, const struct dsp_worker_entry *w, uint64_t step)
-{
-    memcpy(s->not_finite_worker, w->name, sizeof w->name);
-    if (s->ledger.loss_scale.window == 0)
-        dsp_warn("the gradient of worker %s was not finite in step %" PRIu64, w->name, step);
-}
-
 /* 6. Every shard has updated. The step's record goes to the main worker, which acknowledges it, and to the
  * disk. */
 
@@ -216,9 +229,16 @@ void dsp_steps_on_flow_control(struct dsp_steps *s, struct dsp_worker_entry *w, 
 
 /* Driving the ledger. */
 
+static void log_left_out(const struct dsp_steps *s, const struct dsp_worker_entry *w)
+{
+    DSP_AUTOFREE char *why = dsp_findings_why_left_out(&s->ledger.workers[w->number]);
+    if (why)
+        dsp_log("worker %s gets no share for now: %s", w->name, why);
+}
+
 static void perform(struct dsp_steps *s, const struct dsp_action *a)
 {
-    const struct dsp_worker_entry *w = s->workers->by_number[a->worker];
+    struct dsp_worker_entry *w = s->workers->by_number[a->worker];
     switch (a->kind) {
     case DSP_ACTION_BEGIN_ATTEMPT:
         begin_attempt(s);
@@ -231,6 +251,24 @@ static void perform(struct dsp_steps *s, const struct dsp_action *a)
         break;
     case DSP_ACTION_REDUCE:
         reduce(s, a);
+        break;
+    case DSP_ACTION_REQUEST_NORM:
+        dsp_worker_entry_send(w, DSP_EMPTY_FRAME(NORM_REQUEST, norm_request), a->step, a->attempt);
+        break;
+    case DSP_ACTION_NOT_FINITE:
+        note_not_finite(s, w, a->step);
+        break;
+    case DSP_ACTION_DROP_SUM:
+        dsp_findings_drop_sum(s->workers, w, a);
+        break;
+    case DSP_ACTION_BLAME:
+        dsp_findings_blame(s->workers, w, a);
+        break;
+    case DSP_ACTION_CONVICT:
+        dsp_findings_convict(w, a);
+        break;
+    case DSP_ACTION_TOO_SLOW:
+        log_left_out(s, w);
         break;
     case DSP_ACTION_COMMIT:
         commit(s, a->commit);
@@ -269,8 +307,9 @@ static void on_timer(uv_timer_t *timer)
 
 void dsp_steps_on_tick(struct dsp_steps *s)
 {
-    dsp_steps_apply(s, (struct dsp_event){.kind = dsp_now_s() > s->tick_s + OVERSLEPT_S ? DSP_EVENT_WOKE
-                                                                                        : DSP_EVENT_TICK});
+    dsp_steps_apply(s,
+                    (struct dsp_event){.kind = dsp_now_s() > s->tick_s + DSP_OVERSLEPT_S ? DSP_EVENT_WOKE
+                                                                                         : DSP_EVENT_TICK});
 }
 
 void dsp_steps_apply(struct dsp_steps *s, struct dsp_event event)
@@ -301,7 +340,7 @@ void dsp_steps_apply_to(struct dsp_steps *s, const struct dsp_worker_entry *w, s
 
 /* Workers come and go. */
 
-void dsp_steps_add_worker(struct dsp_steps *s, struct dsp_worker_entry *w)
+void dsp_steps_add_worker(struct dsp_steps *s, struct dsp_worker_entry *w, const Dsp__TransferTimes *times)
 {
     dsp_workers_move(s->workers, w, DSP_ENTRY_WORKING);
     w->flow.epoch_limit =
@@ -309,7 +348,8 @@ void dsp_steps_add_worker(struct dsp_steps *s, struct dsp_worker_entry *w)
     send_commit(s, w, NULL);                                  /* This tells it the step and the loss scale. */
     dsp_steps_apply(s, (struct dsp_event){DSP_EVENT_JOINED, .worker = w->number, .caps = w->caps,
                                           .limit = dsp_change_log_limit(s->changes, w->name),
-                                          .rewinds = w->join->rewinds,
+                                          .rewinds = w->join->rewinds, .on_probation = w->on_probation,
+                                          .transfers = read_times(times),
                                           .flow = dsp_main_role_flow_of(&s->main_role, w)});
 }
 
@@ -321,6 +361,15 @@ void dsp_steps_drain_worker(struct dsp_steps *s, struct dsp_worker_entry *w)
     }
     dsp_worker_entry_send(w, DSP_EMPTY_FRAME(DRAIN, drain), 0, 0);
     dsp_steps_apply_to(s, w, (struct dsp_event){.kind = DSP_EVENT_DRAIN});
+}
+
+/* A worker that is frozen may never read its last frame, so its credential is remembered too. */
+void dsp_steps_evict_worker(struct dsp_steps *s, struct dsp_worker_entry *w)
+{
+    dsp_faults_add(&s->workers->faults, dsp_workers_name_of(s->workers, w).text, s->ledger.committed + 1,
+                   DSP_EVICTED_ON_REQUEST)
+        ->evicted_credential = w->stamp.credential;
+    dsp_conn_close(w->conn, &(struct dsp_error){DSP_RELEASED, DSP_EVICTED_ON_REQUEST});
 }
 
 static void warn_if_stranded(const struct dsp_steps *s)

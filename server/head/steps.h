@@ -8,6 +8,8 @@
 #include "server/head/rates.h"
 #include "server/head/step_log.h"
 
+#define DSP_OVERSLEPT_S 0.5 /* A timer this late means that the whole job may have been suspended. */
+
 struct dsp_steps {
     struct dsp_events *events;
     struct dsp_spec *spec;
@@ -25,8 +27,7 @@ struct dsp_steps {
     uv_timer_t tick;
     double tick_s;                         /* When that is due. */
     bool buffers_requested;                /* Of some worker, in this attempt. */
-    char not_finite_worker[DSP_NAME_SIZE]; /* The last to say so of its own sum, in this run of skipped steps.
-                                            */
+    char not_finite_worker[DSP_NAME_SIZE]; /* The last whose sum was not, in this run of skipped steps. */
     struct dsp_error stream_fault;         /* The job's failure, if it ends for want of data. */
 };
 
@@ -44,9 +45,13 @@ void dsp_steps_apply_to(struct dsp_steps *s, const struct dsp_worker_entry *w, s
 void dsp_steps_on_tick(struct dsp_steps *s);
 
 /* Workers come and go. A new main worker is picked only if `elect` is set. */
-void dsp_steps_add_worker(struct dsp_steps *s, struct dsp_worker_entry *w);
+void dsp_steps_add_worker(struct dsp_steps *s, struct dsp_worker_entry *w, const Dsp__TransferTimes *times);
 void dsp_steps_remove_worker(struct dsp_steps *s, struct dsp_worker_entry *w, bool elect);
 void dsp_steps_drain_worker(struct dsp_steps *s, struct dsp_worker_entry *w);
+
+/* Sends the worker away for good, at an operator's request. */
+void dsp_steps_evict_worker(struct dsp_steps *s, struct dsp_worker_entry *w);
+#define DSP_EVICTED_ON_REQUEST "it was evicted on request"
 
 /* What workers say. After a failure, close the worker's connection. */
 void dsp_steps_on_flow_control(struct dsp_steps *s, struct dsp_worker_entry *w, const Dsp__FlowControl *flow);
@@ -56,7 +61,6 @@ enum dsp_status dsp_steps_on_report(struct dsp_steps *s, const struct dsp_worker
 enum dsp_status dsp_steps_on_user_state(struct dsp_steps *s, struct dsp_worker_entry *w,
                                         const Dsp__UserState *piece, struct dsp_stamp stamp,
                                         struct dsp_error *err);
-void dsp_steps_on_not_finite(struct dsp_steps *s, const struct dsp_worker_entry *w, uint64_t step);
 
 /* Call each once every shard has given that answer. */
 void dsp_steps_on_reduced(struct dsp_steps *s);

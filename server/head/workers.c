@@ -2,11 +2,13 @@
 
 #include "common/bounds.h"
 #include "common/fsm.h"
+#include "common/text.h"
 
 static const struct dsp_fsm_state states[] = {
     [DSP_ENTRY_PREPARING] = {"preparing", DSP_TO(DSP_ENTRY_QUEUED)},
     [DSP_ENTRY_QUEUED] = {"queued", DSP_TO(DSP_ENTRY_ADMITTING)},
-    [DSP_ENTRY_ADMITTING] = {"admitting", DSP_TO(DSP_ENTRY_WORKING)},
+    [DSP_ENTRY_ADMITTING] = {"admitting", DSP_TO(DSP_ENTRY_PROVING)},
+    [DSP_ENTRY_PROVING] = {"proving", DSP_TO(DSP_ENTRY_WORKING)},
     [DSP_ENTRY_WORKING] = {"working", 0},
 };
 
@@ -14,6 +16,7 @@ void dsp_workers_move(struct dsp_workers *all, struct dsp_worker_entry *w, enum 
 {
     all->queued += (state == DSP_ENTRY_QUEUED) - (w->state == DSP_ENTRY_QUEUED);
     DSP_FSM_MOVE(states, w->state, state);
+    w->since_s = dsp_now_s();
 }
 
 enum dsp_status dsp_workers_add(struct dsp_workers *all, struct dsp_conn *conn, uint64_t former_credential,
@@ -58,6 +61,24 @@ struct dsp_worker_entry *dsp_workers_find_credential(const struct dsp_workers *a
     size_t number = dsp_credential_worker(credential);
     struct dsp_worker_entry *w = number < DSP_MAX_WORKERS ? all->by_number[number] : NULL;
     return w && credential && w->stamp.credential == credential ? w : NULL;
+}
+
+struct dsp_name dsp_workers_name_of(const struct dsp_workers *all, const struct dsp_worker_entry *w)
+{
+    struct dsp_name name;
+    if (w->state >= DSP_ENTRY_ADMITTING) {
+        memcpy(name.text, w->name, sizeof name.text);
+        return name;
+    }
+    char base[DSP_NAME_SIZE - 16];
+    if (w->join->name[0])
+        dsp_text_escape(base, sizeof base, w->join->name);
+    else
+        snprintf(base, sizeof base, "worker-%u", w->number);
+    snprintf(name.text, sizeof name.text, "%s", base);
+    for (unsigned copy = 2; dsp_workers_find_name(all, name.text); copy++)
+        snprintf(name.text, sizeof name.text, "%s.%u", base, copy);
+    return name;
 }
 
 void dsp_workers_close(struct dsp_workers *all, enum dsp_entry_state at_least, const struct dsp_error *why)

@@ -5,12 +5,14 @@
 #include "proto/user_state.h"
 #include "server/head/change.h"
 #include "server/head/conn.h"
+#include "server/head/faults.h"
 #include "server/ledger/events.h"
 
 enum dsp_entry_state {
     DSP_ENTRY_PREPARING, /* It has a number and the job's config, and is loading its model and data. */
     DSP_ENTRY_QUEUED,    /* It has asked to join. */
     DSP_ENTRY_ADMITTING, /* It has a name and a credential, which the shards are being told. */
+    DSP_ENTRY_PROVING,   /* It has its routes, and is trying them. */
     DSP_ENTRY_WORKING,   /* The ledger knows it. */
 };
 
@@ -18,11 +20,14 @@ struct dsp_worker_entry {
     struct dsp_conn *conn;
     TAILQ_ENTRY(dsp_worker_entry) next;
     enum dsp_entry_state state;
+    double since_s; /* In that state. */
     uint32_t number;
     bool can_be_main;
     struct dsp_flow_control flow; /* As the worker last sent it. */
     uint64_t epoch_sent;
     Dsp__Join *join; /* NULL until it is queued. From its admission on, it lacks the model's manifest. */
+    double delayed_until_s; /* It has failed too often to be admitted before then, */
+    bool on_probation;      /* or, with this, even when the job has no other worker. */
 
     /* From its admission on. */
     struct dsp_stamp stamp; /* The incarnation, and its credential. */
@@ -34,6 +39,15 @@ struct dsp_worker_entry {
     bool sends_parameters;     /* It is the first worker of a new job. */
     size_t shards_due;         /* How many have yet to admit it. */
 
+    struct {
+        Dsp__Transfer__Kind kind; /* These two are as the worker last said. */
+        uint32_t shard;
+        double moved_s; /* When any part of a transfer was last known to arrive. */
+    } transfer;
+    bool blamed;          /* The log has named it for its sums. */
+    bool link_broke;      /* A shard has said so. */
+    double logged_wait_s; /* The start of the last wait for it that the log has mentioned. */
+
     struct dsp_user_states pushed;  /* In this attempt. They become the job's with the commit. */
     struct dsp_user_states at_once; /* An item that waits for no commit, while it arrives. */
 };
@@ -43,6 +57,7 @@ struct dsp_workers {
     struct dsp_worker_entry **by_number; /* DSP_MAX_WORKERS long, and NULL where there is none. */
     size_t queued;
     struct dsp_user_states user_states; /* The job's, as of the last commit. */
+    struct dsp_faults faults;
 };
 
 #define DSP_EACH_WORKER(w, all) \
@@ -58,6 +73,11 @@ void dsp_workers_move(struct dsp_workers *all, struct dsp_worker_entry *w, enum 
 /* Each returns NULL unless such a worker has been admitted. */
 struct dsp_worker_entry *dsp_workers_find_name(const struct dsp_workers *all, const char *name);
 struct dsp_worker_entry *dsp_workers_find_credential(const struct dsp_workers *all, uint64_t credential);
+
+/* The name that a queued worker would get if it were admitted now, or else the one that it has. */
+struct dsp_name {
+    char text[DSP_NAME_SIZE];
+} dsp_workers_name_of(const struct dsp_workers *all, const struct dsp_worker_entry *w);
 
 /* Closes the connection of each worker that has reached that state. */
 void dsp_workers_close(struct dsp_workers *all, enum dsp_entry_state at_least, const struct dsp_error *why);

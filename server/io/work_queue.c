@@ -1,5 +1,6 @@
 #include "server/io/work_queue.h"
 
+#include <stdatomic.h>
 #include <sys/queue.h>
 
 struct item {
@@ -13,6 +14,7 @@ struct dsp_work_queue {
     uv_thread_t thread;
     uv_async_t wake_loop;
     uv_cond_t wake_thread;
+    _Atomic uint64_t progress, unfinished;
 
     uv_mutex_t lock; /* Guards the rest. */
     struct list waiting, finished;
@@ -40,6 +42,8 @@ static void work(void *context)
         uv_mutex_unlock(&q->lock);
         if (item->run)
             item->run(item->context);
+        q->progress++;
+        q->unfinished--;
         uv_mutex_lock(&q->lock);
         STAILQ_INSERT_TAIL(&q->finished, item, next);
         uv_async_send(&q->wake_loop);
@@ -91,10 +95,27 @@ enum dsp_status dsp_work_queue_open(uv_loop_t *loop, struct dsp_work_queue **out
 void dsp_work_queue_submit(struct dsp_work_queue *q, dsp_work_fn *run, dsp_work_fn *done, void *context)
 {
     struct item *item = dsp_duplicate(&(struct item){run, done, .context = context}, sizeof *item);
+    q->unfinished++;
     uv_mutex_lock(&q->lock);
     STAILQ_INSERT_TAIL(&q->waiting, item, next);
     uv_mutex_unlock(&q->lock);
     uv_cond_signal(&q->wake_thread);
+}
+
+uint64_t dsp_work_queue_progress(struct dsp_work_queue *q)
+{
+    return q->progress;
+}
+
+bool dsp_work_queue_is_busy(struct dsp_work_queue *q)
+{
+    return q->unfinished > 0;
+}
+
+void dsp_work_queue_note_progress(struct dsp_work_queue *q)
+{
+    if (q)
+        q->progress++;
 }
 
 void dsp_work_queue_close(struct dsp_work_queue *q)

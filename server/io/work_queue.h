@@ -18,5 +18,12 @@ enum dsp_status dsp_work_queue_open(uv_loop_t *loop, struct dsp_work_queue **out
  * Call it only from the loop. */
 void dsp_work_queue_submit(struct dsp_work_queue *q, dsp_work_fn *run, dsp_work_fn *done, void *context);
 
+/* A count that grows with each item that is run, and whether any item has yet to be. */
+uint64_t dsp_work_queue_progress(struct dsp_work_queue *q);
+bool dsp_work_queue_is_busy(struct dsp_work_queue *q);
+
+/* For an item that runs for long: adds to that count, to show that it is not stuck. `q` may be NULL. */
+void dsp_work_queue_note_progress(struct dsp_work_queue *q);
+
 /* Finishes all work, including any that a `done` submits meanwhile. */
 void dsp_work_queue_close(struct dsp_work_queue *q);

@@ -1,11 +1,14 @@
 /* The rules that move a step forward. After every event, dsp_advance() looks at the facts and does what they
- * call for: it plans and opens a step, assigns its samples, requests the pushes, has them reduced, commits,
- * or ends the job. All that a commit can wait for is in request_reduction() and dsp_advance(). */
+ * call for: it plans and opens a step, assigns its samples, requests the pushes, has them reduced and
+ * inspected, commits, or ends the job. All that a commit can wait for is in request_reduction() and
+ * dsp_advance(). */
 #include "server/ledger/advance.h"
 
 #include "server/ledger/assign.h"
 #include "server/ledger/claims.h"
+#include "server/ledger/cost.h"
 #include "server/ledger/decide.h"
+#include "server/ledger/inspect.h"
 #include "server/ledger/reproducible.h"
 #include "server/ledger/validation.h"
 
@@ -28,15 +31,21 @@ static bool plan(struct dsp_ledger *l, struct dsp_step *step)
     if (l->config->reproducible)
         dsp_reproducible_cut(l, step);
     step->sealed = step->plan.samples.count > 0;
+    dsp_cost_assess(l, step);
     for (size_t n = 0; n < l->worker_count; n++)
         l->workers[n].granted[step->plan.step % 2] = 0;
     return true;
 }
 
+static bool owes_report(const struct dsp_ledger *l, const struct dsp_ledger_worker *w)
+{
+    return w->validation.id != 0 || dsp_ledger_leases_in(w, l->open.plan.step) > 0;
+}
+
 /* A push may overtake the last report, since they travel on different connections. Both must be in. */
 static bool owes_work(const struct dsp_ledger *l, const struct dsp_ledger_worker *w)
 {
-    return w->validation.id != 0 || dsp_ledger_leases_in(w, l->open.plan.step) > 0 ||
+    return owes_report(l, w) || w->share.norm_is_due ||
            (l->phase == DSP_PHASE_PUSHING && dsp_ledger_has_share(l, w) &&
             w->share.push_parts < l->setup.push_parts);
 }
@@ -107,7 +116,7 @@ static void advance_step(struct dsp_ledger *l)
     else
         dsp_assign_all(l, &l->open);
     dsp_ledger_check_oversize(l, &l->open.pending, "sample");
-    if (!l->open.sealed || l->open.pending.count > 0)
+    if (!l->open.sealed || dsp_step_unassigned(&l->open) > 0)
         return;
 
     if (l->phase == DSP_PHASE_ASSIGNING)
@@ -164,7 +173,7 @@ static void mark_awaited(struct dsp_ledger *l)
                         (is_at_epoch_limit(l, w) && w->validation.id == 0 && (w->flow.main || !awaits_main))))
             awaited = DSP_AWAITED_GO_AHEAD;
         else if (running && owes_work(l, w))
-            awaited = DSP_AWAITED_WORK;
+            awaited = owes_report(l, w) ? DSP_AWAITED_WORK : DSP_AWAITED_PUSH;
         else if (running && owes_ack(l, w)) /* A stream may be blocked on its data, which is no fault. */
             awaited = l->config->streamed ? DSP_AWAITED_CLAIM : DSP_AWAITED_WORK;
         else if (running && l->config->streamed)
@@ -201,6 +210,8 @@ void dsp_advance(struct dsp_ledger *l)
         dsp_ledger_move(l, DSP_LEDGER_RUNNING);
         l->time.opened_s = l->time.committed_s = l->time.now_s;
     }
+    if (l->state == DSP_LEDGER_RUNNING && l->phase == DSP_PHASE_INSPECTING)
+        dsp_inspect_advance(l);
     if (l->state == DSP_LEDGER_RUNNING && l->phase == DSP_PHASE_REDUCED && !l->awaits_checkpoint)
         commit(l);
     if (l->state <= DSP_LEDGER_RUNNING)

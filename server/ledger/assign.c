@@ -1,53 +1,85 @@
 /* Sizes leases. A lease is as large as the worker's caps allow, until the step nears its end. From then on it
- * is the worker's part, by measured speed, of all that is left to do, so that all workers finish together. */
+ * is the worker's part, by measured speed, of all that is left to do, so that all pushes arrive together. */
 #include "server/ledger/assign.h"
 
 #include "server/ledger/blame.h"
+#include "server/ledger/cost.h"
+#include "server/ledger/rank.h"
 #include "server/ledger/reproducible.h"
 
-/* The tokens of `step` that are leased to the worker, and that it has probably not run yet. */
-static double backlog(const struct dsp_ledger *l, const struct dsp_ledger_worker *w,
-                      const struct dsp_step *step)
+/* How long the worker has been at its first lease of `step`, which may include a pull. */
+static double elapsed_s(const struct dsp_ledger *l, const struct dsp_ledger_worker *w,
+                        const struct dsp_step *step)
 {
-    double run = step == &l->open && w->awaited ? dsp_ledger_speed(w) * (l->time.now_s - w->since_s) : 0;
-    double tokens = 0;
-    for (size_t i = 0; i < w->lease_count; i++) {
-        if (w->leases[i].step == step->plan.step) {
-            tokens += fmax((double)w->leases[i].samples.tokens - run, 0);
-            run = 0; /* Only the first can have started. */
-        }
-    }
-    return tokens;
+    return step == &l->open && w->awaited == DSP_AWAITED_WORK ? l->time.now_s - w->since_s : 0;
+}
+
+/* The time that the worker needs for `step` if it gets no more of it: its transfers, and the leases that it
+ * has probably not run yet. */
+static double backlog_s(const struct dsp_ledger *l, const struct dsp_ledger_worker *w,
+                        const struct dsp_step *step, double speed)
+{
+    bool has_pulled = step == &l->open && w->share.micro_steps > 0;
+    double first_s = has_pulled ? 0 : w->cost.transfers.pull_s, later_s = w->cost.transfers.push_s;
+    for (size_t i = 0, seen = 0; i < w->lease_count; i++)
+        if (w->leases[i].step == step->plan.step)
+            *(seen++ ? &later_s : &first_s) += (double)w->leases[i].samples.tokens / speed;
+    return fmax(first_s - (dsp_ledger_speed(w) > 0 ? elapsed_s(l, w, step) : 0), 0) + later_s;
+}
+
+static double speed_of(const struct dsp_ledger_worker *w, double typical)
+{
+    return dsp_ledger_speed(w) > 0 ? dsp_ledger_speed(w) : typical;
 }
 
 /* Assigning only moves work from the pending samples to a backlog, so one forecast serves a whole round. */
 static struct dsp_forecast make_forecast(const struct dsp_ledger *l, const struct dsp_step *step)
 {
-    double tokens = (double)step->pending.tokens, speeds = 0, timed = 0;
+    double speeds = 0, timed = 0;
     for (size_t n = 0; n < l->worker_count; n++) {
-        double speed = dsp_ledger_speed(&l->workers[n]);
-        tokens += backlog(l, &l->workers[n], step);
-        speeds += speed;
-        timed += speed > 0;
+        speeds += dsp_ledger_speed(&l->workers[n]);
+        timed += dsp_ledger_speed(&l->workers[n]) > 0;
     }
     double typical = timed > 0 ? speeds / timed : 1;
-    return (struct dsp_forecast){tokens / (typical * (double)l->live_count), typical};
+    double tokens = (double)(step->pending.tokens + step->suspects.tokens);
+    speeds = 0;
+    for (const struct dsp_ledger_worker *w = l->workers; w < l->workers + l->worker_count; w++) {
+        if (w->live && w->cost.delay_s == 0 && w->health.accusation.kind == DSP_FOUND_NOTHING) {
+            speeds += speed_of(w, typical);
+            tokens += speed_of(w, typical) * backlog_s(l, w, step, speed_of(w, typical));
+        }
+    }
+    return (struct dsp_forecast){speeds > 0 ? tokens / speeds : INFINITY, typical};
 }
 
-static struct dsp_samples cut_share(const struct dsp_ledger *l, const struct dsp_ledger_worker *w,
+/* An idle worker gets one sample however slow it seems, since the step must end. */
+static double budget_of(const struct dsp_ledger *l, const struct dsp_ledger_worker *w,
+                        const struct dsp_step *step, const struct dsp_samples *list)
+{
+    double speed = speed_of(w, step->forecast.typical_speed);
+    double budget = speed * (step->forecast.seconds - backlog_s(l, w, step, speed));
+    if (dsp_ledger_leases_in(w, step->plan.step) > 0)
+        return budget;
+    return l->config->reproducible ? INFINITY : fmax(budget, list->items[0].length);
+}
+
+/* Under a `micro_steps` boundary, what others left behind comes on top of a worker's own micro-steps. */
+static struct dsp_samples cut_share(const struct dsp_ledger *l, struct dsp_ledger_worker *w,
                                     struct dsp_step *step)
 {
-    double speed = dsp_ledger_speed(w);
-    double budget =
-        step->forecast.seconds * (speed > 0 ? speed : step->forecast.typical_speed) - backlog(l, w, step);
+    bool of_suspects = step->pending.count == 0;
+    struct dsp_samples *list = of_suspects ? &step->suspects : &step->pending;
+    if (list->count == 0 ||
+        !(of_suspects ? dsp_rank_may_take_suspects : dsp_rank_may_take)(l, w, &step->plan, list))
+        return (struct dsp_samples){0};
 
-    /* An idle worker gets one sample however slow it seems: the step must end, and a bad timing must not
-     * stick. */
-    bool idle = dsp_ledger_leases_in(w, step->plan.step) == 0;
     const struct dsp_caps *caps = dsp_ledger_caps_in(w, step->plan.step);
-    if (l->config->reproducible)
-        return dsp_reproducible_take(&step->pending, caps, idle ? INFINITY : budget);
-    return dsp_pending_cut(&step->pending, caps, idle ? fmax(budget, step->pending.items[0].length) : budget);
+    double budget = l->config->boundary == DSP_BOUNDARY_MICRO_STEPS ? INFINITY : budget_of(l, w, step, list);
+    struct dsp_samples batch = l->config->reproducible ? dsp_reproducible_take(list, caps, budget)
+                               : of_suspects           ? dsp_blame_cut(l, w, DSP_LEASE_SAMPLES, list, budget)
+                                                       : dsp_pending_cut(list, caps, budget);
+    w->share.has_suspects |= of_suspects && batch.count > 0;
+    return batch;
 }
 
 /* With a `micro_steps` boundary, each micro-step takes a full micro-batch straight off the epoch. */
@@ -77,20 +109,14 @@ static void try_assign(struct dsp_ledger *l, uint32_t worker, struct dsp_step *s
     struct dsp_ledger_worker *w = &l->workers[worker];
     int64_t *granted = &w->granted[step->plan.step % 2];
     struct dsp_samples batch = {0};
-    if (l->config->boundary != DSP_BOUNDARY_MICRO_STEPS) {
-        if (step->pending.count > 0)
-            batch = cut_share(l, w, step);
-    } else {
-        while (batch.count == 0 && !step->sealed && *granted < step->plan.quota) {
-            batch = cut_micro_step(l, w, step);
-            ++*granted;
-            step->sealed = !dsp_planner_peek(&l->planner, &step->plan, &(struct dsp_sample){0});
-        }
-        if (batch.count == 0) /* What others left behind comes on top of its own micro-steps. */
-            batch = dsp_pending_cut(&step->pending, dsp_ledger_caps_in(w, step->plan.step), INFINITY);
+    while (l->config->boundary == DSP_BOUNDARY_MICRO_STEPS && batch.count == 0 && !step->sealed &&
+           *granted < step->plan.quota) {
+        batch = cut_micro_step(l, w, step);
+        ++*granted;
+        step->sealed = !dsp_planner_peek(&l->planner, &step->plan, &(struct dsp_sample){0});
     }
-    if (!l->config->reproducible)
-        dsp_blame_isolate(l, DSP_LEASE_SAMPLES, &batch, &step->pending);
+    if (batch.count == 0)
+        batch = cut_share(l, w, step);
     if (batch.count > 0)
         dsp_ledger_grant(l, worker,
                          (struct dsp_lease){
@@ -128,7 +154,7 @@ static bool assign_if_room(struct dsp_ledger *l, uint32_t worker, struct dsp_ste
 
 void dsp_assign_all(struct dsp_ledger *l, struct dsp_step *step)
 {
-    if (l->live_count == 0 || (step->sealed && step->pending.count == 0))
+    if (l->live_count == 0 || (step->sealed && dsp_step_unassigned(step) == 0))
         return;
     step->forecast = make_forecast(l, step);
 

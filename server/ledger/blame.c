@@ -1,13 +1,11 @@
-/* Finds samples that crash workers. Such a sample would otherwise go from worker to worker until none was
- * left. Each crash counts against the samples that were being run, in training or in validation, and a run
- * without a crash clears their counts. */
+/* Tells a sample that crashes workers from a worker that crashes on any sample.
+ *
+ * The samples that were being run in a crash become suspects. They are run last, by the healthiest worker
+ * there is, and a run without a crash clears them. Only the crash of a worker that has run other samples
+ * counts against them, so neither a broken worker nor a series of unrelated kills can fail the job. */
 #include "server/ledger/blame.h"
 
-/* The validation samples' counts follow the training samples'. */
-static uint8_t *count_of(const struct dsp_ledger *l, enum dsp_lease_kind kind, struct dsp_sample sample)
-{
-    return &l->crash_counts[(kind == DSP_LEASE_VALIDATION ? l->setup.sample_count : 0) + (size_t)sample.id];
-}
+#include "common/random.h"
 
 /* A worker runs the oldest of its leases of the open step, of which its validation lease is one. */
 static const struct dsp_lease *running_lease(const struct dsp_ledger *l, const struct dsp_ledger_worker *w)
@@ -19,6 +17,15 @@ static const struct dsp_lease *running_lease(const struct dsp_ledger *l, const s
     return oldest;
 }
 
+/* A lone worker that was given the only work there is had no way to prove itself. */
+static bool is_witness(const struct dsp_ledger *l, const struct dsp_ledger_worker *w)
+{
+    size_t other_work =
+        dsp_step_unassigned(&l->open) + l->validation.pending.count + l->validation.suspects.count;
+    return w->health.proven || (l->live_count == 1 && other_work == 0 &&
+                                dsp_ledger_leases_in(w, l->open.plan.step) + (w->validation.id != 0) == 1);
+}
+
 void dsp_blame_crash(struct dsp_ledger *l, const struct dsp_ledger_worker *w)
 {
     const struct dsp_lease *lease = running_lease(l, w);
@@ -28,9 +35,12 @@ void dsp_blame_crash(struct dsp_ledger *l, const struct dsp_ledger_worker *w)
         return;
 
     const struct dsp_samples *batch = &lease->samples;
-    for (size_t i = 0; i < batch->count; i++)
-        ++*count_of(l, lease->kind, batch->items[i]);
-    int crashes = *count_of(l, lease->kind, batch->items[0]);
+    bool counts = is_witness(l, w);
+    for (size_t i = 0; i < batch->count; i++) {
+        uint8_t *count = dsp_ledger_crash_count(l, lease->kind, batch->items[i]);
+        *count += counts || *count == 0;
+    }
+    int crashes = *dsp_ledger_crash_count(l, lease->kind, batch->items[0]);
     bool validation = lease->kind == DSP_LEASE_VALIDATION;
 
     /* A reproducible job's micro-batch cannot be split, so it is blamed as a whole. */
@@ -43,26 +53,40 @@ void dsp_blame_crash(struct dsp_ledger *l, const struct dsp_ledger_worker *w)
                       batch->items[0].id, crashes);
 }
 
-void dsp_blame_clear(struct dsp_ledger *l, const struct dsp_lease *lease)
+void dsp_blame_clear(struct dsp_ledger *l, struct dsp_ledger_worker *w, const struct dsp_lease *lease)
 {
+    w->health.proven = true;
     for (size_t i = 0; l->crash_counts && i < lease->samples.count; i++) {
-        uint8_t *count = count_of(l, lease->kind, lease->samples.items[i]);
+        uint8_t *count = dsp_ledger_crash_count(l, lease->kind, lease->samples.items[i]);
         if (*count > 0) /* Pages that are only read take no memory. */
             *count = 0;
     }
 }
 
-void dsp_blame_isolate(const struct dsp_ledger *l, enum dsp_lease_kind kind, struct dsp_samples *batch,
-                       struct dsp_samples *pending)
+static void keep_only(struct dsp_samples *batch, size_t index, struct dsp_samples *suspects)
 {
-    for (size_t i = 0; l->crash_counts && i < batch->count; i++) {
-        struct dsp_sample suspect = batch->items[i];
-        if (*count_of(l, kind, suspect) >= DSP_CRASHES_TO_ISOLATE) {
-            batch->items[i] = batch->items[batch->count - 1];
-            dsp_pending_add(pending, batch->items, batch->count - 1);
-            dsp_samples_free(batch);
-            dsp_samples_append(batch, &suspect, 1);
-            return;
-        }
+    struct dsp_sample kept = batch->items[index];
+    dsp_pending_remove(batch, index);
+    dsp_pending_add(suspects, batch->items, batch->count);
+    dsp_samples_free(batch);
+    dsp_samples_append(batch, &kept, 1);
+}
+
+/* A worker that has run nothing yet gets one sample to prove itself with, and another one the next time. */
+struct dsp_samples dsp_blame_cut(const struct dsp_ledger *l, const struct dsp_ledger_worker *w,
+                                 enum dsp_lease_kind kind, struct dsp_samples *suspects, double budget)
+{
+    const struct dsp_caps *caps = dsp_ledger_caps_in(w, l->committed + 1);
+    struct dsp_samples batch = {0};
+    size_t pick = dsp_mix(l->serial) % suspects->count;
+    if (!w->health.proven && suspects->items[pick].length <= caps->tokens) {
+        dsp_samples_append(&batch, &suspects->items[pick], 1);
+        dsp_pending_remove(suspects, pick);
+        return batch;
     }
+    batch = dsp_pending_cut(suspects, caps, budget);
+    for (size_t i = 0; l->crash_counts && i < batch.count; i++)
+        if (*dsp_ledger_crash_count(l, kind, batch.items[i]) >= DSP_CRASHES_TO_ISOLATE)
+            keep_only(&batch, i, suspects);
+    return batch;
 }

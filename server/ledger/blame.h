@@ -6,8 +6,8 @@
 void dsp_blame_crash(struct dsp_ledger *l, const struct dsp_ledger_worker *w);
 
 /* Call it for a lease that was run to its end. */
-void dsp_blame_clear(struct dsp_ledger *l, const struct dsp_lease *lease);
+void dsp_blame_clear(struct dsp_ledger *l, struct dsp_ledger_worker *w, const struct dsp_lease *lease);
 
-/* If `batch` has a sample that is suspect, puts all its other samples back among the pending ones. */
-void dsp_blame_isolate(const struct dsp_ledger *l, enum dsp_lease_kind kind, struct dsp_samples *batch,
-                       struct dsp_samples *pending);
+/* Moves a micro-batch for the worker out of `suspects`; perhaps an empty one. */
+struct dsp_samples dsp_blame_cut(const struct dsp_ledger *l, const struct dsp_ledger_worker *w,
+                                 enum dsp_lease_kind kind, struct dsp_samples *suspects, double budget);

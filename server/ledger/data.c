@@ -15,7 +15,9 @@ static const struct dsp_fsm_state phases[] = {
     [DSP_PHASE_UNOPENED] = {"unopened", DSP_TO(DSP_PHASE_ASSIGNING)},
     [DSP_PHASE_ASSIGNING] = {"assigning", DSP_TO(DSP_PHASE_PUSHING)},
     [DSP_PHASE_PUSHING] = {"pushing", DSP_TO(DSP_PHASE_REDUCING) | DSP_TO(DSP_PHASE_ASSIGNING)},
-    [DSP_PHASE_REDUCING] = {"reducing", DSP_TO(DSP_PHASE_REDUCED) | DSP_TO(DSP_PHASE_ASSIGNING)},
+    [DSP_PHASE_REDUCING] = {"reducing", DSP_TO(DSP_PHASE_INSPECTING) | DSP_TO(DSP_PHASE_REDUCED) |
+                                            DSP_TO(DSP_PHASE_ASSIGNING)},
+    [DSP_PHASE_INSPECTING] = {"inspecting", DSP_TO(DSP_PHASE_REDUCED) | DSP_TO(DSP_PHASE_ASSIGNING)},
     [DSP_PHASE_REDUCED] = {"reduced", DSP_TO(DSP_PHASE_UNOPENED) | DSP_TO(DSP_PHASE_ASSIGNING)},
 };
 
@@ -39,8 +41,10 @@ void dsp_ledger_begin_attempt(struct dsp_ledger *l)
 {
     l->attempt = l->phase == DSP_PHASE_UNOPENED ? 0 : l->attempt + 1;
     dsp_ledger_move_phase(l, DSP_PHASE_ASSIGNING);
-    for (size_t n = 0; n < l->worker_count; n++)
+    for (size_t n = 0; n < l->worker_count; n++) {
         l->workers[n].share.push_parts = 0;
+        l->workers[n].share.norm_is_due = false;
+    }
     dsp_ledger_emit(
         l, (struct dsp_action){DSP_ACTION_BEGIN_ATTEMPT, .step = l->open.plan.step, .attempt = l->attempt});
 }
@@ -58,6 +62,7 @@ void dsp_step_free(struct dsp_step *step)
 {
     dsp_samples_free(&step->plan.samples);
     dsp_samples_free(&step->pending);
+    dsp_samples_free(&step->suspects);
     free(step->outcomes);
     *step = (struct dsp_step){0};
 }
@@ -113,16 +118,27 @@ void dsp_ledger_clear_worker(struct dsp_ledger_worker *w)
     *w = (struct dsp_ledger_worker){0};
 }
 
+/* A reproducible job's lists are stacks of whole micro-batches. */
+void dsp_ledger_put_back(const struct dsp_ledger *l, struct dsp_samples *list,
+                         const struct dsp_samples *samples)
+{
+    (l->config->reproducible ? dsp_samples_prepend : dsp_pending_add)(list, samples->items, samples->count);
+}
+
+/* A lease's samples all come from one list, so the first speaks for them. */
+static bool is_suspect(const struct dsp_ledger *l, const struct dsp_lease *lease)
+{
+    return l->crash_counts && lease->samples.count > 0 &&
+           *dsp_ledger_crash_count(l, lease->kind, lease->samples.items[0]) > 0;
+}
+
 /* A worker's sum goes with it, so even the samples that it reported must be run again. */
 static void take_back_samples(struct dsp_ledger *l, const struct dsp_ledger_worker *w)
 {
-    void (*put_back)(struct dsp_samples *, const struct dsp_sample *, size_t) =
-        l->config->reproducible ? dsp_samples_append : dsp_pending_add;
-    put_back(&l->open.pending, w->share.done.items, w->share.done.count);
-    for (size_t i = 0; i < w->lease_count; i++) {
-        const struct dsp_lease *lease = &w->leases[i];
+    dsp_ledger_put_back(l, &l->open.pending, &w->share.done);
+    for (const struct dsp_lease *lease = w->leases; lease < w->leases + w->lease_count; lease++) {
         struct dsp_step *step = lease->step == l->open.plan.step ? &l->open : &l->next;
-        put_back(&step->pending, lease->samples.items, lease->samples.count);
+        dsp_ledger_put_back(l, is_suspect(l, lease) ? &step->suspects : &step->pending, &lease->samples);
     }
 }
 
@@ -152,7 +168,9 @@ void dsp_ledger_remove_worker(struct dsp_ledger *l, uint32_t worker)
     DSP_ASSERT(w->live);
     if (l->state <= DSP_LEDGER_RUNNING) {
         (l->config->streamed ? write_off_claims : take_back_samples)(l, w);
-        dsp_pending_add(&l->validation.pending, w->validation.samples.items, w->validation.samples.count);
+        struct dsp_validation *v = &l->validation;
+        dsp_pending_add(is_suspect(l, &w->validation) ? &v->suspects : &v->pending,
+                        w->validation.samples.items, w->validation.samples.count);
 
         /* A shard may have added part of its push, and the worker that redoes its samples may have pushed
          * already, so the attempt is void. */

@@ -13,10 +13,13 @@
  */
 #define DSP_MAX_SKIPS 25
 
-/* A sample that was being run in this many crashes is leased alone; after this many, the job fails with its
- * id. */
+/* A sample that has crashed a healthy worker this many times is leased alone; after this many, the job fails
+ * with its id. */
 #define DSP_CRASHES_TO_ISOLATE 2
 #define DSP_CRASHES_TO_FAIL 4
+
+/* Each measure of a sum is compared between workers in two ways, since shares differ in size. */
+#define DSP_RATIOS (2 * DSP_MEASURES)
 
 /* A worker's part in the open step. */
 struct dsp_share {
@@ -28,6 +31,12 @@ struct dsp_share {
     uint8_t *used;             /* NULL until a report says which tensors. */
     bool used_all;
     uint32_t push_parts; /* That have arrived in this attempt. */
+    bool has_suspects;   /* Some of its samples are another worker's, whose sum was dropped. */
+
+    /* In DSP_PHASE_INSPECTING. */
+    bool norm_is_due;
+    double squared_norm;
+    struct dsp_finding finding;
 };
 
 struct dsp_stream_status {
@@ -47,6 +56,31 @@ struct dsp_worker_stats {
     double late_s; /* How long after the average of the others it was done. */
 };
 
+/* What is known of a worker's health. */
+struct dsp_health {
+    bool proven;              /* It has run a lease to its end. */
+    uint64_t probation_until; /* Before this step it is trusted less than a newcomer. */
+
+    struct dsp_finding accusation; /* Why its sum was dropped in the open step, if it was. */
+    double accused_value;          /* That measure of that sum. */
+
+    bool compared;           /* Its sum has been compared with its peers' at least once. */
+    uint32_t far_in_a_row;   /* Comparisons in which it stood out. */
+    double overflow_scale;   /* The highest loss scale at which it has overflowed alone since another did. */
+    uint32_t skips_caused;   /* Recent steps that were skipped for its stream's sum alone, */
+    uint64_t last_skip_step; /* and the last of them. */
+};
+
+/* What it costs to give a worker a share. */
+struct dsp_cost {
+    struct dsp_transfer_times transfers;
+    double paces[2];     /* Seconds per token in its last two leases. */
+    double delay_s;      /* By which even the least share would delay a step; 0 unless that matters. */
+    double credit_s;     /* The delay that it may still cause, in order to be timed again. */
+    uint64_t trial_step; /* The last step in which it may have a share regardless. */
+    bool left_out;       /* Of any step so far. */
+};
+
 struct dsp_ledger_worker {
     bool live, draining;
     struct dsp_caps own_caps;
@@ -60,6 +94,8 @@ struct dsp_ledger_worker {
     struct dsp_lease validation; /* Its id is 0 if there is none. */
     struct dsp_share share;
     struct dsp_stream_status stream;
+    struct dsp_health health;
+    struct dsp_cost cost;
 
     uint64_t micro_steps_total, tokens_total;
     double busy_total_s;
@@ -68,16 +104,17 @@ struct dsp_ledger_worker {
 
     enum dsp_awaited {
         DSP_AWAITED_NOT,
-        DSP_AWAITED_WORK,     /* For a report or a push, until lease_timeout_s. */
-        DSP_AWAITED_CLAIM,    /* For a claim, while others wait, until stream_timeout_s. */
-        DSP_AWAITED_DATA,     /* For a claim, as anyone's would do, for as long as it takes. */
+        DSP_AWAITED_WORK,  /* For a report or an acknowledgement, until lease_timeout_s. */
+        DSP_AWAITED_PUSH,  /* For its sum or the norm of that. The head times transfers, by their progress. */
+        DSP_AWAITED_CLAIM, /* For a claim, while others wait, until stream_timeout_s. */
+        DSP_AWAITED_DATA,  /* For a claim, as anyone's would do, for as long as it takes. */
         DSP_AWAITED_GO_AHEAD, /* For it to end its hold or to enter the epoch, for as long as it chooses. */
     } awaited;
     double since_s; /* When that began, or when it last made progress. */
 };
 
 struct dsp_forecast {
-    double seconds;       /* Until the step is done, if all finish together. */
+    double seconds;       /* Until the step's pushes are in, if all finish together. */
     double typical_speed; /* Assumed of a worker that has not been timed. */
 };
 
@@ -88,9 +125,10 @@ struct dsp_outcome {
 struct dsp_step {
     struct dsp_plan plan;
     struct dsp_samples pending;   /* The samples that no worker has. */
+    struct dsp_samples suspects;  /* The same, but they may have spoilt a sum or crashed a worker. */
     bool sealed;                  /* It will not grow. */
     struct dsp_forecast forecast; /* As of the last round of assigning. */
-    double squared_norm;          /* Of the sum, in DSP_PHASE_REDUCED. */
+    double squared_norm;          /* Of the sum, from DSP_PHASE_INSPECTING on. */
     struct dsp_outcome *outcomes; /* In a reproducible job: as last reported, by micro-batch. */
     size_t batch_count;
 };
@@ -99,8 +137,8 @@ struct dsp_step {
 struct dsp_validation {
     bool active;
     struct dsp_score score;
-    uint32_t next, end; /* The set's samples that are not yet pending. */
-    struct dsp_samples pending;
+    uint32_t next, end;                   /* The set's samples that are not yet pending. */
+    struct dsp_samples pending, suspects; /* As in struct dsp_step. */
 };
 
 /* Where a job stands after a commit. */
@@ -138,10 +176,11 @@ enum dsp_ledger_state {
 /* Where the open step stands. */
 enum dsp_phase {
     DSP_PHASE_UNOPENED,
-    DSP_PHASE_ASSIGNING, /* Some of its samples have no worker yet. */
-    DSP_PHASE_PUSHING,   /* The pushes have been requested. */
-    DSP_PHASE_REDUCING,  /* The shards are finishing the sum and taking its norm. */
-    DSP_PHASE_REDUCED,   /* The norm is in, and only a checkpoint can delay the commit. */
+    DSP_PHASE_ASSIGNING,  /* Some of its samples have no worker yet. */
+    DSP_PHASE_PUSHING,    /* The pushes have been requested. */
+    DSP_PHASE_REDUCING,   /* The shards are finishing the sum and taking its norm. */
+    DSP_PHASE_INSPECTING, /* Workers are taking the norms of their own sums. Most steps skip this. */
+    DSP_PHASE_REDUCED,    /* The norm is in, and only a checkpoint can delay the commit. */
 };
 
 struct dsp_ledger {
@@ -173,6 +212,11 @@ struct dsp_ledger {
     uint64_t committed, updates; /* Steps; and those of them that were not skipped. */
     struct dsp_loss_scale loss_scale;
     uint32_t skips_in_a_row;
+    struct dsp_baseline {
+        double usual,
+            peak; /* In the last comparison in which no worker stood out, and the highest of those. */
+    } baselines[DSP_RATIOS];
+    double assessed_s; /* When workers' costs were last worked out. */
 
     struct dsp_ledger_times {
         double now_s, paused_s;
@@ -201,6 +245,31 @@ static inline bool dsp_ledger_may_enter(const struct dsp_ledger_worker *w, const
     return w->flow.epoch_limit == 0 || plan->epoch < w->flow.epoch_limit;
 }
 
+/* Since the last commit, or since the start. Pauses that have ended do not count. */
+static inline double dsp_ledger_seconds_since_step(const struct dsp_ledger *l, double now_s)
+{
+    return l->state >= DSP_LEDGER_RUNNING ? now_s - l->time.committed_s : 0;
+}
+
+static inline size_t dsp_step_unassigned(const struct dsp_step *step)
+{
+    return step->pending.count + step->suspects.count;
+}
+
+static inline uint32_t dsp_ledger_longest_unassigned(const struct dsp_ledger *l)
+{
+    uint32_t training = DSP_MAX(l->open.pending.longest, l->open.suspects.longest);
+    uint32_t validation = DSP_MAX(l->validation.pending.longest, l->validation.suspects.longest);
+    return DSP_MAX(training, validation);
+}
+
+/* The validation samples' counts follow the training samples'. There must have been a crash. */
+static inline uint8_t *dsp_ledger_crash_count(const struct dsp_ledger *l, enum dsp_lease_kind kind,
+                                              struct dsp_sample sample)
+{
+    return &l->crash_counts[(kind == DSP_LEASE_VALIDATION ? l->setup.sample_count : 0) + (size_t)sample.id];
+}
+
 size_t dsp_ledger_leases_in(const struct dsp_ledger_worker *w, uint64_t step);
 bool dsp_ledger_has_share(const struct dsp_ledger *l,
                           const struct dsp_ledger_worker *w); /* In the open step. */
@@ -221,6 +290,10 @@ void dsp_ledger_begin_attempt(struct dsp_ledger *l);
 
 /* Numbers the lease, and gives it to the worker. */
 void dsp_ledger_grant(struct dsp_ledger *l, uint32_t worker, struct dsp_lease lease);
+
+/* Puts samples of a step back on one of its lists. */
+void dsp_ledger_put_back(const struct dsp_ledger *l, struct dsp_samples *list,
+                         const struct dsp_samples *samples);
 
 /* Makes the worker's uncommitted samples pending again, or writes them off if they came from its stream. */
 void dsp_ledger_remove_worker(struct dsp_ledger *l, uint32_t worker);

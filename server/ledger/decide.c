@@ -77,7 +77,7 @@ void dsp_ledger_decide(struct dsp_ledger *l)
 
     if (c->weight == 0) {
         c->verdict = DSP_VERDICT_NO_TARGETS;
-    } else if (!isfinite(c->grad_norm)) {
+    } else if (dsp_norm_overflows(c->grad_norm)) {
         c->verdict = DSP_VERDICT_NOT_FINITE;
         note_overflow(l, c->plan.step);
     } else {

@@ -20,6 +20,11 @@ struct dsp_lease {
     uint32_t max_length;
 };
 
+/* How long a worker takes to pull the parameters and to push its sum. Through mapped memory, both are 0. */
+struct dsp_transfer_times {
+    double pull_s, push_s;
+};
+
 /* What a worker did with a lease. */
 struct dsp_report {
     uint64_t lease;
@@ -27,6 +32,7 @@ struct dsp_report {
     const uint8_t *used; /* A flag per tensor, or NULL if all got a gradient. */
     double correct;
     uint64_t tokens, samples; /* Of a claim, if not as claimed. */
+    struct dsp_transfer_times transfers;
 };
 
 /* How far a worker lets the job, and itself, go. All zero is no limit. */
@@ -43,12 +49,17 @@ struct dsp_limit {
 };
 
 enum dsp_event_kind {
-    DSP_EVENT_LOADED,  /* The shards have the parameters, and the setup's lengths are all there. */
-    DSP_EVENT_JOINED,  /* worker, caps, limit, rewinds, flow. The caller numbers workers, reusing numbers. */
-    DSP_EVENT_LEFT,    /* worker. */
-    DSP_EVENT_CRASHED, /* worker: it has left, and the lease that it was running may be why. */
-    DSP_EVENT_DRAIN,   /* worker: give it no more, and release it once its sum is committed. */
-    DSP_EVENT_CLAIMED, /* worker, claim, guess: its stream's next micro-batch. */
+    DSP_EVENT_LOADED, /* The shards have the parameters, and the setup's lengths are all there. */
+    /* worker, caps, limit, rewinds, flow, transfers, on_probation. The caller numbers workers, reusing
+       numbers. */
+    DSP_EVENT_JOINED,
+    DSP_EVENT_QUORUM,          /* quorum: the first step is to wait for no more workers than that. */
+    DSP_EVENT_STREAM_EXPECTED, /* A worker with a stream is being kept waiting, and the job is not to end
+                                  without it. */
+    DSP_EVENT_LEFT,            /* worker. */
+    DSP_EVENT_CRASHED,         /* worker: it has left, and the lease that it was running may be why. */
+    DSP_EVENT_DRAIN,           /* worker: give it no more, and release it once its sum is committed. */
+    DSP_EVENT_CLAIMED,         /* worker, claim, guess: its stream's next micro-batch. */
     DSP_EVENT_GUESS_CANCELLED, /* worker: it returns the lease of its guess, unrun. */
     DSP_EVENT_FLOW_CONTROL,    /* worker, flow. */
     DSP_EVENT_LIMITED,         /* worker, limit: from dsp_ledger_unplanned_step() on, or at once if higher. */
@@ -56,6 +67,7 @@ enum dsp_event_kind {
     DSP_EVENT_REPORTED,        /* worker, report. */
     DSP_EVENT_PUSHED,          /* worker, step, attempt: one part of its push has arrived. */
     DSP_EVENT_REDUCED,         /* step, attempt, squared_norm. */
+    DSP_EVENT_NORM,            /* worker, step, attempt, squared_norm: of that worker's own sum. */
     DSP_EVENT_CHECKPOINT,      /* blocks: whether a checkpoint needs the parameters to stay as they are. */
     DSP_EVENT_UPDATED,         /* The last commit has been carried out. */
     DSP_EVENT_PAUSE,           /* Lease nothing, commit nothing and time nobody, until further notice. */
@@ -68,10 +80,12 @@ enum dsp_event_kind {
 struct dsp_event {
     enum dsp_event_kind kind;
     double now_s;
-    uint32_t worker;
+    uint32_t worker, quorum;
     struct dsp_caps caps;
     struct dsp_limit limit;
     bool rewinds, guess, blocks;
+    bool on_probation; /* It has been evicted for a wrong sum before. */
+    struct dsp_transfer_times transfers;
     struct dsp_flow_control flow;
     struct dsp_amount claim;
     struct dsp_report report;
@@ -105,16 +119,32 @@ struct dsp_score {
     double weight, loss_sum, correct;
 };
 
+/* What a sum is judged by. */
+enum dsp_measure { DSP_MEASURE_WEIGHT, DSP_MEASURE_LOSS, DSP_MEASURE_GRADIENT, DSP_MEASURES };
+
+/* What is wrong with a worker's sum. */
+struct dsp_finding {
+    enum { DSP_FOUND_NOTHING, DSP_FOUND_NOT_FINITE, DSP_FOUND_OUTLIER } kind;
+    enum dsp_measure measure;
+    double ratio; /* Of an outlier to its peers. */
+};
+
 enum dsp_action_kind {
     DSP_ACTION_BEGIN_ATTEMPT, /* step, attempt: only such pushes count from now on. */
     DSP_ACTION_LEASE,         /* worker, lease. */
     DSP_ACTION_REQUEST_PUSH,  /* worker, step, attempt. */
     DSP_ACTION_REDUCE,        /* step, attempt. */
+    DSP_ACTION_REQUEST_NORM,  /* worker, step, attempt. */
+    DSP_ACTION_NOT_FINITE,    /* worker, step: its gradient is not. */
+    DSP_ACTION_DROP_SUM,      /* worker, step, finding: others will run its samples again. */
+    DSP_ACTION_BLAME,         /* worker, step, finding: its sum is used all the same. */
+    DSP_ACTION_CONVICT,       /* worker, step, finding, why. It has left the ledger already. */
     DSP_ACTION_COMMIT,        /* step, commit. */
     DSP_ACTION_SCORE,         /* score. */
     DSP_ACTION_DROPPED,       /* count: samples that drop_last has left out of an epoch. */
     DSP_ACTION_LOST,          /* count: samples that went with a lost worker's stream. */
     DSP_ACTION_ABSENT,        /* worker: steps will close without its stream for now. */
+    DSP_ACTION_TOO_SLOW,      /* worker: it has been left out of a step for the first time. */
     DSP_ACTION_EVICT,         /* worker, why. It has left the ledger already. */
     DSP_ACTION_RELEASE,       /* worker: it is drained, and has left the ledger already. */
     DSP_ACTION_END,           /* step: the last. The ledger's `failure` says how. */
@@ -128,6 +158,7 @@ struct dsp_action {
     struct dsp_lease lease;
     struct dsp_score score;
     const struct dsp_commit *commit;
+    struct dsp_finding finding;
     size_t count;
     const char *why;
 };

@@ -5,10 +5,13 @@
 #include "server/ledger/advance.h"
 #include "server/ledger/blame.h"
 #include "server/ledger/claims.h"
+#include "server/ledger/cost.h"
 #include "server/ledger/decide.h"
+#include "server/ledger/inspect.h"
 #include "server/ledger/validation.h"
 
 #define SPEED_MEMORY 0.8 /* The weight that a worker's past keeps at each report. */
+#define PROBATION_STEPS 100
 
 void dsp_ledger_init(struct dsp_ledger *l, const struct dsp_ledger_setup *setup)
 {
@@ -62,6 +65,7 @@ void dsp_ledger_free(struct dsp_ledger *l)
     dsp_step_free(&l->open);
     dsp_step_free(&l->next);
     dsp_samples_free(&l->validation.pending);
+    dsp_samples_free(&l->validation.suspects);
     dsp_commit_free(&l->commit);
     free(l->crash_counts);
     free(l->workers);
@@ -122,11 +126,14 @@ static void on_joined(struct dsp_ledger *l, const struct dsp_event *e)
     while (l->worker_count <= e->worker)
         l->workers[l->worker_count++] = (struct dsp_ledger_worker){0};
     DSP_ASSERT(!l->workers[e->worker].live && e->caps.tokens > 0 && e->caps.samples > 0);
-    l->workers[e->worker] =
-        (struct dsp_ledger_worker){.live = true,
-                                   .own_caps = e->caps,
-                                   .caps = l->config->reproducible ? e->caps : limited(e->caps, e->limit),
-                                   .stream.rewinds = e->rewinds};
+    l->workers[e->worker] = (struct dsp_ledger_worker){
+        .live = true,
+        .own_caps = e->caps,
+        .caps = l->config->reproducible ? e->caps : limited(e->caps, e->limit),
+        .stream.rewinds = e->rewinds,
+        .health.probation_until = e->on_probation ? l->committed + PROBATION_STEPS : 0};
+    dsp_cost_begin(&l->workers[e->worker], e->transfers);
+    dsp_cost_assess(l, &l->open);
     l->planner.longest_allowed = l->max_token_cap = DSP_MAX(l->max_token_cap, e->caps.tokens);
     l->streams_missing -= l->streams_missing > 0;
     l->live_count++;
@@ -192,7 +199,8 @@ static void close_lease(struct dsp_ledger *l, struct dsp_ledger_worker *w, size_
     add_to_share(&w->share, lease, r, l->setup.tensor_count);
     if (l->config->reproducible)
         l->open.outcomes[lease->samples.items[0].batch] = (struct dsp_outcome){r->weight, r->loss_sum};
-    dsp_blame_clear(l, lease);
+    dsp_blame_clear(l, w, lease);
+    dsp_cost_add_report(w, r, lease->amount.tokens);
     w->share.busy_s += fmax(r->seconds, 0);
     w->share.reported_s = l->time.now_s;
     w->micro_steps_total++;
@@ -201,6 +209,8 @@ static void close_lease(struct dsp_ledger *l, struct dsp_ledger_worker *w, size_
     w->recent_tokens = SPEED_MEMORY * w->recent_tokens + (double)lease->amount.tokens;
     w->recent_leases = SPEED_MEMORY * w->recent_leases + 1;
     w->recent_seconds = SPEED_MEMORY * w->recent_seconds + fmax(r->seconds, 1e-6);
+    if (w->micro_steps_total == 1)
+        dsp_cost_assess(l, &l->open);
     dsp_samples_free(&lease->samples);
     memmove(lease, lease + 1, (--w->lease_count - index) * sizeof *lease);
 }
@@ -237,7 +247,16 @@ static void on_reduced(struct dsp_ledger *l, const struct dsp_event *e)
 {
     if (is_current(l, e) && l->phase == DSP_PHASE_REDUCING) {
         l->open.squared_norm = e->squared_norm;
-        dsp_ledger_move_phase(l, DSP_PHASE_REDUCED);
+        dsp_inspect_begin(l);
+    }
+}
+
+static void on_norm(struct dsp_ledger *l, const struct dsp_event *e)
+{
+    struct dsp_share *t = &live_worker(l, e->worker)->share;
+    if (is_current(l, e) && t->norm_is_due) {
+        t->norm_is_due = false;
+        t->squared_norm = e->squared_norm;
     }
 }
 
@@ -320,6 +339,12 @@ void dsp_ledger_apply(struct dsp_ledger *l, const struct dsp_event *e)
     case DSP_EVENT_JOINED:
         on_joined(l, e);
         break;
+    case DSP_EVENT_QUORUM:
+        l->setup.quorum = e->quorum;
+        break;
+    case DSP_EVENT_STREAM_EXPECTED:
+        l->streams_missing++;
+        break;
     case DSP_EVENT_LEFT:
     case DSP_EVENT_CRASHED:
         if (e->kind == DSP_EVENT_CRASHED)
@@ -354,6 +379,9 @@ void dsp_ledger_apply(struct dsp_ledger *l, const struct dsp_event *e)
     case DSP_EVENT_REDUCED:
         on_reduced(l, e);
         break;
+    case DSP_EVENT_NORM:
+        on_norm(l, e);
+        break;
     case DSP_EVENT_CHECKPOINT:
         l->awaits_checkpoint = e->blocks;
         break;
@@ -381,6 +409,15 @@ void dsp_ledger_apply(struct dsp_ledger *l, const struct dsp_event *e)
     }
     dsp_advance(l);
     l->deadline_s = find_deadline(l);
+}
+
+bool dsp_ledger_has_enough_workers(const struct dsp_ledger *l)
+{
+    uint32_t longest = dsp_ledger_longest_unassigned(l);
+    for (const struct dsp_ledger_worker *w = l->workers; w < l->workers + l->worker_count; w++)
+        if (w->live && !w->stream.ended && w->caps.tokens >= longest)
+            return l->state == DSP_LEDGER_RUNNING;
+    return false;
 }
 
 uint64_t dsp_ledger_unplanned_step(const struct dsp_ledger *l)

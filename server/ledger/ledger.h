@@ -30,5 +30,8 @@ const struct dsp_action *dsp_ledger_next_action(struct dsp_ledger *l);
 /* How much of the open step's quota is in: tokens, samples, or the micro-steps of the worker with fewest. */
 uint64_t dsp_ledger_progress(const struct dsp_ledger *l);
 
+/* Whether the workers that are there can go on without any other. */
+bool dsp_ledger_has_enough_workers(const struct dsp_ledger *l);
+
 /* The first step of which nothing is planned yet, so that its quota may still change. */
 uint64_t dsp_ledger_unplanned_step(const struct dsp_ledger *l);

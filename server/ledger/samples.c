@@ -10,6 +10,16 @@ void dsp_samples_append(struct dsp_samples *s, const struct dsp_sample *items, s
     }
 }
 
+void dsp_samples_prepend(struct dsp_samples *s, const struct dsp_sample *items, size_t count)
+{
+    size_t before = s->count;
+    dsp_samples_append(s, items, count);
+    if (count > 0) {
+        memmove(s->items + count, s->items, before * sizeof *items);
+        memcpy(s->items, items, count * sizeof *items);
+    }
+}
+
 void dsp_samples_free(struct dsp_samples *s)
 {
     free(s->items);
@@ -66,6 +76,11 @@ static void remove_run(struct dsp_samples *pending, size_t start, size_t end)
 void dsp_pending_pop(struct dsp_samples *pending)
 {
     remove_run(pending, pending->count - 1, pending->count);
+}
+
+void dsp_pending_remove(struct dsp_samples *pending, size_t index)
+{
+    remove_run(pending, index, index + 1);
 }
 
 /* True for all lengths up to some bound. The budget is rounded to the nearest sample. */

@@ -18,6 +18,7 @@ struct dsp_samples {
 };
 
 void dsp_samples_append(struct dsp_samples *s, const struct dsp_sample *items, size_t count);
+void dsp_samples_prepend(struct dsp_samples *s, const struct dsp_sample *items, size_t count);
 void dsp_samples_free(struct dsp_samples *s); /* Leaves it empty, and fit for use. */
 
 /* What one worker can run at once. Both caps are at least 1. */
@@ -32,6 +33,7 @@ bool dsp_caps_admit(const struct dsp_caps *caps, const struct dsp_samples *batch
 /* Pending samples are a list that these functions keep sorted, shortest first. */
 void dsp_pending_add(struct dsp_samples *pending, const struct dsp_sample *items, size_t count);
 void dsp_pending_pop(struct dsp_samples *pending); /* Removes the longest. */
+void dsp_pending_remove(struct dsp_samples *pending, size_t index);
 
 /* Moves about `budget` tokens from the list into a new batch, or as many as the caps allow; perhaps none.
  * The longest go first: that groups like lengths for padded workers, and leaves the short ones for the step's

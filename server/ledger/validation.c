@@ -4,6 +4,7 @@
 #include "server/ledger/validation.h"
 
 #include "server/ledger/blame.h"
+#include "server/ledger/rank.h"
 
 #define BLOCK (1 << 15) /* Samples that become pending at a time. */
 
@@ -52,13 +53,31 @@ bool dsp_validation_is_running(const struct dsp_ledger *l)
     return false;
 }
 
+static const struct dsp_plan *latest_plan(const struct dsp_ledger *l)
+{
+    return l->open.plan.step > 0 ? &l->open.plan : &l->commit.plan;
+}
+
 /* A worker at its epoch limit may be busy for as long as it likes. So may one with a stream, on its data,
  * unless it has a claim or has ended. */
 static bool is_free(const struct dsp_ledger *l, const struct dsp_ledger_worker *w)
 {
-    const struct dsp_plan *latest = l->open.plan.step > 0 ? &l->open.plan : &l->commit.plan;
-    return w->live && w->validation.id == 0 && dsp_ledger_may_enter(w, latest) &&
+    return w->live && w->validation.id == 0 && dsp_ledger_may_enter(w, latest_plan(l)) &&
            (!l->config->streamed || w->stream.ended || w->stream.claim.samples > 0);
+}
+
+/* A stream's worker cannot leave the suspects to a healthier one, which may never be free. */
+static struct dsp_samples cut_share(struct dsp_ledger *l, const struct dsp_ledger_worker *w)
+{
+    struct dsp_validation *v = &l->validation;
+    struct dsp_samples *list = v->pending.count > 0 ? &v->pending : &v->suspects;
+    double share = fmax((double)list->tokens / (double)l->live_count, list->longest);
+    if (list == &v->pending && dsp_rank_may_take(l, w, latest_plan(l), list))
+        return dsp_pending_cut(list, dsp_ledger_caps_in(w, l->committed + 1), share);
+    if (list == &v->suspects &&
+        (l->config->streamed || dsp_rank_may_take_suspects(l, w, latest_plan(l), list)))
+        return dsp_blame_cut(l, w, DSP_LEASE_VALIDATION, list, share);
+    return (struct dsp_samples){0};
 }
 
 void dsp_validation_assign(struct dsp_ledger *l)
@@ -66,20 +85,17 @@ void dsp_validation_assign(struct dsp_ledger *l)
     struct dsp_validation *v = &l->validation;
     while (v->active && v->pending.count == 0) {
         refill(l);
-        if (v->pending.count > 0 || dsp_validation_is_running(l))
+        if (v->pending.count + v->suspects.count > 0 || dsp_validation_is_running(l))
             break;
         dsp_ledger_emit(l, (struct dsp_action){DSP_ACTION_SCORE, .score = v->score});
         begin_set(l, v->score.set + 1);
     }
 
-    for (uint32_t n = 0; n < l->worker_count && v->pending.count > 0; n++) {
-        if (!is_free(l, &l->workers[n]))
-            continue;
-        double share = fmax((double)v->pending.tokens / (double)l->live_count, v->pending.longest);
+    for (uint32_t n = 0; n < l->worker_count && v->pending.count + v->suspects.count > 0; n++) {
         struct dsp_lease lease = {
             .step = l->committed + 1, .kind = DSP_LEASE_VALIDATION, .max_length = UINT32_MAX};
-        lease.samples = dsp_pending_cut(&v->pending, dsp_ledger_caps_in(&l->workers[n], lease.step), share);
-        dsp_blame_isolate(l, lease.kind, &lease.samples, &v->pending);
+        if (is_free(l, &l->workers[n]))
+            lease.samples = cut_share(l, &l->workers[n]);
         if (lease.samples.count > 0)
             dsp_ledger_grant(l, n, lease);
     }
@@ -92,7 +108,7 @@ void dsp_validation_report(struct dsp_ledger *l, struct dsp_ledger_worker *w, co
     score->weight += report->weight;
     score->loss_sum += report->loss_sum;
     score->correct += report->correct;
-    dsp_blame_clear(l, &w->validation);
+    dsp_blame_clear(l, w, &w->validation);
     dsp_samples_free(&w->validation.samples);
     w->validation.id = 0;
 }

@@ -7,8 +7,11 @@
 #include "proto/loop.h"
 #include "server/shard/admit.h"
 #include "server/shard/apply.h"
+#include "server/shard/echo.h"
 #include "server/shard/pull.h"
 #include "server/shard/push.h"
+
+#define LAST_WORK_S 3
 
 struct dsp_shard {
     ucp_context_h context;
@@ -31,7 +34,9 @@ static void on_packet(void *shard, const struct dsp_packet *packet, struct dsp_p
         p->pull.request = *packet;
         p->pull.waiting = true;
         dsp_pull_serve(p);
-    } else if (dsp_push_on_packet(&s->sum, p, packet, payload, &err) != DSP_OK) {
+    } else if ((packet->kind == DSP_PACKET_ECHO
+                    ? dsp_echo_send_back(p, packet, payload, &err)
+                    : dsp_push_on_packet(&s->sum, p, packet, payload, &err)) != DSP_OK) {
         dsp_transport_decline(s->core.transport, payload);
         dsp_revoke(&s->peers, p);
         dsp_shard_notify(&s->core, DSP_NOTICE(LOST, lost, DSP_REASON(&err)), packet->stamp);
@@ -136,11 +141,21 @@ static enum dsp_status copy_chunk(struct dsp_shard_core *core, const Dsp__Chunk 
 
 /* Commands. */
 
+static void answer_ping(struct dsp_op *op)
+{
+    dsp_shard_notify(op->core, DSP_NOTICE(PONG, pong, &(Dsp__Empty)DSP__EMPTY__INIT), op->packet.stamp);
+    dsp_op_free(op);
+}
+
 enum dsp_status dsp_shard_execute(struct dsp_shard *s, const Dsp__Command *command, struct dsp_stamp stamp,
                                   struct dsp_error *err)
 {
     if (command->what_case == DSP__COMMAND__WHAT_INIT)
         return init(s, command->init, stamp, err);
+    if (command->what_case == DSP__COMMAND__WHAT_PING) {
+        dsp_op_run(dsp_op_new(&s->core, NULL, sizeof(struct dsp_op)), NULL, answer_ping);
+        return DSP_OK;
+    }
     if (stamp.incarnation != s->core.incarnation || stamp.incarnation == 0)
         return DSP_OK;
 
@@ -193,6 +208,14 @@ close_context:
 free_shard:
     free(s);
     return dsp_error_code(err);
+}
+
+bool dsp_shard_is_stuck(struct dsp_shard *s)
+{
+    for (double until_s = dsp_now_s() + LAST_WORK_S; dsp_work_queue_is_busy(s->core.queue); uv_sleep(1))
+        if (dsp_now_s() > until_s)
+            return true;
+    return false;
 }
 
 /* The ops of revoked peers end at their next stage, so the work queue and the transport each empty in one go.

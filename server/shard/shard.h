@@ -28,6 +28,9 @@ struct dsp_shard_setup {
 enum dsp_status dsp_shard_open(const struct dsp_shard_setup *setup, struct dsp_shard **out,
                                struct dsp_error *err);
 
+/* Gives the device a few seconds to finish its work, and returns whether it has failed to. */
+bool dsp_shard_is_stuck(struct dsp_shard *s);
+
 /* Waits for the work queue. No callback follows. */
 void dsp_shard_close(struct dsp_shard *s);
 

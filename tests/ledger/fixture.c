@@ -41,6 +41,22 @@ static void describe(FILE *out, const struct dsp_action *a)
     case DSP_ACTION_REQUEST_PUSH:
         fprintf(out, "push w%u s%" PRIu64 ".%u", a->worker, a->step, a->attempt);
         break;
+    case DSP_ACTION_REQUEST_NORM:
+        fprintf(out, "norm w%u", a->worker);
+        break;
+    case DSP_ACTION_NOT_FINITE:
+    case DSP_ACTION_TOO_SLOW:
+        fprintf(out, "%s w%u", a->kind == DSP_ACTION_TOO_SLOW ? "slow" : "not-finite", a->worker);
+        break;
+    case DSP_ACTION_DROP_SUM:
+    case DSP_ACTION_BLAME:
+    case DSP_ACTION_CONVICT:
+        fprintf(out, "%s w%u (%s)",
+                a->kind == DSP_ACTION_DROP_SUM ? "drop"
+                : a->kind == DSP_ACTION_BLAME  ? "blame"
+                                               : "convict",
+                a->worker, (const char *[]){"weight", "loss", "gradient"}[a->finding.measure]);
+        break;
     case DSP_ACTION_COMMIT:
     case DSP_ACTION_END:
         fprintf(out, "%s s%" PRIu64, a->kind == DSP_ACTION_COMMIT ? "commit" : "end", a->step);
@@ -111,8 +127,20 @@ const char *pushes(struct fixture *f, uint32_t worker, uint64_t step, uint32_t a
 
 const char *reduced(struct fixture *f, uint64_t step, uint32_t attempt, double squared_norm)
 {
-    return send_event(f, (struct dsp_event){DSP_EVENT_REDUCED, .step = step, .attempt = attempt,
-                                            .squared_norm = squared_norm});
+    struct dsp_event event = {DSP_EVENT_REDUCED, .step = step, .attempt = attempt,
+                              .squared_norm = squared_norm};
+    send_event(f, event);
+    const struct dsp_ledger *l = &f->ledger;
+    double weight = 0;
+    for (size_t w = 0; w < l->worker_count; w++)
+        weight += l->workers[w].share.weight;
+    for (event.kind = DSP_EVENT_NORM; event.worker < l->worker_count; event.worker++) {
+        double own = f->own_squares[event.worker], part = l->workers[event.worker].share.weight / weight;
+        event.squared_norm = own != 0 ? own : squared_norm * part * part;
+        if (l->workers[event.worker].share.norm_is_due)
+            send_event(f, event);
+    }
+    return f->trace;
 }
 
 const char *applied(struct fixture *f)
@@ -136,16 +164,26 @@ const char *reports(struct fixture *f, uint32_t worker, struct dsp_report report
     return send_event(f, (struct dsp_event){DSP_EVENT_REPORTED, .worker = worker, .report = report});
 }
 
-void finish_step(struct fixture *f, double weight, double squared_norm)
+const char *try_step(struct fixture *f, double weight, double squared_norm)
 {
     const struct dsp_ledger *l = &f->ledger;
     uint64_t step = l->open.plan.step;
     for (uint32_t w = 0; w < l->worker_count; w++)
         while (runnable_lease(f, w))
-            reports(f, w, (struct dsp_report){.weight = weight, .loss_sum = weight, .seconds = 1});
+            reports(f, w,
+                    (struct dsp_report){.weight = weight,
+                                        .loss_sum = weight,
+                                        .seconds = 1,
+                                        .transfers = l->workers[w].cost.transfers});
     for (uint32_t w = 0; w < l->worker_count; w++)
         if (l->workers[w].live)
             pushes(f, w, step, l->attempt);
-    assert_contains(reduced(f, step, l->attempt, squared_norm), "commit");
+    return reduced(f, step, l->attempt, squared_norm);
+}
+
+void finish_step(struct fixture *f, double weight, double squared_norm)
+{
+    try_step(f, weight, squared_norm);
+    assert_contains(f->trace, "commit");
     applied(f);
 }

@@ -32,6 +32,7 @@ struct worker {
     uint64_t pushed_sum;
     uint64_t claim; /* Its stream's batch in hand. */
     bool ended;
+    struct attempt inspected; /* It owes the norm of its sum, likewise. */
 };
 
 struct world {
@@ -45,6 +46,7 @@ struct world {
     struct attempt gathering, reducing;
     uint64_t shard_sum, version;
     bool counted_twice;
+    uint64_t poison; /* Samples whose gradient is not finite. */
     uint64_t trained[EPOCHS];
     uint64_t unread, lost; /* Of the samples that all streams read from. */
     uint64_t lost_count, scored_step;
@@ -72,6 +74,7 @@ static void check_commit(struct world *w)
     expect(w, !w->ledger.validation.active || w->ledger.validation.score.step == c->plan.step);
     expect(w, c->weight == __builtin_popcountll(w->shard_sum) && c->weight > 0);
     expect(w, (w->trained[c->plan.epoch] & w->shard_sum) == 0);
+    expect(w, (c->verdict == DSP_VERDICT_APPLY) == !(w->shard_sum & w->poison));
     w->trained[c->plan.epoch] |= w->shard_sum;
     if (w->config.boundary != DSP_BOUNDARY_MICRO_STEPS && !w->config.streamed) {
         struct dsp_plan plan = {0};
@@ -102,7 +105,7 @@ static void send_event(struct world *w, struct dsp_event event)
     for (const struct dsp_action *a; (a = dsp_ledger_next_action(&w->ledger));) {
         struct worker *worker = &w->workers[a->worker];
         struct attempt attempt = {a->step, a->attempt};
-        expect(w, a->kind != DSP_ACTION_EVICT);
+        expect(w, a->kind != DSP_ACTION_EVICT && a->kind != DSP_ACTION_CONVICT);
         if (a->kind == DSP_ACTION_BEGIN_ATTEMPT) {
             w->gathering = attempt;
             w->shard_sum = 0;
@@ -119,6 +122,11 @@ static void send_event(struct world *w, struct dsp_event event)
             w->lost_count += a->count;
         } else if (a->kind == DSP_ACTION_REQUEST_PUSH) {
             worker->asked = attempt;
+        } else if (a->kind == DSP_ACTION_REQUEST_NORM) {
+            worker->inspected = attempt;
+        } else if (a->kind == DSP_ACTION_DROP_SUM) {
+            expect(w, worker->sum & w->poison);
+            worker->sum = 0;
         } else if (a->kind == DSP_ACTION_REDUCE) {
             w->reducing = attempt;
         } else if (a->kind == DSP_ACTION_COMMIT) {
@@ -138,9 +146,9 @@ static void compute_or_push(struct world *w, uint32_t index)
         struct lease lease = worker->leases[i];
         worker->leases[i] = worker->leases[--worker->lease_count];
         worker->sum |= lease.validation ? 0 : lease.samples;
-        struct dsp_report report = {lease.id, __builtin_popcountll(lease.samples), (double)lease.samples,
-                                    .seconds =
-                                        (1 + below(w, 9)) * (w->seed % 2 ? 1 : DSP_LEASE_COVER_S / 20)};
+        struct dsp_report report = {
+            lease.id, __builtin_popcountll(lease.samples), lease.validation ? (double)lease.samples : 1,
+            .seconds = (1 + below(w, 9)) * (w->seed % 2 ? 1 : DSP_LEASE_COVER_S / 20)};
         send_event(w, (struct dsp_event){DSP_EVENT_REPORTED, .worker = index, .report = report});
     } else if (worker->asked.step == w->version + 1 && !worker->pushing.step) {
         worker->pushing = worker->asked;
@@ -210,11 +218,17 @@ static void do_something(struct world *w)
         compute_or_push(w, index);
     } else if (worker->live && dice < 80 && worker->pushing.step) {
         deliver_push(w, index);
+    } else if (worker->live && dice < 80 && worker->inspected.step) {
+        struct attempt stamp = worker->inspected;
+        worker->inspected.step = 0;
+        send_event(w, (struct dsp_event){DSP_EVENT_NORM, .worker = index, .step = stamp.step,
+                                         .attempt = stamp.number,
+                                         .squared_norm = worker->sum & w->poison ? NAN : 1});
     } else if (dice >= 90 && w->reducing.step) {
         struct attempt stamp = w->reducing;
         w->reducing.step = 0;
         send_event(w, (struct dsp_event){DSP_EVENT_REDUCED, .step = stamp.step, .attempt = stamp.number,
-                                         .squared_norm = 1});
+                                         .squared_norm = w->shard_sum & w->poison ? NAN : 1});
     } else if (dice >= 80 && w->ledger.applying) {
         w->version++;
         send_event(w, (struct dsp_event){.kind = DSP_EVENT_UPDATED});
@@ -236,6 +250,7 @@ static void play(uint64_t seed)
     w->config.eval_every = below(w, 4);
     w->config.stream_timeout_s = 1; /* The clock stands still, so nothing is given up on. */
     w->unread = UINT64_MAX;
+    w->poison = below(w, 2) ? UINT64_C(1) << below(w, SAMPLES) : 0;
     static const uint32_t set_sizes[] = {CHECKS};
     struct dsp_ledger_setup setup = {&w->config,
                                      1 + below(w, 3),

@@ -442,7 +442,8 @@ TEST(a_validation_sample_that_crashes_every_worker_is_singled_out_too)
         send_event(&f, (struct dsp_event){.kind = DSP_EVENT_CRASHED});
         joins(&f, 0, NO_CAP, 4);
     }
-    assert_int_equal(crashes, DSP_CRASHES_TO_FAIL);
+    /* A worker that meets the sample first has not shown itself healthy, and its crash does not count. */
+    assert_in_range(crashes, DSP_CRASHES_TO_FAIL, 2 * DSP_CRASHES_TO_FAIL);
     assert_contains(f.ledger.failure.text, "validation sample 6 has brought down");
     dsp_ledger_free(&f.ledger);
 }

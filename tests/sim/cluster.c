@@ -8,11 +8,14 @@
 #include "common/cli.h"
 #include "proto/locator.h"
 #include "server/ledger/ledger.h"
+#include "server/shard/store.h"
 #include "tests/sim/commits.h"
 #include "tests/sim/coverage.h"
 #include "tests/sim/job_files.h"
+#include "tests/sim/liveness.h"
 #include "tests/sim/oracle.h"
 #include "tests/sim/sessions.h"
+#include "tests/sim/sickness.h"
 
 struct sim_cluster sim_cluster;
 
@@ -87,7 +90,7 @@ static bool a_run_has_ended(void)
  * stops, and when it is back at step 0 and every stream that it has is leaving. It is then run again. */
 static bool is_fair_failure(const struct dsp_error *why)
 {
-    unsigned faults = sim_coverage.disturbances;
+    unsigned faults = sim_only_sickness_disturbs() ? 0 : sim_coverage.disturbances;
     bool fair =
         (faults * sim_job.workers >= DSP_CRASHES_TO_FAIL && strstr(why->text, "has brought down a worker")) ||
         (faults > 0 &&
@@ -108,7 +111,8 @@ static void run_worker(void *slot)
                        sim_coverage.counts[SIM_LONG_HOLD] + sim_coverage.counts[SIM_LONG_EPOCH_END] > 0;
     bool excused = s->terminated || sim_worker_may_be_drained(s->trainer.number, s->started_s) ||
                    (may_be_late && a_run_has_ended());
-    SIM_CHECK(status == DSP_DONE || (status == DSP_RELEASED && excused) || is_fair_failure(&err),
+    bool gave_up = status == DSP_ERR_LOST && sim_sickness_of(s->trainer.number) == SIM_HALF_OPEN;
+    SIM_CHECK(status == DSP_DONE || (status == DSP_RELEASED && excused) || gave_up || is_fair_failure(&err),
               "it should have carried on: %s", err.text);
     s->retired = status == DSP_DONE && job_is_complete();
     sim_slot_kill(s);
@@ -118,16 +122,37 @@ static void run_worker(void *slot)
 
 int __real_main(int argc, char **argv);
 
+static bool may_seem_hung(const struct sim_process *p)
+{
+    return p->device_will_hang || p->has_stalled;
+}
+
 __typeof__(dsp_cli_exit) __wrap_dsp_cli_exit;
 int __wrap_dsp_cli_exit(DSP_UNUSED const char *program, enum dsp_status status, const struct dsp_error *err)
 {
     if (status == DSP_OK || status == DSP_DONE)
         return EXIT_SUCCESS;
-    SIM_CHECK(is_fair_failure(err), "it has failed: %s", err->text);
+    SIM_CHECK((status == DSP_ERR_DEVICE && may_seem_hung(sim_self())) || is_fair_failure(err),
+              "it has failed: %s", err->text);
     sim_trace("error: %s", err->text);
     if (strstr(err->text, NOTHING_LEFT) && sim_self()->node == 0)
         sim_commits_check_end();
     return EXIT_FAILURE;
+}
+
+__typeof__(dsp_store_add) __wrap_dsp_store_add, __real_dsp_store_add;
+enum dsp_status __wrap_dsp_store_add(struct dsp_store *s, struct dsp_extent extent, bool accumulate,
+                                     const struct dsp_part *parts, size_t part_count, double *squared_norms,
+                                     struct dsp_error *err)
+{
+    if (sim_self()->device_will_hang) {
+        sim_trace("has its device hang");
+        sim_count(SIM_DEVICE_HANG);
+        sim_coverage.disturbances++;
+        sim_liveness_excuse(sim_now_s() + sim_job.lease_timeout_s + 3 * sim_job.worker_timeout_s);
+        sim_sleep(INFINITY);
+    }
+    return __real_dsp_store_add(s, extent, accumulate, parts, part_count, squared_norms, err);
 }
 
 static void check_finished_run(void)
@@ -145,6 +170,29 @@ static void check_finished_run(void)
         sim_count(run.stopped ? SIM_RERUN_STOPPED : SIM_RERUN_STREAMS);
         sim_cluster.ended_runs++;
     }
+}
+
+static void on_daemon_exit(int code)
+{
+    struct sim_process *self = sim_self();
+    struct sim_slot *s = &sim_cluster.slots[self->node];
+    sim_trace("exits with %d", code);
+    if (self != s->process) /* It was abandoned. */
+        return;
+    SIM_CHECK(code != EX_TEMPFAIL || s->terminated || may_seem_hung(self), "nobody asked it to exit");
+    if (code == EXIT_SUCCESS && s == sim_cluster.slots)
+        check_finished_run();
+    SIM_CHECK(code != EXIT_SUCCESS || a_run_has_ended(), "it exits with 0, but the job has not finished");
+    s->retired = code == EXIT_SUCCESS && job_is_complete();
+    sim_slot_kill(s);
+}
+
+__typeof__(_Exit) __wrap__Exit;
+void __wrap__Exit(int status)
+{
+    on_daemon_exit(status);
+    sim_sleep(INFINITY);
+    abort();
 }
 
 static void run_daemon(void *slot)
@@ -168,16 +216,7 @@ static void run_daemon(void *slot)
         words[count++] = shard;
     }
 
-    int code = __real_main(count, words);
-    sim_trace("exits with %d", code);
-    if (sim_self() != s->process) /* It was abandoned. */
-        return;
-    SIM_CHECK(code != EX_TEMPFAIL || s->terminated, "nobody asked it to exit");
-    if (code == EXIT_SUCCESS && is_head)
-        check_finished_run();
-    SIM_CHECK(code != EXIT_SUCCESS || a_run_has_ended(), "it exits with 0, but the job has not finished");
-    s->retired = code == EXIT_SUCCESS && job_is_complete();
-    sim_slot_kill(s);
+    on_daemon_exit(__real_main(count, words));
 }
 
 /* The supervisor. */

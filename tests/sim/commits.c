@@ -5,6 +5,7 @@
 
 #include "server/ledger/ledger.h"
 #include "tests/sim/coverage.h"
+#include "tests/sim/liveness.h"
 #include "tests/sim/oracle.h"
 #include "tests/sim/rates.h"
 #include "tests/sim/requests.h"
@@ -26,6 +27,7 @@ static void on_commit(uint64_t step, uint64_t samples)
     sim_trace("commits step %" PRIu64, step);
     SIM_CHECK(step <= sim_job.max_steps, "the job should have ended");
     SIM_CHECK(!sim_job_must_be_paused(), "the job is paused");
+    sim_liveness_excuse(sim_now_s());
     uint64_t last_rate = sim_sessions_on_commit(step, sim_oracle_reference(step - 1)->epoch);
     sim_oracle_commit(step, samples, sim_rates_on_commit(step, last_rate));
 }
@@ -61,5 +63,10 @@ const struct dsp_action *__wrap_dsp_ledger_next_action(struct dsp_ledger *l)
         on_end(l->committed);
     if (a && a->kind == DSP_ACTION_BEGIN_ATTEMPT && a->attempt > 0)
         sim_count(SIM_VOID);
+    if (a &&
+        (a->kind == DSP_ACTION_DROP_SUM || a->kind == DSP_ACTION_CONVICT || a->kind == DSP_ACTION_TOO_SLOW))
+        sim_count(a->kind == DSP_ACTION_DROP_SUM  ? SIM_REDO
+                  : a->kind == DSP_ACTION_CONVICT ? SIM_CONVICTION
+                                                  : SIM_LEFT_OUT);
     return a;
 }

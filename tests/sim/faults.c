@@ -4,6 +4,7 @@
 
 #include "tests/sim/cluster.h"
 #include "tests/sim/coverage.h"
+#include "tests/sim/liveness.h"
 #include "tests/sim/operator.h"
 #include "tests/sim/world/network.h"
 
@@ -36,6 +37,7 @@ static void freeze(struct sim_slot *s, double until_s)
 
 static void stall(struct sim_slot *s, double until_s)
 {
+    s->process->has_stalled = true;
     s->process->stalled_until_s = fmax(s->process->stalled_until_s, until_s);
 }
 
@@ -109,6 +111,11 @@ static void hang(struct sim_slot *s, double until_s)
     s->trainer.hang_s = until_s - sim_now_s();
 }
 
+static void hang_device(struct sim_slot *s, DSP_UNUSED double until_s)
+{
+    s->process->device_will_hang = true;
+}
+
 static void run_out_of_memory(struct sim_slot *s, DSP_UNUSED double until_s)
 {
     s->trainer.out_of_memory = true;
@@ -163,7 +170,7 @@ static const struct fault {
     enum sim_kind kind;
     unsigned weight;
     bool lasts;
-    enum { ANYONE, SHARDS, WORKERS } victims; /* SHARDS leaves out the head. */
+    enum { ANYONE, DAEMONS, SHARDS, WORKERS } victims; /* SHARDS leaves out the head. */
 } faults[] = {
     {"is killed", send_sigkill, SIM_KILL, .weight = 6},
     {"is frozen", freeze, SIM_FREEZE, .weight = 4, .lasts = true},
@@ -186,6 +193,7 @@ static const struct fault {
     {"will drain a worker", have_drain, COUNTED_LATER, .weight = 2, .victims = WORKERS},
     {"will hang in its next micro-batch", hang, COUNTED_LATER, .weight = 2, .lasts = true,
      .victims = WORKERS},
+    {"will have its device hang for good", hang_device, COUNTED_LATER, .weight = 2, .victims = DAEMONS},
     {"will run out of memory", run_out_of_memory, COUNTED_LATER, .weight = 2, .victims = WORKERS},
 };
 
@@ -213,7 +221,7 @@ static double draw_duration_s(void)
 static struct sim_slot *draw_victim(const struct fault *f, struct sim_slot *busy)
 {
     unsigned first = f->victims == WORKERS ? sim_job.shards : f->victims == SHARDS;
-    unsigned end = f->victims == SHARDS ? sim_job.shards : sim_cluster.slot_count;
+    unsigned end = f->victims == SHARDS || f->victims == DAEMONS ? sim_job.shards : sim_cluster.slot_count;
     if (first == end)
         return NULL;
     bool eligible = busy >= sim_cluster.slots + first && busy < sim_cluster.slots + end;
@@ -232,6 +240,7 @@ static void inject(void *busy_slot)
     sim_coverage.disturbances++;
     if (f->kind != COUNTED_LATER)
         sim_count(f->kind);
+    sim_liveness_excuse(sim_now_s() + seconds + 2 * sim_job.worker_timeout_s);
     f->inject(s, sim_now_s() + seconds);
 }
 
@@ -253,7 +262,7 @@ static void on_moment(struct sim_process *busy)
     sim_at(sim_now_s(), inject, &sim_cluster.slots[busy->node]);
 }
 
-void sim_faults_begin(void)
+void sim_faults_begin(bool none)
 {
     sleeper.process = NULL;
     schedule.total_weight = 0;
@@ -261,7 +270,7 @@ void sim_faults_begin(void)
         for (size_t i = 0; i < DSP_COUNT_OF(faults); i++)
             schedule.total_weight += schedule.weights[i] = sim_between(0, 1) * faults[i].weight;
     schedule.left =
-        sim_one_in(8) ? 0 : sim_between(1, MOST_FAULTS); /* Some checks need a job left in peace. */
+        none || sim_one_in(8) ? 0 : sim_between(1, MOST_FAULTS); /* Some checks need a job left in peace. */
     schedule.usual_gap = sim_between(4, 40) * sim_cluster.slot_count;
     draw_gap();
     sim_on_moment = on_moment;

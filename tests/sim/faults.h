@@ -3,4 +3,6 @@
  * happening. */
 #pragma once
 
-void sim_faults_begin(void);
+#include <stdbool.h>
+
+void sim_faults_begin(bool none);

@@ -12,7 +12,8 @@ endforeach
 
 wrapped = []
 foreach name : [
-  'dsp_cli_exit', 'dsp_ledger_next_action', 'dsp_now_s', 'flock', 'fsync', 'main', 'poll', 'randombytes_buf', 'rename',
+  'dsp_cli_exit', '_Exit', 'dsp_ledger_next_action', 'dsp_now_s', 'dsp_store_add',
+  'flock', 'fsync', 'main', 'poll', 'randombytes_buf', 'rename',
 ]
   wrapped += '-Wl,--wrap=' + name
 endforeach
@@ -28,6 +29,7 @@ simulate = executable(
   'faults.c',
   'job.c',
   'job_files.c',
+  'liveness.c',
   'lookahead.c',
   'main.c',
   'main_role.c',
@@ -38,6 +40,7 @@ simulate = executable(
   'requests.c',
   'run.c',
   'sessions.c',
+  'sickness.c',
   'stream.c',
   'trainer.c',
   'user_state.c',

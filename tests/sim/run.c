@@ -7,10 +7,12 @@
 
 #include "tests/sim/cluster.h"
 #include "tests/sim/faults.h"
+#include "tests/sim/liveness.h"
 #include "tests/sim/operator.h"
 #include "tests/sim/oracle.h"
 #include "tests/sim/rates.h"
 #include "tests/sim/sessions.h"
+#include "tests/sim/sickness.h"
 #include "tests/sim/world/network.h"
 
 #define PATIENCE_S 120 /* After a fault: many times what it and all the timeouts after it can last. */
@@ -39,6 +41,7 @@ static uint64_t run_to_the_end(void)
         SIM_CHECK(sim_now_s() < deadline_s, "%s %d s after the last fault",
                   sim_cluster_has_finished() ? "a process is still there" : "the job has not ended",
                   PATIENCE_S);
+        sim_liveness_check();
         SIM_CHECK(++events < MOST_EVENTS, "the job is busy, and gets nowhere");
     }
     return events;
@@ -69,10 +72,11 @@ struct sim_outcome sim_run(uint64_t seed, const char *scratch, bool tracing)
     sim_requests_begin();
     sim_operator_begin();
     sim_cluster_begin(config_path);
-    sim_faults_begin();
+    sim_liveness_begin();
+    sim_faults_begin(sim_sickness_begin());
 
     uint64_t events = run_to_the_end();
-    if (sim_is_undisturbed())
+    if (sim_is_undisturbed() && !sim_job.overflows)
         check_nothing_ran_twice();
     closefrom(STDERR_FILENO + 1);
     return (struct sim_outcome){sim_coverage, events, sim_now_s(), sim_random()};

@@ -4,9 +4,11 @@
 #include <string.h>
 
 #include "tests/sim/coverage.h"
+#include "tests/sim/liveness.h"
 #include "tests/sim/lookahead.h"
 #include "tests/sim/main_role.h"
 #include "tests/sim/oracle.h"
+#include "tests/sim/sickness.h"
 #include "tests/sim/stream.h"
 #include "tests/sim/user_state.h"
 
@@ -74,8 +76,10 @@ static void take_time(struct sim_trainer *t)
 {
     double hang_s = t->hang_s;
     t->hang_s = 0;
-    if (hang_s > 0)
+    if (hang_s > 0) {
         sim_count(SIM_HANG);
+        sim_liveness_excuse(sim_now_s() + hang_s);
+    }
     sim_moment();
     sim_sleep(sim_delay_s(t->batch_s) + hang_s);
 }
@@ -114,6 +118,7 @@ static enum dsp_status run_batch(struct program *p, const struct dsp_batch *batc
     if (training && sim_job.keeps_state)
         DSP_TRY(sim_user_state_set(&p->user_state, handle, err));
     take_time(p->trainer);
+    sum.gradient[0] += sim_sickness_strike(p->trainer->number);
     if (sim_one_in(4))
         DSP_TRY(intervene(p, err));
     sim_worker_check_parameters(&p->worker);
@@ -143,8 +148,10 @@ static enum dsp_status end_epoch(struct program *p, const struct dsp_batch *batc
     sim_main_on_epoch_end(w, batch, p->entered_in == w->session ? w->epoch_limit : 0);
     sim_moment();
     bool is_long = sim_one_in(5);
-    if (is_long)
+    if (is_long) {
         sim_count(SIM_LONG_EPOCH_END);
+        sim_liveness_excuse(sim_now_s() + 1.1 * sim_job.lease_timeout_s);
+    }
     sim_sleep(is_long ? 1.1 * sim_job.lease_timeout_s : sim_delay_s(10 * p->trainer->batch_s));
     DSP_TRY(intervene(p, err));
     sim_worker_enter_epoch(w, sim_one_in(16) ? SIM_NO_LIMIT : sim_worker_standing(w).epoch);

@@ -6,7 +6,9 @@
 
 #include "common/error.h"
 #include "tests/sim/coverage.h"
+#include "tests/sim/liveness.h"
 #include "tests/sim/oracle.h"
+#include "tests/sim/sickness.h"
 #include "tests/sim/world/network.h"
 
 void sim_worker_note_session(struct sim_worker *w)
@@ -18,7 +20,8 @@ void sim_worker_note_session(struct sim_worker *w)
     if (w->session && w->session->connection == s.connection)
         return;
     if (w->session) {
-        SIM_CHECK(!sim_is_undisturbed(), "it has lost its connection, though nothing went wrong");
+        SIM_CHECK(!sim_is_blameless(w->number),
+                  "it has lost its connection, though nothing was wrong with it");
         sim_count(SIM_REJOIN);
     } else { /* On a later connection the head may have added a suffix, which the worker is not told. */
         snprintf(s.name, sizeof s.name, "%s", dsp_worker_name(w->handle));
@@ -87,7 +90,9 @@ static void keep_holding(struct sim_worker *w)
     bool is_long = sim_one_in(sim_is_undisturbed() ? 3 : 12);
     sim_count(is_long ? SIM_LONG_HOLD : SIM_HOLD);
     sim_moment();
-    sim_sleep(is_long ? 1.1 * sim_job.lease_timeout_s : sim_span_s(1e-3, 0.1));
+    double seconds = is_long ? 1.1 * sim_job.lease_timeout_s : sim_span_s(1e-3, 0.1);
+    sim_liveness_excuse(is_long ? sim_now_s() + seconds : 0);
+    sim_sleep(seconds);
 }
 
 enum dsp_status sim_worker_hold(struct sim_worker *w, struct dsp_error *err)

@@ -165,7 +165,8 @@ struct dsp_data {
     const uint32_t *validation_lengths;
 };
 
-/* Returns once the head has admitted the worker, or refused it with what differs. */
+/* Returns once the head has admitted the worker and its data path has been tried, or the head has refused it
+ * with what differs. A worker that has failed several times in a row is first kept waiting. */
 enum dsp_status dsp_worker_join(struct dsp_worker *w, const struct dsp_data *data, struct dsp_error *err);
 
 /* What the job calls this worker, once it has joined. */
@@ -245,7 +246,9 @@ struct dsp_batch {
  * If the head was lost, or has evicted this worker, this joins the job again, for up to
  * dsparam.reconnect_timeout_s. What the worker had not committed is dropped, and after a restart of the head
  * `step` may go back. If the worker has ever set a state, this then returns DSP_RESTORED in place of a batch:
- * load the state, and go on. A stream with a blob of its own also drops the batch that it had claimed. */
+ * load the state, and go on. A stream with a blob of its own also drops the batch that it had claimed. The
+ * same status comes if the head doubts the worker's sum, as when that is not finite, and has others redo it.
+ */
 enum dsp_status dsp_worker_next(struct dsp_worker *w, struct dsp_batch *batch, struct dsp_error *err);
 
 /* Whether dsp_worker_next() has another micro-batch of the same step to give at once. */

@@ -81,6 +81,7 @@ void dsp_worker_close(struct dsp_worker *w)
     dsp_vectors_close(&w->vectors);
     uv_close((uv_handle_t *)&w->session.link_grace, NULL);
     uv_close((uv_handle_t *)&w->stream.expiry, NULL);
+    uv_close((uv_handle_t *)&w->transfer_news.timer, NULL);
     uv_close((uv_handle_t *)&w->leave, NULL);
     dsp_progress_stop(&w->progress);
 
@@ -89,6 +90,7 @@ void dsp_worker_close(struct dsp_worker *w)
     dsp_local_states_free(&w->states);
     dsp_flow_reset(&w->flow);
     dsp_declaration_free(&w->declaration);
+    dsp_message_free(w->routes);
     dsp_message_free(w->join_reply);
     dsp_message_free(w->session.job);
     dsp_message_free(w->stream.claim);
@@ -112,6 +114,7 @@ static enum dsp_status connect_first(struct dsp_worker *w, double timeout_s, str
 {
     uv_timer_init(&w->progress.loop, &w->session.link_grace);
     uv_timer_init(&w->progress.loop, &w->stream.expiry);
+    uv_timer_init(&w->progress.loop, &w->transfer_news.timer);
     uv_async_init(&w->progress.loop, &w->leave, on_asked_to_leave);
     DSP_TRY(dsp_join_connect(w, timeout_s > 0 ? timeout_s : DSP_CONNECT_TIMEOUT_S, err));
     const Dsp__Job *job = w->session.job;

@@ -2,6 +2,8 @@
 
 #include <sys/eventfd.h>
 
+#include "proto/loop.h"
+
 static enum dsp_status out_of_turn(const Dsp__Frame *frame, struct dsp_error *err)
 {
     return dsp_fail(err, DSP_ERR_PROTOCOL, "the head sent a frame of kind %d out of turn", frame->body_case);
@@ -28,13 +30,21 @@ static enum dsp_status take_step_frame(struct dsp_worker *w, const Dsp__Frame *f
         w->sum.buffers_requested = frame->push_request->with_buffers;
         dsp_sum_push_if_due(&w->sum);
         return DSP_OK;
+    case DSP__FRAME__BODY_NORM_REQUEST:
+        return dsp_sum_send_norm(&w->sum, stamp, err);
+    case DSP__FRAME__BODY_DROP_SUM:
+        if (w->sum.state != DSP_SUM_PUSHED)
+            return out_of_turn(frame, err);
+        dsp_sum_drop(&w->sum);
+        w->states.dropped = true;
+        return DSP_OK;
     case DSP__FRAME__BODY_COMMIT:
         w->committed.step = stamp.step;
         w->committed.updates = frame->commit->updates;
         w->committed.loss_scale = frame->commit->loss_scale;
         w->committed.seen_any |= stamp.step > 0;
         w->flow.record_due = frame->commit->record_follows;
-        return dsp_sum_on_commit(&w->sum, stamp.step, frame->commit->not_finite, err);
+        return dsp_sum_on_commit(&w->sum, stamp.step, err);
     case DSP__FRAME__BODY_LINK_DOWN:
         dsp_session_close(s, DSP_ERROR(DSP_RELEASED, "%s", frame->link_down->text));
         return DSP_OK;
@@ -62,6 +72,32 @@ static void on_job(struct dsp_worker *w, const Dsp__Job *job)
     dsp_channel_keep_alive(w->session.channel, job->silence_s);
 }
 
+/* The head times transfers, since only it knows whether a shard is the cause of a stall. */
+static void send_transfer_news(uv_timer_t *timer)
+{
+    struct dsp_worker *w = DSP_OWNER_OF(timer, struct dsp_worker, transfer_news.timer);
+    if (w->session.link_count == 0)
+        return;
+    Dsp__Transfer news = dsp_exchange_pending(&w->exchange, w->committed.step);
+    news.moved = w->exchange.moves != w->transfer_news.moves;
+    if (news.kind != DSP__TRANSFER__KIND__NONE || w->transfer_news.kind != DSP__TRANSFER__KIND__NONE)
+        dsp_session_send(&w->session, DSP_FRAME(TRANSFER, transfer, &news), 0);
+    w->transfer_news.kind = news.kind;
+    w->transfer_news.moves = w->exchange.moves;
+    dsp_timer_start(timer, send_transfer_news, w->session.job->silence_s / DSP_BEATS_PER_SILENCE);
+}
+
+static enum dsp_status on_routes(struct dsp_worker *w, const Dsp__Frame *frame, struct dsp_error *err)
+{
+    dsp_session_move(&w->session, DSP_SESSION_PROVING);
+    w->session.stamp = dsp_frame_stamp(frame);
+    dsp_message_free(w->routes);
+    w->routes = dsp_message_copy(frame->routes);
+    dsp_timer_start(&w->transfer_news.timer, send_transfer_news,
+                    w->session.job->silence_s / DSP_BEATS_PER_SILENCE);
+    return dsp_exchange_connect(&w->exchange, &w->declaration.layout, w->routes, err);
+}
+
 static enum dsp_status on_join_reply(struct dsp_worker *w, const Dsp__Frame *frame, struct dsp_error *err)
 {
     dsp_session_move(&w->session, DSP_SESSION_JOINED);
@@ -72,7 +108,7 @@ static enum dsp_status on_join_reply(struct dsp_worker *w, const Dsp__Frame *fra
     if (!w->join_reply->send_parameters)
         DSP_TRY(dsp_local_states_match(&w->states, err));
     dsp_local_states_take_arrived(&w->states);
-    return dsp_exchange_connect(&w->exchange, &w->declaration.layout, w->join_reply, err);
+    return DSP_OK;
 }
 
 /* The frames that are named here may come before the worker has joined. */
@@ -84,8 +120,13 @@ static enum dsp_status take_frame(struct dsp_worker *w, const Dsp__Frame *frame,
             return out_of_turn(frame, err);
         on_job(w, frame->job);
         return DSP_OK;
+    case DSP__FRAME__BODY_DELAYED:
+        dsp_session_log(&w->session, DSP_ERROR(DSP_ERR_LOST, "%s", frame->delayed->text)->text);
+        return DSP_OK;
+    case DSP__FRAME__BODY_ROUTES:
+        return w->session.state == DSP_SESSION_JOINING ? on_routes(w, frame, err) : out_of_turn(frame, err);
     case DSP__FRAME__BODY_JOIN_REPLY:
-        return w->session.state == DSP_SESSION_JOINING ? on_join_reply(w, frame, err)
+        return w->session.state == DSP_SESSION_PROVING ? on_join_reply(w, frame, err)
                                                        : out_of_turn(frame, err);
     case DSP__FRAME__BODY_USER_STATE:
         return dsp_user_states_receive(&w->states.arriving, frame->user_state, "", err);

@@ -1,6 +1,19 @@
 #include "worker/lib/exchange.h"
 
 #include "cpu/convert.h"
+#include "worker/lib/echo.h"
+
+/* The times of the last two transfers of one kind. The shorter counts, since a shard may have paused in one.
+ */
+struct stopwatch {
+    double started_s, last_s[2];
+    unsigned count;
+};
+
+static void stop(struct stopwatch *w)
+{
+    w->last_s[w->count++ % 2] = dsp_now_s() - w->started_s;
+}
 
 /* The way to one shard. */
 struct dsp_route {
@@ -8,6 +21,8 @@ struct dsp_route {
     struct dsp_extent slice;
     Dsp__DataPath path;
     uint64_t version; /* Of the slice in the worker's parameters, or DSP_NO_VERSION. */
+    struct dsp_echo echo;
+    struct stopwatch pushes, pulls; /* Of messages only. */
 
     struct {
         struct dsp_packet packet; /* A newer push replaces one that is under way. */
@@ -91,7 +106,9 @@ static void on_sent(void *chunk, DSP_UNUSED bool ok)
 {
     struct dsp_route *r = ((struct chunk *)chunk)->route;
     free_chunk(chunk);
-    r->push.chunks_out--;
+    r->exchange->moves++;
+    if (--r->push.chunks_out == 0 && r->push.chunks_unsent == 0)
+        stop(&r->pushes);
     send_more(r);
 }
 
@@ -117,6 +134,7 @@ static void push_slice(struct dsp_route *r, struct dsp_packet packet)
     r->push.packet = packet;
     if (r->path == DSP__DATA_PATH__MESSAGES) {
         r->push.chunks_unsent = dsp_chunk_count(r->slice.count, packet.type);
+        r->pushes.started_s = dsp_now_s();
         send_more(r);
         return;
     }
@@ -189,7 +207,9 @@ static void on_received(void *chunk, bool ok)
         dsp_widen(v->region.params + c->extent.offset, c->halves, c->type, c->extent.count);
     if (ok && c->memory == UCS_MEMORY_TYPE_HOST)
         dsp_vectors_import_parameters(v, r->path, c->extent);
+    r->exchange->moves++;
     if (ok && ++r->pull.chunks_in == dsp_chunk_count(r->slice.count, c->type)) {
+        stop(&r->pulls);
         r->version = r->pull.version;
         r->pull.unanswered = false;
     }
@@ -199,6 +219,8 @@ static void on_received(void *chunk, bool ok)
 static void receive_chunk(struct dsp_route *r, const struct dsp_packet *packet, struct dsp_payload payload)
 {
     const struct dsp_vectors *v = r->exchange->vectors;
+    if (r->pull.chunks_begun == 0) /* Until then, it was waiting for the update. */
+        r->pulls.started_s = dsp_now_s();
     bool agrees = r->pull.chunks_begun++ == 0 || r->pull.version == packet->stamp.step;
     r->pull.version = agrees ? packet->stamp.step : DSP_NO_VERSION;
     r->version = DSP_NO_VERSION;
@@ -220,11 +242,13 @@ static void on_packet(void *exchange, const struct dsp_packet *packet, struct ds
     struct dsp_exchange *x = exchange;
     struct dsp_session *s = x->session;
     struct dsp_route *r = packet->shard < x->route_count ? &x->routes[packet->shard] : NULL;
-    bool expected = r && link_of(r) && r->pull.unanswered && packet->kind == DSP_PACKET_VALUES &&
-                    packet->serial == r->pull.packet.serial &&
-                    packet->stamp.credential == s->stamp.credential &&
-                    packet->stamp.incarnation == s->stamp.incarnation;
-    if (!expected) {
+    bool is_ours = r && link_of(r) && packet->stamp.credential == s->stamp.credential &&
+                   packet->stamp.incarnation == s->stamp.incarnation;
+    x->moves += is_ours;
+    if (is_ours && packet->kind == DSP_PACKET_ECHO) {
+        dsp_echo_on_packet(&r->echo, packet, payload);
+    } else if (!is_ours || packet->kind != DSP_PACKET_VALUES || !r->pull.unanswered ||
+               packet->serial != r->pull.packet.serial) {
         dsp_transport_decline(s->transport, payload);
     } else if (!payload.descriptor) {
         if (packet->stamp.step != r->pull.packet.have_version) /* Otherwise the shard has written nothing. */
@@ -240,6 +264,43 @@ static void on_packet(void *exchange, const struct dsp_packet *packet, struct ds
     }
 }
 
+/* What the head is told of transfers. */
+
+Dsp__Transfer dsp_exchange_pending(const struct dsp_exchange *x, uint64_t committed)
+{
+    Dsp__Transfer t = DSP__TRANSFER__INIT;
+    for (size_t i = 0; i < x->route_count && t.kind == DSP__TRANSFER__KIND__NONE; i++) {
+        const struct dsp_route *r = &x->routes[i];
+        t.shard = (uint32_t)i;
+        if (r->echo.rounds_left > 0)
+            t.kind = DSP__TRANSFER__KIND__ECHO;
+        else if (r->push.chunks_out > 0)
+            t.kind = DSP__TRANSFER__KIND__PUSH;
+        else if (r->pull.unanswered && r->pull.packet.stamp.step <= committed)
+            t.kind = DSP__TRANSFER__KIND__PULL;
+    }
+    return t;
+}
+
+/* An echo goes both ways, and at best a window of chunks takes no longer than one. */
+static double seconds_for(const struct dsp_route *r, const struct stopwatch *w, enum dsp_dtype type)
+{
+    double chunks =
+        r->echo.size > 0 ? (double)(r->slice.count * dsp_dtype_size(type)) / (double)r->echo.size : 0;
+    double least_s = r->echo.quickest_s / 2 * fmax(chunks / DSP_PACKET_WINDOW, fmin(chunks, 1));
+    return w->count == 0 ? least_s : fmin(w->last_s[0], w->count == 1 ? least_s : w->last_s[1]);
+}
+
+Dsp__TransferTimes dsp_exchange_times(const struct dsp_exchange *x)
+{
+    Dsp__TransferTimes times = DSP__TRANSFER_TIMES__INIT;
+    for (const struct dsp_route *r = x->routes; r < x->routes + x->route_count; r++) {
+        times.pull_s = fmax(times.pull_s, seconds_for(r, &r->pulls, x->broadcast_type));
+        times.push_s = fmax(times.push_s, seconds_for(r, &r->pushes, x->push_type));
+    }
+    return times;
+}
+
 /* Opening and closing. */
 
 enum dsp_status dsp_exchange_open(struct dsp_exchange *x, struct dsp_error *err)
@@ -250,7 +311,7 @@ enum dsp_status dsp_exchange_open(struct dsp_exchange *x, struct dsp_error *err)
 }
 
 enum dsp_status dsp_exchange_connect(struct dsp_exchange *x, const struct dsp_layout *layout,
-                                     const Dsp__JoinReply *reply, struct dsp_error *err)
+                                     const Dsp__Routes *reply, struct dsp_error *err)
 {
     if ((reply->push_type == DSP_BINNED) != (layout->norm_block > 0))
         return dsp_fail(err, DSP_ERR_MISMATCH, "dsparam.reproducible has changed since this worker started");
@@ -268,7 +329,13 @@ enum dsp_status dsp_exchange_connect(struct dsp_exchange *x, const struct dsp_la
             (x->vectors->staging ? DSP__DATA_PATH__CUDA_IPC : DSP__DATA_PATH__SHARED_MEMORY))
             return dsp_fail(err, DSP_ERR_PROTOCOL, "shard %zu claims memory that it was not given", i);
     }
-    return dsp_session_open_links(x->session, reply, err);
+    DSP_TRY(dsp_session_open_links(x->session, reply, err));
+    for (size_t i = 0; i < x->route_count; i++) {
+        struct dsp_route *r = &x->routes[i];
+        size_t count = r->path == DSP__DATA_PATH__MESSAGES ? DSP_MIN(r->slice.count, DSP_CHUNK_ELEMENTS) : 0;
+        dsp_echo_begin(&r->echo, x->session, (uint16_t)i, count * sizeof(float));
+    }
+    return DSP_OK;
 }
 
 bool dsp_exchange_close(struct dsp_exchange *x)
@@ -278,8 +345,10 @@ bool dsp_exchange_close(struct dsp_exchange *x)
         dsp_transport_close(x->session->transport);
     x->session->transport = NULL;
     bool exposed = false;
-    for (size_t i = 0; i < x->route_count; i++)
+    for (size_t i = 0; i < x->route_count; i++) {
         exposed |= x->routes[i].path != DSP__DATA_PATH__MESSAGES && x->routes[i].pull.unanswered;
+        free(x->routes[i].echo.bytes);
+    }
     free(x->routes);
     x->routes = NULL;
     x->route_count = 0;

@@ -13,18 +13,26 @@ struct dsp_exchange {
     enum dsp_dtype push_type, broadcast_type;
     struct dsp_route *routes; /* By shard. They outlast the session's links, until the transport is closed. */
     size_t route_count;
+    uint64_t moves; /* It rises whenever any transfer makes progress. */
 };
 
 /* Opens the session's transport, which a Join needs. */
 enum dsp_status dsp_exchange_open(struct dsp_exchange *x, struct dsp_error *err);
 
-/* Makes a route and a link to each shard. */
+/* Makes a route and a link to each shard, and begins to prove them. */
 enum dsp_status dsp_exchange_connect(struct dsp_exchange *x, const struct dsp_layout *layout,
-                                     const Dsp__JoinReply *reply, struct dsp_error *err);
+                                     const Dsp__Routes *reply, struct dsp_error *err);
 
 /* Ends all transfers, once the session is down. Returns whether some shard may yet answer a pull by writing
  * to the worker's memory. */
 bool dsp_exchange_close(struct dsp_exchange *x);
+
+/* The kind of a transfer that is under way, and its shard. A pull counts only if its version is `committed`.
+ */
+Dsp__Transfer dsp_exchange_pending(const struct dsp_exchange *x, uint64_t committed);
+
+/* How long a pull and a push take. Until they have been timed, it gives the least that the echoes allow. */
+Dsp__TransferTimes dsp_exchange_times(const struct dsp_exchange *x);
 
 /* Each starts to send a whole vector, and goes on between calls. */
 void dsp_exchange_push_parameters(struct dsp_exchange *x);

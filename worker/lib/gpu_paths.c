@@ -24,7 +24,7 @@ void dsp_gpu_handles_make(struct dsp_gpu_handles *h, struct dsp_vectors *v)
         h->message.failure = h->failure.text;
 }
 
-static bool uses(const Dsp__JoinReply *reply, Dsp__DataPath path)
+static bool uses(const Dsp__Routes *reply, Dsp__DataPath path)
 {
     for (size_t i = 0; i < reply->n_routes; i++)
         if (reply->routes[i]->data_path == path)
@@ -58,7 +58,7 @@ static void pin_region(struct dsp_vectors *v)
     }
 }
 
-void dsp_gpu_paths_prepare(struct dsp_vectors *v, const Dsp__JoinReply *reply)
+void dsp_gpu_paths_prepare(struct dsp_vectors *v, const Dsp__Routes *reply)
 {
     if (!uses(reply, DSP__DATA_PATH__CUDA_IPC))
         dsp_vectors_drop_staging(v);

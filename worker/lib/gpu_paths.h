@@ -22,4 +22,4 @@ void dsp_gpu_handles_make(struct dsp_gpu_handles *h, struct dsp_vectors *v);
 
 /* Gets ready for the paths that the shards have chosen, and logs any that is slow. The session may close
  * meanwhile. */
-void dsp_gpu_paths_prepare(struct dsp_vectors *v, const Dsp__JoinReply *reply);
+void dsp_gpu_paths_prepare(struct dsp_vectors *v, const Dsp__Routes *reply);

@@ -112,9 +112,28 @@ static enum dsp_status ask_to_join(struct dsp_worker *w, struct dsp_error *err)
     dsp_channel_send(s->channel, DSP_FRAME(JOIN, join, &join), NULL);
     dsp_session_move(s, DSP_SESSION_JOINING);
     await_move(s, INFINITY);
-    if (w->vectors.gpu && s->channel)
-        dsp_gpu_paths_prepare(&w->vectors, w->join_reply);
     return DSP_OK;
+}
+
+static bool is_proven(void *worker)
+{
+    const struct dsp_worker *w = worker;
+    return w->session.state != DSP_SESSION_PROVING ||
+           dsp_exchange_pending(&w->exchange, 0).kind != DSP__TRANSFER__KIND__ECHO;
+}
+
+/* The head ends the session if the echoes stall. */
+static void prove_routes(struct dsp_worker *w)
+{
+    struct dsp_session *s = &w->session;
+    dsp_progress_wait(s->progress, is_proven, w, INFINITY);
+    if (s->state != DSP_SESSION_PROVING)
+        return;
+    Dsp__TransferTimes times = dsp_exchange_times(&w->exchange);
+    dsp_session_send(s, DSP_FRAME(READY, ready, &times), 0);
+    await_move(s, INFINITY);
+    if (w->vectors.gpu && s->channel)
+        dsp_gpu_paths_prepare(&w->vectors, w->routes);
 }
 
 /* The first worker of a new job sends its parameters and the samples' lengths. That of a resumed job sends
@@ -147,8 +166,13 @@ enum dsp_status dsp_join(struct dsp_worker *w, struct dsp_error *err)
 {
     struct dsp_session *s = &w->session;
     enum dsp_status status = DSP_OK;
-    while (status == DSP_OK && !dsp_session_has_joined(s) && (status = dsp_session_outcome(s, err)) == DSP_OK)
-        status = s->state == DSP_SESSION_DOWN ? reconnect(w, err) : ask_to_join(w, err);
+    while (status == DSP_OK && !dsp_session_has_joined(s) &&
+           (status = dsp_session_outcome(s, err)) == DSP_OK) {
+        if (s->state == DSP_SESSION_PROVING)
+            prove_routes(w);
+        else
+            status = s->state == DSP_SESSION_DOWN ? reconnect(w, err) : ask_to_join(w, err);
+    }
     if (status == DSP_OK)
         status = send_what_is_asked(w, err);
     if (status != DSP_OK)

@@ -49,6 +49,8 @@ enum dsp_status dsp_local_states_set(struct dsp_local_states *s, const Dsp__User
             item->name);
     if (changed)
         item = dsp_user_states_put(item->at_once ? &s->committed : &s->staged, item);
+    if (changed && item->at_once && s->dropped)
+        dsp_user_states_put(&s->arriving, item);
     if (changed && item->at_once && s->session->channel)
         dsp_user_state_send(s->session->channel, item, &s->session->stamp);
     return DSP_OK;
@@ -116,6 +118,7 @@ enum dsp_status dsp_local_states_match(const struct dsp_local_states *s, struct 
 
 void dsp_local_states_take_arrived(struct dsp_local_states *s)
 {
+    s->dropped = false;
     dsp_user_states_clear(&s->committed);
     dsp_user_states_clear(&s->staged);
     dsp_user_states_clear(&s->changed);

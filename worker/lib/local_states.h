@@ -11,11 +11,12 @@
 struct dsp_local_states {
     struct dsp_session *session;
     bool used, has_own;               /* The caller has set some item; some item of its own. */
+    bool dropped;                     /* The head has dropped the sum, so `arriving` is to be taken. */
     struct dsp_user_states initial;   /* As set before joining. */
     struct dsp_user_states committed; /* The job's, in place of `initial`. */
     struct dsp_user_states staged;    /* Set since the last report. */
     struct dsp_user_states changed;   /* To go with the next push. */
-    struct dsp_user_states arriving;  /* From the head, ahead of a join reply, the main role or the finish. */
+    struct dsp_user_states arriving;  /* From the head, ahead of the frame that it comes with. */
     struct dsp_user_states handover;  /* The shared blobs that came with the main role. */
 };
 

@@ -12,7 +12,8 @@ static const struct dsp_fsm_state states[] = {
     [DSP_SESSION_DOWN] = {"down", TO(CONNECTING) | TO(ENDED)},
     [DSP_SESSION_CONNECTING] = {"connecting", TO(CONNECTED) | TO(DOWN)},
     [DSP_SESSION_CONNECTED] = {"connected", TO(JOINING) | TO(DOWN)},
-    [DSP_SESSION_JOINING] = {"joining", TO(JOINED) | TO(DOWN)},
+    [DSP_SESSION_JOINING] = {"joining", TO(PROVING) | TO(DOWN)},
+    [DSP_SESSION_PROVING] = {"proving", TO(JOINED) | TO(DOWN)},
     [DSP_SESSION_JOINED] = {"joined", TO(FINISHING) | TO(DOWN)},
     [DSP_SESSION_FINISHING] = {"finishing", TO(DOWN)},
     [DSP_SESSION_ENDED] = {"ended", 0},
@@ -134,8 +135,7 @@ static void on_link_broken(void *link, const struct dsp_error *why)
     uv_timer_start(&l->session->link_grace, on_grace_over, LINK_GRACE_MS, 0);
 }
 
-enum dsp_status dsp_session_open_links(struct dsp_session *s, const Dsp__JoinReply *reply,
-                                       struct dsp_error *err)
+enum dsp_status dsp_session_open_links(struct dsp_session *s, const Dsp__Routes *reply, struct dsp_error *err)
 {
     DSP_ASSERT(!s->links);
     s->links = dsp_alloc(reply->n_routes, sizeof *s->links);

@@ -14,6 +14,7 @@ enum dsp_session_state {
     DSP_SESSION_CONNECTING,
     DSP_SESSION_CONNECTED, /* The head has described the job. */
     DSP_SESSION_JOINING,   /* The Join has been sent. */
+    DSP_SESSION_PROVING,   /* It has its routes, and gets its reply once it has shown that they work. */
     DSP_SESSION_JOINED,
     DSP_SESSION_FINISHING, /* The job's last step is committed, and only the final parameters remain. */
     DSP_SESSION_ENDED,     /* The worker can only be closed. */
@@ -40,7 +41,7 @@ struct dsp_session {
     struct dsp_shard_link {
         struct dsp_session *session;
         struct dsp_link *link;
-    } * links; /* By shard. There are none unless the session has joined and is still up. */
+    } * links; /* By shard. There are none unless the session has its routes and is still up. */
     size_t link_count;
     struct dsp_error link_error;
     uv_timer_t link_grace;
@@ -62,7 +63,7 @@ void dsp_session_log(const struct dsp_session *s, const char *line);
 /* Sends a request of the control socket's, and runs the loop until `reply` is in or the session is over. */
 enum dsp_status dsp_session_request(struct dsp_session *s, const char *text, struct dsp_error *err);
 
-enum dsp_status dsp_session_open_links(struct dsp_session *s, const Dsp__JoinReply *reply,
+enum dsp_status dsp_session_open_links(struct dsp_session *s, const Dsp__Routes *reply,
                                        struct dsp_error *err);
 
 /* Each tells the head why, and does nothing to a worker that has ended. A worker whose session is only closed

@@ -98,6 +98,17 @@ static enum dsp_status deliver(struct dsp_worker *w, struct next next, struct ds
     return DSP_OK;
 }
 
+static enum dsp_status clear_sum(struct dsp_worker *w, struct dsp_error *err)
+{
+    dsp_sum_clear(&w->sum);
+    if (!w->states.dropped)
+        return DSP_OK;
+    dsp_local_states_take_arrived(&w->states);
+    return w->states.used
+               ? dsp_fail(err, DSP_RESTORED, "the head has dropped the worker's sum; load its state")
+               : DSP_OK;
+}
+
 enum dsp_status dsp_step_next(struct dsp_worker *w, struct dsp_batch *batch, struct dsp_error *err)
 {
     DSP_TRY(dsp_session_outcome(&w->session, err));
@@ -109,13 +120,13 @@ enum dsp_status dsp_step_next(struct dsp_worker *w, struct dsp_batch *batch, str
                         "with a stream, dsp_worker_next() comes after a claim or the stream's end");
 
     dsp_flow_acknowledge(&w->flow);
-    while (!is_ready(w, what_is_next(w))) {
+    while (w->states.dropped || !is_ready(w, what_is_next(w))) {
         if (!pull_and_check(w))
             dsp_progress_wait(&w->progress, pull_and_check, w, INFINITY);
         else if (!w->session.channel)
             DSP_TRY(dsp_join_again(w, err));
         else
-            dsp_sum_clear(&w->sum);
+            DSP_TRY(clear_sum(w, err));
     }
     return deliver(w, what_is_next(w), batch, err);
 }
@@ -145,7 +156,9 @@ enum dsp_status dsp_step_report(struct dsp_worker *w, const struct dsp_result *r
         return dsp_fail(err, DSP_ERR_INPUT, "a batch's weight is a count of 0 or more, not %g",
                         result->weight);
 
+    Dsp__TransferTimes transfers = dsp_exchange_times(&w->exchange);
     Dsp__Report report = {DSP_MESSAGE(report),
+                          .transfers = &transfers,
                           .lease = running->lease->id,
                           .weight = result->weight,
                           .loss_sum = result->loss_sum,

@@ -1,7 +1,6 @@
 #include "worker/lib/sum.h"
 
 #include "common/fsm.h"
-#include "cpu/convert.h"
 
 #define TO(state) DSP_TO(DSP_SUM_##state)
 
@@ -46,14 +45,24 @@ void dsp_sum_push_if_due(struct dsp_sum *s)
     s->requested.step = 0;
 }
 
-enum dsp_status dsp_sum_on_commit(struct dsp_sum *s, uint64_t step, bool not_finite, struct dsp_error *err)
+enum dsp_status dsp_sum_send_norm(struct dsp_sum *s, struct dsp_stamp stamp, struct dsp_error *err)
+{
+    struct dsp_session *session = s->exchange->session;
+    if (s->state != DSP_SUM_PUSHED || s->step != stamp.step)
+        return dsp_fail(err, DSP_ERR_PROTOCOL, "the head asked for the norm of a sum that was not pushed");
+    Dsp__Norm norm = {DSP_MESSAGE(norm), .square = dsp_vectors_squared_norm(s->exchange->vectors)};
+    if (session->channel) /* The GPU may have failed. */
+        dsp_channel_send(session->channel, DSP_FRAME(NORM, norm, &norm), &stamp);
+    return DSP_OK;
+}
+
+enum dsp_status dsp_sum_on_commit(struct dsp_sum *s, uint64_t step, struct dsp_error *err)
 {
     if (s->state == DSP_SUM_EMPTY || dsp_sum_needs_clearing(s))
         return DSP_OK;
     if (s->state != DSP_SUM_PUSHED || s->step != step || s->leases->running.lease)
         return dsp_fail(err, DSP_ERR_PROTOCOL, "the head committed a step without this worker's sum");
     DSP_FSM_MOVE(states, s->state, DSP_SUM_COMMITTED);
-    s->step_not_finite = not_finite;
     return DSP_OK;
 }
 
@@ -63,22 +72,17 @@ void dsp_sum_drop(struct dsp_sum *s)
     s->step = s->requested.step = 0;
 }
 
-/* This overlaps with the shards' update, during which the worker has nothing else to do. A shard sees only
- * the sum of all workers, so if that was not finite, each worker checks its own and says so. */
+/* This overlaps with the shards' update, during which the worker has nothing else to do. In a reproducible
+ * job the buffer is clear after every report, and the next fold overwrites the bins. */
 void dsp_sum_clear(struct dsp_sum *s)
 {
     struct dsp_vectors *v = s->exchange->vectors;
-    bool committed = s->state == DSP_SUM_COMMITTED, check = committed && s->step_not_finite, finite;
-    uint64_t step = s->step;
+    bool committed = s->state == DSP_SUM_COMMITTED;
     DSP_FSM_MOVE(states, s->state, DSP_SUM_EMPTY);
     s->step = 0;
     s->weight = 0;
     if (committed)
         dsp_local_states_on_commit(s->states);
-    if (committed && v->region.bins) /* The buffer is clear already, and the next fold overwrites the bins. */
-        finite = !check || dsp_is_finite(v->region.bins, DSP_BINNED, v->region.count);
-    else
-        finite = dsp_vectors_clear_gradient(v, check);
-    if (!finite)
-        dsp_session_send(s->exchange->session, DSP_EMPTY_FRAME(NOT_FINITE, not_finite), step);
+    if (!(committed && v->region.bins))
+        dsp_vectors_clear_gradient(v);
 }

@@ -14,7 +14,7 @@ enum dsp_sum_state {
     DSP_SUM_ACCUMULATING, /* It has micro-batches that have not been pushed. */
     DSP_SUM_PUSHED,
     DSP_SUM_COMMITTED, /* It is to be cleared, inside the caller's next call. */
-    DSP_SUM_DROPPED,   /* The same, but its session is over, and others redo its samples. */
+    DSP_SUM_DROPPED, /* The same, but others redo its samples: its session is over, or the head doubts it. */
 };
 
 struct dsp_sum {
@@ -25,7 +25,6 @@ struct dsp_sum {
     enum dsp_sum_state state;
     uint64_t step; /* 0 if it is empty or dropped. */
     double weight;
-    bool step_not_finite; /* As the commit said. */
 
     struct dsp_stamp requested; /* Of the push that the head waits for. Its step is 0 if there is none. */
     bool buffers_requested;
@@ -38,7 +37,10 @@ void dsp_sum_on_micro_batch(struct dsp_sum *s, uint64_t step, double weight);
  * usually comes first, so call this after both a request and a report. */
 void dsp_sum_push_if_due(struct dsp_sum *s);
 
-enum dsp_status dsp_sum_on_commit(struct dsp_sum *s, uint64_t step, bool not_finite, struct dsp_error *err);
+/* Answers the head's request for the norm of what was pushed under `stamp`. */
+enum dsp_status dsp_sum_send_norm(struct dsp_sum *s, struct dsp_stamp stamp, struct dsp_error *err);
+
+enum dsp_status dsp_sum_on_commit(struct dsp_sum *s, uint64_t step, struct dsp_error *err);
 void dsp_sum_drop(struct dsp_sum *s);
 
 static inline bool dsp_sum_needs_clearing(const struct dsp_sum *s)

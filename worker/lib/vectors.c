@@ -133,35 +133,42 @@ void dsp_vectors_import_parameters(struct dsp_vectors *v, Dsp__DataPath path, st
     sync_gpu(v);
 }
 
-/* Clearing and folding. */
+/* Measuring, clearing and folding. With no inputs, the device's `reduce` serves to take a norm, or as a
+ * memset. */
 
-/* With no inputs, the device's `reduce` serves first to take the norm, and then as a memset. */
-static bool clear_on_gpu(struct dsp_vectors *v, bool check)
+double dsp_vectors_squared_norm(struct dsp_vectors *v)
 {
+    if (v->region.bins)
+        return dsp_squared_norm(v->region.bins, DSP_BINNED, v->region.count);
+    if (!v->gpu)
+        return dsp_squared_norm(v->gradient, DSP_F32, v->region.count);
     double squared_norm = 0;
-    if (check)
-        v->gpu->ops->reduce(v->gpu, &(struct dsp_reduce){v->gradient, v->region.count, .accumulate = true,
-                                                         .squared_norm = &squared_norm});
-    v->gpu->ops->reduce(v->gpu, &(struct dsp_reduce){v->gradient, v->region.count, .accumulate = false});
+    v->gpu->ops->reduce(v->gpu, &(struct dsp_reduce){v->gradient, v->region.count, .accumulate = true,
+                                                     .squared_norm = &squared_norm});
     sync_gpu(v);
-    return isfinite(squared_norm);
+    return squared_norm;
 }
 
-bool dsp_vectors_clear_gradient(struct dsp_vectors *v, bool check)
+static void clear_on_gpu(struct dsp_vectors *v)
 {
-    if (v->gpu)
-        return clear_on_gpu(v, check);
-    bool finite = true;
+    v->gpu->ops->reduce(v->gpu, &(struct dsp_reduce){v->gradient, v->region.count, .accumulate = false});
+    sync_gpu(v);
+}
+
+void dsp_vectors_clear_gradient(struct dsp_vectors *v)
+{
+    if (v->gpu) {
+        clear_on_gpu(v);
+        return;
+    }
     for (size_t at = 0; at < v->region.count; at += CLEAR_SLICE) {
         size_t count = DSP_MIN(CLEAR_SLICE, v->region.count - at);
-        finite = finite && (!check || dsp_is_finite(v->gradient + at, DSP_F32, count));
         if (v->region.count > CLEAR_SLICE)
             dsp_clear(v->gradient + at, count);
         else /* The next backward pass may find a small gradient in the cache. */
             memset(v->gradient + at, 0, count * sizeof(float));
         dsp_progress_turn(v->session->progress);
     }
-    return finite;
 }
 
 void dsp_vectors_fold_gradient(struct dsp_vectors *v, bool accumulate)
@@ -170,7 +177,7 @@ void dsp_vectors_fold_gradient(struct dsp_vectors *v, bool accumulate)
         struct dsp_part gradient = {v->gradient, DSP_F32, 1};
         v->gpu->ops->merge(v->gpu, &(struct dsp_merge){v->gpu_bins, v->region.count, accumulate, &gradient,
                                                        .part_count = 1});
-        clear_on_gpu(v, false);
+        clear_on_gpu(v);
         return;
     }
     for (size_t at = 0; at < v->region.count; at += FOLD_SLICE) {

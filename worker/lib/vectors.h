@@ -47,8 +47,11 @@ void dsp_vectors_export_parameters(struct dsp_vectors *v, Dsp__DataPath path, st
 void dsp_vectors_export_gradient(struct dsp_vectors *v, Dsp__DataPath path, struct dsp_extent extent);
 void dsp_vectors_import_parameters(struct dsp_vectors *v, Dsp__DataPath path, struct dsp_extent extent);
 
-/* Returns false if it was asked to `check`, and the gradient was not finite. It may run the loop. */
-bool dsp_vectors_clear_gradient(struct dsp_vectors *v, bool check);
+/* Of the gradient or, in a reproducible job, of the bins as they were last exported. */
+double dsp_vectors_squared_norm(struct dsp_vectors *v);
+
+/* It may run the loop. */
+void dsp_vectors_clear_gradient(struct dsp_vectors *v);
 
 /* For a reproducible job: adds the gradient to the bins, as dsp_fold() does, and clears it. */
 void dsp_vectors_fold_gradient(struct dsp_vectors *v, bool accumulate);

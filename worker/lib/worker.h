@@ -35,7 +35,14 @@ struct dsp_worker {
         double loss_scale;      /* Of the step after it. */
         bool seen_any;          /* In any session, the job has been past step 0. */
     } committed;
+    Dsp__Routes *routes;
     Dsp__JoinReply *join_reply;
+
+    struct {
+        uv_timer_t timer;
+        Dsp__Transfer__Kind kind; /* As the head was last told, */
+        uint64_t moves;           /* and the exchange's count then. */
+    } transfer_news;
     unsigned idle_sessions; /* How many in a row have ended before the worker ran a micro-batch. */
 
     uv_async_t leave; /* Raised from any thread, to drain or to cancel. */

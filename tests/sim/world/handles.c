@@ -171,6 +171,11 @@ void uv_mutex_unlock(uv_mutex_t *handle)
     sim_preempt();
 }
 
+void uv_sleep(unsigned msec)
+{
+    sim_sleep(1e-3 * msec);
+}
+
 int uv_cond_init(uv_cond_t *cond)
 {
     clear(cond);

@@ -48,6 +48,7 @@ struct sim_process {
     bool alive;
     double frozen_until_s;  /* None of its threads runs before then. */
     double stalled_until_s; /* Only the first one does. */
+    bool has_stalled, device_will_hang;
 
     sim_fn *on_sigterm; /* NULL while SIGTERM would kill it. */
     void *sigterm_context;

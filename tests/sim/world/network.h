@@ -20,6 +20,9 @@ void sim_network_begin(void);
 /* What `from` sends to `to` before `until_s` is held up until then, as TCP would retransmit it. */
 void sim_network_cut(enum sim_plane plane, unsigned from, unsigned to, double until_s);
 
+/* Until `until_s`, all data to and from the node takes `delay_s` longer. There is one such node at a time. */
+void sim_network_slow(unsigned node, double delay_s, double until_s);
+
 /* When something that is sent along the wire now would arrive, if it could overtake. */
 double sim_wire_arrival_s(const struct sim_wire *w);
 

@@ -1,0 +1,68 @@
+#include "server/head/faults.h"
+
+#include "common/bounds.h"
+
+#define FAULTS_KEPT 8
+
+/* A worker's wait is its failure's cost, or at least LEAST_COST_S, doubled for each failure in a row. So
+ * whatever it does, the part of the job's time that it wastes tends to nothing. */
+#define LEAST_COST_S 0.25
+#define LONGEST_WAIT_S 3600
+#define FORGIVENESS \
+    10 /* A worker starts afresh if it has lasted this many times its last wait and that cost. */
+
+void dsp_faults_free(struct dsp_faults *all)
+{
+    for (size_t i = 0; i < all->count; i++)
+        json_decref(all->records[i].faults);
+    free(all->records);
+}
+
+struct dsp_fault_record *dsp_faults_find(const struct dsp_faults *all, const char *name)
+{
+    for (size_t i = 0; i < all->count; i++)
+        if (strcmp(all->records[i].name, name) == 0)
+            return &all->records[i];
+    return NULL;
+}
+
+static struct dsp_fault_record *open_record(struct dsp_faults *all, const char *name)
+{
+    if (all->count == DSP_MAX_WORKERS) {
+        json_decref(all->records[0].faults);
+        memmove(all->records, all->records + 1, --all->count * sizeof *all->records);
+    }
+    all->records = dsp_reserve(all->records, &all->capacity, all->count + 1, sizeof *all->records);
+    struct dsp_fault_record *r = &all->records[all->count++];
+    *r = (struct dsp_fault_record){.faults = json_array()};
+    snprintf(r->name, sizeof r->name, "%s", name);
+    return r;
+}
+
+struct dsp_fault_record *dsp_faults_add(struct dsp_faults *all, const char *name, uint64_t step,
+                                        const char *what)
+{
+    struct dsp_fault_record *r = dsp_faults_find(all, name);
+    r = r ? r : open_record(all, name);
+    if (json_array_size(r->faults) == FAULTS_KEPT)
+        json_array_remove(r->faults, 0);
+    json_array_append_new(r->faults, json_sprintf("step %" PRIu64 ": %s", step, what));
+    return r;
+}
+
+/* The first failure is free, since machines are preempted and restarted. A wrong sum is not. */
+void dsp_faults_back_off(struct dsp_fault_record *r, double uptime_s, double cost_s)
+{
+    r->failures = uptime_s > FORGIVENESS * fmax(r->wait_s, cost_s) ? 1 : r->failures + 1;
+    int doublings = (int)DSP_MIN(r->failures + r->wrong_sums, 64);
+    r->wait_s = doublings < 2 ? 0 : fmin(ldexp(fmax(cost_s, LEAST_COST_S), doublings), LONGEST_WAIT_S);
+    r->until_s = dsp_now_s() + r->wait_s;
+}
+
+bool dsp_faults_were_evicted(const struct dsp_faults *all, uint64_t credential)
+{
+    for (size_t i = 0; i < all->count && credential; i++)
+        if (all->records[i].evicted_credential == credential)
+            return true;
+    return false;
+}

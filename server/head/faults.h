@@ -1,0 +1,40 @@
+/* What each worker has been blamed for, and how long one that keeps failing must wait before it joins again.
+ *
+ * Records go by the worker's name, since they must outlast its connections and its processes. They last as
+ * long as the head does. */
+#pragma once
+
+#include <jansson.h>
+
+#include "server/head/change.h"
+
+struct dsp_fault_record {
+    char name[DSP_NAME_SIZE];
+    json_t *faults; /* Sentences, oldest first. Only the last few are kept. */
+
+    unsigned failures;           /* In a row, with no long spell of good work between them. */
+    double wait_s, until_s;      /* Its last wait, and when that ends. */
+    bool wrong_sums;             /* It has been evicted for one. */
+    bool unreachable;            /* It has failed to prove its data path. */
+    uint64_t evicted_credential; /* Of a session that an operator has ended for good. */
+};
+
+/* Start it zeroed. */
+struct dsp_faults {
+    struct dsp_fault_record *records; /* Oldest first. */
+    size_t count, capacity;
+};
+
+void dsp_faults_free(struct dsp_faults *all);
+
+/* Returns NULL if the worker has a clean record. A record lives until the next is added. */
+struct dsp_fault_record *dsp_faults_find(const struct dsp_faults *all, const char *name);
+
+/* Adds a fault in `step` to the worker's record, and returns that. */
+struct dsp_fault_record *dsp_faults_add(struct dsp_faults *all, const char *name, uint64_t step,
+                                        const char *what);
+
+/* Counts a failure that came after `uptime_s` in the job, and that may have cost the job `cost_s`. */
+void dsp_faults_back_off(struct dsp_fault_record *r, double uptime_s, double cost_s);
+
+bool dsp_faults_were_evicted(const struct dsp_faults *all, uint64_t credential);

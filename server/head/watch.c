@@ -1,0 +1,209 @@
+#include "server/head/watch.h"
+
+#include "common/log.h"
+#include "common/text.h"
+#include "proto/loop.h"
+#include "server/head/waits.h"
+
+static double worker_timeout_s(const struct dsp_watch *watch)
+{
+    return watch->job->setup->config->worker_timeout_s;
+}
+
+static double lease_timeout_s(const struct dsp_watch *watch)
+{
+    return dsp_spec_config(&watch->job->spec)->lease_timeout_s;
+}
+
+static double period_s(const struct dsp_watch *watch)
+{
+    return fmin(worker_timeout_s(watch), lease_timeout_s(watch)) / DSP_BEATS_PER_SILENCE;
+}
+
+static bool has_overslept(const struct dsp_watch *watch)
+{
+    return dsp_now_s() > watch->due_s + fmin(DSP_OVERSLEPT_S, period_s(watch));
+}
+
+static void on_timer(uv_timer_t *timer)
+{
+    dsp_events_deliver(&DSP_OWNER_OF(timer, struct dsp_watch, timer)->job->events,
+                       (struct dsp_head_event){.kind = DSP_HEAD_WATCH});
+}
+
+void dsp_watch_start(struct dsp_watch *watch)
+{
+    watch->due_s = dsp_now_s() + period_s(watch);
+    dsp_timer_start(&watch->timer, on_timer, period_s(watch));
+}
+
+/* Shards. */
+
+void dsp_watch_on_pong(struct dsp_shard_slot *slot)
+{
+    if (slot->silent)
+        dsp_log("shard %u is back, with all that it had", slot->join->shard);
+    slot->ping_s = slot->stuck_s = 0;
+    slot->silent = false;
+}
+
+/* A job that is to end does not wait for a daemon that may never wake. */
+static void on_silence(const struct dsp_watch *watch, struct dsp_shard_slot *slot, double silent_s)
+{
+    const struct dsp_lifecycle *life = &watch->job->life;
+    if (life->stop.code != DSP_OK || life->outcome.code != DSP_OK || dsp_lifecycle_has_ended(life))
+        dsp_conn_close(slot->conn,
+                       DSP_ERROR(DSP_ERR_TIMEOUT, "the connection was silent for %g s", silent_s));
+    else if (!slot->silent)
+        dsp_warn("shard %u has been silent for %g s; the job goes on when it wakes, or rolls back if it is "
+                 "replaced",
+                 slot->join->shard, silent_s);
+    slot->silent = true;
+    slot->stuck_s = 0;
+}
+
+static void on_hung_device(const struct dsp_watch *watch, struct dsp_shard_slot *slot)
+{
+    const struct dsp_error *why = DSP_ERROR(
+        DSP_ERR_DEVICE, "the device of shard %u has made no progress within dsparam.lease_timeout_s",
+        slot->join->shard);
+    if (slot->conn)
+        dsp_conn_close(slot->conn, why);
+    else if (!watch->job->life.device_error.code)
+        dsp_job_on_shard_failed(watch->job, why);
+}
+
+/* Returns whether it has answered its last ping. A frozen daemon must be found silent before it is found
+ * hung. */
+static bool check_shard(const struct dsp_watch *watch, struct dsp_shard_slot *slot)
+{
+    double silent_s = slot->conn ? dsp_channel_silent_s(slot->conn->channel) : 0;
+    if (silent_s >= worker_timeout_s(watch)) {
+        on_silence(watch, slot, silent_s);
+    } else if (slot->ping_s > 0) {
+        slot->stuck_s += period_s(watch);
+        if (slot->stuck_s >= fmax(lease_timeout_s(watch), 2 * worker_timeout_s(watch)))
+            on_hung_device(watch, slot);
+    }
+    if (slot->ping_s > 0)
+        return false;
+    slot->ping_s = dsp_now_s();
+    dsp_shards_send(&watch->job->shards, slot->join->shard,
+                    DSP_COMMAND(PING, ping, &(Dsp__Empty)DSP__EMPTY__INIT), (struct dsp_stamp){0});
+    return true;
+}
+
+/* Workers' transfers. */
+
+void dsp_watch_on_transfer(struct dsp_worker_entry *w, const Dsp__Transfer *news)
+{
+    if (news->moved || w->transfer.kind == DSP__TRANSFER__KIND__NONE)
+        w->transfer.moved_s = dsp_now_s();
+    w->transfer.kind = news->kind;
+    w->transfer.shard = news->shard;
+}
+
+/* A worker knows only of the transfers that have not left it yet, so the head also times those that it
+ * awaits. One that has fallen silent altogether is left to its heartbeats. */
+static void check_transfers(const struct dsp_watch *watch, struct dsp_worker_entry *w)
+{
+    const struct dsp_ledger *l = &watch->job->steps.ledger;
+    bool owes_push = w->state == DSP_ENTRY_WORKING && w->number < l->worker_count &&
+                     l->workers[w->number].awaited == DSP_AWAITED_PUSH;
+    bool is_known = w->transfer.kind != DSP__TRANSFER__KIND__NONE;
+    double since_s = fmax(fmax(w->transfer.moved_s, watch->excused_s),
+                          owes_push ? l->workers[w->number].since_s : w->since_s);
+    if (!(is_known || owes_push || w->state == DSP_ENTRY_PROVING) ||
+        dsp_now_s() < since_s + worker_timeout_s(watch) || !w->conn->channel ||
+        dsp_channel_silent_s(w->conn->channel) >= worker_timeout_s(watch) / 2)
+        return;
+
+    DSP_AUTOFREE char *shard = is_known ? dsp_format("shard %u", w->transfer.shard) : dsp_strdup("a shard");
+    if (w->state == DSP_ENTRY_PROVING)
+        dsp_conn_close(w->conn, DSP_ERROR(DSP_ERR_TIMEOUT,
+                                          "its data path to %s did not work within dsparam.worker_timeout_s; "
+                                          "each side must be able to connect to "
+                                          "the other's UCX ports, which a firewall or NAT may prevent",
+                                          shard));
+    else
+        dsp_conn_close(
+            w->conn,
+            DSP_ERROR(DSP_ERR_TIMEOUT,
+                      "evicted, because its %s %s made no progress within dsparam.worker_timeout_s",
+                      w->transfer.kind == DSP__TRANSFER__KIND__PULL && !owes_push ? "pull from" : "push to",
+                      shard));
+}
+
+/* The log. A wait is long if it is so both for a timeout and for this job's steps. */
+
+static void log_long_waits(const struct dsp_watch *watch)
+{
+    const struct dsp_head_job *j = watch->job;
+    double long_s = fmax(worker_timeout_s(watch) / 2, 2 * j->steps.log.seconds);
+    struct dsp_waits waits = dsp_waits_list(&j->life, &j->checkpointer);
+    for (const struct dsp_wait *w = waits.items; w < waits.items + waits.count; w++) {
+        if (!w->logged_s || *w->logged_s == w->since_s || dsp_now_s() < w->since_s + long_s)
+            continue;
+        *w->logged_s = w->since_s;
+        dsp_log("the job has waited %s for %s%s %s", dsp_text_duration(ceil(dsp_now_s() - w->since_s)).text,
+                w->party == DSP_WAIT_FOR_WORKER ? "worker " : "", w->name.text, w->what);
+    }
+    free(waits.items);
+}
+
+void dsp_watch_on_tick(struct dsp_watch *watch)
+{
+    struct dsp_head_job *j = watch->job;
+    bool excused = has_overslept(watch);
+    watch->woke_s = excused ? dsp_now_s() : watch->woke_s;
+    for (struct dsp_shard_slot *slot = j->shards.slots; slot < j->shards.slots + j->shards.count; slot++)
+        if (slot->join && !check_shard(watch, slot))
+            excused = true;
+    if (excused) {
+        watch->excused_s = dsp_now_s();
+        if (j->steps.ledger.state == DSP_LEDGER_RUNNING)
+            dsp_steps_apply(&j->steps, (struct dsp_event){.kind = DSP_EVENT_WOKE});
+    }
+    DSP_EACH_WORKER(w, &j->workers)
+        check_transfers(watch, w);
+    log_long_waits(watch);
+    dsp_watch_start(watch);
+}
+
+/* Workers' failures. */
+
+/* Workers are right to leave a head that has been frozen, and it hears of that as it wakes. */
+static bool has_failed(const struct dsp_watch *watch, const struct dsp_worker_entry *w)
+{
+    enum dsp_head_state state = watch->job->life.state;
+    enum dsp_status code = w->conn->why_closed.code;
+    if (w->state < DSP_ENTRY_PROVING || (state != DSP_HEAD_LOADING && state != DSP_HEAD_TRAINING))
+        return false;
+    if (code == DSP_ERR_TIMEOUT && (has_overslept(watch) || dsp_now_s() < watch->woke_s + period_s(watch)))
+        return false;
+    return code != DSP_RELEASED || w->link_broke || w->state == DSP_ENTRY_PROVING;
+}
+
+static void lower_quorum(struct dsp_steps *s, const struct dsp_worker_entry *w)
+{
+    if (s->ledger.state > DSP_LEDGER_WAITING || s->quorum == 1)
+        return;
+    dsp_log("the first step no longer waits for worker %s", w->name);
+    dsp_steps_apply(s, (struct dsp_event){DSP_EVENT_QUORUM, .quorum = --s->quorum});
+}
+
+void dsp_watch_on_closed(struct dsp_watch *watch, const struct dsp_conn *c)
+{
+    struct dsp_steps *s = &watch->job->steps;
+    const struct dsp_worker_entry *w = c->worker;
+    if (!w || !has_failed(watch, w))
+        return;
+    struct dsp_fault_record *r =
+        dsp_faults_add(&s->workers->faults, w->name, s->ledger.committed + 1, c->why_closed.text);
+    double uptime_s = w->state == DSP_ENTRY_WORKING ? dsp_now_s() - w->since_s : 0;
+    r->wrong_sums |= w->on_probation;
+    dsp_faults_back_off(r, uptime_s, fmin(uptime_s, dsp_ledger_seconds_since_step(&s->ledger, dsp_now_s())));
+    if (w->state == DSP_ENTRY_PROVING && !r->unreachable)
+        lower_quorum(s, w);
+    r->unreachable |= w->state == DSP_ENTRY_PROVING;
+}

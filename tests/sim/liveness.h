@@ -1,0 +1,13 @@
+/* Checks that a step is committed within a bounded time whenever the daemons and a healthy worker are there.
+ */
+#pragma once
+
+void sim_liveness_begin(void);
+
+/* Starts the bound afresh at `until_s`. Call it for a commit, and for whatever may rightly stop all commits:
+ * a fault that may hit a daemon or the last healthy worker, or a wait that a program or an operator has
+ * chosen. */
+void sim_liveness_excuse(double until_s);
+
+/* Call it after every event. */
+void sim_liveness_check(void);
