@@ -71,9 +71,14 @@ static void lose_head(struct server *s, struct dsp_error why, double silent_s)
         on_missed(s, why);
 }
 
-static void on_closed(void *server, const struct dsp_error *why)
+/* The head takes a ping that goes unanswered for a device that has hung, but the ping may never have come. */
+static void on_closed(void *server, const struct dsp_error *reason)
 {
-    lose_head(server, *why, 0);
+    struct server *s = server;
+    struct dsp_error why = *reason;
+    if (why.code == DSP_ERR_DEVICE && s->joined && !dsp_shard_is_stuck(s->shard))
+        why.code = DSP_ERR_LOST;
+    lose_head(s, why, 0);
 }
 
 /* A silent head may only have paused, and would then need no rollback. So the connection stays for as long as

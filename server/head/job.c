@@ -294,14 +294,20 @@ void dsp_job_on_closed(struct dsp_head_job *j, struct dsp_conn *c)
     dsp_conn_free(c);
 }
 
+/* A worker whose transfers are moving gets as long as they take. */
 void dsp_job_on_timeout(struct dsp_head_job *j)
 {
-    const char *task = j->life.state == DSP_HEAD_LOADING ? "supply the model" : "take the final parameters";
-    if (j->life.state == DSP_HEAD_LINGERING)
+    if (j->life.state == DSP_HEAD_LINGERING) {
         enter(j, DSP_HEAD_EXITING);
-    else
-        dsp_workers_close(&j->workers, DSP_ENTRY_ADMITTING,
-                          DSP_ERROR(DSP_ERR_TIMEOUT, "it did not %s within dsparam.lease_timeout_s", task));
+        return;
+    }
+    const char *task = j->life.state == DSP_HEAD_LOADING ? "supply the model" : "take the final parameters";
+    double timeout_s = dsp_spec_config(&j->spec)->lease_timeout_s;
+    DSP_EACH_WORKER(w, &j->workers)
+        if (w->state >= DSP_ENTRY_ADMITTING && dsp_now_s() >= w->transfer.moved_s + timeout_s)
+            dsp_conn_close(w->conn,
+                           DSP_ERROR(DSP_ERR_TIMEOUT, "it did not %s within dsparam.lease_timeout_s", task));
+    dsp_timer_start(&j->timeout, on_timer, timeout_s);
 }
 
 /* Starting, and going on. */

@@ -186,10 +186,14 @@ static bool has_failed(const struct dsp_watch *watch, const struct dsp_worker_en
 
 static void lower_quorum(struct dsp_steps *s, const struct dsp_worker_entry *w)
 {
-    if (s->ledger.state > DSP_LEDGER_WAITING || s->quorum == 1)
+    uint32_t quorum = s->spec->setup->quorum;
+    for (size_t i = 0; i < s->workers->faults.count; i++)
+        quorum -= quorum > 1 && s->workers->faults.records[i].unreachable;
+    if (s->ledger.state > DSP_LEDGER_WAITING || quorum >= s->quorum)
         return;
     dsp_log("the first step no longer waits for worker %s", w->name);
-    dsp_steps_apply(s, (struct dsp_event){DSP_EVENT_QUORUM, .quorum = --s->quorum});
+    s->quorum = quorum;
+    dsp_steps_apply(s, (struct dsp_event){DSP_EVENT_QUORUM, .quorum = quorum});
 }
 
 void dsp_watch_on_closed(struct dsp_watch *watch, const struct dsp_conn *c)
@@ -203,7 +207,8 @@ void dsp_watch_on_closed(struct dsp_watch *watch, const struct dsp_conn *c)
     double uptime_s = w->state == DSP_ENTRY_WORKING ? dsp_now_s() - w->since_s : 0;
     r->wrong_sums |= w->on_probation;
     dsp_faults_back_off(r, uptime_s, fmin(uptime_s, dsp_ledger_seconds_since_step(&s->ledger, dsp_now_s())));
-    if (w->state == DSP_ENTRY_PROVING && !r->unreachable)
+    if (w->state == DSP_ENTRY_PROVING) {
+        r->unreachable = true;
         lower_quorum(s, w);
-    r->unreachable |= w->state == DSP_ENTRY_PROVING;
+    }
 }

@@ -18,6 +18,7 @@ struct dsp_shard {
     struct dsp_shard_core core;
     struct dsp_peers peers;
     struct dsp_push_sum sum;
+    bool stuck;
 };
 
 /* Packets. */
@@ -212,10 +213,10 @@ free_shard:
 
 bool dsp_shard_is_stuck(struct dsp_shard *s)
 {
-    for (double until_s = dsp_now_s() + LAST_WORK_S; dsp_work_queue_is_busy(s->core.queue); uv_sleep(1))
-        if (dsp_now_s() > until_s)
-            return true;
-    return false;
+    double until_s = dsp_now_s() + (s->stuck ? 0 : LAST_WORK_S);
+    while ((s->stuck = dsp_work_queue_is_busy(s->core.queue)) && dsp_now_s() < until_s)
+        uv_sleep(1);
+    return s->stuck;
 }
 
 /* The ops of revoked peers end at their next stage, so the work queue and the transport each empty in one go.

@@ -35,6 +35,7 @@ static void on_commit(uint64_t step, uint64_t samples)
 static void on_end(uint64_t step)
 {
     sim_oracle_end_run(step);
+    sim_liveness_excuse(sim_now_s());
     unfinished = NULL;
     for (unsigned stream = 0; sim_job.streamed && !unfinished && stream < sim_job.workers; stream++)
         if (!sim_reference_has_used_stream(sim_oracle_reference(step), stream))

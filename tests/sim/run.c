@@ -15,7 +15,7 @@
 #include "tests/sim/sickness.h"
 #include "tests/sim/world/network.h"
 
-#define PATIENCE_S 120 /* After a fault: many times what it and all the timeouts after it can last. */
+#define PATIENCE_S 240 /* After a fault: many times what it and all the timeouts after it can last. */
 #define MOST_EVENTS 5000000
 
 static int remove_entry(const char *path, DSP_UNUSED const struct stat *found, DSP_UNUSED int kind,

@@ -116,14 +116,20 @@ enum dsp_status dsp_local_states_match(const struct dsp_local_states *s, struct 
     return match_buffers(&s->initial, &s->arriving, "the job", err);
 }
 
-void dsp_local_states_take_arrived(struct dsp_local_states *s)
+bool dsp_local_states_take_after_drop(struct dsp_local_states *s)
 {
     s->dropped = false;
-    dsp_user_states_clear(&s->committed);
     dsp_user_states_clear(&s->staged);
     dsp_user_states_clear(&s->changed);
     dsp_local_states_take_handover(s);
     dsp_user_states_move(&s->committed, &s->arriving, NULL);
+    return s->used;
+}
+
+void dsp_local_states_take_arrived(struct dsp_local_states *s)
+{
+    dsp_user_states_clear(&s->committed);
+    dsp_local_states_take_after_drop(s);
 }
 
 static bool is_shared_blob(const Dsp__UserState *item)

@@ -98,17 +98,6 @@ static enum dsp_status deliver(struct dsp_worker *w, struct next next, struct ds
     return DSP_OK;
 }
 
-static enum dsp_status clear_sum(struct dsp_worker *w, struct dsp_error *err)
-{
-    dsp_sum_clear(&w->sum);
-    if (!w->states.dropped)
-        return DSP_OK;
-    dsp_local_states_take_arrived(&w->states);
-    return w->states.used
-               ? dsp_fail(err, DSP_RESTORED, "the head has dropped the worker's sum; load its state")
-               : DSP_OK;
-}
-
 enum dsp_status dsp_step_next(struct dsp_worker *w, struct dsp_batch *batch, struct dsp_error *err)
 {
     DSP_TRY(dsp_session_outcome(&w->session, err));
@@ -120,15 +109,18 @@ enum dsp_status dsp_step_next(struct dsp_worker *w, struct dsp_batch *batch, str
                         "with a stream, dsp_worker_next() comes after a claim or the stream's end");
 
     dsp_flow_acknowledge(&w->flow);
-    while (w->states.dropped || !is_ready(w, what_is_next(w))) {
+    while (!is_ready(w, what_is_next(w))) {
         if (!pull_and_check(w))
             dsp_progress_wait(&w->progress, pull_and_check, w, INFINITY);
         else if (!w->session.channel)
             DSP_TRY(dsp_join_again(w, err));
         else
-            DSP_TRY(clear_sum(w, err));
+            dsp_sum_clear(&w->sum);
     }
-    return deliver(w, what_is_next(w), batch, err);
+    struct next next = what_is_next(w);
+    if (w->states.dropped && next.what != FINISH && dsp_local_states_take_after_drop(&w->states))
+        return dsp_fail(err, DSP_RESTORED, "the head has dropped the worker's sum; load its state");
+    return deliver(w, next, batch, err);
 }
 
 bool dsp_step_is_ready(const struct dsp_worker *w)
