@@ -18,7 +18,7 @@ struct server {
 
     struct dsp_channel *channel;
     struct dsp_address_text head;
-    bool joined;
+    bool joined, head_is_silent;
     double silence_s;
     struct dsp_search search;
 
@@ -97,6 +97,10 @@ static void check_head(uv_timer_t *timer)
     struct server *s = timer->data;
     double silent_s = dsp_channel_silent_s(s->channel);
     if (silent_s < s->silence_s || is_worth_waiting_for(s, silent_s)) {
+        if (silent_s >= s->silence_s && !s->head_is_silent)
+            dsp_warn("the head has been silent for %g s; waiting up to %g s more for it to wake", silent_s,
+                     s->search.timeout_s);
+        s->head_is_silent = silent_s >= s->silence_s;
         dsp_timer_start(timer, check_head, s->silence_s / DSP_BEATS_PER_SILENCE);
         return;
     }

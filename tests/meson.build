@@ -1,4 +1,5 @@
 cmocka = dependency('cmocka', required: get_option('tests'))
+subdir('e2e') # The benchmarks use it too, and need no cmocka.
 if not cmocka.found()
   subdir_done()
 endif

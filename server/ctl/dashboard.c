@@ -186,6 +186,10 @@ static void draw_worker(const struct table *t, struct dsp_canvas *c, const json_
         dsp_canvas_put(c, DSP_YELLOW ";1", "straggler");
     else if (json_is_true(json_object_get(w, "draining")))
         dsp_canvas_put(c, DSP_FAINT, "draining");
+    else if (json_array_size(json_object_get(w, "faults")) > 0)
+        dsp_canvas_put(c, DSP_YELLOW, "faults");
+    else if (dsp_field_text(w, "left_out")[0])
+        dsp_canvas_put(c, DSP_FAINT, "left out");
     else if (json_object_get(t->awaited, name))
         dsp_canvas_put(c, DSP_FAINT, "awaited");
     dsp_canvas_end_line(c);

@@ -10,11 +10,16 @@ struct cell {
 };
 
 /* The daemon escapes names too, but a status may also come from a file. */
-static struct cell plain(const json_t *object, const char *key)
+static struct cell escaped(const char *text)
 {
     struct cell out;
-    dsp_text_escape(out.text, sizeof out.text, dsp_field_text(object, key));
+    dsp_text_escape(out.text, sizeof out.text, text);
     return out;
+}
+
+static struct cell plain(const json_t *object, const char *key)
+{
+    return escaped(dsp_field_text(object, key));
 }
 
 struct dsp_short_text dsp_view_figure(double value, const char *format, ...)
@@ -106,6 +111,28 @@ static void print_workers(FILE *out, const json_t *status, const json_t *awaited
 #undef ROW
 }
 
+/* A wait of under a second is a job at work. */
+static void print_trouble(FILE *out, const json_t *status)
+{
+    size_t i;
+    const json_t *item;
+    const char *name;
+    json_array_foreach(json_object_get(status, "waits"), i, item)
+        if (dsp_field_number(item, "seconds") >= 1)
+            fprintf(out, "Waiting:    %s for %s %s\n",
+                    dsp_text_duration(dsp_field_number(item, "seconds")).text, plain(item, "for").text,
+                    plain(item, "what").text);
+    json_array_foreach(json_object_get(status, "joining"), i, item)
+        fprintf(out, "Joining:    %s: %s\n", plain(item, "name").text, plain(item, "detail").text);
+    json_array_foreach(json_object_get(status, "workers"), i, item)
+        if (dsp_field_text(item, "left_out")[0])
+            fprintf(out, "Left out:   %s: %s\n", plain(item, "name").text, plain(item, "left_out").text);
+    json_object_foreach(json_object_get(status, "faults"), name, item) {
+        const char *last = json_string_value(json_array_get(item, json_array_size(item) - 1));
+        fprintf(out, "Last fault: %s, %s\n", escaped(name).text, escaped(last ? last : "").text);
+    }
+}
+
 void dsp_view_table(FILE *out, const json_t *status)
 {
     enum dsp_job_state state = dsp_job_state_of(status);
@@ -121,6 +148,7 @@ void dsp_view_table(FILE *out, const json_t *status)
     struct cell trouble = plain(status, "checkpoint_error");
     fprintf(out, "Checkpoint: step %s%s%s\n", whole(status, "checkpoint").text, trouble.text[0] ? "; " : "",
             trouble.text);
+    print_trouble(out, status);
     json_auto_t *awaited = dsp_status_awaited(status);
     if (dsp_field_number(status, "shards") > 1)
         print_shards(out, status, awaited);

@@ -4,12 +4,11 @@
 
 #define FAULTS_KEPT 8
 
-/* A worker's wait is its failure's cost, or at least LEAST_COST_S, doubled for each failure in a row. So
- * whatever it does, the part of the job's time that it wastes tends to nothing. */
-#define LEAST_COST_S 0.25
+/* A worker's wait is its failure's cost, or at least LEAST_COST_S, doubled for each earlier failure in a row.
+ * So whatever it does, it wastes little of the job's time in the long run. */
+#define LEAST_COST_S 0.5
 #define LONGEST_WAIT_S 3600
-#define FORGIVENESS \
-    10 /* A worker starts afresh if it has lasted this many times its last wait and that cost. */
+#define FORGIVENESS 20 /* A worker starts afresh if it had lasted this many times the cost. */
 
 void dsp_faults_free(struct dsp_faults *all)
 {
@@ -53,10 +52,10 @@ struct dsp_fault_record *dsp_faults_add(struct dsp_faults *all, const char *name
 /* The first failure is free, since machines are preempted and restarted. A wrong sum is not. */
 void dsp_faults_back_off(struct dsp_fault_record *r, double uptime_s, double cost_s)
 {
-    r->failures = uptime_s > FORGIVENESS * fmax(r->wait_s, cost_s) ? 1 : r->failures + 1;
-    int doublings = (int)DSP_MIN(r->failures + r->wrong_sums, 64);
-    r->wait_s = doublings < 2 ? 0 : fmin(ldexp(fmax(cost_s, LEAST_COST_S), doublings), LONGEST_WAIT_S);
-    r->until_s = dsp_now_s() + r->wait_s;
+    r->failures = uptime_s > FORGIVENESS * cost_s ? 1 : r->failures + 1;
+    int doublings = (int)DSP_MIN(r->failures - 1 + r->wrong_sums, 64);
+    r->until_s = dsp_now_s() +
+                 (doublings > 0 ? fmin(ldexp(fmax(cost_s, LEAST_COST_S), doublings), LONGEST_WAIT_S) : 0);
 }
 
 bool dsp_faults_were_evicted(const struct dsp_faults *all, uint64_t credential)

@@ -13,7 +13,7 @@ struct dsp_fault_record {
     json_t *faults; /* Sentences, oldest first. Only the last few are kept. */
 
     unsigned failures;           /* In a row, with no long spell of good work between them. */
-    double wait_s, until_s;      /* Its last wait, and when that ends. */
+    double until_s;              /* When it may join again. */
     bool wrong_sums;             /* It has been evicted for one. */
     bool unreachable;            /* It has failed to prove its data path. */
     uint64_t evicted_credential; /* Of a session that an operator has ended for good. */

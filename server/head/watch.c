@@ -145,7 +145,8 @@ static void log_long_waits(const struct dsp_watch *watch)
         if (!w->logged_s || *w->logged_s == w->since_s || dsp_now_s() < w->since_s + long_s)
             continue;
         *w->logged_s = w->since_s;
-        dsp_log("the job has waited %s for %s%s %s", dsp_text_duration(ceil(dsp_now_s() - w->since_s)).text,
+        dsp_log("still waiting, after %s, for %s%s %s",
+                dsp_text_duration(ceil(dsp_now_s() - w->since_s)).text,
                 w->party == DSP_WAIT_FOR_WORKER ? "worker " : "", w->name.text, w->what);
     }
     free(waits.items);

@@ -19,7 +19,7 @@
 #define DSP_CRASHES_TO_FAIL 4
 
 /* Each measure of a sum is compared between workers in two ways, since shares differ in size. */
-#define DSP_RATIOS (2 * DSP_MEASURES)
+#define DSP_RATIOS (2 * (size_t)DSP_MEASURES)
 
 /* A worker's part in the open step. */
 struct dsp_share {
@@ -59,6 +59,7 @@ struct dsp_worker_stats {
 /* What is known of a worker's health. */
 struct dsp_health {
     bool proven;              /* It has run a lease to its end. */
+    uint64_t sound_steps;     /* Steps that were applied with a share of its. */
     uint64_t probation_until; /* Before this step it is trusted less than a newcomer. */
 
     struct dsp_finding accusation; /* Why its sum was dropped in the open step, if it was. */
@@ -126,6 +127,7 @@ struct dsp_step {
     struct dsp_plan plan;
     struct dsp_samples pending;   /* The samples that no worker has. */
     struct dsp_samples suspects;  /* The same, but they may have spoilt a sum or crashed a worker. */
+    unsigned redos;               /* How many of its attempts have ended with a sum dropped. */
     bool sealed;                  /* It will not grow. */
     struct dsp_forecast forecast; /* As of the last round of assigning. */
     double squared_norm;          /* Of the sum, from DSP_PHASE_INSPECTING on. */

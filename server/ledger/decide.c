@@ -86,5 +86,7 @@ void dsp_ledger_decide(struct dsp_ledger *l)
         dsp_loss_scale_update(&l->loss_scale, false);
         l->skips_in_a_row = 0;
         l->updates++;
+        for (size_t n = 0; n < l->worker_count; n++)
+            l->workers[n].health.sound_steps += c->worker_micro_steps[n] > 0;
     }
 }

@@ -10,6 +10,7 @@
 #include "server/ledger/outliers.h"
 #include "server/ledger/rank.h"
 
+#define MAX_REDOS 4  /* Of one step, when no worker has been there long enough to be trusted. */
 #define DOMINANCE 10 /* An outlier is run again only if it outweighs all the rest this many times. */
 
 /* A worker's overflows are no longer the loss scale's doing once that has fallen this far on its account
@@ -73,8 +74,7 @@ static bool is_guilty(const struct dsp_ledger_worker *w, struct dsp_sum_measures
 static void conclude(struct dsp_ledger *l)
 {
     struct dsp_sum_measures step = dsp_measure_step(l);
-    EACH_WORKER(w, l)
-    {
+    EACH_WORKER(w, l) {
         if (is_accused(w) && is_guilty(w, step) && !dsp_ledger_has_share(l, w))
             convict(l, w, w->health.accusation, "others' was sound on the same samples");
         w->health.accusation = (struct dsp_finding){0};
@@ -92,8 +92,7 @@ void dsp_inspect_begin(struct dsp_ledger *l)
         return;
     }
     dsp_ledger_move_phase(l, DSP_PHASE_INSPECTING);
-    EACH_WORKER(w, l)
-    {
+    EACH_WORKER(w, l) {
         w->share.norm_is_due = w->share.micro_steps > 0;
         if (w->share.norm_is_due)
             emit(l, DSP_ACTION_REQUEST_NORM, w, (struct dsp_finding){0});
@@ -120,13 +119,11 @@ static bool is_ordinary_overflow(const struct dsp_ledger *l, const struct dsp_le
 static void note_overflows(struct dsp_ledger *l)
 {
     size_t overflows = 0, sharers = 0;
-    EACH_WORKER(w, l)
-    {
+    EACH_WORKER(w, l) {
         overflows += has_overflowed(w);
         sharers += w->share.micro_steps > 0;
     }
-    EACH_WORKER(w, l)
-    {
+    EACH_WORKER(w, l) {
         struct dsp_health *h = &w->health;
         if (has_overflowed(w))
             emit(l, DSP_ACTION_NOT_FINITE, w, w->share.finding);
@@ -143,10 +140,10 @@ static void note_overflows(struct dsp_ledger *l)
 static bool has_witness(const struct dsp_ledger *l, const struct dsp_ledger_worker *w)
 {
     EACH_WORKER(o, l)
-    if (o->live && o->share.finding.kind == DSP_FOUND_NOTHING && !is_accused(o) &&
-        !dsp_rank_is_on_probation(l, o) &&
-        dsp_ledger_caps_in(o, l->open.plan.step)->tokens >= w->share.done.longest)
-        return true;
+        if (o->live && o->share.finding.kind == DSP_FOUND_NOTHING && !is_accused(o) &&
+            !dsp_rank_is_on_probation(l, o) &&
+            dsp_ledger_caps_in(o, l->open.plan.step)->tokens >= w->share.done.longest)
+            return true;
     return false;
 }
 
@@ -154,14 +151,16 @@ static bool has_witness(const struct dsp_ledger *l, const struct dsp_ledger_work
 static bool is_worth_redoing(const struct dsp_ledger *l, const struct dsp_ledger_worker *w, size_t compared)
 {
     struct dsp_finding finding = w->share.finding;
-    if (is_accused(w) || (w->share.has_suspects && !dsp_rank_is_on_probation(l, w)))
+    bool has_last_word =
+        !dsp_rank_is_on_probation(l, w) && (dsp_rank_is_known_healthy(w) || l->open.redos >= MAX_REDOS);
+    if (is_accused(w) || (w->share.has_suspects && has_last_word))
         return false;
     if (finding.kind == DSP_FOUND_NOT_FINITE)
         return true;
     double rest = 0;
     EACH_WORKER(o, l)
-    if (o->share.finding.kind == DSP_FOUND_NOTHING)
-        rest += dsp_measure_share(l, &o->share).values[finding.measure];
+        if (o->share.finding.kind == DSP_FOUND_NOTHING)
+            rest += dsp_measure_share(l, &o->share).values[finding.measure];
     return compared > 2 && dsp_measure_share(l, &w->share).values[finding.measure] > DOMINANCE * rest;
 }
 
@@ -172,8 +171,10 @@ static void accuse(struct dsp_ledger *l, struct dsp_ledger_worker *w)
     emit(l, DSP_ACTION_DROP_SUM, w, w->share.finding);
     dsp_ledger_put_back(l, &l->open.suspects, &w->share.done);
     dsp_share_clear(&w->share);
-    if (l->phase == DSP_PHASE_INSPECTING)
+    if (l->phase == DSP_PHASE_INSPECTING) {
+        l->open.redos++;
         dsp_ledger_begin_attempt(l);
+    }
 }
 
 static bool keeps_causing_skips(const struct dsp_ledger *l, struct dsp_ledger_worker *w)
@@ -181,7 +182,7 @@ static bool keeps_causing_skips(const struct dsp_ledger *l, struct dsp_ledger_wo
     struct dsp_health *h = &w->health;
     bool has_finite_peer = false;
     EACH_WORKER(o, l)
-    has_finite_peer |= o->share.micro_steps > 0 && !has_overflowed(o);
+        has_finite_peer |= o->share.micro_steps > 0 && !has_overflowed(o);
     if (!has_finite_peer || h->last_skip_step == l->open.plan.step)
         return false;
     h->skips_caused = l->open.plan.step <= h->last_skip_step + SKIP_MEMORY ? h->skips_caused + 1 : 1;
@@ -194,8 +195,8 @@ static bool keeps_causing_skips(const struct dsp_ledger *l, struct dsp_ledger_wo
 static bool only_probationers_overflow(const struct dsp_ledger *l)
 {
     EACH_WORKER(o, l)
-    if (has_overflowed(o) && !dsp_rank_is_on_probation(l, o))
-        return false;
+        if (has_overflowed(o) && !dsp_rank_is_on_probation(l, o))
+            return false;
     return true;
 }
 
@@ -215,23 +216,23 @@ static void judge(struct dsp_ledger *l, struct dsp_ledger_worker *w, size_t comp
 void dsp_inspect_advance(struct dsp_ledger *l)
 {
     EACH_WORKER(w, l)
-    if (w->share.norm_is_due)
-        return;
+        if (w->share.norm_is_due)
+            return;
     double weight = dsp_measure_step(l).values[DSP_MEASURE_WEIGHT];
     EACH_WORKER(w, l)
-    w->share.finding = check_finite(dsp_measure_share(l, &w->share), weight);
+        w->share.finding = check_finite(dsp_measure_share(l, &w->share), weight);
     note_overflows(l);
     size_t compared = dsp_outliers_find(l);
 
     /* A step that is skipped anyway is not worth putting right. */
     bool is_lost = false;
     EACH_WORKER(w, l)
-    is_lost |= is_ordinary_overflow(l, w);
+        is_lost |= is_ordinary_overflow(l, w);
     EACH_WORKER(w, l)
-    if (w->share.finding.kind != DSP_FOUND_NOTHING && !is_lost)
-        judge(l, w, compared);
+        if (w->share.finding.kind != DSP_FOUND_NOTHING && !is_lost)
+            judge(l, w, compared);
     EACH_WORKER(w, l)
-    w->share.finding = (struct dsp_finding){0};
+        w->share.finding = (struct dsp_finding){0};
     if (l->phase == DSP_PHASE_INSPECTING)
         conclude(l);
 }

@@ -95,17 +95,27 @@ static double distance(double value, struct median peers, struct dsp_baseline pa
 }
 
 static struct dsp_finding examine(const struct dsp_ledger *l, const struct dsp_share *t,
-                                  const struct median *medians, size_t count)
+                                  enum dsp_measure measure, const struct median *medians, size_t count)
 {
     struct dsp_sum_measures own = dsp_measure_share(l, t);
-    for (size_t i = 0; i < DSP_RATIOS; i += 2) {
-        double a = distance(ratio(own, i), medians[i], l->baselines[i], count);
-        double b = distance(ratio(own, i + 1), medians[i + 1], l->baselines[i + 1], count);
-        if (fmin(a, b) > 1 || (fmax(a, b) < 1 && t->amount.samples >= FEW_SAMPLES))
-            return (struct dsp_finding){DSP_FOUND_OUTLIER, (enum dsp_measure)(i / 2),
-                                        a > 1 ? fmin(a, b) : fmax(a, b)};
-    }
+    size_t i = 2 * (size_t)measure;
+    double a = distance(ratio(own, i), medians[i], l->baselines[i], count);
+    double b = distance(ratio(own, i + 1), medians[i + 1], l->baselines[i + 1], count);
+    if (fmin(a, b) > 1 || (fmax(a, b) < 1 && t->amount.samples >= FEW_SAMPLES))
+        return (struct dsp_finding){DSP_FOUND_OUTLIER, measure, a > 1 ? fmin(a, b) : fmax(a, b)};
     return (struct dsp_finding){0};
+}
+
+/* Returns DSP_MEASURES if all agree. A wrong weight distorts the other ratios, so only the first measure
+ * counts. */
+static enum dsp_measure first_in_dispute(const struct dsp_ledger *l, const struct median *medians,
+                                         size_t count)
+{
+    for (enum dsp_measure m = 0; m < DSP_MEASURES; m++)
+        for (const struct dsp_ledger_worker *w = l->workers; w < l->workers + l->worker_count; w++)
+            if (is_comparable(w) && examine(l, &w->share, m, medians, count).kind != DSP_FOUND_NOTHING)
+                return m;
+    return DSP_MEASURES;
 }
 
 size_t dsp_outliers_find(struct dsp_ledger *l)
@@ -119,21 +129,20 @@ size_t dsp_outliers_find(struct dsp_ledger *l)
     for (size_t i = 0; i < DSP_RATIOS; i++)
         medians[i] = median_of(l, i, count);
 
-    bool all_agree = true;
+    enum dsp_measure measure = first_in_dispute(l, medians, count);
     for (struct dsp_ledger_worker *w = l->workers; w < l->workers + l->worker_count; w++) {
         if (!is_comparable(w))
             continue;
-        struct dsp_finding found = examine(l, &w->share, medians, count);
-        bool is_far = found.kind != DSP_FOUND_NOTHING;
-        all_agree &= !is_far;
+        struct dsp_finding found =
+            measure < DSP_MEASURES ? examine(l, &w->share, measure, medians, count) : (struct dsp_finding){0};
         w->health.compared = true;
-        w->health.far_in_a_row = is_far ? w->health.far_in_a_row + 1 : 0;
-        if (is_far && (found.ratio > VERY_FAR || w->health.far_in_a_row >= FAR_IN_A_ROW)) {
+        w->health.far_in_a_row = found.kind != DSP_FOUND_NOTHING ? w->health.far_in_a_row + 1 : 0;
+        if (found.ratio > VERY_FAR || w->health.far_in_a_row >= FAR_IN_A_ROW) {
             w->share.finding = found;
             w->health.far_in_a_row = 0;
         }
     }
-    for (size_t i = 0; i < DSP_RATIOS && all_agree; i++)
+    for (size_t i = 0; i < DSP_RATIOS && measure == DSP_MEASURES; i++)
         l->baselines[i] =
             (struct dsp_baseline){medians[i].upper, fmax(l->baselines[i].peak, medians[i].upper)};
     return count;

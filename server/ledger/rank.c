@@ -5,7 +5,7 @@
 
 #include "server/ledger/cost.h"
 
-enum rank { ACCUSED, ON_PROBATION, UNPROVEN, SLOW, FIT };
+enum rank { ACCUSED, ON_PROBATION, UNPROVEN, SLOW, NEWCOMER, FIT };
 
 typedef enum rank rank_fn(const struct dsp_ledger *l, const struct dsp_ledger_worker *w, uint64_t step);
 
@@ -20,7 +20,10 @@ static enum rank rank_for_any(const struct dsp_ledger *l, const struct dsp_ledge
 static enum rank rank_for_suspects(const struct dsp_ledger *l, const struct dsp_ledger_worker *w,
                                    uint64_t step)
 {
-    enum rank most = dsp_rank_is_on_probation(l, w) ? ON_PROBATION : w->health.proven ? FIT : UNPROVEN;
+    enum rank most = dsp_rank_is_on_probation(l, w) ? ON_PROBATION
+                     : dsp_rank_is_known_healthy(w) ? FIT
+                     : w->health.proven             ? NEWCOMER
+                                                    : UNPROVEN;
     return DSP_MIN(rank_for_any(l, w, step), most);
 }
 

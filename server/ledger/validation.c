@@ -66,6 +66,15 @@ static bool is_free(const struct dsp_ledger *l, const struct dsp_ledger_worker *
            (!l->config->streamed || w->stream.ended || w->stream.claim.samples > 0);
 }
 
+/* A worker that has run nothing yet is to prove itself on the open step first, if that has work for it. */
+static bool has_yet_to_prove_itself(const struct dsp_ledger *l, const struct dsp_ledger_worker *w)
+{
+    bool will_get_lease = l->config->streamed ? w->stream.claim.samples > 0 && !l->open.sealed
+                                              : dsp_step_unassigned(&l->open) > 0;
+    return !w->health.proven && l->open.plan.step > 0 &&
+           (will_get_lease || dsp_ledger_leases_in(w, l->open.plan.step) > 0);
+}
+
 /* A stream's worker cannot leave the suspects to a healthier one, which may never be free. */
 static struct dsp_samples cut_share(struct dsp_ledger *l, const struct dsp_ledger_worker *w)
 {
@@ -74,7 +83,7 @@ static struct dsp_samples cut_share(struct dsp_ledger *l, const struct dsp_ledge
     double share = fmax((double)list->tokens / (double)l->live_count, list->longest);
     if (list == &v->pending && dsp_rank_may_take(l, w, latest_plan(l), list))
         return dsp_pending_cut(list, dsp_ledger_caps_in(w, l->committed + 1), share);
-    if (list == &v->suspects &&
+    if (list == &v->suspects && !has_yet_to_prove_itself(l, w) &&
         (l->config->streamed || dsp_rank_may_take_suspects(l, w, latest_plan(l), list)))
         return dsp_blame_cut(l, w, DSP_LEASE_VALIDATION, list, share);
     return (struct dsp_samples){0};

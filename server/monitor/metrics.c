@@ -18,11 +18,13 @@ static const struct metric job_metrics[] = {
     {"grad_norm", "grad_norm", "The last step's gradient norm, before clipping."},
     {"learning_rate", "lr", "The last step's learning rate."},
     {"step_seconds", "seconds", "How long the last step took."},
+    {"seconds_since_step", "seconds_since_step", "How long nothing has been committed."},
     {"step_quota", "quota", "The tokens, samples or micro-steps that close the open step."},
     {"step_progress", "progress", "How much of that quota is in."},
     {"checkpoint_step", "checkpoint", "The step that was last saved."},
     {"checkpoint_failing", "checkpoint_error", "Whether the last try at a checkpoint failed."},
     {"workers", "workers", "Workers that have joined."},
+    {"workers_joining", "joining", "Workers that are queued, kept out or proving their data path."},
     {"shards", "daemons", "Daemons that have joined, the head included."},
     {"shards_expected", "shards", "Daemons that the job needs."},
 };
@@ -36,6 +38,8 @@ static const struct metric worker_metrics[] = {
     {"worker_idle_ratio", "idle", "The part of recent steps in which it was not computing."},
     {"worker_max_tokens", "max_tokens", "Its cap on the tokens of a micro-batch."},
     {"worker_max_samples", "micro_batch", "Its cap on the samples of a micro-batch."},
+    {"worker_transfer_seconds", "transfer_seconds", "How long a pull and a push take it."},
+    {"worker_faults", "faults", "What it has been blamed for, counting the last 8 at most."},
     {"worker_draining", "draining", "Whether it has been asked to leave."},
 };
 

@@ -25,19 +25,36 @@ class Host:
         return subprocess.check_output(["ip", "-n", self.name, "link"]).count(b"state UP") == len(NETWORKS)
 
     @contextlib.contextmanager
-    def cut_off(self):
-        """Packets vanish both ways, and neither end is told."""
+    def dropping(self, incoming, outgoing=None):
+        """Packets that match these rules of nftables vanish, and neither end is told."""
         if not shutil.which("nft"):
             lacking("nftables")
         rules = "".join(
-            f"chain {hook} {{ type filter hook {hook} priority 0; {side} != lo drop; }}\n"
-            for hook, side in (("prerouting", "iifname"), ("postrouting", "oifname"))
+            f"chain {hook} {{ type filter hook {hook} priority 0; {side} != lo {match} drop; }}\n"
+            for hook, side, match in (("prerouting", "iifname", incoming), ("postrouting", "oifname", outgoing))
+            if match is not None
         )
         subprocess.run(
             [*self.enter, "nft", "-f-"], input=f"table inet cut {{\n{rules}}}", text=True, check=True
         )
         yield
         subprocess.run([*self.enter, "nft", "delete table inet cut"], check=True)
+
+    def cut_off(self):
+        return self.dropping("", "")
+
+    def firewalled(self):
+        """It accepts no connection."""
+        return self.dropping("tcp flags & (syn | ack) == syn")
+
+    def cut_off_but_for(self, port):
+        return self.dropping(f"tcp sport != {port}", f"tcp dport != {port}")
+
+    def limit(self, rate):
+        """Slows what it sends on the job's network."""
+        subprocess.run(
+            [*self.enter, *f"tc qdisc add dev job root tbf rate {rate} burst 64kb latency 50ms".split()], check=True
+        )
 
 
 @contextlib.contextmanager

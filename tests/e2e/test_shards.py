@@ -150,16 +150,21 @@ def test_a_lost_shard_is_waited_for_by_name_and_workers_carry_on(make_job, numbe
     waiting = job.dsctl("wait")
     shard.send_signal(number)
     status = job.status_when(
-        lambda s: s["detail"] == "1 of 2 shards have joined" and s["step"] == s["checkpoint"]
+        lambda s: (
+            s["detail"] == "shard 1 is silent"
+            if number == signal.SIGSTOP
+            else s["detail"] == "1 of 2 shards have joined" and s["step"] == s["checkpoint"]
+        )
     )
     assert status["waiting_for"] == ["shard 1"]
     if number == signal.SIGTERM:  # It waits for a checkpoint, so no step is lost.
         assert status["step"] > 0 and "lost" not in head.log
         shard.exits(75)
     else:
-        assert status["step"] == 0
+        assert (status["step"] == 0) == (number == signal.SIGKILL)
 
     replacement = job.shard(1)
+    head.says(f"(pid {replacement.pid})")
     job.goes_on()
     shard.send_signal(signal.SIGCONT)
     if number == signal.SIGSTOP:

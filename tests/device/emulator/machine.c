@@ -48,9 +48,21 @@ int machine_current_gpu(void)
     return current_gpu;
 }
 
+/* A test in another process makes the GPU hang, or fail, by creating a file of that name in a directory. */
+static bool is_told_to(const char *fault)
+{
+    const char *directory = getenv("DSPARAM_EMULATED_FAULTS");
+    DSP_AUTOFREE char *path = NULL;
+    return directory && asprintf(&path, "%s/%s", directory, fault) > 0 && access(path, F_OK) == 0;
+}
+
 cudaError_t machine_call(void)
 {
     MACHINE_HOLD();
+    while (is_told_to("hang"))
+        usleep(10000);
+    if (is_told_to("fail"))
+        return cudaErrorUnknown;
     return --machine.calls_to_failure == 0 ? cudaErrorUnknown : cudaSuccess;
 }
 
