@@ -17,36 +17,47 @@ add_project_arguments(
 root = include_directories('.', 'common/include')
 module_dir = get_option('libdir') / 'dsparam'
 
+# The oldest versions are Ubuntu 22.04's, and tests/oldest builds with them. stb has no releases.
+libraries = {
+  'jansson': ['2.13.1', 'libjansson-dev'],
+  'libmicrohttpd': ['0.9.75', 'libmicrohttpd-dev'],
+  'libprotobuf-c': ['1.3.3', 'libprotobuf-c-dev protobuf-c-compiler'],
+  'libsodium': ['1.0.18', 'libsodium-dev'],
+  'libuv': ['1.43', 'libuv1-dev'],
+  'openblas': ['0.3.20', 'libopenblas-dev'],
+  'stb': ['0', 'libstb-dev'],
+  'ucx': ['1.12', 'libucx-dev'],
+  'zlib': ['1.2.11', 'zlib1g-dev'],
+}
+
 # All at once and by name, since `pip install` brings people here who have never seen deploy/setup.
 missing = []
-foreach name, package : {
-  'jansson': 'libjansson-dev',
-  'libmicrohttpd': 'libmicrohttpd-dev',
-  'libprotobuf-c': 'libprotobuf-c-dev protobuf-c-compiler',
-  'libsodium': 'libsodium-dev',
-  'libuv': 'libuv1-dev',
-  'openblas': 'libopenblas-dev',
-  'stb': 'libstb-dev',
-  'ucx': 'libucx-dev',
-  'zlib': 'zlib1g-dev',
-}
-  missing += dependency(name, required: false, method: 'pkg-config').found() ? [] : package
+too_old = []
+foreach name, needs : libraries
+  found = dependency(name, required: false, method: 'pkg-config')
+  if not found.found()
+    missing += needs[1]
+  elif found.version().version_compare('< ' + needs[0])
+    too_old += '@0@ is @1@, and must be @2@ or newer'.format(name, found.version(), needs[0])
+  endif
 endforeach
 if missing.length() > 0
   error('Libraries are missing. On Debian or Ubuntu: apt-get install pkg-config ' + ' '.join(missing))
+elif too_old.length() > 0
+  error('Libraries are too old: ' + '; '.join(too_old))
 endif
 
 libdl = cc.find_library('dl', required: false)
 libm = cc.find_library('m')
 threads = dependency('threads')
 jansson = dependency('jansson')
-libuv = dependency('libuv', version: '>= 1.43')
-microhttpd = dependency('libmicrohttpd', version: '>= 0.9.75')
+libuv = dependency('libuv')
+microhttpd = dependency('libmicrohttpd')
 openblas = dependency('openblas', include_type: 'system')
 protobuf_c = dependency('libprotobuf-c')
 sodium = dependency('libsodium')
 # Only the headers: proto/ucx.c loads the library itself.
-ucx = dependency('ucx', version: '>= 1.12').partial_dependency(compile_args: true)
+ucx = dependency('ucx').partial_dependency(compile_args: true)
 
 subdir('common')
 subdir('cpu')

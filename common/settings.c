@@ -30,12 +30,13 @@ enum dsp_status dsp_settings_finish(struct dsp_settings *s, struct dsp_error *er
 /* Returns a table's entry for the key, or else for the innermost section around it. */
 static json_t *innermost(const json_t *table, const char *key)
 {
-    for (size_t size = strlen(key);;) {
-        json_t *entry = json_object_getn(table, key, size);
-        if (entry || size == 0)
+    DSP_AUTOFREE char *section = dsp_strdup(key);
+    for (;;) {
+        json_t *entry = json_object_get(table, section);
+        if (entry || !section[0])
             return entry;
-        const char *dot = memrchr(key, '.', size);
-        size = dot ? (size_t)(dot - key) : 0;
+        char *dot = strrchr(section, '.');
+        *(dot ? dot : section) = '\0';
     }
 }
 
@@ -95,11 +96,13 @@ json_t *dsp_settings_value(struct dsp_settings *s, const char *key)
             break;
         }
 
-        value = json_is_array(value) ? json_array_get(value, strtoul(part, NULL, 10))
-                                     : json_object_getn(value, part, size);
-        json_object_setn_new(s->asked, key, end, json_null());
+        DSP_AUTOFREE char *path = dsp_format("%.*s", (int)end, key);
+        const char *name = path + (part - key);
+        value = json_is_array(value) ? json_array_get(value, strtoul(name, NULL, 10))
+                                     : json_object_get(value, name);
+        json_object_set_new(s->asked, path, json_null());
         if (is_auto(value))
-            json_object_setn_new(s->open, key, end, json_boolean(!innermost(s->optional, key)));
+            json_object_set_new(s->open, path, json_boolean(!innermost(s->optional, key)));
         if (dsp_settings_is_unset(value))
             value = NULL;
         if (!key[end])

@@ -18,14 +18,14 @@ static bool set_value(json_t *section, const char *key, json_t *value)
     if (numbered ? !json_is_array(section) : !json_is_object(section))
         return false;
     size_t index = numbered ? strtoul(key, NULL, 10) : 0;
+    DSP_AUTOFREE char *name = dsp_format("%.*s", (int)size, key);
     if (!key[size])
-        return (numbered ? json_array_set(section, index, value)
-                         : json_object_setn(section, key, size, value)) == 0;
+        return (numbered ? json_array_set(section, index, value) : json_object_set(section, name, value)) == 0;
 
-    json_t *inner = numbered ? json_array_get(section, index) : json_object_getn(section, key, size);
+    json_t *inner = numbered ? json_array_get(section, index) : json_object_get(section, name);
     if (!numbered && dsp_settings_is_unset(inner)) {
         inner = json_object();
-        json_object_setn_new(section, key, size, inner);
+        json_object_set_new(section, name, inner);
     }
     return set_value(inner, key + size + 1, value);
 }

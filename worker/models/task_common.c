@@ -23,7 +23,8 @@ bool dsp_task_config_enables(const struct dsp_settings *s, const char *section)
     const json_t *value = s->values;
     for (const char *part = section, *end = section; *end; part = end + 1) {
         end = strchrnul(part, '.');
-        value = json_object_getn(value, part, (size_t)(end - part));
+        DSP_AUTOFREE char *name = dsp_format("%.*s", (int)(end - part), part);
+        value = json_object_get(value, name);
     }
     return dsp_settings_same(json_is_object(value) ? json_object_get(value, "enabled") : value, json_true());
 }
