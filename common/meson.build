@@ -12,6 +12,7 @@ common = declare_dependency(
     'common',
     'base.c',
     'cli.c',
+    'cpus.c',
     'cuda_module.c',
     'device.c',
     'error.c',

@@ -1,10 +1,9 @@
 #include "cpu/pool.h"
 
 #include <pthread.h>
-#include <sched.h>
 #include <stdatomic.h>
 
-#include "common/bounds.h"
+#include "common/cpus.h"
 
 struct dsp_pool {
     pthread_mutex_t lock;
@@ -52,14 +51,6 @@ static void *help(void *argument)
     return NULL;
 }
 
-static unsigned usable_cores(void)
-{
-    cpu_set_t set;
-    long cores =
-        sched_getaffinity(0, sizeof set, &set) == 0 ? CPU_COUNT(&set) : sysconf(_SC_NPROCESSORS_ONLN);
-    return (unsigned)DSP_MIN(DSP_MAX(cores, 1), DSP_MAX_THREADS);
-}
-
 /* Returns 0 or an errno. Helpers inherit a full signal mask, which leaves signals to the program's threads.
  */
 static int start_helpers(struct dsp_pool *p, unsigned count)
@@ -76,7 +67,7 @@ static int start_helpers(struct dsp_pool *p, unsigned count)
 
 enum dsp_status dsp_pool_open(unsigned threads, struct dsp_pool **out, struct dsp_error *err)
 {
-    unsigned helpers = (threads ? threads : usable_cores()) - 1;
+    unsigned helpers = (threads ? threads : dsp_cpus_usable()) - 1;
     struct dsp_pool *p = dsp_alloc(1, sizeof *p + helpers * sizeof *p->helpers);
     pthread_mutex_init(&p->lock, NULL);
     pthread_cond_init(&p->posted, NULL);

@@ -8,7 +8,7 @@ struct dsp_pool;
 
 typedef void dsp_tile_fn(void *context, size_t tile);
 
-/* `threads` counts the caller's own; 0 means every core that the process may use. */
+/* `threads` counts the caller's own; 0 means as many as dsp_cpus_usable(). */
 enum dsp_status dsp_pool_open(unsigned threads, struct dsp_pool **out, struct dsp_error *err);
 void dsp_pool_close(struct dsp_pool *p);
 unsigned dsp_pool_threads(const struct dsp_pool *p);
