@@ -1,5 +1,8 @@
 #include "proto/locator.h"
 
+#include <fcntl.h>
+#include <libgen.h>
+
 #include "common/file.h"
 #include "proto/job_state.h"
 
@@ -32,9 +35,32 @@ enum dsp_status dsp_locator_complete(struct dsp_locator *l, struct dsp_error *er
     return DSP_OK;
 }
 
+/* An NFS client remembers which names a directory has and lacks until it sees the directory's mtime change,
+ * and caches that for up to a minute. Opening the directory makes it ask the server. The directory's own name
+ * may be remembered as missing too. */
+static void revalidate(const char *directory)
+{
+    int fd = open(directory, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (fd >= 0) {
+        close(fd);
+    } else if (errno == ENOENT) {
+        DSP_AUTOFREE char *copy = dsp_strdup(directory);
+        const char *parent = dirname(copy);
+        if (strcmp(parent, directory) != 0)
+            revalidate(parent);
+    }
+}
+
+/* The path of a file that another host may just have made or removed. Release it with free(). */
+static char *fresh_path(const char *job_dir, const char *name)
+{
+    revalidate(job_dir);
+    return dsp_format("%s/%s", job_dir, name);
+}
+
 static enum dsp_status read_endpoint(const char *job_dir, union dsp_address *address, struct dsp_error *err)
 {
-    DSP_AUTOFREE char *path = dsp_format("%s/" DSP_ENDPOINT_FILE, job_dir);
+    DSP_AUTOFREE char *path = fresh_path(job_dir, DSP_ENDPOINT_FILE);
     DSP_AUTOFREE char *text = NULL;
     if (dsp_file_read(path, 4096, &text, NULL, err) != DSP_OK)
         return dsp_fail(err, DSP_ERR_LOST, "%s", err->text);
@@ -59,7 +85,7 @@ json_t *dsp_locator_last_status(const struct dsp_locator *l)
 {
     if (!l->job_dir)
         return NULL;
-    DSP_AUTOFREE char *path = dsp_format("%s/" DSP_STATUS_FILE, l->job_dir);
+    DSP_AUTOFREE char *path = fresh_path(l->job_dir, DSP_STATUS_FILE);
     json_auto_t *status = json_load_file(path, 0, NULL);
     return json_is_string(json_object_get(status, "state")) ? json_incref(status) : NULL;
 }
@@ -68,7 +94,7 @@ bool dsp_locator_has_endpoint(const struct dsp_locator *l)
 {
     if (!l->job_dir)
         return false;
-    DSP_AUTOFREE char *path = dsp_format("%s/" DSP_ENDPOINT_FILE, l->job_dir);
+    DSP_AUTOFREE char *path = fresh_path(l->job_dir, DSP_ENDPOINT_FILE);
     return access(path, F_OK) == 0;
 }
 

@@ -1,4 +1,6 @@
-/* How clients find a job: through its directory, or by an address and a copy of its key. */
+/* How clients find a job: through its directory, or by an address and a copy of its key.
+ *
+ * Each look in a job directory first revalidates it, since it may be on NFS. */
 #pragma once
 
 #include <jansson.h>
@@ -11,6 +13,7 @@
 #define DSP_KEY_FILE "job.key"
 #define DSP_LOCK_FILE "head.lock"
 #define DSP_CONTROL_FILE "control.sock"
+#define DSP_RUN_FILE "run" /* The name that dsrun --run gave to the latest run. */
 #define DSP_STEPS_FILE "steps.jsonl"
 #define DSP_SCORES_FILE "eval.jsonl"
 #define DSP_CHANGES_FILE "changes.jsonl"
