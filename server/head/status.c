@@ -319,6 +319,7 @@ json_t *dsp_status_encode(const struct dsp_status_view *v, bool ended, bool with
         "checkpoint_error", checkpoint_error->code ? checkpoint_error->text : NULL);
     /* clang-format on */
     json_object_update_new(status, describe_trouble(v));
+    json_object_set_new(status, "worker_timeout_s", json_real(s->spec->setup->config->worker_timeout_s));
     if (with_losses)
         json_object_set_new(status, "losses", dsp_curve_encode(&log->losses));
     return status;
