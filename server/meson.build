@@ -112,11 +112,14 @@ dsctl_parts = declare_dependency(
 )
 dsrun_parts = declare_dependency(
   sources: files(
+    'ctl/awake.c',
     'ctl/child.c',
     'ctl/dsrun.c',
+    'ctl/head_watch.c',
     'ctl/launch.c',
     'ctl/processes.c',
     'ctl/progress_bar.c',
+    'ctl/restarts.c',
     'ctl/status_poll.c',
     'ctl/supervisor.c',
   ),

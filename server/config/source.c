@@ -20,7 +20,8 @@ static bool set_value(json_t *section, const char *key, json_t *value)
     size_t index = numbered ? strtoul(key, NULL, 10) : 0;
     DSP_AUTOFREE char *name = dsp_format("%.*s", (int)size, key);
     if (!key[size])
-        return (numbered ? json_array_set(section, index, value) : json_object_set(section, name, value)) == 0;
+        return (numbered ? json_array_set(section, index, value) : json_object_set(section, name, value)) ==
+               0;
 
     json_t *inner = numbered ? json_array_get(section, index) : json_object_get(section, name);
     if (!numbered && dsp_settings_is_unset(inner)) {

@@ -87,6 +87,15 @@ bool dsp_child_reap(struct dsp_child *c)
     return true;
 }
 
+double dsp_child_cpu_s(const struct dsp_child *c)
+{
+    clockid_t clock;
+    struct timespec used;
+    if (c->pid == 0 || clock_getcpuclockid(c->pid, &clock) != 0 || clock_gettime(clock, &used) != 0)
+        return 0;
+    return (double)used.tv_sec + 1e-9 * (double)used.tv_nsec;
+}
+
 void dsp_child_signal(const struct dsp_child *c, int number)
 {
     if (c->pid > 0)

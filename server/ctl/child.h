@@ -29,5 +29,8 @@ bool dsp_child_reap(struct dsp_child *c);
 /* Closes its pipe. Call this once it has ended and its output has been relayed. */
 void dsp_child_close(struct dsp_child *c);
 
+/* The CPU time that it has used, or 0 once it has ended. */
+double dsp_child_cpu_s(const struct dsp_child *c);
+
 /* Signals its whole group. Does nothing once it has ended. */
 void dsp_child_signal(const struct dsp_child *c, int number);

@@ -2,11 +2,11 @@
  * out comes from the machine (its GPUs and cores) or from Slurm's variables. */
 #include "server/ctl/launch.h"
 
-#include <sched.h>
-
 #include "common/bounds.h"
+#include "common/cpus.h"
 #include "common/device.h"
 #include "common/file.h"
+#include "common/log.h"
 
 #define NOT_GIVEN UINT32_MAX
 
@@ -85,6 +85,7 @@ enum dsp_status dsp_launch_daemon(const struct dsp_launch *l, uint32_t shard, st
     if (shard == 0) {
         add_option(&argv, "config", l->config);
         add_option(&argv, "listen", l->listen);
+        add_option(&argv, "control", l->control);
         add_option(&argv, "metrics", l->metrics);
         add(&argv, dsp_format("--workers=%u", l->workers * l->nodes));
         for (size_t i = 0; i < l->overrides.count; i++)
@@ -145,11 +146,11 @@ static int count_gpus(void)
 
 static enum dsp_status resolve_role(struct dsp_launch *l, struct dsp_error *err)
 {
-    if (l->joins && (l->config || l->overrides.count || l->shards || l->listen || l->metrics || l->nodes ||
-                     l->node != NOT_GIVEN))
+    if (l->joins && (l->config || l->overrides.count || l->shards || l->listen || l->control || l->metrics ||
+                     l->nodes || l->node != NOT_GIVEN || l->run))
         return dsp_fail(err, DSP_ERR_INPUT,
                         "--join only adds workers, so it takes no --config, --set, --shards, --listen, "
-                        "--metrics, --node or --nodes");
+                        "--control, --metrics, --node, --nodes or --run");
     l->shards = DSP_MAX(l->shards, 1);
     l->nodes = DSP_MAX(l->nodes, 1);
     if (l->node == NOT_GIVEN && l->nodes > 1) {
@@ -188,10 +189,12 @@ static enum dsp_status resolve_defaults(struct dsp_launch *l, struct dsp_error *
                         "%u workers on each of %u nodes are more than the %u that a job takes", l->workers,
                         l->nodes, DSP_MAX_WORKERS);
 
-    cpu_set_t cores;
+    unsigned cpus = dsp_cpus_usable();
     if (l->threads == 0)
-        l->threads =
-            sched_getaffinity(0, sizeof cores, &cores) == 0 ? DSP_MAX(CPU_COUNT(&cores) / l->workers, 1) : 1;
+        l->threads = DSP_MAX(cpus / l->workers, 1);
+    if (l->gpus > 0 && cpus < l->workers)
+        dsp_warn("%u workers with GPUs share %u CPU%s, which will slow them%s", l->workers, cpus,
+                 cpus == 1 ? "" : "s", getenv("SLURM_JOB_ID") ? "; give sbatch --cpus-per-gpu" : "");
     return DSP_OK;
 }
 
@@ -211,8 +214,11 @@ enum dsp_status dsp_launch_parse(struct dsp_launch *l, int argc, char **argv, st
          .number = &l->nodes, .min = 1, .max = DSP_MAX_WORKERS},
         {"node", "I", "which of them this is; 0 runs the head (default: SLURM_NODEID)", .number = &l->node,
          .max = DSP_MAX_WORKERS - 1},
+        {"run", "NAME", "the same on all nodes and new each time, to tell this run from the last",
+         .text = &l->run},
         {"listen", "HOST:PORT", "the head's address (default: loopback, or with --nodes all interfaces)",
          .text = &l->listen},
+        {"control", "PATH", "the head's control socket (default: in the job directory)", .text = &l->control},
         {"metrics", "HOST:PORT", "have the head serve Prometheus's metrics there, to anyone",
          .text = &l->metrics},
         {"join", NULL, "only add workers to a job that runs elsewhere", .flag = &l->joins},
@@ -220,8 +226,8 @@ enum dsp_status dsp_launch_parse(struct dsp_launch *l, int argc, char **argv, st
          .text = &l->max_tokens},
         {"threads", "N", "CPU threads for each worker (default: an equal share)", .number = &l->threads,
          .min = 1, .max = DSP_MAX_THREADS},
-        {"restarts", "N", "how often to restart each process that dies (default: 3)", .number = &l->restarts,
-         .max = UINT32_MAX},
+        {"restarts", "N", "how often to restart a process while the job gets no further (default: 3)",
+         .number = &l->restarts, .max = UINT32_MAX},
         {"device", "DEVICE", "the daemon's device; cpu also keeps dsworker off the GPUs", .text = &l->device},
         {"data-path", "PATH", "auto, or messages to use UCX messages even on one machine",
          .text = &l->data_path},

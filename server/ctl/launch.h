@@ -5,7 +5,7 @@
 #include "server/ctl/child.h"
 
 struct dsp_launch {
-    const char *config, *device, *data_path, *listen, *metrics, *max_tokens;
+    const char *config, *device, *data_path, *listen, *control, *metrics, *max_tokens, *run;
     char *job_dir; /* Absolute, in case a worker's command changes directory. */
     struct dsp_words overrides, command;
     uint32_t workers, threads, restarts; /* On this node. */

@@ -1,5 +1,7 @@
 #include "server/ctl/processes.h"
 
+#include "server/ctl/awake.h"
+
 static void add(struct dsp_processes *t, enum dsp_process_role role, uint32_t number, const char *kind)
 {
     struct dsp_process *p = &t->items[t->count++];
@@ -23,7 +25,8 @@ enum dsp_status dsp_processes_start(struct dsp_processes *t, struct dsp_process 
 {
     DSP_ASSERT(p->child.pid == 0);
     dsp_child_close(&p->child);
-    p->dropped_s = p->joined_pid = 0;
+    p->started_s = dsp_awake_s();
+    p->restart_s = p->dropped_s = p->joined_pid = 0;
     return p->role == DSP_PROCESS_WORKER ? dsp_launch_worker(t->launch, p->number, &p->child, err)
                                          : dsp_launch_daemon(t->launch, p->number, &p->child, err);
 }
@@ -33,6 +36,14 @@ size_t dsp_processes_running(const struct dsp_processes *t, unsigned roles)
     size_t count = 0;
     for (const struct dsp_process *p = t->items; p < t->items + t->count; p++)
         count += (p->role & roles) && p->child.pid;
+    return count;
+}
+
+size_t dsp_processes_awaiting_restart(const struct dsp_processes *t, unsigned roles)
+{
+    size_t count = 0;
+    for (const struct dsp_process *p = t->items; p < t->items + t->count; p++)
+        count += (p->role & roles) && p->restart_s > 0;
     return count;
 }
 
@@ -58,9 +69,9 @@ void dsp_processes_terminate(struct dsp_processes *t)
 
 void dsp_processes_send_due_signals(struct dsp_processes *t)
 {
-    if (!t->next_signal || dsp_now_s() < t->next_signal_s)
+    if (!t->next_signal || dsp_awake_s() < t->next_signal_s)
         return;
     dsp_processes_signal(t, DSP_PROCESS_BUT_HEAD, t->next_signal);
     t->next_signal = SIGKILL;
-    t->next_signal_s = dsp_now_s() + DSP_GRACE_S;
+    t->next_signal_s = dsp_awake_s() + DSP_GRACE_S;
 }

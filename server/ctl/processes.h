@@ -3,6 +3,7 @@
 #pragma once
 
 #include "server/ctl/launch.h"
+#include "server/ctl/restarts.h"
 
 #define DSP_GRACE_S 5 /* Between SIGTERM and SIGKILL. */
 
@@ -20,7 +21,9 @@ struct dsp_process {
     uint32_t number; /* Of the shard in the job, or of the worker on this node. */
     char name[32];   /* For messages. */
     struct dsp_child child;
-    uint32_t restarts;
+    struct dsp_restarts restarts;
+    double started_s; /* This and all other times are dsp_awake_s()'s. */
+    double restart_s; /* When it is to be started again; 0 if it runs, or is not to be. */
     pid_t joined_pid; /* The process of its group that the job lists; 0 until it has been seen there. */
     double dropped_s; /* When the job ceased to list that process; 0 if it has not. */
 };
@@ -40,6 +43,7 @@ struct dsp_processes dsp_processes_make(const struct dsp_launch *launch);
 enum dsp_status dsp_processes_start(struct dsp_processes *t, struct dsp_process *p, struct dsp_error *err);
 
 size_t dsp_processes_running(const struct dsp_processes *t, unsigned roles);
+size_t dsp_processes_awaiting_restart(const struct dsp_processes *t, unsigned roles);
 void dsp_processes_signal(const struct dsp_processes *t, unsigned roles, int number);
 
 /* Marks them as yet to join, so that their absence from the job does not count as having been dropped. */

@@ -3,28 +3,49 @@
  * workers and daemons to this node's processes, by host and pid. */
 #include "server/ctl/status_poll.h"
 
+#include "common/file.h"
+#include "common/log.h"
+#include "server/ctl/awake.h"
+
 #define STATUS_TIMEOUT_S 1
-#define NODE_SKEW_S 10 /* How much later than a follower the head's node may start. */
+#define NODE_SKEW_S 10 /* How much later than a follower the head's node may start, if the run has no name. \
+                        */
 
 struct dsp_status_poll dsp_status_poll_make(struct dsp_processes *processes)
 {
-    return (struct dsp_status_poll){processes, .doubt_until_s =
-                                                   processes->launch->joins ? 0 : dsp_now_s() + NODE_SKEW_S};
+    const struct dsp_launch *launch = processes->launch;
+    double doubt_s = launch->run ? DSP_CONNECT_TIMEOUT_S : NODE_SKEW_S;
+    return (struct dsp_status_poll){processes, .doubt_until_s = launch->joins ? 0 : dsp_awake_s() + doubt_s};
 }
+
+void dsp_status_poll_expect_head(struct dsp_status_poll *poll, pid_t pid)
+{
+    poll->head_pid = pid;
+    poll->contact = DSP_CONTACT_NONE_YET;
+    poll->answered_s = dsp_awake_s();
+    poll->device_failed = false;
+    dsp_processes_expect_rejoin(poll->processes, DSP_PROCESS_ANY);
+}
+
+/* Reading a status. */
 
 static pid_t pid_of(const json_t *object)
 {
     return (pid_t)json_integer_value(json_object_get(object, "pid"));
 }
 
-/* A worker's command may be a wrapper, so the process that joins is known by its group. */
-static const json_t *find_entry(const struct dsp_process *p, const json_t *status)
+static size_t count_of(const json_t *status, const char *list)
 {
-    const json_t *list = json_object_get(status, p->role == DSP_PROCESS_WORKER ? "workers" : "daemons");
+    return json_array_size(json_object_get(status, list));
+}
+
+/* A worker's command may be a wrapper, so the process that joins is known by its group. */
+static const json_t *find_entry(const struct dsp_process *p, const json_t *status, const char *list)
+{
     char host[HOST_NAME_MAX + 1] = "";
     gethostname(host, sizeof host);
-    for (size_t i = 0; i < json_array_size(list); i++) {
-        const json_t *entry = json_array_get(list, i);
+    for (size_t i = 0; i < count_of(status, list); i++) {
+        const json_t *entry = json_array_get(json_object_get(status, list), i);
         if (strcmp(dsp_field_text(entry, "host"), host) == 0 &&
             (p->joined_pid ? p->joined_pid == pid_of(entry) : p->child.pid == getpgid(pid_of(entry))))
             return entry;
@@ -34,63 +55,126 @@ static const json_t *find_entry(const struct dsp_process *p, const json_t *statu
 
 static void track_process(struct dsp_status_poll *poll, struct dsp_process *p, const json_t *status)
 {
-    const json_t *entry = find_entry(p, status);
-    poll->join_is_pending |= !entry && p->child.pid;
+    bool is_worker = p->role == DSP_PROCESS_WORKER;
+    const json_t *entry = find_entry(p, status, is_worker ? "workers" : "daemons");
+    poll->other_workers -= entry && is_worker;
+    poll->join_is_pending |= !entry && (p->child.pid || p->restart_s > 0);
+    if (!entry && is_worker) /* The head may keep a worker waiting for as long as it likes. */
+        entry = find_entry(p, status, "joining");
     if (entry) {
         p->joined_pid = pid_of(entry);
         p->dropped_s = 0;
     } else if (p->joined_pid && p->dropped_s == 0) {
-        p->dropped_s = dsp_now_s();
+        p->dropped_s = dsp_awake_s();
     }
     /* A dropped process joins again within the grace period, unless it hangs. But a worker with a stream may
      * only be waiting for its data. */
-    bool is_overdue = p->dropped_s > 0 && dsp_now_s() > p->dropped_s + DSP_GRACE_S;
-    if (is_overdue && (p->role == DSP_PROCESS_SHARD || !poll->streams))
+    bool is_overdue = p->dropped_s > 0 && dsp_awake_s() > p->dropped_s + DSP_GRACE_S;
+    if (is_overdue && (!is_worker || !poll->streams))
         dsp_child_signal(&p->child, SIGKILL);
+}
+
+static void note_record(struct dsp_status_poll *poll, double *record, double step)
+{
+    if (step > *record) {
+        *record = step;
+        poll->progress++;
+    }
 }
 
 static void take_status(struct dsp_status_poll *poll, const json_t *status)
 {
     struct dsp_processes *t = poll->processes;
+    note_record(poll, &poll->record_step, dsp_field_number(status, "step"));
+    note_record(poll, &poll->record_checkpoint, dsp_field_number(status, "checkpoint"));
+    poll->worker_timeout_s = json_number_value(json_object_get(status, "worker_timeout_s"));
+    poll->other_workers = count_of(status, "workers");
     poll->streams |= json_is_true(json_object_get(status, "streams"));
     poll->streams_rewind = json_is_true(json_object_get(status, "streams_rewind"));
-    poll->join_is_pending = false;
+    poll->join_is_pending = count_of(status, "joining") > 0;
+    poll->device_failed = json_is_string(json_object_get(status, "device_error"));
     /* A rollback disconnects every worker, and none can return until the job has all its shards. */
-    if ((double)json_array_size(json_object_get(status, "daemons")) < dsp_field_number(status, "shards"))
+    if ((double)count_of(status, "daemons") < dsp_field_number(status, "shards"))
         dsp_processes_expect_rejoin(t, DSP_PROCESS_WORKER);
     for (struct dsp_process *p = t->items; p < t->items + t->count; p++)
         if (p->role != DSP_PROCESS_HEAD)
             track_process(poll, p, status);
 }
 
-static struct dsp_target target_of(const struct dsp_status_poll *poll, bool must_be_live)
+/* Telling runs apart. The head's node writes the run's name in the job directory, for the followers. */
+
+void dsp_status_poll_announce_run(const struct dsp_status_poll *poll)
 {
-    return (struct dsp_target){.job.job_dir = poll->processes->launch->job_dir, .must_be_live = must_be_live};
+    const struct dsp_launch *launch = poll->processes->launch;
+    DSP_AUTOFREE char *path = dsp_format("%s/" DSP_RUN_FILE, launch->job_dir);
+    struct dsp_error err;
+    if (launch->run && !launch->follows && dsp_file_write(path, 0666, launch->run, &err) != DSP_OK)
+        dsp_warn("%s", err.text);
 }
 
-/* Takes over the request. Returns NULL if there is no answer. */
-static json_t *ask(struct dsp_target target, json_t *request)
+static bool run_is_announced(const struct dsp_launch *launch)
 {
+    DSP_AUTOFREE char *path = dsp_format("%s/" DSP_RUN_FILE, launch->job_dir), *name = NULL;
+    struct dsp_error ignored;
+    return launch->run && dsp_file_read(path, strlen(launch->run), &name, NULL, &ignored) == DSP_OK &&
+           strcmp(name, launch->run) == 0;
+}
+
+/* Asking. */
+
+/* Takes over the request. Returns NULL unless a head that is running answers. */
+static json_t *ask(const struct dsp_launch *launch, json_t *request)
+{
+    struct dsp_target head = {launch->follows ? NULL : launch->control, .job.job_dir = launch->job_dir,
+                              .must_be_live = true};
     json_t *status;
     struct dsp_error ignored;
-    return dsp_client_send(&target, request, STATUS_TIMEOUT_S, &status, &ignored) == DSP_OK ? status : NULL;
+    return dsp_client_send(&head, request, STATUS_TIMEOUT_S, &status, &ignored) == DSP_OK ? status : NULL;
+}
+
+/* In a container, each run's head has the same pid as the last one's. So the head's node believes no last
+ * status while its head is starting. */
+static bool describes_this_run(const struct dsp_status_poll *poll, const json_t *status, bool is_live)
+{
+    if (poll->processes->launch->follows)
+        return !dsp_job_state_is_final(dsp_job_state_of(status)) || dsp_awake_s() >= poll->doubt_until_s;
+    bool is_starting =
+        poll->contact == DSP_CONTACT_NONE_YET && dsp_processes_running(poll->processes, DSP_PROCESS_HEAD);
+    return pid_of(status) == poll->head_pid && (is_live || !is_starting);
+}
+
+static void note_answer(struct dsp_status_poll *poll)
+{
+    if (poll->contact == DSP_CONTACT_NONE_YET)
+        dsp_status_poll_announce_run(poll);
+    /* Workers may have hung up on a head that was silent for so long, and return only after a micro-batch. */
+    if (poll->contact == DSP_CONTACT_LOST && dsp_awake_s() > poll->answered_s + poll->worker_timeout_s / 2)
+        dsp_processes_expect_rejoin(poll->processes, DSP_PROCESS_WORKER);
+    poll->contact = DSP_CONTACT_ANSWERS;
+    poll->answered_s = dsp_awake_s();
 }
 
 json_t *dsp_status_poll_run(struct dsp_status_poll *poll)
 {
-    struct dsp_target target = target_of(poll, false);
-    json_auto_t *status = ask(target, json_pack("{ss}", "cmd", "status"));
-    bool follows = poll->processes->launch->follows;
-    if (follows ? dsp_job_state_is_final(dsp_job_state_of(status)) && dsp_now_s() < poll->doubt_until_s
-                : pid_of(status) != poll->head_pid)
+    const struct dsp_launch *launch = poll->processes->launch;
+    if (launch->follows && poll->doubt_until_s > 0 && run_is_announced(launch))
+        poll->doubt_until_s = 0;
+    json_auto_t *status = ask(launch, json_pack("{ss}", "cmd", "status"));
+    bool is_live = status;
+    if (!is_live && poll->contact == DSP_CONTACT_ANSWERS)
+        poll->contact = DSP_CONTACT_LOST;
+    if (!is_live)
+        status = dsp_locator_last_status(&(struct dsp_locator){.job_dir = launch->job_dir});
+    if (!describes_this_run(poll, status, is_live))
         return NULL;
     poll->doubt_until_s = 0;
-    poll->head_is_reachable = status && dsp_locator_has_endpoint(&target.job);
+    if (!status)
+        return NULL;
     if (pid_of(status) != poll->head_pid)
-        dsp_processes_expect_rejoin(poll->processes, DSP_PROCESS_ANY);
-    poll->head_pid = pid_of(status);
-    if (status)
-        take_status(poll, status);
+        dsp_status_poll_expect_head(poll, pid_of(status));
+    if (is_live)
+        note_answer(poll);
+    take_status(poll, status);
     return json_incref(status);
 }
 
@@ -98,13 +182,13 @@ json_t *dsp_status_poll_run(struct dsp_status_poll *poll)
 void dsp_status_poll_drain_workers(const struct dsp_status_poll *poll)
 {
     const struct dsp_processes *t = poll->processes;
-    struct dsp_target head = target_of(poll, true);
-    json_auto_t *status = ask(head, json_pack("{ss}", "cmd", "status"));
+    json_auto_t *status = ask(t->launch, json_pack("{ss}", "cmd", "status"));
     for (const struct dsp_process *p = t->items; p < t->items + t->count; p++) {
         if (p->role != DSP_PROCESS_WORKER)
             continue;
-        json_t *name = json_object_get(find_entry(p, status), "name");
-        json_auto_t *reply = name ? ask(head, json_pack("{ss sO}", "cmd", "drain", "worker", name)) : NULL;
+        json_t *name = json_object_get(find_entry(p, status, "workers"), "name");
+        json_auto_t *reply =
+            name ? ask(t->launch, json_pack("{ss sO}", "cmd", "drain", "worker", name)) : NULL;
         if (!reply)
             dsp_child_signal(&p->child, SIGTERM);
     }

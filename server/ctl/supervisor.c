@@ -7,6 +7,8 @@
 
 #include "common/fsm.h"
 #include "common/log.h"
+#include "common/text.h"
+#include "server/ctl/awake.h"
 
 #define STALL_S 2
 #define EXIT_BAD_INPUT 2
@@ -68,13 +70,11 @@ static void give_up(struct dsp_supervisor *s, int exit_status, const char *why)
 static void start(struct dsp_supervisor *s, struct dsp_process *p)
 {
     struct dsp_error err;
-    s->progress_s = dsp_now_s();
-    if (dsp_processes_start(&s->processes, p, &err) != DSP_OK) {
+    s->moving_s = dsp_awake_s();
+    if (dsp_processes_start(&s->processes, p, &err) != DSP_OK)
         give_up(s, 1, err.text);
-    } else if (p->role == DSP_PROCESS_HEAD) {
-        s->poll.head_pid = p->child.pid;
-        dsp_processes_expect_rejoin(&s->processes, DSP_PROCESS_ANY);
-    }
+    else if (p->role == DSP_PROCESS_HEAD)
+        dsp_status_poll_expect_head(&s->poll, p->child.pid);
 }
 
 static void start_all(struct dsp_supervisor *s, unsigned roles)
@@ -99,6 +99,8 @@ void dsp_supervisor_close(struct dsp_supervisor *s)
 
 bool dsp_supervisor_is_done(const struct dsp_supervisor *s)
 {
+    if (s->state == DSP_RUN_TRAINING && dsp_processes_awaiting_restart(&s->processes, DSP_PROCESS_ANY) > 0)
+        return false;
     return s->state != DSP_RUN_AWAITING_HEAD && dsp_processes_running(&s->processes, DSP_PROCESS_ANY) == 0;
 }
 
@@ -109,11 +111,35 @@ bool dsp_supervisor_is_done(const struct dsp_supervisor *s)
 static void give_up_if_stalled(struct dsp_supervisor *s, const json_t *status)
 {
     double patience_s = s->processes.launch->nodes > 1 ? DSP_CONNECT_TIMEOUT_S : STALL_S;
-    if (dsp_job_state_of(status) != DSP_JOB_WAITING || s->poll.join_is_pending ||
+    if (dsp_job_state_of(status) != DSP_JOB_WAITING || s->poll.contact != DSP_CONTACT_ANSWERS ||
+        s->poll.device_failed || s->poll.join_is_pending ||
         json_array_size(json_object_get(status, "waiting_for")) > 0)
-        s->progress_s = dsp_now_s();
-    else if (dsp_now_s() > s->progress_s + patience_s)
+        s->moving_s = dsp_awake_s();
+    else if (dsp_awake_s() > s->moving_s + patience_s)
         give_up(s, 1, dsp_field_text(status, "detail"));
+}
+
+/* Nothing is restarted while this node's head is away. A worker's pause is for the sake of the others, so it
+ * ends early if the job is waiting. */
+static void restart_due(struct dsp_supervisor *s, enum dsp_job_state job)
+{
+    if (!is_follower(s) && s->poll.contact != DSP_CONTACT_ANSWERS)
+        return;
+    for (size_t i = 0; i < s->processes.count && s->state == DSP_RUN_TRAINING; i++) {
+        struct dsp_process *p = &s->processes.items[i];
+        if (p->restart_s > 0 && (dsp_awake_s() >= p->restart_s || job == DSP_JOB_WAITING))
+            start(s, p);
+    }
+}
+
+static void kill_head_if_frozen(struct dsp_supervisor *s)
+{
+    if (!dsp_head_watch_finds_frozen(&s->watch, &s->poll, is_ending(s)))
+        return;
+    dsp_progress_bar_clear(&s->bar);
+    dsp_warn("dsparamd has not answered for %s, and is being killed; dsparam.worker_timeout_s is %g",
+             dsp_text_duration(dsp_awake_s() - s->poll.answered_s).text, s->poll.worker_timeout_s);
+    dsp_processes_signal(&s->processes, DSP_PROCESS_HEAD, SIGKILL);
 }
 
 static void on_final_status(struct dsp_supervisor *s, const json_t *status)
@@ -139,7 +165,7 @@ void dsp_supervisor_poll(struct dsp_supervisor *s)
     }
     if (trains && (s->state == DSP_RUN_STARTING || (s->state == DSP_RUN_ENDED && s->signal_count == 0)))
         DSP_FSM_MOVE(moves, s->state, DSP_RUN_TRAINING);
-    if (status && s->state == DSP_RUN_TRAINING && runs_head(s))
+    if (s->state == DSP_RUN_TRAINING && runs_head(s))
         give_up_if_stalled(s, status);
 
     bool has_begun = s->state == DSP_RUN_TRAINING || is_ending(s) || has_ended;
@@ -147,6 +173,8 @@ void dsp_supervisor_poll(struct dsp_supervisor *s)
         dsp_progress_bar_update(&s->bar, status);
     if (has_ended)
         on_final_status(s, status);
+    restart_due(s, job);
+    kill_head_if_frozen(s);
 }
 
 /* Signals. */
@@ -180,43 +208,76 @@ struct exit_text {
     char text[128];
 };
 
-static struct exit_text describe_exit(const struct dsp_process *p, const char *suffix)
+static bool lost_its_device(const struct dsp_supervisor *s, const struct dsp_process *p)
+{
+    return p->role == DSP_PROCESS_HEAD && p->child.status == EX_TEMPFAIL && s->poll.device_failed;
+}
+
+static struct exit_text describe_exit(const struct dsp_supervisor *s, const struct dsp_process *p,
+                                      const char *suffix)
 {
     struct exit_text out;
-    snprintf(out.text, sizeof out.text, "%s %s %d%s", p->name,
-             p->child.status < 0 ? "was killed by signal" : "exited with status", abs(p->child.status),
-             suffix);
+    if (lost_its_device(s, p))
+        snprintf(out.text, sizeof out.text, "the device of %s has failed%s", p->name, suffix);
+    else
+        snprintf(out.text, sizeof out.text, "%s %s %d%s", p->name,
+                 p->child.status < 0 ? "was killed by signal" : "exited with status", abs(p->child.status),
+                 suffix);
     return out;
 }
 
 static void give_up_on(struct dsp_supervisor *s, const struct dsp_process *p, const char *suffix)
 {
-    give_up(s, p->child.status == EXIT_BAD_INPUT ? EXIT_BAD_INPUT : 1, describe_exit(p, suffix).text);
+    give_up(s, p->child.status == EXIT_BAD_INPUT ? EXIT_BAD_INPUT : 1, describe_exit(s, p, suffix).text);
 }
 
 /* Such a process has waited for the head for as long as the config allows. */
 static bool lost_its_head(const struct dsp_supervisor *s, const struct dsp_process *p)
 {
-    return is_follower(s) && !s->poll.head_is_reachable && p->child.status == 1;
+    return p->role != DSP_PROCESS_HEAD && s->poll.contact != DSP_CONTACT_ANSWERS && p->child.status == 1;
 }
 
-static bool may_restart(const struct dsp_supervisor *s, const struct dsp_process *p)
+static bool restart_may_help(const struct dsp_supervisor *s, const struct dsp_process *p)
 {
     int status = p->child.status;
-    if (s->state != DSP_RUN_TRAINING || status == 0 || p->restarts == s->processes.launch->restarts ||
-        lost_its_head(s, p))
+    if (s->state != DSP_RUN_TRAINING || status == 0 || (is_follower(s) && lost_its_head(s, p)))
         return false;
     /* Bad input would only be bad again, and a stream that does not rewind would start over. */
     if (p->role == DSP_PROCESS_WORKER)
         return status != EXIT_BAD_INPUT && (!s->poll.streams || s->poll.streams_rewind);
-    return p->role == DSP_PROCESS_SHARD || status < 0; /* A head that exits by itself has ended the job. */
+    /* A head that exits by itself has ended the job, unless its device made it. */
+    return p->role == DSP_PROCESS_SHARD || status < 0 || lost_its_device(s, p);
+}
+
+/* Returns false if the process has had all its restarts. One that only missed its head spends none. */
+static bool schedule_restart(struct dsp_supervisor *s, struct dsp_process *p)
+{
+    uint32_t limit = s->processes.launch->restarts;
+    double now_s = dsp_awake_s(), pause_s = 0;
+    if (lost_its_head(s, p)) {
+        dsp_warn("%s while dsparamd was away, and starts again when that is back",
+                 describe_exit(s, p, "").text);
+    } else if (dsp_restarts_take(&p->restarts, limit, s->poll.progress)) {
+        if (p->role == DSP_PROCESS_WORKER)
+            pause_s = dsp_restarts_back_off(&p->restarts, now_s - p->started_s);
+        dsp_warn("%s; restart %u of %u%s%s", describe_exit(s, p, "").text, p->restarts.count, limit,
+                 pause_s > 0 ? ", within " : "", pause_s > 0 ? dsp_text_duration(pause_s).text : "");
+    } else {
+        return false;
+    }
+    p->restart_s = now_s + pause_s;
+    return true;
 }
 
 static void on_head_gone(struct dsp_supervisor *s, const struct dsp_process *head)
 {
     int status = head->child.status;
+    if (status == 0) /* It answers nobody if the job had already finished. */
+        dsp_status_poll_announce_run(&s->poll);
     if (status < 0)
-        dsp_warn("%s", describe_exit(head, "").text);
+        dsp_warn("%s", describe_exit(s, head, "").text);
+    else if (lost_its_device(s, head) && !is_ending(s))
+        give_up_on(s, head, "");
     if (status != 0) {
         fail(s, status < 0 ? 1 : status);
         s->muted = true; /* Every worker would only repeat the head's error. */
@@ -226,7 +287,7 @@ static void on_head_gone(struct dsp_supervisor *s, const struct dsp_process *hea
     for (size_t i = 0; i < s->processes.count; i++)
         if (s->processes.items[i].dropped_s > 0)
             dsp_child_signal(&s->processes.items[i].child, SIGKILL);
-    s->reminder_s = dsp_now_s() + DSP_GRACE_S;
+    s->reminder_s = dsp_awake_s() + DSP_GRACE_S;
 }
 
 static void on_shard_gone(struct dsp_supervisor *s, const struct dsp_process *p)
@@ -237,23 +298,31 @@ static void on_shard_gone(struct dsp_supervisor *s, const struct dsp_process *p)
         give_up_on(s, p, "");
 }
 
+/* Whether it was dropped from the job, or has crashed and not come back. */
+static bool is_left_out(const struct dsp_process *p)
+{
+    return p->dropped_s > 0 || (p->restarts.count > 0 && !p->joined_pid);
+}
+
 static void on_worker_gone(struct dsp_supervisor *s, const struct dsp_process *p)
 {
     /* A command that fails after the job's end fails the run, but the other commands may finish. */
-    if (s->state == DSP_RUN_ENDED && p->child.status != 0 && p->dropped_s == 0)
+    if (s->state == DSP_RUN_ENDED && p->child.status != 0 && !is_left_out(p))
         s->exit_status = 1;
     /* A follower's worker exits 0 when it is drained, or sees an end that the file system does not show yet.
      */
     if (is_ending(s) || (p->child.status == 0 && is_follower(s)))
         return;
 
-    size_t others = dsp_processes_running(&s->processes, DSP_PROCESS_WORKER);
+    size_t others = dsp_processes_running(&s->processes, DSP_PROCESS_WORKER) +
+                    dsp_processes_awaiting_restart(&s->processes, DSP_PROCESS_WORKER);
+    bool job_has_more = s->processes.launch->nodes > 1 || (runs_head(s) && s->poll.other_workers > 0);
     if (s->state != DSP_RUN_TRAINING)
         give_up_on(s, p, ", before training began");
     else if (others > 0)
-        dsp_warn("%s; the other %zu go on", describe_exit(p, "").text, others);
-    else if (s->processes.launch->nodes > 1 && !lost_its_head(s, p))
-        dsp_warn("%s, and none is left on this node; the other nodes go on", describe_exit(p, "").text);
+        dsp_warn("%s, and is left out; the other %zu go on", describe_exit(s, p, "").text, others);
+    else if (job_has_more && !(is_follower(s) && lost_its_head(s, p)))
+        dsp_warn("%s, and none is left on this node; the other nodes go on", describe_exit(s, p, "").text);
     else
         give_up_on(s, p, ", and none is left");
 }
@@ -265,10 +334,11 @@ void dsp_supervisor_on_exit(struct dsp_supervisor *s, struct dsp_process *p)
     if (p->role == DSP_PROCESS_SHARD) /* The job rolls back, which disconnects every worker. */
         dsp_processes_expect_rejoin(&s->processes, DSP_PROCESS_WORKER);
 
-    if (may_restart(s, p)) {
-        dsp_warn("%s; restart %u of %u", describe_exit(p, "").text, ++p->restarts,
-                 s->processes.launch->restarts);
-        start(s, p);
+    if (restart_may_help(s, p) && schedule_restart(s, p)) {
+        if (p->role == DSP_PROCESS_HEAD)
+            start(s, p);
+        else
+            restart_due(s, DSP_JOB_UNKNOWN);
     } else if (p->role == DSP_PROCESS_HEAD) {
         on_head_gone(s, p);
     } else if (p->role == DSP_PROCESS_SHARD) {
@@ -280,7 +350,7 @@ void dsp_supervisor_on_exit(struct dsp_supervisor *s, struct dsp_process *p)
 
 void dsp_supervisor_check_deadlines(struct dsp_supervisor *s)
 {
-    if (s->reminder_s > 0 && dsp_now_s() >= s->reminder_s && !s->processes.next_signal) {
+    if (s->reminder_s > 0 && dsp_awake_s() >= s->reminder_s && !s->processes.next_signal) {
         size_t workers = dsp_processes_running(&s->processes, DSP_PROCESS_WORKER);
         dsp_processes_signal(&s->processes, DSP_PROCESS_SHARD, SIGKILL);
         if (workers > 0)

@@ -4,8 +4,8 @@
  * the job goes, and fails only if the job cannot go on, so that Slurm may end every node when one fails. */
 #pragma once
 
+#include "server/ctl/head_watch.h"
 #include "server/ctl/progress_bar.h"
-#include "server/ctl/status_poll.h"
 
 enum dsp_run_state {
     DSP_RUN_AWAITING_HEAD, /* No shard server or worker has been started. */
@@ -22,11 +22,12 @@ struct dsp_supervisor {
     enum dsp_run_state state;
     struct dsp_processes processes;
     struct dsp_status_poll poll;
+    struct dsp_head_watch watch;
     struct dsp_progress_bar bar;
     int exit_status;
     unsigned signal_count;
     bool muted;        /* The children's output would only repeat a failure that has been shown. */
-    double progress_s; /* When the job was last seen not to be stalled. */
+    double moving_s;   /* When the job was last seen not to be stalled. */
     double reminder_s; /* When to say that workers outlast the job; 0 for never. */
 };
 
@@ -37,7 +38,8 @@ void dsp_supervisor_close(struct dsp_supervisor *s);
 /* Whether nothing runs, and nothing is left to start. */
 bool dsp_supervisor_is_done(const struct dsp_supervisor *s);
 
-/* Asks for the job's status, and acts on it. That includes starting the shard servers and the workers. */
+/* Asks for the job's status, and acts on it. That includes starting the shard servers and the workers,
+ * for the first time or again, and killing a head that is frozen. */
 void dsp_supervisor_poll(struct dsp_supervisor *s);
 
 /* For SIGINT, SIGTERM and SIGHUP. */

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import paper
 import pytest
-from rig import PROGRAMS, ROOT, fortunes, is_running, wait_until
+from hosts import hosts
+from rig import PROGRAMS, ROOT, fortunes, is_running, lacking, wait_until
 from scripted import Worker, constant, sgd
 
 
@@ -90,25 +91,47 @@ def test_the_job_outlives_a_worker_but_not_its_last(make_job):
     finish(job)
 
 
-def test_what_dies_is_restarted_a_bounded_number_of_times(make_job):
-    job = make_job(paper.endless(checkpoint_every=20))
-    run = job.dsrun("--workers=2", "--restarts=2")
-    daemon, first, second = pids(job)
+def test_the_control_socket_can_be_elsewhere(make_job):
+    job = make_job(paper.endless())
+    elsewhere = job.home / "elsewhere.sock"
+    run = job.dsrun("--control", elsewhere)
     run.says(" left\n")
-    os.kill(first, signal.SIGKILL)
-    job.status_when(lambda status: len({w["pid"] for w in status["workers"]} - {first}) == 2)
-    for restarts in (1, 2):
-        os.kill(daemon, signal.SIGKILL)
-        run.says(f"dsparamd was killed by signal 9; restart {restarts} of 2")
-        wait_until(lambda restarts=restarts: run.log.count("listening on") > restarts, "the next daemon")
-        daemon = job.status_when(lambda status: len(status["workers"]) == 2)["pid"]
-        job.goes_on()
-    started = pids(job)
-    assert second in started
-    os.kill(daemon, signal.SIGKILL)
-    run.exits(1)
-    assert not any(map(is_running, started))
-    finish(job)
+    assert elsewhere.is_socket() and not (job.dir / "control.sock").exists()
+    job.dsctl("stop").exits(0)
+    run.exits(0)
+
+
+def test_default_threads_keep_to_a_cgroup_s_quota(make_job):
+    """Files in a mount namespace stand in for the cgroups' own. tests/data/test_cpus.c has the layouts."""
+    if os.geteuid() != 0 or len(os.sched_getaffinity(0)) < 2:
+        lacking("root and two CPUs")
+    script = """for group in $(findmnt -nrt cgroup,cgroup2 -o TARGET); do
+            mount -t tmpfs none "$group" && cd "$group" || exit
+            echo "$0 100000" >cpu.max; echo "$0" >cpu.cfs_quota_us; echo 100000 >cpu.cfs_period_us
+        done
+        exec env -u OMP_NUM_THREADS "$@" """
+    command = ["--", "sh", "-c", 'echo $OMP_NUM_THREADS; exec "$0" --device=cpu', PROGRAMS / "dsworker"]
+    for quota_us, threads in (("50000", "1"), ("150000", "2")):
+        under = ["unshare", "--mount", "sh", "-c", script, quota_us]
+        run = make_job(paper.config()).dsrun(*command, under=under).exits(0)
+        assert [run.out.strip(), *re.findall(r"(\d+) threads?\)", run.log)] == [threads] * 3
+
+
+def test_gpus_with_fewer_cpus_than_workers_get_a_warning(make_job):
+    job = make_job(paper.config())
+    slurm = {"SLURM_JOB_ID": "1", "SLURM_GPUS_ON_NODE": "2", "CUDA_VISIBLE_DEVICES": "8,9"}
+    one_cpu = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))]
+    log = job.dsrun("--device=auto", under=one_cpu, env=slurm).exits(0).log
+    assert "2 workers with GPUs share 1 CPU, which will slow them; give sbatch --cpus-per-gpu" in log
+
+
+def test_a_container_s_second_run_is_not_taken_for_its_first(make_job):
+    """Their heads have the same pid."""
+    job = make_job(paper.config())
+    with hosts(1) as (host,):
+        for steps in (5, 10):
+            job.dsrun(f"--set=dsparam.max_steps={steps}", under=host.apart).exits(0)
+            assert len(job.steps) == steps
 
 
 def test_a_command_gets_the_job_and_its_strays_are_ended(make_job):

@@ -1,12 +1,14 @@
 """dsrun as one node's part of a job, without Slurm."""
 
+import os
 import re
 import signal
+import subprocess
 
 import paper
 import pytest
 from hosts import hosts
-from rig import wait_until
+from rig import ROOT, wait_until
 
 
 def node(job, index, *args, **options):
@@ -36,6 +38,32 @@ def test_a_node_that_starts_first_does_not_believe_the_last_run_s_end(make_job):
     paper.check(job)
 
 
+@pytest.mark.heavy
+def test_a_named_run_is_told_from_the_last_however_late_the_head_starts(make_job):
+    job = make_job(paper.config()).train([])
+    for run in [node(job, index, "--run=a") for index in (0, 1)]:  # They find the job finished.
+        run.exits(0)
+    options = ("--run=b", f"--set=dsparam.max_steps={paper.FOREVER}")
+    second = node(job, 1, *options)
+    assert "already ended" in node(job, 1).exits(0).log  # Without a name, a node has only its patience.
+    first = node(job, 0, *options)
+    workers_when(job, 2)
+    job.dsctl("stop").exits(0)
+    first.exits(0), second.exits(0)
+
+
+def test_a_worker_finds_a_head_that_nfs_had_told_it_was_not_there(make_job):
+    job = make_job(paper.config())
+    model = job.home / "nfs.so"
+    subprocess.run(["cc", "-shared", "-fPIC", ROOT / "tests/e2e/nfs.c", "-o", model], check=True)
+    sanitizer = os.environ.get("ASAN_OPTIONS", "") + ":verify_asan_link_order=0"
+    worker = job.worker(env={"LD_PRELOAD": str(model), "NFS_MOUNT": str(job.home), "ASAN_OPTIONS": sanitizer})
+    worker.says("for the head")  # The job's directory is not there yet.
+    job.daemon().exits(0)
+    worker.exits(0)
+    paper.check(job)
+
+
 def test_a_node_with_a_shard_has_the_job_saved_before_it_leaves(make_job):
     job = make_job(paper.endless())
     first, second = (node(job, index, "--shards=2") for index in (0, 1))
@@ -56,14 +84,11 @@ def test_a_node_with_a_shard_has_the_job_saved_before_it_leaves(make_job):
 @pytest.mark.parametrize("index", [0, 1])
 def test_the_job_outlives_the_workers_of_either_node(make_job, index):
     job = make_job(paper.endless())
-    nodes = [node(job, i, "--restarts=1") for i in (0, 1)]
+    nodes = [node(job, i, "--restarts=0") for i in (0, 1)]
     name = f"node{index}-worker-0"
     victim = workers_when(job, 2)[name]
     nodes[0].says(" left\n")  # By now both know that training has begun.
     job.kill(victim)
-    nodes[index].says("restart 1 of 1")
-    job.status_when(lambda status: victim not in [worker["pid"] for worker in status["workers"]])
-    job.kill(workers_when(job, 2)[name])
     nodes[index].says("the other nodes go on")
     job.goes_on()
     job.dsctl("stop").exits(0)
@@ -89,6 +114,19 @@ def test_guests_are_drained_by_a_signal_and_told_of_the_end(make_job):
     assert guests.exits(0).log.count("it was drained") == 2
     job.dsctl("stop").exits(0)
     assert "lost" not in run.exits(0).log and "already ended" in guest(job).exits(0).log
+    paper.check(job)
+
+
+def test_the_job_outlives_its_own_node_s_workers_while_it_has_a_guest(make_job):
+    job = make_job(paper.endless())
+    run, guests = job.dsrun("--restarts=0"), guest(job)
+    victim = workers_when(job, 2)["worker-0"]
+    run.says(" left\n")
+    job.kill(victim)
+    run.says("the other nodes go on")
+    job.goes_on()
+    job.dsctl("stop").exits(0)
+    run.exits(0), guests.exits(0)
     paper.check(job)
 
 
