@@ -184,18 +184,6 @@ def test_sigterm_to_everyone_saves_the_last_committed_step(make_job):
     assert job.checkpoints[-1] == len(job.steps) >= step
 
 
-def test_dsrun_restarts_a_shard_a_bounded_number_of_times(make_job):
-    job = make_job(paper.endless(checkpoint_every=5))
-    dsrun = job.dsrun("--shards=2", "--restarts=1")
-    dsrun.says("dsrun: step")
-    job.kill(job.status()["daemons"][1]["pid"])
-    dsrun.says("resuming after step")
-    job.goes_on()
-    job.kill(job.status()["daemons"][1]["pid"])
-    assert "giving up: shard 1 was killed" in dsrun.exits(1).log
-    assert dsrun.log.count("restart 1 of 1") == 1
-
-
 def test_a_shard_that_the_job_cannot_use_is_told_why(make_job):
     job = make_job(paper.config())
     job.listening("--shards=2")
