@@ -21,6 +21,7 @@ install_data(
   'systemd/dsworker.env',
   install_dir: get_option('datadir') / 'dsparam',
 )
+install_data('slurm/submit', install_dir: get_option('datadir') / 'dsparam', install_mode: 'rwxr-xr-x')
 
 # Bash looks for completion under each command's name.
 foreach program : ['dsctl', 'dsparamd', 'dsrun', 'dsworker']

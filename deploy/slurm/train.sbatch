@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
 # Usage: sbatch [SBATCH_OPTION]... train.sbatch JOB_DIR CONFIG [DSRUN_OPTION]... [-- COMMAND...]
 #
-#     sbatch --nodes=4 --gpus-per-node=8 train.sbatch job job.json --shards 4 -- python train.py
+#     submit --nodes=4 --gpus-per-node=8 train.sbatch job job.json --shards 4 -- python train.py
 #
 # Trains with a worker on each GPU: dsworker, or COMMAND. The head runs on the first node, and more shards go
 # round the others. Before the time limit, the job is saved and queued again. All nodes must see JOB_DIR, and
 # have dsparam on their PATH. Copy this file, and put your partition, account and resources in it.
+# `submit` is sbatch with CPUs and memory for each GPU. With plain sbatch, ask for those yourself.
 #
 #SBATCH --job-name=dsparam
 #SBATCH --nodes=2
@@ -26,11 +27,14 @@ fi
 job_dir=$1 config=$2
 shift 2
 
-# The address by which Slurm reaches the first node. Debian gives a host's own name to 127.0.1.1, which is no
-# use to others; the head then listens everywhere. A --listen among your options wins.
+# The address by which Slurm reaches the first node, or its name if PrivateData=nodes hides that. Debian gives a
+# host's own name to 127.0.1.1, which is no use to others; the head then listens everywhere. A --listen among
+# your options wins.
 first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
-address=$(sinfo --all --noheader --Node --nodes="$first" --format=%o | sed -n 1p)
-[[ $(getent ahostsv4 "$address") != 127.0.1.1\ * ]] || address=0.0.0.0
+address=$(sinfo --all --noheader --Node --nodes="$first" --format=%o 2>/dev/null | sed -n 1p) || true
+useless='^$|^127\.0\.1\.1 '
+[[ -n $address ]] || address=$first useless='^$|^127\.'
+[[ ! $(getent ahostsv4 "$address") =~ $useless ]] || address=0.0.0.0
 
 # A job that cannot be saved would only lose the same work again, so it is left to run out.
 save_and_requeue() {
@@ -44,7 +48,8 @@ trap : TERM # Every process gets it, and the head saves before it exits.
 
 # One task has all of a node's share. MPI's variables would send frameworks looking for torch.distributed.
 srun --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --whole --cpu-bind=none --mpi=none --kill-on-bad-exit \
-    dsrun --job-dir "$job_dir" --config "$config" --nodes "$SLURM_JOB_NUM_NODES" --listen "$address:0" "$@" &
+    dsrun --job-dir "$job_dir" --config "$config" --nodes "$SLURM_JOB_NUM_NODES" --listen "$address:0" \
+    --run "$SLURM_JOB_ID.${SLURM_RESTART_COUNT-0}" "$@" &
 
 # In the background, since bash runs a trap only between commands. A trap also cuts `wait` short.
 until wait $! || ! kill -0 $! 2>/dev/null; do :; done

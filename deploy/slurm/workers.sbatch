@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
 # Usage: sbatch [SBATCH_OPTION]... workers.sbatch JOB_DIR [DSRUN_OPTION]... [-- COMMAND...]
 #
-#     sbatch --qos=preemptible --gpus-per-node=4 workers.sbatch job -- python train.py
+#     submit --qos=preemptible --gpus-per-node=4 workers.sbatch job -- python train.py
 #
 # Adds a worker on each GPU to the job that train.sbatch is running in JOB_DIR. Cancel or preempt it at any
 # time: the job goes on, and other workers run what these had not committed.
+# `submit` is sbatch with CPUs and memory for each GPU. With plain sbatch, ask for those yourself.
 #
 #SBATCH --job-name=dsparam-workers
 #SBATCH --nodes=1

@@ -25,10 +25,12 @@ TaskPlugin=task/none
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 SelectType=select/cons_tres
-SelectTypeParameters=CR_Core
+SelectTypeParameters=CR_Core_Memory
+DefMemPerCPU=1024
+PrivateData=nodes
 GresTypes=gpu
-NodeName=n1 NodeAddr={addresses[0]} CPUs=4 Gres=gpu:2
-NodeName=n2 NodeAddr={addresses[1]} CPUs=4 Gres=gpu:2
+NodeName=n1 NodeAddr={addresses[0]} CPUs=16 RealMemory=262144 Gres=gpu:2
+NodeName=n2 NodeAddr={addresses[1]} CPUs=16 RealMemory=262144 Gres=gpu:2
 PartitionName=all Nodes=ALL Default=YES
 """
 ENDED = ("COMPLETED", "FAILED", "CANCELLED")
@@ -83,12 +85,13 @@ class Cluster:
 class Batch:
     """A job of Slurm's, whose output goes to the home of one of ours."""
 
-    def __init__(self, cluster, job, *argv):
+    def __init__(self, cluster, job, *argv, by=("sbatch",)):
         self.cluster, self.home = cluster, job.home
-        self.id = cluster.run("sbatch", "--parsable", f"--chdir={job.home}", *argv)
+        self.id = cluster.run(*by, "--parsable", f"--chdir={job.home}", *argv)
 
     def __getitem__(self, field):
-        return re.search(rf"\b{field}=(\S*)", self.cluster.run("scontrol", "show", "job", self.id))[1]
+        found = re.search(rf"\b{field}=(\S*)", self.cluster.run("scontrol", "show", "job", self.id))
+        return found and found[1]
 
     @property
     def log(self):

@@ -1,6 +1,7 @@
 """The sbatch scripts, as they are installed, on a real cluster."""
 
 import re
+import shutil
 import sys
 
 import numpy as np
@@ -11,6 +12,7 @@ from rig import PREFIX, PROGRAMS, ROOT
 
 pytestmark = pytest.mark.heavy
 TRAIN, WORKERS = (PREFIX / f"share/dsparam/{name}.sbatch" for name in ("train", "workers"))
+SUBMIT = PREFIX / "share/dsparam/submit"
 QUIETLY = ("--device=cpu", "--threads=1")
 
 
@@ -24,8 +26,8 @@ def cluster(tmp_path_factory):
 def sbatch(cluster):
     batches = []
 
-    def submit(job, *argv):
-        batches.append(slurm.Batch(cluster, job, *argv))
+    def submit(job, *argv, **options):
+        batches.append(slurm.Batch(cluster, job, *argv, **options))
         return batches[-1]
 
     yield submit
@@ -53,16 +55,49 @@ def check_against_an_unbroken_run(job, make_job):
 def test_a_shard_on_each_node_and_a_worker_on_each_gpu_train_to_the_end(make_job, sbatch, cluster):
     job = make_job(paper.config(), name="a job's home")
     worker = (
-        'echo "$DSPARAM_WORKER_NAME on $(hostname) has GPU $CUDA_VISIBLE_DEVICES"; exec "$0" --device=cpu'
+        'echo "$DSPARAM_WORKER_NAME on $(hostname) has GPU $CUDA_VISIBLE_DEVICES, of $SLURM_CPUS_ON_NODE CPUs"\n'
+        'exec "$0" --device=cpu'
     )
     command = ["--", "sh", "-c", worker, PROGRAMS / "dsworker"]
-    batch = sbatch(job, "--gpus-per-node=2", TRAIN, "job", "config.json", "--shards=2", *command)
+    batch = sbatch(job, "--gpus-per-node=2", TRAIN, "job", "config.json", "--shards=2", *command, by=[SUBMIT])
     batch.ends("COMPLETED")
-    assert sorted(re.findall(r"(\S+) on (\S+) has GPU (\S*)", batch.log)) == [
+    assert (job.dir / "run").read_text() == f"{batch.id}.0"
+    assert sorted(re.findall(r"(\S+) on (\S+) has GPU (\S*), of 8 CPUs", batch.log)) == [
         (f"node{node}-worker-{gpu}", f"n{node + 1}", str(gpu)) for node in (0, 1) for gpu in (0, 1)
     ]
     assert f"listening on {cluster.machines[0].address}:" in batch.log and "waits for 4 workers" in batch.log
     assert re.search("shard 1 joined from n2", batch.log) and len(job.steps) == 20
+    paper.check(job)
+
+
+def test_cpus_and_memory_follow_the_gpus_unless_they_are_asked_for(make_job, sbatch):
+    job = make_job({})
+    own = job.home / "own.sbatch"
+    own.write_text(TRAIN.read_text().replace("##SBATCH --gpus-per-node=8", "#SBATCH -G 4 --mem=3G  # -c 1"))
+    for variables, argv, cpus, memory in [
+        ([], ["--gpus-per-node=2", TRAIN], "gres:gpu:4", "gres:gpu:32768"),
+        ([], ["--gres", "gpu:1", WORKERS], "gres:gpu:4", "gres:gpu:32768"),
+        ([], ["--gpus-per-node=2", "-c6", TRAIN], None, "gres:gpu:32768"),
+        ([], ["--gpus-per-node=2", "--cpus-per-gpu=2", "--mem", "5G", TRAIN], "gres:gpu:2", None),
+        (["SBATCH_GPUS_PER_NODE=1", "SBATCH_MEM_PER_GPU=1G"], [TRAIN], "gres:gpu:4", "gres:gpu:1024"),
+        ([], [own], "gres:gpu:4", None),
+        ([], ["--gpus-per-node=0", TRAIN], None, None),
+        ([], [TRAIN, "job", "config.json", "--", "train", "--gpus=2"], None, None),
+    ]:
+        batch = sbatch(job, "--hold", *argv, by=["env", *variables, SUBMIT])
+        assert (batch["CpusPerTres"], batch["MemPerTres"]) == (cpus, memory), argv
+
+
+def test_the_script_does_without_the_nodes_addresses_if_they_are_private(make_job, sbatch, cluster):
+    """Root may see them all the same, so sinfo runs as an ordinary user who can reach the test's files."""
+    job = make_job(paper.config())
+    user = "setpriv --reuid=65534 --inh-caps=+dac_override --ambient-caps=+dac_override"
+    sinfo = job.home / "sinfo"
+    sinfo.write_text(f'#!/bin/sh\nexec {user} {shutil.which("sinfo")} "$@" 2>"$0.log"\n')
+    sinfo.chmod(0o755)
+    by = ["env", f"PATH={job.home}:{cluster.env['PATH']}", SUBMIT]
+    sbatch(job, TRAIN, job.dir, job.config, *QUIETLY, by=by).ends("COMPLETED")
+    assert "Access/permission denied" in (job.home / "sinfo.log").read_text()
     paper.check(job)
 
 
