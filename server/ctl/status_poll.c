@@ -8,8 +8,7 @@
 #include "server/ctl/awake.h"
 
 #define STATUS_TIMEOUT_S 1
-#define NODE_SKEW_S 10 /* How much later than a follower the head's node may start, if the run has no name. \
-                        */
+#define NODE_SKEW_S 10 /* How much later than a follower the head of an unnamed run may start. */
 
 struct dsp_status_poll dsp_status_poll_make(struct dsp_processes *processes)
 {
@@ -82,6 +81,14 @@ static void note_record(struct dsp_status_poll *poll, double *record, double ste
     }
 }
 
+static bool waits_for_disk(const json_t *status)
+{
+    for (size_t i = 0; i < count_of(status, "waits"); i++)
+        if (strcmp(dsp_field_text(json_array_get(json_object_get(status, "waits"), i), "for"), "disk") == 0)
+            return true;
+    return false;
+}
+
 static void take_status(struct dsp_status_poll *poll, const json_t *status)
 {
     struct dsp_processes *t = poll->processes;
@@ -93,6 +100,7 @@ static void take_status(struct dsp_status_poll *poll, const json_t *status)
     poll->streams_rewind = json_is_true(json_object_get(status, "streams_rewind"));
     poll->join_is_pending = count_of(status, "joining") > 0;
     poll->device_failed = json_is_string(json_object_get(status, "device_error"));
+    poll->waits_for_disk = waits_for_disk(status);
     /* A rollback disconnects every worker, and none can return until the job has all its shards. */
     if ((double)count_of(status, "daemons") < dsp_field_number(status, "shards"))
         dsp_processes_expect_rejoin(t, DSP_PROCESS_WORKER);

@@ -31,6 +31,7 @@ struct dsp_status_poll {
     bool streams, streams_rewind;
     bool join_is_pending; /* Some process is on its way into the job. */
     bool device_failed;   /* The head's. */
+    bool waits_for_disk;
 };
 
 /* `processes` is borrowed. */

@@ -187,10 +187,12 @@ static void leave_job(struct dsp_supervisor *s)
     dsp_processes_signal(&s->processes, DSP_PROCESS_SHARD, SIGINT);
 }
 
-/* The first signal lets the head save the job. The second is for when that hangs. */
+/* The first signal lets the head save the job. The second is for when that hangs. But a head that waits for
+ * its disk has the only copy of the model, so it takes a person's SIGINT to give that up. */
 void dsp_supervisor_on_signal(struct dsp_supervisor *s, int number)
 {
-    if (s->signal_count++ > 0)
+    bool awaits_disk = runs_head(s) && s->poll.contact == DSP_CONTACT_ANSWERS && s->poll.waits_for_disk;
+    if (s->signal_count++ > 0 && (number == SIGINT || !awaits_disk))
         dsp_processes_signal(&s->processes, DSP_PROCESS_ANY, SIGKILL);
     dsp_processes_signal(&s->processes, DSP_PROCESS_HEAD, number == SIGINT ? SIGINT : SIGTERM);
     if (!is_ending(s)) {

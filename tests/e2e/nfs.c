@@ -1,7 +1,6 @@
 /* For LD_PRELOAD: a model of how an NFS client caches lookups, from nfs(5). A name that was found missing
  * stays missing until its directory is opened. A real client also forgets after up to a minute, and this one
  * never does. */
-#define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
 #include <stdarg.h>

@@ -55,7 +55,9 @@ def test_a_named_run_is_told_from_the_last_however_late_the_head_starts(make_job
 def test_a_worker_finds_a_head_that_nfs_had_told_it_was_not_there(make_job):
     job = make_job(paper.config())
     model = job.home / "nfs.so"
-    subprocess.run(["cc", "-shared", "-fPIC", ROOT / "tests/e2e/nfs.c", "-o", model], check=True)
+    subprocess.run(
+        ["cc", "-D_GNU_SOURCE", "-shared", "-fPIC", ROOT / "tests/e2e/nfs.c", "-o", model], check=True
+    )
     sanitizer = os.environ.get("ASAN_OPTIONS", "") + ":verify_asan_link_order=0"
     worker = job.worker(env={"LD_PRELOAD": str(model), "NFS_MOUNT": str(job.home), "ASAN_OPTIONS": sanitizer})
     worker.says("for the head")  # The job's directory is not there yet.

@@ -95,6 +95,17 @@ def test_a_worker_that_crashes_in_a_loop_waits_longer_each_time_unless_it_is_nee
     finish(job, run)
 
 
+def test_a_worker_that_never_came_back_does_not_fail_the_finished_job(make_job):
+    job = make_job(paper.endless())
+    script = '[ -e "$1" ] || exec "$0" --device=cpu; until [ -e "$2" ]; do sleep 0.05; done; exit 3'
+    files = (job.home / "broken", job.dir / "status.json")
+    run = training(job, "--workers=2", "--", "sh", "-c", script, PROGRAMS / "dsworker", *files)
+    files[0].touch()
+    job.kill(job.status()["workers"][0]["pid"])
+    run.says("restart 1")
+    finish(job, run)
+
+
 def test_a_frozen_head_is_replaced_at_no_cost_to_the_workers(make_job):
     job = make_job(paper.endless(worker_timeout_s=1, reconnect_timeout_s=0.2))
     run = training(job, "--shards=2", "--restarts=1")
@@ -152,6 +163,16 @@ def test_a_new_head_may_take_long_to_start_as_long_as_it_works(make_job):
     assert run.log.count("has not answered") == 1 and (job.home / "starts").read_text() == "\n" * 3
 
 
+def test_a_shard_server_that_exits_1_is_restarted(make_job):
+    job = make_job(paper.endless())
+    run = with_stand_in(
+        job, '[[ $* == *--shard=1 ]] || exec "$REAL" "$@"; "$REAL" "$@" || exit 1', "--shards=2"
+    )
+    job.kill(job.status()["daemons"][1]["pid"])
+    run.says("shard 1 exited with status 1; restart 1 of 3")
+    finish(job, run)
+
+
 # A head whose status is the file `says`. On SIGUSR1 it ends as one whose device has failed.
 FAKE_HEAD = """
 import contextlib, json, os, pathlib, signal, socket, sys
@@ -160,8 +181,10 @@ def status(**more):
 def fail(*_):
     pathlib.Path("job/status.json").write_text(status(state="waiting", device_error="it fell off the bus"))
     os._exit(75)
+def end(*_):
+    os.write(2, b"waiting on\\n") if "disk" in status() else os._exit(75)
 signal.signal(signal.SIGUSR1, fail)
-signal.signal(signal.SIGTERM, lambda *_: os._exit(75))
+signal.signal(signal.SIGTERM, end)
 os.makedirs("job", exist_ok=True)
 for name in ("status.json", "control.sock"):
     pathlib.Path("job", name).unlink(missing_ok=True)
@@ -197,6 +220,19 @@ def test_a_head_whose_device_fails_is_restarted_within_the_budget(make_job):
         ("warning", "; restart 1 of 1"),
         ("giving up", ""),
     ]
+
+
+def test_only_sigint_gives_up_a_head_that_waits_for_its_disk(make_job):
+    job = make_job({})
+    run = with_fake_head(job)
+    say(job, step=2, waits=[{"for": "disk"}])
+    run.says("dsrun: step 2")
+    for times in (1, 2):
+        run.terminate()
+        wait_until(lambda times=times: run.log.count("waiting on") == times or run.poll(), "the signal")
+    assert run.poll() is None
+    run.send_signal(signal.SIGINT)
+    assert "dsparamd was killed by signal 9" in run.exits(1).log
 
 
 def test_a_head_that_exits_75_for_a_signal_is_not_restarted(make_job):

@@ -55,8 +55,8 @@ def check_against_an_unbroken_run(job, make_job):
 def test_a_shard_on_each_node_and_a_worker_on_each_gpu_train_to_the_end(make_job, sbatch, cluster):
     job = make_job(paper.config(), name="a job's home")
     worker = (
-        'echo "$DSPARAM_WORKER_NAME on $(hostname) has GPU $CUDA_VISIBLE_DEVICES, of $SLURM_CPUS_ON_NODE CPUs"\n'
-        'exec "$0" --device=cpu'
+        'echo "$DSPARAM_WORKER_NAME on $(hostname) has GPU $CUDA_VISIBLE_DEVICES,'
+        ' of $SLURM_CPUS_ON_NODE CPUs"; exec "$0" --device=cpu'
     )
     command = ["--", "sh", "-c", worker, PROGRAMS / "dsworker"]
     batch = sbatch(job, "--gpus-per-node=2", TRAIN, "job", "config.json", "--shards=2", *command, by=[SUBMIT])
