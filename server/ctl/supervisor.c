@@ -242,13 +242,17 @@ static bool lost_its_head(const struct dsp_supervisor *s, const struct dsp_proce
 static bool restart_may_help(const struct dsp_supervisor *s, const struct dsp_process *p)
 {
     int status = p->child.status;
+    /* A head that exits by itself has ended the job, unless its device made it. One that is killed before
+     * training begins, and not for being frozen, has most likely run out of memory. */
+    if (p->role == DSP_PROCESS_HEAD) {
+        bool has_failed = lost_its_device(s, p) || (status < 0 && s->watch.frozen_pid == s->poll.head_pid);
+        return has_failed ? !is_ending(s) : status < 0 && s->state == DSP_RUN_TRAINING;
+    }
     if (s->state != DSP_RUN_TRAINING || status == 0 || (is_follower(s) && lost_its_head(s, p)))
         return false;
     /* Bad input would only be bad again, and a stream that does not rewind would start over. */
-    if (p->role == DSP_PROCESS_WORKER)
-        return status != EXIT_BAD_INPUT && (!s->poll.streams || s->poll.streams_rewind);
-    /* A head that exits by itself has ended the job, unless its device made it. */
-    return p->role == DSP_PROCESS_SHARD || status < 0 || lost_its_device(s, p);
+    return p->role == DSP_PROCESS_SHARD ||
+           (status != EXIT_BAD_INPUT && (!s->poll.streams || s->poll.streams_rewind));
 }
 
 /* Returns false if the process has had all its restarts. One that only missed its head spends none. */

@@ -13,6 +13,7 @@ import paper
 import pytest
 from rig import PROGRAMS, is_running, wait_until
 from scripted import Worker, constant, sgd
+from test_cuda import emulated
 
 GRACE_S = 5  # dsrun's.
 
@@ -171,6 +172,17 @@ def test_a_shard_server_that_exits_1_is_restarted(make_job):
     job.kill(job.status()["daemons"][1]["pid"])
     run.says("shard 1 exited with status 1; restart 1 of 3")
     finish(job, run)
+
+
+@pytest.mark.heavy
+def test_a_job_outlives_the_failure_of_its_head_s_gpu(make_job):
+    job = make_job(paper.config())
+    script = f"""export DSPARAM_CUDA_MODULE={emulated()["DSPARAM_CUDA_MODULE"]}
+        mkdir failed 2>/dev/null && export DSPARAM_EMULATED_QUIRK=no-downloads
+        exec "$REAL" "$@" --device=cuda"""
+    run = with_stand_in(job, script).exits(0)
+    assert run.log.count("the device of dsparamd has failed; restart 1 of 3") == 1 and len(job.steps) == 20
+    paper.check(job)
 
 
 # A head whose status is the file `says`. On SIGUSR1 it ends as one whose device has failed.
