@@ -57,7 +57,7 @@ _dsparam() {
     else
         case ${operands[*]} in
         '') _dsparam_offer < <(sed -n '/^Commands:/,/^$/s/^  \([a-z]\+\).*/\1/p' <<<"$help") ;;
-        drain) _dsparam_workers ;;
+        drain | evict) _dsparam_workers ;;
         diff | diff\ *) _filedir -d ;;
         plan) _filedir ;;
         set) _dsparam_words lr quota ;;

@@ -25,24 +25,24 @@ struct dsp_fault_record *dsp_faults_find(const struct dsp_faults *all, const cha
     return NULL;
 }
 
-static struct dsp_fault_record *open_record(struct dsp_faults *all, const char *name)
+static struct dsp_fault_record take_out(struct dsp_faults *all, struct dsp_fault_record *r)
 {
-    if (all->count == DSP_MAX_WORKERS) {
-        json_decref(all->records[0].faults);
-        memmove(all->records, all->records + 1, --all->count * sizeof *all->records);
-    }
-    all->records = dsp_reserve(all->records, &all->capacity, all->count + 1, sizeof *all->records);
-    struct dsp_fault_record *r = &all->records[all->count++];
-    *r = (struct dsp_fault_record){.faults = json_array()};
-    snprintf(r->name, sizeof r->name, "%s", name);
-    return r;
+    struct dsp_fault_record taken = *r;
+    memmove(r, r + 1, (size_t)(all->records + --all->count - r) * sizeof *r);
+    return taken;
 }
 
 struct dsp_fault_record *dsp_faults_add(struct dsp_faults *all, const char *name, uint64_t step,
                                         const char *what)
 {
     struct dsp_fault_record *r = dsp_faults_find(all, name);
-    r = r ? r : open_record(all, name);
+    struct dsp_fault_record record = r ? take_out(all, r) : (struct dsp_fault_record){.faults = json_array()};
+    snprintf(record.name, sizeof record.name, "%s", name);
+    if (all->count == DSP_MAX_WORKERS)
+        json_decref(take_out(all, all->records).faults);
+    all->records = dsp_reserve(all->records, &all->capacity, all->count + 1, sizeof record);
+    r = &all->records[all->count++];
+    *r = record;
     if (json_array_size(r->faults) == FAULTS_KEPT)
         json_array_remove(r->faults, 0);
     json_array_append_new(r->faults, json_sprintf("step %" PRIu64 ": %s", step, what));

@@ -21,13 +21,13 @@ struct dsp_fault_record {
 
 /* Start it zeroed. */
 struct dsp_faults {
-    struct dsp_fault_record *records; /* Oldest first. */
+    struct dsp_fault_record *records; /* In the order of their last faults. */
     size_t count, capacity;
 };
 
 void dsp_faults_free(struct dsp_faults *all);
 
-/* Returns NULL if the worker has a clean record. A record lives until the next is added. */
+/* Returns NULL if the worker has a clean record. The pointer is valid until the next fault is added. */
 struct dsp_fault_record *dsp_faults_find(const struct dsp_faults *all, const char *name);
 
 /* Adds a fault in `step` to the worker's record, and returns that. */

@@ -9,6 +9,7 @@
 #include "server/ledger/stats.h"
 
 #define NAMES_SHOWN 3
+#define FAULTY_WORKERS_SHOWN 16
 
 /* What the job is doing. */
 
@@ -226,7 +227,7 @@ static json_t *list_joining(const struct dsp_workers *all)
 static json_t *list_faults(const struct dsp_faults *all)
 {
     json_t *by_name = json_object();
-    for (size_t i = 0; i < all->count; i++)
+    for (size_t i = all->count - DSP_MIN(all->count, FAULTY_WORKERS_SHOWN); i < all->count; i++)
         json_object_set_new(by_name, all->records[i].name, json_copy(all->records[i].faults));
     return by_name;
 }

@@ -158,6 +158,12 @@ void dsp_assign_all(struct dsp_ledger *l, struct dsp_step *step)
         return;
     step->forecast = make_forecast(l, step);
 
+    /* The forecast leaves nothing over for a slow worker's trial, so that goes first. */
+    for (uint32_t n = 0; n < l->worker_count; n++)
+        if (l->workers[n].cost.delay_s > 0 && l->workers[n].cost.trial_step == step->plan.step &&
+            dsp_ledger_leases_in(&l->workers[n], step->plan.step) == 0)
+            assign_if_room(l, n, step, DSP_LEASE_DEPTH);
+
     /* Everyone gets a first lease before anyone gets a second. The last round finds the samples that a late
      * micro-step put aside. */
     for (size_t round = 1, given = 0; given > 0 || round <= DSP_LEASE_DEPTH + 1; round++) {

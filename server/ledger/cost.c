@@ -88,7 +88,8 @@ void dsp_cost_assess(struct dsp_ledger *l, const struct dsp_step *step)
     for (double s; (s = step_time_s(l, tokens, least_tokens, step_s)) < step_s;)
         step_s = s;
 
-    /* Until some worker has been timed, the step may be as short as the quickest transfers. */
+    /* Until some worker has been timed, the step may be as short as the quickest transfers. That guess is
+     * enough only to keep out a worker whose trial could be long. */
     bool is_timed = isfinite(step_s);
     for (const struct dsp_ledger_worker *w = l->workers; !is_timed && w < l->workers + l->worker_count; w++)
         step_s = w->live ? fmin(step_s, transfers_s(w)) : step_s;
@@ -96,7 +97,8 @@ void dsp_cost_assess(struct dsp_ledger *l, const struct dsp_step *step)
     size_t slow_count = 0;
     for (struct dsp_ledger_worker *w = l->workers; w < l->workers + l->worker_count; w++) {
         double delay_s = least_share_s(w, least_tokens) - step_s;
-        w->cost.delay_s = delay_s > fmax(TOLERANCE * step_s, NOISE_S) ? delay_s : 0;
+        w->cost.delay_s =
+            delay_s > (is_timed ? fmax(TOLERANCE * step_s, NOISE_S) : FIRST_CREDIT_S) ? delay_s : 0;
         slow_count += w->cost.delay_s > 0;
     }
     grant_trials(l, step->plan.step, slow_count);

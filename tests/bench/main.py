@@ -7,6 +7,7 @@ import subprocess
 from importlib.metadata import version
 from pathlib import Path
 
+import bad_workers
 import boundary
 import fleet
 import text
@@ -19,6 +20,7 @@ CASES = {
     "engine": text.engine,
     "straggler": fleet.straggler,
     "churn": fleet.churn,
+    "bad": bad_workers.beside,
     "crowd": fleet.crowd,
     "memory": text.memory,
     "reproducible": text.reproducible,

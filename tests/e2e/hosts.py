@@ -15,7 +15,8 @@ def ip(command):
 
 
 class Host:
-    def __init__(self, name, number):
+    def __init__(self, name, number, switch):
+        self.number, self.switch = number, switch
         self.name, self.address = name, f"{NETWORKS['job']}.{number}"
         self.enter = ["ip", "netns", "exec", name]
         # Its own process ids as well, so that dsparam takes it for another machine.
@@ -51,10 +52,10 @@ class Host:
         return self.dropping(f"tcp sport != {port}", f"tcp dport != {port}")
 
     def limit(self, rate):
-        """Slows what it sends on the job's network."""
-        subprocess.run(
-            [*self.enter, *f"tc qdisc add dev job root tbf rate {rate} burst 64kb latency 50ms".split()], check=True
-        )
+        """Slows its link to the job's network, in both directions."""
+        for name, device in ((self.name, "job"), (self.switch, f"job{self.number}")):
+            command = f"tc -n {name} qdisc add dev {device} root tbf rate {rate} burst 64kb latency 50ms"
+            subprocess.run(command.split(), check=True)
 
 
 @contextlib.contextmanager
@@ -79,6 +80,6 @@ def hosts(count):
                 )
                 ip(f"-n {name} address add {network}.{i}/24 dev {link}")
                 ip(f"-n {name} link set {link} up")
-        made = [Host(name, i) for i, name in enumerate(names, 1)]
+        made = [Host(name, i, switch) for i, name in enumerate(names, 1)]
         wait_until(lambda: all(host.is_up() for host in made), "links")
         yield made

@@ -67,9 +67,9 @@ def test_a_worker_whose_data_path_closes_is_evicted(make_job, machines):
 
 def test_a_transfer_that_moves_may_outlast_the_timeout(make_job, machines):
     job = make_job(faulty.config(1, worker_timeout_s=1.5, lease_timeout_s=1.5))
-    machines[1].limit("40mbit")
+    machines[1].limit("60mbit")
     head = job.listening("--listen", f"{machines[0].address}:{PORT}", under=machines[0].enter)
-    worker(job, "slow", "--padding=3500000", under=machines[1].apart).exits(0)
+    worker(job, "slow", "--padding=5000000", under=machines[1].apart).exits(0)
     assert "lost worker" not in head.exits(0).log and job.steps[0]["boundary_seconds"] > 2.5
     faulty.check(job)
 

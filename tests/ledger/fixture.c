@@ -131,6 +131,7 @@ const char *reduced(struct fixture *f, uint64_t step, uint32_t attempt, double s
                               .squared_norm = squared_norm};
     send_event(f, event);
     const struct dsp_ledger *l = &f->ledger;
+    DSP_ASSERT(l->worker_count <= DSP_COUNT_OF(f->own_squares));
     double weight = 0;
     for (size_t w = 0; w < l->worker_count; w++)
         weight += l->workers[w].share.weight;

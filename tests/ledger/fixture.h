@@ -9,8 +9,8 @@ struct fixture {
     struct dsp_config config;
     struct dsp_ledger ledger;
     double now_s;
-    double own_squares[8]; /* By worker: the squared norm of its sum, if it is not its part of the whole. */
-    char trace[2048];      /* Of the last event, as "lease w0 s1 [0 1]; push w0 s1.0". */
+    double own_squares[16]; /* By worker: the squared norm of its sum, if it is not its part of the whole. */
+    char trace[2048];       /* Of the last event, as "lease w0 s1 [0 1]; push w0 s1.0". */
 };
 
 /* Without `lengths`, the job has streams. Otherwise in file order, for one epoch, with two tensors and no
