@@ -58,6 +58,7 @@ __typeof__(dsp_ledger_next_action) __wrap_dsp_ledger_next_action, __real_dsp_led
 const struct dsp_action *__wrap_dsp_ledger_next_action(struct dsp_ledger *l)
 {
     const struct dsp_action *a = __real_dsp_ledger_next_action(l);
+    sim_liveness_note_quorum(l->state == DSP_LEDGER_WAITING);
     if (a && a->kind == DSP_ACTION_COMMIT)
         on_commit(l->commit.plan.step, samples_of(&l->commit));
     if (a && a->kind == DSP_ACTION_END)

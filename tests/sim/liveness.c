@@ -4,15 +4,32 @@
 #include "tests/sim/sickness.h"
 
 static double since_s;
+static bool awaits_quorum;
 
 void sim_liveness_begin(void)
 {
     since_s = 0;
+    awaits_quorum = false;
 }
 
 void sim_liveness_excuse(double until_s)
 {
     since_s = fmax(since_s, until_s);
+}
+
+void sim_liveness_note_quorum(bool awaited)
+{
+    awaits_quorum = awaited;
+}
+
+/* The quorum does not wait for a worker that has come and cannot be reached, but a hung one may never come.
+ */
+static bool quorum_is_hung(void)
+{
+    for (unsigned worker = 0; worker < sim_job.workers; worker++)
+        if (sim_sickness_of(worker) == SIM_HANGS)
+            return awaits_quorum;
+    return false;
 }
 
 /* A healthy worker whose stream has ended cannot help. */
@@ -36,7 +53,7 @@ static double bound_s(void)
 
 void sim_liveness_check(void)
 {
-    if (!has_work_for_the_healthy())
+    if (!has_work_for_the_healthy() || quorum_is_hung())
         sim_liveness_excuse(sim_now_s());
     SIM_CHECK(sim_now_s() < since_s + bound_s(),
               "a healthy worker has work, and nothing has been committed for %g s", bound_s());
