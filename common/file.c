@@ -106,14 +106,25 @@ enum dsp_status dsp_file_write(const char *path, mode_t mode, const char *text, 
 enum dsp_status dsp_directory_make(const char *path, struct dsp_error *err)
 {
     DSP_AUTOFREE char *prefix = dsp_strdup(path);
+    int cause = ENOENT; /* Of a parent's being missing. */
     for (char *slash = strchr(prefix, '/'); slash; slash = strchr(slash + 1, '/')) {
         *slash = '\0';
-        mkdir(prefix, 0777); /* A failure that matters makes the last mkdir() fail too. */
+        if (mkdir(prefix, 0777) != 0 && errno != EEXIST && errno != ENOENT)
+            cause = errno; /* A failure that matters makes the last mkdir() fail too. */
         *slash = '/';
     }
-    if (mkdir(path, 0777) != 0 && errno != EEXIST)
-        return dsp_fail(err, DSP_ERR_SYSTEM, "cannot create the directory %s: %m", path);
-    return DSP_OK;
+    if (mkdir(path, 0777) == 0 || errno == EEXIST)
+        return DSP_OK;
+    cause = errno == ENOENT ? cause : errno;
+    dsp_error_set(err, DSP_ERR_SYSTEM, "cannot create the directory %s: %s", path, strerror(cause));
+    errno = cause;
+    return DSP_ERR_SYSTEM;
+}
+
+bool dsp_error_is_no_room(const struct dsp_error *err)
+{
+    return err->code == DSP_ERR_SYSTEM &&
+           (strstr(err->text, strerror(ENOSPC)) || strstr(err->text, strerror(EDQUOT)));
 }
 
 char *dsp_directory_of(const char *file)

@@ -33,8 +33,11 @@ enum dsp_status dsp_file_write(const char *path, mode_t mode, const char *text, 
 /* Writes all of it, through short writes and signals. Returns 0 or an errno. */
 int dsp_write_all(int fd, const void *bytes, size_t size);
 
-/* Like mkdir -p. */
+/* Like mkdir -p. A failure also sets errno. */
 enum dsp_status dsp_directory_make(const char *path, struct dsp_error *err);
+
+/* Whether the cause that an error gives is a full disk, or a quota. */
+bool dsp_error_is_no_room(const struct dsp_error *err);
 
 /* Makes it durable that `path` has its name. */
 void dsp_directory_sync_entry(const char *path);
