@@ -14,6 +14,7 @@
 #define SUMS_FILE "B2SUMS" /* As b2sum writes it, so that `b2sum -c` can check a copy. */
 #define MANIFEST_LIMIT (256 << 20)
 #define READ_SIZE (1 << 20)
+#define WRITE_BACK_SIZE (32 << 20)
 
 static const char *const summed_files[] = {MANIFEST_FILE, DSP_VECTORS_FILE, STATES_FILE};
 
@@ -73,8 +74,10 @@ static enum dsp_status refuse_unreadable(const char *name, struct dsp_error *err
     return dsp_fail(err, code, "cannot read %s: %m", name);
 }
 
-/* Gives the file's line for SUMS_FILE. Release it with free(). */
-static enum dsp_status sum_file(const char *directory, const char *name, char **line, struct dsp_error *err)
+/* Gives the file's line for SUMS_FILE. Release it with free(). `queue` is told of the progress, or is NULL.
+ */
+static enum dsp_status sum_file(const char *directory, const char *name, struct dsp_work_queue *queue,
+                                char **line, struct dsp_error *err)
 {
     DSP_AUTOFREE char *path = dsp_format("%s/%s", directory, name);
     int fd = open(path, O_RDONLY | O_CLOEXEC);
@@ -86,8 +89,10 @@ static enum dsp_status sum_file(const char *directory, const char *name, char **
     DSP_AUTOFREE uint8_t *buffer = dsp_alloc(READ_SIZE, 1);
     ssize_t got;
     crypto_generichash_init(&state, NULL, 0, sizeof sum);
-    while ((got = TEMP_FAILURE_RETRY(read(fd, buffer, READ_SIZE))) > 0)
+    while ((got = TEMP_FAILURE_RETRY(read(fd, buffer, READ_SIZE))) > 0) {
         crypto_generichash_update(&state, buffer, (size_t)got);
+        dsp_work_queue_note_progress(queue);
+    }
     enum dsp_status status = got < 0 ? refuse_unreadable(name, err) : DSP_OK;
     close(fd);
     DSP_TRY(status);
@@ -113,22 +118,22 @@ static enum dsp_status read_in(const char *directory, const char *name, char **t
     return dsp_file_read(path, MANIFEST_LIMIT, text, NULL, err);
 }
 
-static enum dsp_status write_sums(const char *directory, struct dsp_error *err)
+static enum dsp_status write_sums(const char *directory, struct dsp_work_queue *queue, struct dsp_error *err)
 {
     char sums[1024] = "";
     for (size_t i = 0; i < DSP_COUNT_OF(summed_files); i++) {
         DSP_AUTOFREE char *line = NULL;
-        DSP_TRY(sum_file(directory, summed_files[i], &line, err));
+        DSP_TRY(sum_file(directory, summed_files[i], queue, &line, err));
         snprintf(sums + strlen(sums), sizeof sums - strlen(sums), "%s", line);
     }
     return write_in(directory, SUMS_FILE, sums, err);
 }
 
 static enum dsp_status check_sum(const char *directory, const char *name, const char *sums,
-                                 struct dsp_error *err)
+                                 struct dsp_work_queue *queue, struct dsp_error *err)
 {
     DSP_AUTOFREE char *line = NULL;
-    DSP_TRY(sum_file(directory, name, &line, err));
+    DSP_TRY(sum_file(directory, name, queue, &line, err));
     DSP_ASSERT(line);
     return strstr(sums, line) ? DSP_OK : dsp_fail(err, DSP_ERR_INPUT, "%s does not have its checksum", name);
 }
@@ -165,57 +170,78 @@ enum dsp_status dsp_checkpoint_dir_begin(const char *root, char **vectors_path, 
     return status;
 }
 
-enum dsp_status dsp_checkpoint_dir_commit(const char *root, const struct dsp_checkpoint *c, size_t keep,
-                                          struct dsp_error *err)
+/* One fsync() of a large file can take longer than a disk that hangs is waited for. So most of the work is
+ * done in parts. A failure is kept here, since the kernel reports each only once. */
+static enum dsp_status publish_vectors(struct dsp_safetensors_writer *vectors, struct dsp_work_queue *queue,
+                                       struct dsp_error *err)
 {
+    struct dsp_draft *file = &vectors->draft;
+    off_t size = lseek(file->fd, 0, SEEK_CUR);
+    for (off_t at = 0; at + WRITE_BACK_SIZE < size && !file->fault; at += WRITE_BACK_SIZE) {
+        unsigned flags = SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER;
+        if (sync_file_range(file->fd, at, WRITE_BACK_SIZE, flags) != 0 && errno != ENOSYS && errno != EINVAL)
+            file->fault = errno;
+        dsp_work_queue_note_progress(queue);
+    }
+    return dsp_safetensors_publish(vectors, err);
+}
+
+enum dsp_status dsp_checkpoint_dir_commit(const char *root, const struct dsp_checkpoint *c,
+                                          struct dsp_safetensors_writer *vectors,
+                                          struct dsp_work_queue *queue, struct dsp_error *err)
+{
+    DSP_TRY(publish_vectors(vectors, queue, err));
     DSP_AUTOFREE char *draft = dsp_format("%s/" DRAFT, root);
     DSP_AUTOFREE char *states = dsp_format("%s/" STATES_FILE, draft);
     DSP_AUTOFREE char *manifest = dsp_checkpoint_encode(c);
     DSP_TRY(dsp_user_states_write(&c->states, states, err));
     DSP_TRY(write_in(draft, MANIFEST_FILE, manifest, err));
-    DSP_TRY(write_sums(draft, err));
+    DSP_TRY(write_sums(draft, queue, err));
 
     DSP_AUTOFREE char *path = step_path(root, c->position.step);
     if (rename(draft, path) != 0)
         return dsp_fail(err, DSP_ERR_SYSTEM, "cannot make %s: %m", path);
     dsp_directory_sync_entry(path);
+    return DSP_OK;
+}
 
+void dsp_checkpoint_dir_prune(const char *root, size_t keep)
+{
     size_t count;
     DSP_AUTOFREE uint64_t *steps = list_steps(root, &count);
     for (size_t i = keep; i < count; i++)
         dsp_checkpoint_dir_remove(root, steps[i]);
-    return DSP_OK;
 }
 
 /* Reading. */
 
 /* The manifest goes first, because a later format may have other files. A failure may leave `out` partly
  * filled. */
-static enum dsp_status read_files(const char *directory, uint64_t step, struct dsp_checkpoint *out,
-                                  struct dsp_error *err)
+static enum dsp_status read_files(const char *directory, uint64_t step, struct dsp_work_queue *queue,
+                                  struct dsp_checkpoint *out, struct dsp_error *err)
 {
     DSP_AUTOFREE char *sums = NULL;
     DSP_AUTOFREE char *manifest = NULL;
     DSP_TRY(read_in(directory, SUMS_FILE, &sums, err));
-    DSP_TRY(check_sum(directory, MANIFEST_FILE, sums, err));
+    DSP_TRY(check_sum(directory, MANIFEST_FILE, sums, queue, err));
     DSP_TRY(read_in(directory, MANIFEST_FILE, &manifest, err));
     DSP_TRY(dsp_checkpoint_decode(out, manifest, err));
 
     DSP_AUTOFREE char *states = dsp_format("%s/" STATES_FILE, directory);
-    DSP_TRY(check_sum(directory, DSP_VECTORS_FILE, sums, err));
-    DSP_TRY(check_sum(directory, STATES_FILE, sums, err));
+    DSP_TRY(check_sum(directory, DSP_VECTORS_FILE, sums, queue, err));
+    DSP_TRY(check_sum(directory, STATES_FILE, sums, queue, err));
     DSP_TRY(dsp_user_states_read(&out->states, states, err));
     if (out->position.step != step)
         return dsp_fail(err, DSP_ERR_INPUT, "it holds step %" PRIu64, out->position.step);
     return DSP_OK;
 }
 
-static enum dsp_status read_step(const char *root, uint64_t step, struct dsp_checkpoint *out,
-                                 struct dsp_error *err)
+static enum dsp_status read_step(const char *root, uint64_t step, struct dsp_work_queue *queue,
+                                 struct dsp_checkpoint *out, struct dsp_error *err)
 {
     DSP_AUTOFREE char *directory = step_path(root, step);
     *out = (struct dsp_checkpoint){0};
-    if (read_files(directory, step, out, err) == DSP_OK)
+    if (read_files(directory, step, queue, out, err) == DSP_OK)
         return DSP_OK;
     dsp_checkpoint_free(out);
     return dsp_wrap(err, "the checkpoint %s %s", directory,
@@ -230,7 +256,8 @@ static void set_aside(const char *root, uint64_t step)
         dsp_warn("cannot set %s aside: %m", path);
 }
 
-enum dsp_status dsp_checkpoint_dir_find(const char *root, struct dsp_checkpoint *out, struct dsp_error *err)
+enum dsp_status dsp_checkpoint_dir_find(const char *root, struct dsp_work_queue *queue,
+                                        struct dsp_checkpoint *out, struct dsp_error *err)
 {
     size_t count, tried = 0;
     DSP_AUTOFREE uint64_t *steps = list_steps(root, &count);
@@ -238,7 +265,7 @@ enum dsp_status dsp_checkpoint_dir_find(const char *root, struct dsp_checkpoint 
     while (status == DSP_ERR_INPUT && tried < count) {
         if (tried > 0)
             dsp_warn("%s; trying the one before", err->text);
-        status = read_step(root, steps[tried++], out, err);
+        status = read_step(root, steps[tried++], queue, out, err);
     }
     for (size_t i = 0; status == DSP_OK && i + 1 < tried; i++)
         set_aside(root, steps[i]);

@@ -103,7 +103,7 @@ static void read_checkpoints(struct dsp_config *c, struct dsp_settings *s)
 {
     bool by_steps =
         dsp_settings_integer(s, "dsparam.checkpoint_every", 0, DSP_MAX_STEPS, &c->checkpoint_every);
-    c->checkpoint_every_s = by_steps ? 0 : 600;
+    c->checkpoint_every_s = by_steps ? 0 : NAN;
     dsp_settings_real(s, "dsparam.checkpoint_every_s", 0, MAX_TIMEOUT_S, &c->checkpoint_every_s);
     dsp_settings_integer(s, "dsparam.keep_checkpoints", 1, DSP_MAX_STEPS, &c->keep_checkpoints);
 }

@@ -66,7 +66,7 @@ struct dsp_config {
     struct dsp_loss_scale loss_scale; /* As the job starts. */
 
     int64_t checkpoint_every, keep_checkpoints;
-    double checkpoint_every_s;
+    double checkpoint_every_s; /* NAN if neither period is given, so that the head chooses one. */
 
     double worker_timeout_s, lease_timeout_s, reconnect_timeout_s;
     double stream_timeout_s; /* Under micro_steps, how long others wait for a stream with nothing ready. */

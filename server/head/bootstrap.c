@@ -29,7 +29,8 @@ static void init_shards(const struct dsp_steps *s)
 static void search(void *bootstrap)
 {
     struct dsp_bootstrap *b = bootstrap;
-    b->error.code = dsp_checkpoint_dir_find(b->steps->spec->setup->dir->checkpoints, &b->found, &b->error);
+    b->error.code = dsp_checkpoint_dir_find(b->steps->spec->setup->dir->checkpoints,
+                                            b->checkpointer->transfers->disk, &b->found, &b->error);
     if (b->error.code == DSP_OK)
         b->validated =
             dsp_logs_rewind(b->steps->log.logs, b->found.position.step, b->found.spec->data->n_sets);
@@ -54,8 +55,7 @@ enum dsp_status dsp_bootstrap_restore_head(struct dsp_bootstrap *b, struct dsp_e
 {
     const struct dsp_checkpoint *from = b->from;
     DSP_TRY(dsp_snapshot_restore(b->steps, from, err));
-    b->checkpointer->saved_step = from ? from->position.step : DSP_NO_VERSION;
-    b->checkpointer->error.code = DSP_OK;
+    dsp_checkpointer_reset(b->checkpointer, from ? from->position.step : DSP_NO_VERSION);
     b->steps->quorum = from ? 1 : b->steps->spec->setup->quorum;
     if (!from)
         return DSP_OK;

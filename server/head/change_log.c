@@ -77,33 +77,33 @@ void dsp_change_log_add(struct dsp_change_log *log, const struct dsp_change *c)
     announce(c, "on request");
 }
 
-/* A line that is written again after a failure does no harm, since it says the same. Rates are written in
- * full, since they must come back exact. */
+/* Rates are written in full, since they must come back exact. */
 static void write_lines(void *change_log)
 {
     struct dsp_change_log *log = change_log;
-    int fault = 0;
-    for (size_t i = 0; i < json_array_size(log->writing) && !fault; i++)
-        fault = dsp_record_file_append_line(&log->file,
-                                            json_dumps(json_array_get(log->writing, i), JSON_COMPACT));
-    log->error.code = DSP_OK;
-    if (fault || (fault = dsp_record_file_sync(&log->file)))
-        dsp_error_set(&log->error, DSP_ERR_SYSTEM,
-                      "the change is in effect, but a restart would lose it: cannot write %s: %s",
-                      log->file.path, strerror(fault));
-    else
+    for (size_t i = 0; i < json_array_size(log->writing); i++)
+        dsp_record_file_append_line(&log->file, json_dumps(json_array_get(log->writing, i), JSON_COMPACT));
+    dsp_record_file_sync(&log->file);
+    log->error.code = dsp_record_file_check(&log->file, &log->error);
+    if (log->error.code == DSP_OK)
         dsp_directory_sync_entry(log->file.path);
+    else
+        dsp_error_prefix(
+            &log->error,
+            "the change is in effect, but a restart would lose it until the head has written it");
 }
 
 static void on_written(void *change_log)
 {
     struct dsp_change_log *log = change_log;
     struct dsp_error error = log->error;
-    log->written += error.code == DSP_OK ? json_array_size(log->writing) : 0;
     json_decref(log->writing);
     log->writing = NULL;
-    if (error.code == DSP_OK)
+    dsp_disk_watch_report(log->watch, DSP_DISK_CHANGES, &error);
+    if (error.code == DSP_OK) {
+        log->written = log->appended;
         dsp_change_log_flush(log);
+    }
     dsp_events_deliver(log->events, (struct dsp_head_event){DSP_HEAD_CHANGES_WRITTEN, .error = &error});
 }
 
@@ -112,8 +112,8 @@ void dsp_change_log_flush(struct dsp_change_log *log)
     if (log->writing || log->written == log->count)
         return;
     log->writing = json_array();
-    for (size_t i = log->written; i < log->count; i++)
-        json_array_append_new(log->writing, dsp_change_encode(&log->items[i]));
+    while (log->appended < log->count)
+        json_array_append_new(log->writing, dsp_change_encode(&log->items[log->appended++]));
     dsp_work_queue_submit(log->disk, write_lines, on_written, log);
 }
 
@@ -144,12 +144,12 @@ enum dsp_status dsp_change_log_read(struct dsp_change_log *log, size_t group_cou
         return DSP_OK;
     dsp_record_file_rewind(&log->file, UINT64_MAX); /* A crash may have left half a line. */
     DSP_AUTOFREE char *text = NULL;
-    DSP_TRY(dsp_file_read(log->file.path, (size_t)log->file.size, &text, NULL, err));
+    DSP_TRY(dsp_file_read(log->file.path, (size_t)log->file.base, &text, NULL, err));
     for (char *line = text, *end; (end = strchr(line, '\n')); line = end + 1)
         if (read_line(log, line, (size_t)(end - line), group_count, err) != DSP_OK)
             return dsp_wrap(err, "%s:%zu", log->file.path, log->count + 1);
 
-    log->written = log->count;
+    log->written = log->appended = log->count;
     for (size_t i = 0; i < log->count; i++) {
         const struct dsp_change *c = &log->items[i];
         if ((c->number || c->rates) && c == latest(log, c->kind, c->worker, UINT64_MAX))

@@ -1,17 +1,21 @@
 /* The operators' changes to a job, and changes.jsonl, where they are kept.
  *
  * Each change bears the step from which it applies, and is kept apart from the checkpoints. So a rollback
- * undoes none of them: however the job died, it meets its later changes again at the same steps. */
+ * undoes none of them: however the job died, it meets its later changes again at the same steps.
+ *
+ * A change takes effect at once, so that a job can be paused or slowed even when its disk is full. It is
+ * acknowledged only once it is written. Until then, the disk's watch has it as a trouble. */
 #pragma once
 
 #include "server/head/change.h"
 #include "server/head/events.h"
+#include "server/io/disk_watch.h"
 #include "server/io/record_file.h"
-#include "server/io/work_queue.h"
 #include "server/ledger/events.h"
 
 struct dsp_change_log {
     struct dsp_events *events;
+    struct dsp_disk_watch *watch;
     struct dsp_work_queue *disk;
     struct dsp_record_file file;
 
@@ -19,7 +23,8 @@ struct dsp_change_log {
     size_t count, capacity;
     bool paused;
 
-    size_t written;         /* How many of them are on disk. */
+    size_t appended;        /* How many of them `file` has been given. */
+    size_t written;         /* How many are on disk. */
     json_t *writing;        /* The lines that the disk queue has, or NULL. */
     struct dsp_error error; /* Of that write. */
 };

@@ -3,6 +3,7 @@
 #include <sys/resource.h>
 
 #include "common/log.h"
+#include "server/head/descriptors.h"
 
 #define MAX_UNAUTHENTICATED 512
 #define WARNINGS_PER_MINUTE 20
@@ -88,12 +89,23 @@ void dsp_conns_accept(struct dsp_conns *all)
 
     struct rlimit files = {.rlim_cur = RLIM_INFINITY};
     getrlimit(RLIMIT_NOFILE, &files);
-    if (++all->unauthenticated <= DSP_MIN(files.rlim_cur / 4, MAX_UNAUTHENTICATED))
+    if (++all->unauthenticated <= DSP_MIN(files.rlim_cur / 4, MAX_UNAUTHENTICATED) &&
+        (all->unauthenticated == 1 || dsp_descriptors_suffice_for_files()))
         return;
     for (c = TAILQ_FIRST(&all->list); c->role != DSP_ROLE_UNAUTHENTICATED;)
         c = TAILQ_NEXT(c, next);
     dsp_conn_close(c,
                    &(struct dsp_error){DSP_ERR_TIMEOUT, "too many connections are waiting to show the key"});
+}
+
+enum dsp_status dsp_conn_check_room(const struct dsp_conn *c, size_t unsettled, struct dsp_error *err)
+{
+    enum dsp_status status = dsp_descriptors_check_worker(unsettled, err);
+    if (status != DSP_OK && dsp_now_s() >= c->all->quiet_until_s) {
+        c->all->quiet_until_s = dsp_now_s() + 60;
+        dsp_warn("the worker at %s must wait, as must any more: %s", c->address.text, err->text);
+    }
+    return status;
 }
 
 static void on_connection(uv_stream_t *listener, int status)

@@ -36,11 +36,16 @@ struct dsp_conns {
     TAILQ_HEAD(, dsp_conn) list; /* Oldest first. */
     size_t unauthenticated;
     uint64_t warning_minute, warnings; /* How many refusals that minute has had. */
+    double quiet_until_s;              /* Until then, the log says no more of a lack of descriptors. */
 };
 
 /* `listener` must have been initialised. This fills in the port of `address` if that is 0. */
 enum dsp_status dsp_conns_listen(struct dsp_conns *all, union dsp_address *address, struct dsp_error *err);
 void dsp_conns_accept(struct dsp_conns *all);
+
+/* Call it before the connection becomes a worker's. It fails as dsp_descriptors_check_worker() does, and says
+ * so in the log once a minute. */
+enum dsp_status dsp_conn_check_room(const struct dsp_conn *c, size_t unsettled, struct dsp_error *err);
 
 /* `stamp` may be NULL. */
 void dsp_conn_send(struct dsp_conn *c, const Dsp__Frame *frame, const struct dsp_stamp *stamp);

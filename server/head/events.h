@@ -32,7 +32,11 @@ enum dsp_head_event_kind {
     DSP_HEAD_CHECKPOINT_RESTORED, /* error: the shards have its vectors. */
     DSP_HEAD_CHANGES_WRITTEN,     /* error. */
     DSP_HEAD_MODEL_EXPORTED,      /* error. */
-    DSP_HEAD_STATUS_WRITTEN,
+    DSP_HEAD_STATUS_WRITTEN,      /* error. */
+    DSP_HEAD_DISK_TICK,           /* It is time to try again what has failed. */
+
+    /* From the job. */
+    DSP_HEAD_STOP_REFUSED, /* error: why it cannot end yet. */
 };
 
 /* What its pointers lead to must last until the queue is empty. */

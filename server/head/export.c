@@ -69,8 +69,10 @@ static void close_file(void *context)
 static void on_copied(void *context, const struct dsp_error *error)
 {
     struct export_file *x = context;
-    if (error->code != DSP_OK)
-        dsp_error_set(&x->error, DSP_ERR_SYSTEM, "cannot write %s: %s", x->weights, error->text);
+    if (error->code == DSP_ERR_SYSTEM)
+        x->error = *error;
+    else if (error->code != DSP_OK)
+        dsp_error_set(&x->error, DSP_ERR_TRAINING, "cannot write %s: %s", x->weights, error->text);
     dsp_work_queue_submit(x->request.transfers->disk, close_file, on_closed, x);
 }
 

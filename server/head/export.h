@@ -14,5 +14,6 @@ struct dsp_export_request {
     uint64_t checkpoint; /* The step whose checkpoint to read, or DSP_NO_VERSION to read the shards. */
 };
 
-/* Begin with DSP_VECTOR_PARAMETERS. The average follows by itself. */
+/* Begin with DSP_VECTOR_PARAMETERS. The average follows by itself. Only a failure with the code
+ * DSP_ERR_SYSTEM is the disk's, and worth another try. */
 void dsp_export_begin(const struct dsp_export_request *request, enum dsp_vector vector);

@@ -2,13 +2,13 @@
 
 #include "common/bounds.h"
 #include "common/log.h"
-#include "common/text.h"
 #include "proto/loop.h"
-#include "server/checkpoint/directory.h"
+#include "server/exit.h"
 #include "server/head/admission.h"
-#include "server/head/export.h"
-#include "server/io/json.h"
+#include "server/head/ending.h"
 #include "server/signals.h"
+
+#define RETRY_S 1
 
 static void on_timer(uv_timer_t *timer)
 {
@@ -22,6 +22,8 @@ static void enter(struct dsp_head_job *j, enum dsp_head_state state)
     uv_timer_stop(&j->timeout);
     if (state == DSP_HEAD_LOADING || state == DSP_HEAD_RELEASING)
         dsp_timer_start(&j->timeout, on_timer, dsp_spec_config(&j->spec)->lease_timeout_s);
+    else if (state == DSP_HEAD_AWAIT_DISK)
+        dsp_timer_start(&j->timeout, on_timer, RETRY_S);
     else if (state == DSP_HEAD_LINGERING) /* After a signal, peers are meant to wait for the next head. */
         dsp_timer_start(&j->timeout, on_timer,
                         j->life.outcome.code == DSP_ERR_LOST ? 0 : j->linger_until_s - dsp_now_s());
@@ -29,13 +31,13 @@ static void enter(struct dsp_head_job *j, enum dsp_head_state state)
         uv_stop(j->timeout.loop);
 }
 
-/* Ending: the final save, the export, the last status, and the release of the workers. */
+/* Ending: the final save, the export, the last status, and the release of the workers. If the disk fails
+ * any of the first three, the head waits, and goes through them again for whatever is missing. */
 
-static bool has_results(const struct dsp_head_job *j)
+static void begin_final_save(struct dsp_head_job *j)
 {
-    bool has_model = j->bootstrap.from || dsp_ledger_is_loaded(&j->steps.ledger);
-    return has_model &&
-           (j->steps.ledger.committed > 0 || (j->life.stopped_on_request && j->life.outcome.code == DSP_OK));
+    enter(j, DSP_HEAD_FINAL_SAVE);
+    dsp_ending_save(j);
 }
 
 /* A job that fails or is interrupted still keeps what it has learnt. */
@@ -45,9 +47,8 @@ static void begin_ending(struct dsp_head_job *j, struct dsp_error outcome)
         dsp_transfer_abort(&j->transfers, "the job has ended");
     j->status.final_workers = dsp_status_workers(&j->status);
     j->life.outcome = outcome.code == DSP_DONE ? (struct dsp_error){0} : outcome;
-    enter(j, DSP_HEAD_FINAL_SAVE);
-    if (has_results(j) && dsp_ledger_is_loaded(&j->steps.ledger))
-        dsp_checkpointer_request(&j->checkpointer);
+    j->ending = (struct dsp_ending){0};
+    begin_final_save(j);
 }
 
 void dsp_job_stop(struct dsp_head_job *j, const struct dsp_error *why)
@@ -61,9 +62,68 @@ void dsp_job_stop(struct dsp_head_job *j, const struct dsp_error *why)
         begin_ending(j, j->life.stop);
 }
 
+/* Whoever runs a stopped job again wants it to train, so a stop ends a pause. */
+static void accept_stop(struct dsp_head_job *j)
+{
+    j->checkpointer.holds_commits = false;
+    if (!dsp_lifecycle_is_ending(&j->life)) {
+        dsp_log("stopping, on request");
+        j->life.stopped_on_request = true;
+    }
+    dsp_job_stop(j, &(struct dsp_error){.code = DSP_DONE});
+    if (j->changes.paused)
+        dsp_change_log_add(&j->changes,
+                           &(struct dsp_change){DSP_CHANGE_PAUSE, .step = j->steps.ledger.committed + 1});
+    dsp_change_log_flush(&j->changes);
+}
+
+/* A ledger that has ended cannot go on, so the step is saved first. */
+void dsp_job_request_stop(struct dsp_head_job *j, bool refusable)
+{
+    if (refusable && j->life.state == DSP_HEAD_TRAINING && j->life.stop.code == DSP_OK) {
+        j->checkpointer.holds_commits = true;
+        dsp_checkpointer_request(&j->checkpointer);
+    } else {
+        accept_stop(j);
+    }
+}
+
+static void refuse_stop(struct dsp_head_job *j, const char *result, const char *cause)
+{
+    dsp_error_set(&j->refusal, DSP_ERR_SYSTEM, "%s: %s", result, cause);
+    dsp_events_post(&j->events, (struct dsp_head_event){DSP_HEAD_STOP_REFUSED, .error = &j->refusal});
+}
+
+void dsp_job_on_checkpoint_failed(struct dsp_head_job *j, uint64_t step, const struct dsp_error *error)
+{
+    bool goes_on = j->life.state == DSP_HEAD_TRAINING && j->life.stop.code == DSP_OK;
+    if (dsp_job_stop_is_pending(j) && step == j->steps.ledger.committed && goes_on) {
+        j->checkpointer.holds_commits = false;
+        refuse_stop(j, "the job was not stopped, and goes on", error->text);
+    }
+}
+
+/* A thread that is stuck on the disk cannot be joined, so then there is no orderly way out. */
+static void lose_patience(struct dsp_head_job *j)
+{
+    if (j->life.patience == DSP_PATIENT) {
+        j->life.patience = DSP_INTERRUPTED;
+    } else if (dsp_disk_watch_has(&j->disk_watch, DSP_DISK_STALL)) {
+        _Exit(dsp_daemon_exit_status(
+            DSP_ERR_SYSTEM, DSP_ERROR(DSP_ERR_SYSTEM, "gave up on the disk, after a second SIGINT")));
+    } else if (j->life.patience == DSP_INTERRUPTED && dsp_disk_watch_wait(&j->disk_watch).what) {
+        dsp_warn("giving up on the disk after one more try, after a second SIGINT");
+        j->life.patience = DSP_GIVEN_UP;
+    }
+}
+
 void dsp_job_on_signal(struct dsp_head_job *j, int number)
 {
     j->life.signal = j->life.signal ? j->life.signal : number;
+    if (number == SIGINT)
+        lose_patience(j);
+    if (dsp_job_stop_is_pending(j))
+        accept_stop(j);
     if (!dsp_lifecycle_has_ended(&j->life))
         dsp_job_stop(j, DSP_INTERRUPTION(number));
     else if (j->life.state != DSP_HEAD_EXITING)
@@ -76,78 +136,57 @@ void dsp_job_on_ledger_ended(struct dsp_head_job *j)
         begin_ending(j, dsp_steps_conclude(&j->steps, j->life.stopped_on_request, j->bootstrap.from));
 }
 
-static void write_status(void *job)
+void dsp_job_on_disk_tick(struct dsp_head_job *j)
 {
-    const struct dsp_head_job *j = job;
-    dsp_logs_sync(&j->logs);
-    dsp_job_dir_write_status(j->setup->dir, j->last_status);
+    if (dsp_lifecycle_has_ended(&j->life))
+        return;
+    dsp_logs_retry(&j->logs);
+    dsp_change_log_flush(&j->changes);
 }
 
-static void on_status_written(void *job)
+/* Returns false if the operator has given up. */
+static bool await_disk(struct dsp_head_job *j, const struct dsp_error *cause)
 {
-    dsp_events_deliver(&((struct dsp_head_job *)job)->events,
-                       (struct dsp_head_event){.kind = DSP_HEAD_STATUS_WRITTEN});
+    if (j->life.patience == DSP_GIVEN_UP)
+        return false;
+    if (!j->ending.has_waited)
+        dsp_warn("the job cannot end until its files are written, and tries again every second; make room in "
+                 "%s, or send SIGINT twice to give them up",
+                 j->setup->dir->path);
+    j->ending.has_waited = true;
+    refuse_stop(j, "the job ends once it is saved, and the head keeps trying", cause->text);
+    enter(j, DSP_HEAD_AWAIT_DISK);
+    return true;
 }
 
 static void begin_writing_status(struct dsp_head_job *j)
 {
+    const struct dsp_error *unwritten = dsp_ending_find_unwritten(j);
+    if (unwritten && await_disk(j, unwritten))
+        return;
     enter(j, DSP_HEAD_WRITING_STATUS);
-    json_auto_t *status = dsp_status_encode(&j->status, true, true);
-    j->last_status = dsp_json_line(status);
-    dsp_work_queue_submit(j->disk, write_status, on_status_written, j);
-}
-
-static void remove_first_checkpoint(void *root)
-{
-    dsp_checkpoint_dir_remove(root, 0);
+    dsp_ending_write_status(j);
 }
 
 static void finish_final_save(struct dsp_head_job *j)
 {
-    struct dsp_checkpointer *c = &j->checkpointer;
-    struct dsp_error *outcome = &j->life.outcome;
-    bool results = has_results(j), unsaved = results && !dsp_checkpointer_is_up_to_date(c);
-    if (unsaved && j->life.device_error.code == DSP_ERR_DEVICE && outcome->code == DSP_OK)
-        *outcome = j->life.stop;
-    else if (unsaved && !j->life.device_error.code &&
-             (outcome->code == DSP_OK || outcome->code == DSP_ERR_LOST))
-        dsp_error_set(outcome, DSP_ERR_SYSTEM, "%s", c->error.text);
-
-    /* A new job that has learnt nothing leaves the directory fit for another model. */
-    if (!results && !j->bootstrap.from && dsp_ledger_is_loaded(&j->steps.ledger)) {
-        dsp_work_queue_submit(j->disk, remove_first_checkpoint, NULL, j->setup->dir->checkpoints);
-        c->saved_step = DSP_NO_VERSION;
-    }
-
-    /* The sender of a SIGTERM may not wait for long, so there is no export then, unless nothing else is
-     * saved. */
-    bool hurried = outcome->code == DSP_ERR_LOST && (j->life.signal == SIGTERM || j->life.device_error.code);
-    if (!results || hurried) {
+    if (dsp_ending_export(j))
+        enter(j, DSP_HEAD_EXPORTING);
+    else
         begin_writing_status(j);
-        return;
-    }
-    enter(j, DSP_HEAD_EXPORTING);
-    uint64_t checkpoint = c->saved_step == j->steps.log.step ? c->saved_step : DSP_NO_VERSION;
-    dsp_export_begin(
-        &(struct dsp_export_request){&j->transfers, &j->spec, &j->workers.user_states, checkpoint},
-        DSP_VECTOR_PARAMETERS);
 }
 
 void dsp_job_on_model_exported(struct dsp_head_job *j, const struct dsp_error *error)
 {
-    if (error->code == DSP_OK)
-        dsp_log("exported the model after step %" PRIu64 " (%s tokens) to %s/" DSP_MODEL_DIR,
-                j->steps.log.step, dsp_text_count((double)j->steps.log.tokens).text, j->setup->dir->path);
-    else if (j->life.outcome.code == DSP_OK)
-        j->life.outcome = *error;
-    else
-        dsp_warn("the model was not exported: %s", error->text);
+    dsp_ending_on_exported(j, error);
     begin_writing_status(j);
 }
 
-void dsp_job_on_status_written(struct dsp_head_job *j)
+void dsp_job_on_status_written(struct dsp_head_job *j, const struct dsp_error *error)
 {
-    enter(j, DSP_HEAD_RELEASING);
+    dsp_disk_watch_report(&j->disk_watch, DSP_DISK_STATUS, error);
+    if (error->code == DSP_OK || !await_disk(j, error))
+        enter(j, DSP_HEAD_RELEASING);
 }
 
 static void turn_away(const struct dsp_head_job *j, struct dsp_conn *c)
@@ -190,8 +229,21 @@ static void begin_rollback(struct dsp_head_job *j)
     enter(j, DSP_HEAD_ROLLBACK_PENDING);
     j->bootstrap.returning = (uint32_t)j->steps.ledger.live_count;
     dsp_steps_drop_ledger(&j->steps);
+    dsp_disk_watch_report(&j->disk_watch, DSP_DISK_EXPORT, NULL);
     dsp_main_role_undo_records(&j->steps.main_role);
     dsp_main_role_elect(&j->steps.main_role); /* A job that was ending may have left the role empty. */
+}
+
+/* A shard that is lost after a failed save leaves nothing to try again with. Any daemon that has come in its
+ * place meanwhile was given no slot, and must join again. */
+static void roll_back_from_final_save(struct dsp_head_job *j)
+{
+    static const struct dsp_error why = {DSP_ERR_LOST, "it has lost a shard, and is rolling back"};
+    begin_rollback(j);
+    dsp_workers_close(&j->workers, DSP_ENTRY_ADMITTING, &why);
+    for (struct dsp_conn *c = TAILQ_FIRST(&j->conns.list); c; c = TAILQ_NEXT(c, next))
+        if (c->role == DSP_ROLE_SHARD && !c->slot)
+            dsp_conn_close(c, &why);
 }
 
 static void enter_rolling_back(struct dsp_head_job *j)
@@ -301,6 +353,10 @@ void dsp_job_on_timeout(struct dsp_head_job *j)
         enter(j, DSP_HEAD_EXITING);
         return;
     }
+    if (j->life.state == DSP_HEAD_AWAIT_DISK) {
+        begin_final_save(j);
+        return;
+    }
     const char *task = j->life.state == DSP_HEAD_LOADING ? "supply the model" : "take the final parameters";
     double timeout_s = dsp_spec_config(&j->spec)->lease_timeout_s;
     DSP_EACH_WORKER(w, &j->workers)
@@ -371,6 +427,12 @@ static bool release_draining_shard(struct dsp_head_job *j)
 bool dsp_job_advance(struct dsp_head_job *j)
 {
     enum dsp_head_state before = j->life.state;
+    dsp_disk_watch_arm(&j->disk_watch, j->checkpointer.retry_s > 0);
+    if (dsp_job_stop_is_pending(j) &&
+        (before != DSP_HEAD_TRAINING || dsp_checkpointer_is_up_to_date(&j->checkpointer))) {
+        accept_stop(j);
+        return true;
+    }
     if (release_draining_shard(j))
         return true;
     switch (before) {
@@ -394,7 +456,11 @@ bool dsp_job_advance(struct dsp_head_job *j)
         break;
     case DSP_HEAD_FINAL_SAVE:
         dsp_checkpointer_advance(&j->checkpointer);
-        if (!j->checkpointer.current && !j->changes.writing)
+        if (j->checkpointer.current || j->changes.writing)
+            break;
+        if (dsp_ending_is_unsaved(j) && j->shards.present < j->shards.count && !j->life.device_error.code)
+            roll_back_from_final_save(j);
+        else
             finish_final_save(j);
         break;
     case DSP_HEAD_RELEASING:

@@ -18,8 +18,9 @@ enum dsp_head_state {
     DSP_HEAD_FINAL_SAVE,
     DSP_HEAD_EXPORTING,
     DSP_HEAD_WRITING_STATUS,
-    DSP_HEAD_RELEASING, /* Workers are pulling the final parameters. */
-    DSP_HEAD_LINGERING, /* Peers that are between two tries to connect get the time to hear of the end. */
+    DSP_HEAD_AWAIT_DISK, /* One of those three has failed, and they are about to be tried again. */
+    DSP_HEAD_RELEASING,  /* Workers are pulling the final parameters. */
+    DSP_HEAD_LINGERING,  /* Peers that are between two tries to connect get the time to hear of the end. */
     DSP_HEAD_EXITING,
 };
 
@@ -32,6 +33,10 @@ struct dsp_lifecycle {
     struct dsp_error stop;
     bool stopped_on_request;
     int signal; /* The first that came, or 0. */
+
+    /* How far the operator is with ending a job that cannot write its files. SIGTERM has no say in that,
+     * since Slurm and dsrun may each send one. */
+    enum { DSP_PATIENT, DSP_INTERRUPTED, DSP_GIVEN_UP } patience;
 
     struct dsp_error device_error; /* Of the head's own shard. */
     struct dsp_error outcome;      /* From DSP_HEAD_FINAL_SAVE on. */

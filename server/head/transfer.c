@@ -11,7 +11,7 @@ struct chunk {
     float *values;
     enum { READING, READ, WRITING, WRITTEN } state; /* It passes through these in order. */
     bool at_shard;
-    struct dsp_error error; /* Of reading the file. */
+    struct dsp_error error; /* Of the file. */
 };
 
 struct dsp_transfer {
@@ -92,11 +92,16 @@ static enum dsp_status read_values(struct dsp_transfer *t, struct dsp_range r, f
 static void use_file(void *chunk)
 {
     struct chunk *c = chunk;
-    if (c->state == READING)
-        read_values(c->transfer, c->range, c->values, &c->error);
-    else
-        dsp_safetensors_append_bytes(c->transfer->request.to, c->values,
-                                     c->range.extent.count * sizeof(float));
+    struct dsp_safetensors_writer *to = c->transfer->request.to;
+    if (c->state == READING) {
+        if (read_values(c->transfer, c->range, c->values, &c->error) != DSP_OK && to)
+            c->error.code = DSP_ERR_INPUT; /* So that it is not taken for a failure to write. */
+        return;
+    }
+    dsp_safetensors_append_bytes(to, c->values, c->range.extent.count * sizeof(float));
+    if (to->draft.fault)
+        dsp_error_set(&c->error, DSP_ERR_SYSTEM, "cannot write %s: %s", to->draft.path,
+                      strerror(to->draft.fault));
 }
 
 static void advance(struct dsp_transfer *t);
@@ -126,7 +131,7 @@ static void use_shard(struct chunk *c)
     dsp_shards_send(shards, c->shard,
                     c->state == READING ? DSP_COMMAND(READ, read, &message)
                                         : DSP_COMMAND(WRITE, write, &message),
-                    (struct dsp_stamp){0});
+                    (struct dsp_stamp){.attempt = c->transfer->all->serial});
 }
 
 /* A shard answers in the order in which it was asked. */
@@ -144,10 +149,10 @@ bool dsp_transfer_awaits(const struct dsp_transfers *all, size_t shard)
 }
 
 enum dsp_status dsp_transfer_on_chunk(struct dsp_transfers *all, size_t shard, const Dsp__Chunk *answer,
-                                      struct dsp_error *err)
+                                      struct dsp_stamp stamp, struct dsp_error *err)
 {
     struct chunk *c = awaited_of(all->active, shard);
-    if (!c)
+    if (!c || stamp.attempt != all->serial)
         return DSP_OK;
     size_t size = c->state == READING ? c->range.extent.count * sizeof(float) : 0;
     if (answer->vector != c->range.vector || answer->values.len != size ||
@@ -212,6 +217,7 @@ static void advance(struct dsp_transfer *t)
 void dsp_transfer_start(struct dsp_transfers *all, const struct dsp_transfer_request *request)
 {
     DSP_ASSERT(!all->active);
+    all->serial++;
     struct dsp_transfer *t = all->active = DSP_NEW(struct dsp_transfer);
     *t = (struct dsp_transfer){all, .request = *request};
     t->request.ranges = t->rest =

@@ -30,8 +30,11 @@ static bool rename_file(const struct dsp_job_dir *d, const char *name, const cha
     return rename(from, to) == 0;
 }
 
-/* The kernel drops the lock when the daemon dies, so there is never a stale one. A head that has written its
- * last status is about to exit, and is worth waiting for. */
+/* A daemon's lock goes when it dies, unless its whole host dies and the directory is on NFS: version 4 keeps
+ * the lock until that host's lease runs out, and version 3 until the host has rebooted. Such a lock cannot be
+ * told from that of a head that is only cut off, so breaking it is left to the operator.
+ *
+ * A head that has written its last status is about to exit, and is worth waiting for. */
 static enum dsp_status take_lock(struct dsp_job_dir *d, struct dsp_error *err)
 {
     DSP_AUTOFREE char *path = dsp_job_dir_file(d, DSP_LOCK_FILE),
@@ -45,7 +48,11 @@ static enum dsp_status take_lock(struct dsp_job_dir *d, struct dsp_error *err)
     if (flock(d->lock, LOCK_EX | LOCK_NB) == 0)
         return DSP_OK;
     if (errno == EWOULDBLOCK)
-        return dsp_fail(err, DSP_ERR_SYSTEM, "another dsparamd is using the job directory %s", d->path);
+        return dsp_fail(
+            err, DSP_ERR_SYSTEM,
+            "another dsparamd is using the job directory %s; if that one's host has died, NFS may "
+            "have kept its lock: make sure that it is down, and remove " DSP_LOCK_FILE " from the directory",
+            d->path);
     dsp_warn("cannot lock %s (%m), so nothing keeps a second daemon out of it", d->path);
     return DSP_OK;
 }
@@ -90,12 +97,11 @@ void dsp_job_dir_reopen(const struct dsp_job_dir *d)
     rename_file(d, DSP_STATUS_FILE, HIDDEN_STATUS_FILE);
 }
 
-void dsp_job_dir_write_status(const struct dsp_job_dir *d, const char *status)
+enum dsp_status dsp_job_dir_write_status(const struct dsp_job_dir *d, const char *status,
+                                         struct dsp_error *err)
 {
     DSP_AUTOFREE char *path = dsp_job_dir_file(d, DSP_STATUS_FILE);
-    struct dsp_error err;
-    if (dsp_file_write(path, 0666, status, &err) != DSP_OK)
-        dsp_warn("%s", err.text);
+    return dsp_file_write(path, 0666, status, err);
 }
 
 void dsp_job_dir_keep_later_model(const struct dsp_job_dir *d, uint64_t step)

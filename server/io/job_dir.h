@@ -20,8 +20,9 @@ enum dsp_status dsp_job_dir_open(struct dsp_job_dir *d, const char *path, struct
  * are removed. */
 void dsp_job_dir_reopen(const struct dsp_job_dir *d);
 
-/* Writes the last status. A failure is logged. */
-void dsp_job_dir_write_status(const struct dsp_job_dir *d, const char *status);
+/* Writes the last status. */
+enum dsp_status dsp_job_dir_write_status(const struct dsp_job_dir *d, const char *status,
+                                         struct dsp_error *err);
 
 /* A model that was exported after `step`, which the job is going back to, becomes model.step-N. */
 void dsp_job_dir_keep_later_model(const struct dsp_job_dir *d, uint64_t step);

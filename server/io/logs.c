@@ -2,14 +2,14 @@
 
 #include "server/io/json.h"
 
+#define RECORD_BYTES 2048 /* About what a line takes before it is made into text. */
+
 enum dsp_status dsp_logs_open(struct dsp_logs *l, const struct dsp_job_dir *dir, struct dsp_error *err)
 {
     *l = (struct dsp_logs){.steps = {dsp_job_dir_file(dir, DSP_STEPS_FILE), .fd = -1},
                            .scores = {dsp_job_dir_file(dir, DSP_SCORES_FILE), .fd = -1},
                            .tensorboard.file.fd = -1};
-    int fault = dsp_record_file_open(&l->steps);
-    return fault ? dsp_fail(err, DSP_ERR_SYSTEM, "cannot write %s: %s", l->steps.path, strerror(fault))
-                 : DSP_OK;
+    return dsp_record_file_open(&l->steps, err);
 }
 
 void dsp_logs_close(struct dsp_logs *l)
@@ -28,23 +28,39 @@ bool dsp_logs_rewind(struct dsp_logs *l, uint64_t step, size_t set_count)
     return scored;
 }
 
-void dsp_logs_sync(const struct dsp_logs *l)
+/* Returns how many bytes are kept for a later try. If there are any, `err` says why. */
+static size_t check_files(const struct dsp_logs *l, struct dsp_error *err)
+{
+    const struct dsp_record_file *files[] = {&l->tensorboard.file, &l->scores, &l->steps};
+    size_t kept = 0;
+    for (size_t i = 0; i < DSP_COUNT_OF(files); i++)
+        if (dsp_record_file_check(files[i], err) != DSP_OK)
+            kept += files[i]->size;
+    return kept;
+}
+
+enum dsp_status dsp_logs_sync(struct dsp_logs *l, struct dsp_error *err)
 {
     dsp_record_file_sync(&l->steps);
     dsp_record_file_sync(&l->scores);
     dsp_record_file_sync(&l->tensorboard.file);
+    err->code = DSP_OK;
+    check_files(l, err);
+    return err->code;
 }
 
+/* One item of the disk queue: a new line or, if `record` is NULL, another try at those that are kept. */
 struct line {
     struct dsp_logs *logs;
     struct dsp_record_file *file;
     json_t *record;
     struct dsp_samples samples;
+    size_t queued_bytes, kept_bytes;
+    struct dsp_error error;
 };
 
-static void write_line(void *context)
+static void append(struct line *line)
 {
-    struct line *line = context;
     if (line->samples.count > 0) {
         json_t *ids = json_array();
         for (size_t i = 0; i < line->samples.count; i++)
@@ -58,11 +74,58 @@ static void write_line(void *context)
     dsp_samples_free(&line->samples);
 }
 
+static void write_line(void *context)
+{
+    struct line *line = context;
+    if (line->record)
+        append(line);
+    else
+        dsp_logs_sync(line->logs, &line->error);
+    line->kept_bytes = check_files(line->logs, &line->error);
+}
+
+/* A backlog on a disk that is only slow passes by itself, and is not worth a word. */
+static void report_backlog(const struct dsp_logs *l)
+{
+    bool has_stalled = dsp_disk_watch_has(l->watch, DSP_DISK_STALL);
+    const struct dsp_error *cause = &l->watch->troubles[has_stalled ? DSP_DISK_STALL : DSP_DISK_LOGS];
+    struct dsp_error backlog = {0};
+    if (has_stalled ? dsp_logs_are_backlogged(l) : l->kept_bytes > DSP_BACKLOG_BYTES)
+        dsp_error_set(&backlog, cause->code, "training waits, because %zu MiB of lines are unwritten: %s",
+                      DSP_BACKLOG_BYTES >> 20, cause->text);
+    dsp_disk_watch_report(l->watch, DSP_DISK_BACKLOG, &backlog);
+}
+
+static void on_written(void *context)
+{
+    DSP_AUTOFREE struct line *line = context;
+    struct dsp_logs *l = line->logs;
+    bool was_backlogged = dsp_logs_are_backlogged(l);
+    l->queued_bytes -= line->queued_bytes;
+    l->kept_bytes = line->kept_bytes;
+    if (line->error.code != DSP_OK)
+        dsp_error_prefix(&line->error, "lines are kept in memory until they can be written");
+    dsp_disk_watch_report(l->watch, DSP_DISK_LOGS, &line->error);
+    report_backlog(l);
+    if (was_backlogged != dsp_logs_are_backlogged(l))
+        l->watch->wake(l->watch->owner);
+}
+
 void dsp_logs_add(struct dsp_logs *l, struct dsp_record_file *file, json_t *record,
                   struct dsp_samples samples)
 {
-    struct line line = {l, file, record, samples};
-    dsp_work_queue_submit(l->disk, write_line, free, dsp_duplicate(&line, sizeof line));
+    struct line line = {l, file, record, samples,
+                        .queued_bytes = RECORD_BYTES + samples.count * sizeof *samples.items};
+    l->queued_bytes += line.queued_bytes;
+    dsp_work_queue_submit(l->disk, write_line, on_written, dsp_duplicate(&line, sizeof line));
+}
+
+void dsp_logs_retry(struct dsp_logs *l)
+{
+    report_backlog(l);
+    if (dsp_disk_watch_has(l->watch, DSP_DISK_LOGS) && !dsp_disk_watch_has(l->watch, DSP_DISK_STALL))
+        dsp_work_queue_submit(l->disk, write_line, on_written,
+                              dsp_duplicate(&(struct line){.logs = l}, sizeof(struct line)));
 }
 
 struct beginning {

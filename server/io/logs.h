@@ -1,20 +1,29 @@
 /* The files that grow as the job goes: steps.jsonl, eval.jsonl and TensorBoard's events. They are written on
- * the disk queue, so a slow disk delays neither the loop nor the device. A failure to write is logged, and
- * does not stop the training. */
+ * the disk queue, so a slow disk delays neither the loop nor the device. Lines that cannot be written are
+ * kept until they can, and training goes on unless there are too many. */
 #pragma once
 
+#include "server/io/disk_watch.h"
 #include "server/io/job_dir.h"
 #include "server/io/tensorboard.h"
-#include "server/io/work_queue.h"
 #include "server/ledger/samples.h"
+
+#ifndef DSP_BACKLOG_BYTES /* The simulator makes it tiny. */
+#define DSP_BACKLOG_BYTES ((size_t)16 << 20)
+#endif
 
 struct dsp_logs {
     struct dsp_work_queue *disk;
+    struct dsp_disk_watch *watch;
+    size_t queued_bytes; /* About how much memory the lines take that the disk queue has yet to try. */
+    size_t kept_bytes;   /* Of those that it has failed to write. */
+
+    /* Only the disk queue touches these. */
     struct dsp_record_file steps, scores;
     struct dsp_event_file tensorboard;
 };
 
-/* Set `disk` afterwards. Close them whatever this returns, and only after that queue. */
+/* Set `disk` and `watch` afterwards. Close them whatever this returns, and only after that queue. */
 enum dsp_status dsp_logs_open(struct dsp_logs *l, const struct dsp_job_dir *dir, struct dsp_error *err);
 void dsp_logs_close(struct dsp_logs *l);
 
@@ -25,11 +34,21 @@ void dsp_logs_add(struct dsp_logs *l, struct dsp_record_file *file, json_t *reco
 /* Has later lines go to TensorBoard too, as coming after so many samples. It takes over `directory`. */
 void dsp_logs_begin_tensorboard(struct dsp_logs *l, char *directory, uint64_t samples);
 
+/* Tries again to write the lines that are kept, if there are any. */
+void dsp_logs_retry(struct dsp_logs *l);
+
+/* Whether commits must wait for the disk, so that lines do not use up the memory. The watch's owner is woken
+ * when that ends. */
+static inline bool dsp_logs_are_backlogged(const struct dsp_logs *l)
+{
+    return l->queued_bytes + l->kept_bytes > DSP_BACKLOG_BYTES;
+}
+
 /* The next two do disk I/O. Call them on the disk queue, or while that is idle. */
 
 /* Removes the lines of the steps after `step`, which a rollback has undone. Returns whether that step has all
  * its `set_count` scores. If it has only some, those are removed too. */
 bool dsp_logs_rewind(struct dsp_logs *l, uint64_t step, size_t set_count);
 
-/* Makes the lines so far durable. */
-void dsp_logs_sync(const struct dsp_logs *l);
+/* Makes all lines so far durable, or fails. */
+enum dsp_status dsp_logs_sync(struct dsp_logs *l, struct dsp_error *err);

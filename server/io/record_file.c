@@ -1,63 +1,132 @@
 #include "server/io/record_file.h"
 
 #include <fcntl.h>
+#include <libgen.h>
 
 #include "common/file.h"
 #include "common/log.h"
 
-int dsp_record_file_open(struct dsp_record_file *f)
+#define SYNC_EVERY_BYTES (1 << 20)
+
+/* Returns 0 or an errno. */
+static int open_file(struct dsp_record_file *f)
 {
-    if (f->fd < 0)
-        f->fd = open(f->path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
-    return f->fd < 0 ? errno : 0;
+    if (f->fd >= 0)
+        return 0;
+    DSP_AUTOFREE char *path = dsp_strdup(f->path);
+    if (dsp_directory_make(dirname(path), &(struct dsp_error){0}) != DSP_OK ||
+        (f->fd = open(f->path, O_WRONLY | O_CREAT | O_CLOEXEC, 0666)) < 0)
+        return errno;
+    off_t end = lseek(f->fd, 0, SEEK_END);
+    f->base = DSP_MAX(end, 0);
+    return 0;
 }
 
-int dsp_record_file_append(struct dsp_record_file *f, const void *bytes, size_t size)
+enum dsp_status dsp_record_file_open(struct dsp_record_file *f, struct dsp_error *err)
 {
-    int fault = dsp_record_file_open(f);
-    fault = fault ? fault : dsp_write_all(f->fd, bytes, size);
-    if (fault && !f->failing)
-        dsp_warn("cannot write %s, so lines will be missing from it: %s", f->path, strerror(fault));
-    f->failing = fault != 0;
-    if (!fault)
-        f->size += (off_t)size;
-    else if (f->fd >= 0 && ftruncate(f->fd, f->size) != 0) /* Half a record would spoil the next one too. */
-        f->size = lseek(f->fd, 0, SEEK_END);
+    f->fault = open_file(f);
+    return dsp_record_file_check(f, err);
+}
+
+enum dsp_status dsp_record_file_check(const struct dsp_record_file *f, struct dsp_error *err)
+{
+    return f->fault ? dsp_fail(err, DSP_ERR_SYSTEM, "cannot write %s: %s", f->path, strerror(f->fault))
+                    : DSP_OK;
+}
+
+/* Writing. */
+
+/* Removes whatever follows the records that are written. Returns 0 or an errno; a pipe has nothing to cut. */
+static int cut(const struct dsp_record_file *f)
+{
+    return ftruncate(f->fd, f->base + (off_t)f->written) == 0 || errno == EINVAL ? 0 : errno;
+}
+
+/* A failure may have cost what was written before it, so the next try writes all of the tail again. */
+static int write_tail(struct dsp_record_file *f)
+{
+    size_t from = f->fault ? 0 : f->written;
+    int fault = open_file(f);
+    if (fault || (f->fault && (fault = cut(f))))
+        return fault;
+    lseek(f->fd, f->base + (off_t)from, SEEK_SET);
+    if ((fault = dsp_write_all(f->fd, f->tail + from, f->size - from)))
+        cut(f);
+    else
+        f->written = f->size;
     return fault;
 }
 
-int dsp_record_file_append_line(struct dsp_record_file *f, char *text)
+void dsp_record_file_sync(struct dsp_record_file *f)
+{
+    if ((f->fd < 0 && f->size == 0) || (f->fault = write_tail(f)))
+        return;
+    if (fsync(f->fd) != 0 && errno != EINVAL) {
+        f->fault = errno;
+        return;
+    }
+    f->base += (off_t)f->size;
+    f->size = f->written = 0;
+}
+
+void dsp_record_file_append(struct dsp_record_file *f, const void *bytes, size_t size)
+{
+    f->tail = dsp_reserve(f->tail, &f->capacity, f->size + size, 1);
+    memcpy(f->tail + f->size, bytes, size);
+    f->size += size;
+    if (!f->fault && f->size < SYNC_EVERY_BYTES)
+        f->fault = write_tail(f);
+    else if (!f->fault)
+        dsp_record_file_sync(f);
+}
+
+void dsp_record_file_append_line(struct dsp_record_file *f, char *text)
 {
     DSP_AUTOFREE char *line = dsp_format("%s\n", text);
     free(text);
-    return dsp_record_file_append(f, line, strlen(line));
+    dsp_record_file_append(f, line, strlen(line));
 }
 
-int dsp_record_file_sync(const struct dsp_record_file *f)
+/* Rewinding. */
+
+/* Returns the size of the whole lines up to `step` among the first `limit` bytes, and adds to `*count` those
+ * that are of that step. A line with zeros in it, which a write that was lost leaves, is not whole. It closes
+ * the stream. */
+static size_t measure(FILE *lines, size_t limit, uint64_t step, size_t *count)
 {
-    return f->fd >= 0 && fsync(f->fd) != 0 ? errno : 0;
+    static const char start[] = "{\"step\":";
+    DSP_AUTOFREE char *line = NULL;
+    size_t capacity = 0, total = 0;
+    for (ssize_t size; total < limit && (size = getline(&line, &capacity, lines)) > 0;
+         total += (size_t)size) {
+        uint64_t number =
+            strncmp(line, start, strlen(start)) == 0 ? strtoull(line + strlen(start), NULL, 10) : 0;
+        if (number > step || !strchr(line, '\n'))
+            break;
+        *count += number == step;
+    }
+    fclose(lines);
+    return total;
 }
 
 size_t dsp_record_file_rewind(struct dsp_record_file *f, uint64_t step)
 {
-    static const char start[] = "{\"step\":";
-    FILE *file = fopen(f->path, "re");
-    if (!file)
-        return 0;
-    DSP_AUTOFREE char *line = NULL;
-    size_t capacity = 0, count = 0;
-    f->size = 0;
-    for (ssize_t size; (size = getline(&line, &capacity, file)) > 0 && line[size - 1] == '\n';
-         f->size += size) {
-        uint64_t number =
-            strncmp(line, start, strlen(start)) == 0 ? strtoull(line + strlen(start), NULL, 10) : 0;
-        if (number > step)
-            break;
-        count += number == step;
+    size_t count = 0;
+    if (access(f->path, F_OK) == 0) {
+        FILE *file = open_file(f) == 0 ? fopen(f->path, "re") : NULL;
+        if (!file)
+            dsp_warn("cannot rewind %s, so some steps may be in it twice: %m", f->path);
+        off_t kept = file ? (off_t)measure(file, (size_t)f->base, step, &count) : f->base;
+        f->size = kept < f->base ? 0 : f->size;
+        f->base = kept;
     }
-    fclose(file);
-    if (truncate(f->path, f->size) != 0)
-        dsp_warn("cannot rewind %s, so some steps may be in it twice: %m", f->path);
+    FILE *tail = f->size > 0 ? fmemopen(f->tail, f->size, "r") : NULL;
+    f->size = tail ? measure(tail, f->size, step, &count) : 0;
+    f->written = DSP_MIN(f->written, f->size);
+    if (f->fd < 0 && f->size == 0)
+        f->fault = 0;
+    else if (!f->fault)
+        f->fault = cut(f);
     return count;
 }
 
@@ -66,4 +135,5 @@ void dsp_record_file_close(struct dsp_record_file *f)
     if (f->fd >= 0)
         close(f->fd);
     free(f->path);
+    free(f->tail);
 }

@@ -16,6 +16,7 @@ struct dsp_request {
         DSP_REQUEST_READY,      /* The reply goes out once the events that it caused have been handled. */
         DSP_REQUEST_CHANGES,    /* It waits until `number` changes are on disk. */
         DSP_REQUEST_CHECKPOINT, /* It waits until step `number` is saved. */
+        DSP_REQUEST_SAVED_END,  /* It waits for the job's end, and fails if the disk holds that up. */
         DSP_REQUEST_END,        /* It waits for the job's end. */
     } wait;
     uint64_t number;

@@ -56,17 +56,20 @@ static void write_event(struct dsp_event_file *c, Dsp__Board__Event event)
     dsp_record_file_append(&c->file, record, (size_t)(end - record));
 }
 
-/* Readers take a directory's files in the order of their names. */
+/* Readers take a directory's files in the order of their names. Only a full disk is worth waiting for: any
+ * other failure means that the config names a bad place, which should not keep the job from being saved. */
 static void create_file(struct dsp_event_file *c, const char *directory)
 {
     struct dsp_error err;
-    if (dsp_directory_make(directory, &err) != DSP_OK) {
-        dsp_warn("TensorBoard will get no events: %s", err.text);
-        return;
-    }
     struct timespec now = wall_clock();
     c->file.path = dsp_format("%s/events.out.tfevents.%lld.%09ld.dsparam", directory, (long long)now.tv_sec,
                               now.tv_nsec);
+    if (dsp_record_file_open(&c->file, &err) != DSP_OK && !dsp_error_is_no_room(&err)) {
+        dsp_warn("TensorBoard will get no events: %s", err.text);
+        dsp_record_file_close(&c->file);
+        c->file = (struct dsp_record_file){.fd = -1};
+        return;
+    }
     dsp_log("writing TensorBoard's events to %s", directory);
     write_event(c, EVENT(0, FILE_VERSION, file_version, "brain.Event:2"));
 }
