@@ -182,7 +182,7 @@ static enum dsp_status run_head(const struct arguments *a, struct dsp_head_setup
     dsp_job_dir_reopen(&dir);
     DSP_SCOPED(dsp_checkpoint_free) struct dsp_checkpoint checkpoint = {0};
     if (resumes) {
-        DSP_TRY(dsp_checkpoint_dir_find(dir.checkpoints, &checkpoint, err));
+        DSP_TRY(dsp_checkpoint_dir_find(dir.checkpoints, NULL, &checkpoint, err));
         setup.resume = &checkpoint;
         setup.workers = checkpoint.workers;
     }

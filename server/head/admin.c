@@ -1,6 +1,5 @@
 #include "server/head/admin.h"
 
-#include "common/log.h"
 #include "server/head/set.h"
 #include "server/io/json.h"
 
@@ -37,25 +36,25 @@ static void note_finished_step(const struct call *c)
     m->finished_step = c->by_worker ? m->last_step : m->finished_step;
 }
 
+/* A script that stops the job has come to its last step, so it waits for the disk as it would at any other.
+ */
+static enum dsp_status wait_for_end(struct call *c)
+{
+    return wait_for(c, c->by_worker ? DSP_REQUEST_END : DSP_REQUEST_SAVED_END, 0);
+}
+
 static enum dsp_status run_stop(struct call *c, DSP_UNUSED struct dsp_error *err)
 {
-    struct dsp_head_job *j = c->job;
     note_finished_step(c);
-    if (!dsp_lifecycle_is_ending(&j->life)) {
-        dsp_log("stopping, on request");
-        j->life.stopped_on_request = true;
-    }
-    dsp_job_stop(j, &(struct dsp_error){.code = DSP_DONE});
-    dsp_set_paused(j, false); /* Whoever runs a stopped job again wants it to train. */
-    dsp_change_log_flush(&j->changes);
-    return wait_for(c, DSP_REQUEST_END, 0);
+    dsp_job_request_stop(c->job, !c->by_worker);
+    return wait_for_end(c);
 }
 
 static enum dsp_status run_checkpoint(struct call *c, struct dsp_error *err)
 {
     struct dsp_head_job *j = c->job;
     if (dsp_lifecycle_is_ending(&j->life))
-        return wait_for(c, DSP_REQUEST_END, 0);
+        return wait_for_end(c);
     if (dsp_lifecycle_is_rolling_back(&j->life))
         return dsp_fail(err, DSP_ERR_LOST,
                         "there is nothing to save: the job has lost a shard, and is rolling back");

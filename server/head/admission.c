@@ -50,6 +50,15 @@ static enum dsp_status replace(struct dsp_conn *former, const struct dsp_error *
     return DSP_OK;
 }
 
+/* The workers and shards whose data paths have yet to take their descriptors. */
+static size_t count_unsettled(const struct dsp_steps *s)
+{
+    size_t count = s->shards->count - s->shards->present;
+    DSP_EACH_WORKER(w, s->workers)
+        count += w->state != DSP_ENTRY_WORKING;
+    return count;
+}
+
 enum dsp_status dsp_admission_on_job_request(struct dsp_steps *s, const struct dsp_lifecycle *life,
                                              const struct dsp_head_event *frame, struct dsp_error *err)
 {
@@ -60,6 +69,8 @@ enum dsp_status dsp_admission_on_job_request(struct dsp_steps *s, const struct d
         return replace(former->conn, &(struct dsp_error){DSP_RELEASED, "it is joining again"}, frame);
     if (dsp_faults_were_evicted(&s->workers->faults, request->former_credential))
         return dsp_fail(err, DSP_RELEASED, DSP_EVICTED_ON_REQUEST);
+    if (!dsp_lifecycle_has_ended(life))
+        DSP_TRY(dsp_conn_check_room(frame->conn, count_unsettled(s), err));
     DSP_TRY(dsp_workers_add(s->workers, frame->conn, request->former_credential, err));
     frame->conn->worker->can_be_main = request->can_be_main;
 

@@ -57,7 +57,7 @@ static enum dsp_status on_notice(struct dsp_head_job *j, size_t shard, const Dsp
     else if (what == DSP__NOTICE__WHAT_PUSHED && w)
         on_push_part(j, w, stamp);
     else if (what == DSP__NOTICE__WHAT_CHUNK)
-        return dsp_transfer_on_chunk(&j->transfers, shard, notice->chunk, err);
+        return dsp_transfer_on_chunk(&j->transfers, shard, notice->chunk, stamp, err);
     else
         DSP_TRY(dsp_shards_take_answer(&j->shards, shard, notice, stamp, &complete, err));
 
@@ -236,8 +236,10 @@ static void handle(void *owner, const struct dsp_head_event *e)
         dsp_job_on_ledger_ended(j);
         break;
     case DSP_HEAD_CHECKPOINT_SAVED:
-        if (e->error->code != DSP_OK)
+        if (e->error->code != DSP_OK) {
             dsp_admin_fail(admin, DSP_REQUEST_CHECKPOINT, e->number, e->error);
+            dsp_job_on_checkpoint_failed(j, e->number, e->error);
+        }
         dsp_admin_answer(admin); /* The job may be about to remove that checkpoint, or to roll back. */
         break;
     case DSP_HEAD_CHECKPOINT_FOUND:
@@ -254,9 +256,16 @@ static void handle(void *owner, const struct dsp_head_event *e)
         dsp_job_on_model_exported(j, e->error);
         break;
     case DSP_HEAD_STATUS_WRITTEN:
-        dsp_job_on_status_written(j);
+        dsp_job_on_status_written(j, e->error);
         dsp_admin_answer(admin);
-        dsp_job_release_workers(j);
+        if (dsp_lifecycle_has_ended(&j->life))
+            dsp_job_release_workers(j);
+        break;
+    case DSP_HEAD_DISK_TICK:
+        dsp_job_on_disk_tick(j);
+        break;
+    case DSP_HEAD_STOP_REFUSED:
+        dsp_admin_fail(admin, DSP_REQUEST_SAVED_END, 0, e->error);
         break;
     case DSP_HEAD_WAKE:
         break;

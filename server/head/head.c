@@ -10,6 +10,11 @@
 #include "server/monitor/watchdog.h"
 #include "server/signals.h"
 
+static void on_disk_tick(void *events)
+{
+    dsp_events_deliver(events, (struct dsp_head_event){.kind = DSP_HEAD_DISK_TICK});
+}
+
 /* Close the job whatever this returns. It must stay at its address until the loop has run after that. */
 static enum dsp_status open_job(struct dsp_head_job *j, const struct dsp_head_setup *setup, uv_loop_t *loop,
                                 struct dsp_events events, struct dsp_error *err)
@@ -20,27 +25,33 @@ static enum dsp_status open_job(struct dsp_head_job *j, const struct dsp_head_se
         /* Peers may have been trying a port that was chosen beforehand since before we listened. */
         .linger_until_s = dsp_address_port(&setup->listen) ? dsp_now_s() + DSP_LINGER_S : 0,
         .events = events,
+        .disk_watch = {setup->dir->path, setup->config->worker_timeout_s, on_disk_tick, .owner = &j->events},
         .conns = {&j->events, &setup->dir->key, .list = TAILQ_HEAD_INITIALIZER(j->conns.list)},
         .spec.setup = setup,
         .shards.events = &j->events,
         .workers = {TAILQ_HEAD_INITIALIZER(j->workers.list),
                     .by_number = dsp_alloc(DSP_MAX_WORKERS, sizeof(struct dsp_worker_entry *))},
-        .changes = {&j->events, .file = {dsp_job_dir_file(setup->dir, DSP_CHANGES_FILE), .fd = -1}},
+        .changes = {&j->events, &j->disk_watch,
+                    .file = {dsp_job_dir_file(setup->dir, DSP_CHANGES_FILE), .fd = -1}},
         .transfers.shards = &j->shards,
         .steps = {&j->events, &j->spec, &j->shards, &j->workers, &j->changes,
                   .main_role.workers = &j->workers, .log.logs = &j->logs},
-        .checkpointer = {&j->steps, &j->transfers, .last_try_s = dsp_now_s()},
+        .checkpointer = {&j->steps, &j->transfers, &j->disk_watch, .last_try_s = dsp_now_s()},
         .bootstrap = {&j->steps, &j->checkpointer, .from = setup->resume},
         .status = {&j->life, &j->steps, .checkpointer = &j->checkpointer},
     };
     uv_timer_init(loop, &j->timeout);
     uv_timer_init(loop, &j->steps.tick);
+    uv_timer_init(loop, &j->disk_watch.timer);
     uv_tcp_init(loop, &j->conns.listener);
     DSP_TRY(dsp_logs_open(&j->logs, setup->dir, err));
     DSP_TRY(dsp_work_queue_open(loop, &j->disk, err));
     j->logs.disk = j->transfers.disk = j->disk;
     DSP_TRY(
         dsp_work_queue_open(loop, &j->changes.disk, err)); /* A reply must not wait behind a checkpoint. */
+    j->logs.watch = &j->disk_watch;
+    j->disk_watch.queues[0].queue = j->disk;
+    j->disk_watch.queues[1].queue = j->changes.disk;
     DSP_TRY(dsp_conns_listen(&j->conns, &j->address, err));
     DSP_TRY(dsp_shards_open(
         &j->shards, setup->shards,
@@ -79,7 +90,7 @@ static void close_job(struct dsp_head_job *j)
     dsp_spec_clear(&j->spec);
     free(j->workers.by_number);
     free(j->events.queue);
-    free(j->last_status);
+    uv_close((uv_handle_t *)&j->disk_watch.timer, NULL);
     uv_close((uv_handle_t *)&j->timeout, NULL);
     uv_close((uv_handle_t *)&j->steps.tick, NULL);
     uv_close((uv_handle_t *)&j->conns.listener, NULL);

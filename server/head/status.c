@@ -64,6 +64,9 @@ static struct summary summarize(const struct dsp_status_view *v, bool ended)
                                 : code == DSP_ERR_LOST ? DSP_JOB_WAITING
                                                        : DSP_JOB_FAILED,
                                 json_string(v->life->outcome.text)};
+    const char *disk = dsp_disk_watch_wait(v->checkpointer->watch).what;
+    if (disk && (dsp_lifecycle_is_ending(v->life) || v->steps->ledger.phase == DSP_PHASE_REDUCED))
+        return (struct summary){DSP_JOB_RUNNING, json_sprintf("waiting for the disk: %s", disk)};
     if (dsp_lifecycle_is_ending(v->life))
         return (struct summary){DSP_JOB_RUNNING, json_string("saving")};
     if (shards->present < shards->count)
@@ -321,6 +324,8 @@ json_t *dsp_status_encode(const struct dsp_status_view *v, bool ended, bool with
     /* clang-format on */
     json_object_update_new(status, describe_trouble(v));
     json_object_set_new(status, "worker_timeout_s", json_real(s->spec->setup->config->worker_timeout_s));
+    double period_s = dsp_checkpointer_period_s(v->checkpointer);
+    json_object_set_new(status, "checkpoint_every_s", dsp_json_rounded(period_s > 0 ? period_s : NAN, 1e3));
     if (with_losses)
         json_object_set_new(status, "losses", dsp_curve_encode(&log->losses));
     return status;

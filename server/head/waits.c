@@ -83,5 +83,8 @@ struct dsp_waits dsp_waits_list(const struct dsp_lifecycle *life, const struct d
         add_worker(&waits, life, c->steps, w);
     for (size_t shard = 0; shard < c->steps->shards->count && !dsp_lifecycle_has_ended(life); shard++)
         add_shard(&waits, life, c->transfers, shard);
+    struct dsp_disk_wait disk = dsp_disk_watch_wait(c->watch);
+    if (disk.what && !dsp_lifecycle_has_ended(life)) /* Its watch has logged it. */
+        add(&waits, (struct dsp_wait){{"disk"}, DSP_WAIT_FOR_HEAD, disk.what, .since_s = disk.since_s});
     return waits;
 }

@@ -7,7 +7,7 @@
 struct dsp_wait {
     struct dsp_name name; /* A worker's, or such as "shard 1". */
     enum { DSP_WAIT_FOR_WORKER, DSP_WAIT_FOR_SHARD, DSP_WAIT_FOR_HEAD } party;
-    const char *what; /* Such as "to push its sum". */
+    const char *what; /* Such as "to push its sum"; or for the disk, what is wrong. */
     double since_s;
     double
         *logged_s; /* Where the log notes the start of a wait that it has mentioned; NULL if it is not to. */

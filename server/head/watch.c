@@ -51,7 +51,8 @@ void dsp_watch_on_pong(struct dsp_shard_slot *slot)
 static void on_silence(const struct dsp_watch *watch, struct dsp_shard_slot *slot, double silent_s)
 {
     const struct dsp_lifecycle *life = &watch->job->life;
-    if (life->stop.code != DSP_OK || life->outcome.code != DSP_OK || dsp_lifecycle_has_ended(life))
+    if (life->stop.code != DSP_OK || dsp_job_stop_is_pending(watch->job) || life->outcome.code != DSP_OK ||
+        dsp_lifecycle_has_ended(life))
         dsp_conn_close(slot->conn,
                        DSP_ERROR(DSP_ERR_TIMEOUT, "the connection was silent for %g s", silent_s));
     else if (!slot->silent)

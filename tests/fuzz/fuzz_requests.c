@@ -8,7 +8,7 @@
 static const char *carried_out; /* The command that had an effect on the rest of the head. */
 static unsigned replies;
 
-void dsp_job_stop(DSP_UNUSED struct dsp_head_job *j, DSP_UNUSED const struct dsp_error *why)
+void dsp_job_request_stop(DSP_UNUSED struct dsp_head_job *j, DSP_UNUSED bool refusable)
 {
     carried_out = "stop";
 }
@@ -49,6 +49,11 @@ json_t *dsp_status_encode(DSP_UNUSED const struct dsp_status_view *v, DSP_UNUSED
 
 void dsp_work_queue_submit(DSP_UNUSED struct dsp_work_queue *q, DSP_UNUSED dsp_work_fn *run,
                            DSP_UNUSED dsp_work_fn *done, DSP_UNUSED void *context)
+{
+}
+
+void dsp_disk_watch_report(DSP_UNUSED struct dsp_disk_watch *w, DSP_UNUSED enum dsp_disk_trouble kind,
+                           DSP_UNUSED const struct dsp_error *outcome)
 {
 }
 
