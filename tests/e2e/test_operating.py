@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import time
 from pathlib import Path
@@ -76,11 +77,16 @@ def test_a_line_of_the_log_has_every_field(make_job):
         assert 0 < step["boundary_seconds"] <= step["seconds"]
 
 
-def test_a_model_that_cannot_be_exported_fails_the_job(make_job):
+def test_a_model_that_cannot_be_exported_fails_the_job_if_the_operator_gives_up(make_job):
     job = make_job(paper.config())
     daemon = job.listening()
     (job.dir / "model").write_text("in the way")
-    job.worker().fails(1, "model.safetensors")
+    worker = job.worker()
+    daemon.says("send SIGINT twice")
+    daemon.send_signal(signal.SIGINT)
+    job.status()  # Two signals that are pending at once would be merged.
+    daemon.send_signal(signal.SIGINT)
+    worker.fails(1, "model.safetensors")
     daemon.fails(1, "model.safetensors")
 
 

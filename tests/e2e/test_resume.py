@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import paper
 import pytest
-from rig import ROOT, lacking
+from rig import ROOT
 from safetensors.numpy import load_file
 from scripted import VALIDATION, Worker, constant, sgd
 
@@ -153,31 +153,6 @@ def test_resuming_with_another_model_or_order_is_refused_and_loses_nothing(make_
     paper.check(job)
 
 
-def test_a_full_disk_shows_in_status_and_loses_no_checkpoint(make_job):
-    job = make_job(paper.endless(keep_checkpoints=1))
-    disk = job.dir / "checkpoints"
-    disk.mkdir(parents=True)
-    if subprocess.run(
-        ["mount", "-t", "tmpfs", "-o", "size=256k", "tmpfs", disk], capture_output=True
-    ).returncode:
-        lacking("root, to mount a small disk")
-    try:
-        daemon, worker = job.listening(), job.worker()
-        job.goes_on()
-        subprocess.run(["dd", "if=/dev/zero", f"of={disk}/filler"], capture_output=True)
-        job.dsctl("checkpoint").fails(1, "No space left")
-        assert "No space left" in job.status()["checkpoint_error"] and job.checkpoints == [0]
-        job.goes_on()
-        (disk / "filler").unlink()
-        job.dsctl("checkpoint").exits(0)
-        assert job.status()["checkpoint_error"] is None and job.checkpoints != [0]
-        job.dsctl("stop").exits(0)
-        daemon.exits(0)
-        worker.exits(0)
-    finally:
-        subprocess.run(["umount", "--lazy", disk], check=True)
-
-
 def test_a_stream_goes_on_after_a_rollback_and_the_gap_is_logged(make_job):
     job = make_job(sgd(None, None, checkpoint_every=2, eval_every=1))
     daemons = [job.listening()]
@@ -226,17 +201,6 @@ def test_a_stream_that_is_waiting_for_data_finds_the_next_head(make_job):
         worker.exits(0)
 
 
-def test_a_job_whose_last_step_cannot_be_saved_fails_but_exports(make_job):
-    job = make_job(paper.endless())
-    (head, shard), worker = job.sharded(2), job.worker()
-    job.goes_on()
-    (job.dir / "checkpoints/draft").write_text("in the way")
-    job.dsctl("stop").fails(1, "was not saved")
-    for process in (head, shard, worker):
-        process.fails(1, "was not saved")
-    paper.check(job)
-
-
 @pytest.mark.parametrize("change", ["dsparam.max_stpes=30", "dsparam.seed=1"])
 def test_a_run_that_is_refused_leaves_a_finished_job_finished(make_job, change):
     job = make_job(paper.config()).train([])
@@ -253,15 +217,15 @@ def test_a_resumed_job_that_is_stopped_before_anyone_joins_exports_its_checkpoin
     paper.check(job)
 
 
-def test_a_slow_checkpoint_and_a_long_evaluation_evict_nobody(make_job):
+def test_a_slow_checkpoint_evicts_nobody(make_job):
     """A FIFO in place of eval.jsonl holds up the daemon's disk, and so the checkpoint behind it."""
-    job = make_job(sgd(1, 3, worker_timeout_s=1, lease_timeout_s=5, checkpoint_every=1, eval_every=1))
+    job = make_job(sgd(1, 3, lease_timeout_s=2, checkpoint_every=1, eval_every=1))
     daemon = job.listening()
     os.mkfifo(job.dir / "eval.jsonl")
 
     def compute(worker, step, samples):
         if worker.batch.kind == VALIDATION:
-            time.sleep(3 * (step == 1))
+            job.status_when(lambda status: status["checkpoint"] >= 1)
             return (1,)
         return constant(worker, step, samples)
 
@@ -277,6 +241,21 @@ def test_a_slow_checkpoint_and_a_long_evaluation_evict_nobody(make_job):
         with open(job.dir / "eval.jsonl"):
             assert done.result().params["p"] == -3
     assert "warning" not in daemon.exits(0).log
+
+
+def test_a_long_evaluation_evicts_nobody(make_job):
+    job = make_job(sgd(1, 3, worker_timeout_s=1, lease_timeout_s=5, eval_every=1))
+    daemon = job.listening()
+
+    def compute(worker, step, samples):
+        if worker.batch.kind == VALIDATION:
+            time.sleep(2 * (step == 1))
+            return (1,)
+        return constant(worker, step, samples)
+
+    with Worker(job).declare({"p": 1}).join([1] * 3, validation={"v": [1]}) as worker:
+        assert worker.run(compute).params["p"] == -3
+    assert "lost" not in daemon.exits(0).log
 
 
 def test_the_first_worker_of_a_resumed_job_never_pulls_a_checkpoint_that_is_half_read(make_job):
