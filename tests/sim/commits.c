@@ -5,6 +5,7 @@
 
 #include "server/ledger/ledger.h"
 #include "tests/sim/coverage.h"
+#include "tests/sim/full_disk.h"
 #include "tests/sim/liveness.h"
 #include "tests/sim/oracle.h"
 #include "tests/sim/rates.h"
@@ -28,6 +29,7 @@ static void on_commit(uint64_t step, uint64_t samples)
     SIM_CHECK(step <= sim_job.max_steps, "the job should have ended");
     SIM_CHECK(!sim_job_must_be_paused(), "the job is paused");
     sim_liveness_excuse(sim_now_s());
+    sim_full_disk_on_commit();
     uint64_t last_rate = sim_sessions_on_commit(step, sim_oracle_reference(step - 1)->epoch);
     sim_oracle_commit(step, samples, sim_rates_on_commit(step, last_rate));
 }
@@ -36,6 +38,7 @@ static void on_end(uint64_t step)
 {
     sim_oracle_end_run(step);
     sim_liveness_excuse(sim_now_s());
+    sim_full_disk_on_end();
     unfinished = NULL;
     for (unsigned stream = 0; sim_job.streamed && !unfinished && stream < sim_job.workers; stream++)
         if (!sim_reference_has_used_stream(sim_oracle_reference(step), stream))

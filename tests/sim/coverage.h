@@ -26,6 +26,9 @@ enum sim_kind {
     SIM_SICK_HANG,
     SIM_SICK_CRASH,
     SIM_SICK_NAN,
+    SIM_FULL_DISK,
+    SIM_FULL_DISK_AT_END,
+    SIM_LOST_WRITE,
 
     /* What the job does. */
     SIM_COMMIT,
@@ -35,6 +38,9 @@ enum sim_kind {
     SIM_LEFT_OUT,
     SIM_ROLLBACK,
     SIM_REJOIN,
+    SIM_COMMIT_ON_FULL_DISK,
+    SIM_REFUSED_STOP,
+    SIM_UNWRITTEN_CHANGE,
     SIM_RERUN_STOPPED,
     SIM_RERUN_STREAMS,
 

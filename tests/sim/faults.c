@@ -4,6 +4,7 @@
 
 #include "tests/sim/cluster.h"
 #include "tests/sim/coverage.h"
+#include "tests/sim/full_disk.h"
 #include "tests/sim/liveness.h"
 #include "tests/sim/operator.h"
 #include "tests/sim/world/network.h"
@@ -179,6 +180,7 @@ static const struct fault {
     {"loses some of its routes", cut_some, SIM_CUT_SOME, .weight = 3, .lasts = true},
     {"is killed, and its host is silent", vanish, SIM_VANISH, .weight = 2, .lasts = true},
     {"is replaced while frozen", replace, SIM_REPLACE, .weight = 3, .victims = SHARDS},
+    {"sees the head's disk fill", sim_full_disk_inject, SIM_FULL_DISK, .weight = 4, .lasts = true},
     {"has its connections reset", reset_connections, SIM_RESET, .weight = 2},
     {"has its UCX links broken", break_links, SIM_BREAK_LINKS, .weight = 2},
     {"gets SIGTERM", send_sigterm, SIM_SIGTERM, .weight = 2},

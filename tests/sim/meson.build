@@ -14,6 +14,7 @@ wrapped = []
 foreach name : [
   'dsp_cli_exit', '_Exit', 'dsp_ledger_next_action', 'dsp_now_s', 'dsp_store_add',
   'flock', 'fsync', 'main', 'poll', 'randombytes_buf', 'rename',
+  'close', 'mkdir', 'write',
 ]
   wrapped += '-Wl,--wrap=' + name
 endforeach
@@ -27,6 +28,7 @@ simulate = executable(
   'commits.c',
   'coverage.c',
   'faults.c',
+  'full_disk.c',
   'job.c',
   'job_files.c',
   'liveness.c',
@@ -46,6 +48,7 @@ simulate = executable(
   'user_state.c',
   'worker.c',
   'world/watchdog.c',
+  'world/disk.c',
   'world/exporter.c',
   'world/handles.c',
   'world/kernel.c',
@@ -57,7 +60,7 @@ simulate = executable(
   'world/system.c',
   'world/tcp.c',
   'world/transport.c',
-  c_args: '-DDSP_CHUNK_ELEMENTS=16',
+  c_args: ['-DDSP_CHUNK_ELEMENTS=16', '-DDSP_BACKLOG_BYTES=((size_t)2600)'],
   link_args: wrapped,
   include_directories: public_headers,
   dependencies: [cpu, ledger, libuv.partial_dependency(compile_args: true), protobuf_c, sodium, ucx],

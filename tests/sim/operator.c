@@ -34,6 +34,16 @@ void sim_operator_begin(void)
 
 /* Reading. */
 
+/* The requests behind it do not come after the job's end after all, up to the next that waits for that. */
+static void take_refused_stop(struct client *c)
+{
+    for (struct sim_request *r = c->requests + c->answered; r < c->requests + c->count; r++) {
+        r->too_late = false;
+        if (r->command == SIM_STOP || r->command == SIM_WAIT)
+            return;
+    }
+}
+
 static void take_reply(struct client *c)
 {
     static const enum sim_kind kinds[] = {
@@ -48,8 +58,11 @@ static void take_reply(struct client *c)
         r->step = r[-1].step;
         sim_count(SIM_PIPELINED);
     }
-    if (!sim_request_on_reply(r, c->reply) && r->command != SIM_UNKNOWN)
+    if (!sim_request_on_reply(r, c->reply) && r->command != SIM_UNKNOWN) {
+        if (r->command == SIM_STOP && !r->too_late)
+            take_refused_stop(c);
         return;
+    }
     sim_count(kinds[r->command]);
     if (c->kills && (r->command == SIM_SET || r->command == SIM_PAUSE) &&
         c->head == sim_cluster.slots[0].process) {
@@ -96,13 +109,26 @@ static bool may_change(const struct client *c)
     return !other || other == c || other->head != c->head || other->answered >= other->changes_end;
 }
 
+/* A stop may be refused, so it is not known whether a change behind it comes too late, unless a wait does. */
+static bool is_behind_stop(const struct client *c)
+{
+    bool stops = false;
+    for (const struct sim_request *r = c->requests; r < c->requests + c->count; r++) {
+        if (r->command == SIM_WAIT)
+            return false;
+        stops |= r->command == SIM_STOP;
+    }
+    return stops;
+}
+
 /* A request that cannot be sent gives way to one for the status. */
 static void add_request(struct client *c, enum sim_command command, unsigned worker)
 {
     struct sim_request r = {command, .worker = worker, .too_late = c->waits_for_end};
     r.name = sim_cluster.slots[sim_job.shards + worker].name;
     bool changes = command == SIM_SET || command == SIM_STOP || command == SIM_PAUSE || command == SIM_RESUME;
-    if ((changes && !may_change(c)) || (command == SIM_SET && (r.rate = sim_rates_propose()) == 0)) {
+    if ((changes && (is_behind_stop(c) || !may_change(c))) ||
+        (command == SIM_SET && (r.rate = sim_rates_propose()) == 0)) {
         r.command = SIM_STATUS;
     } else if (changes && !r.too_late) {
         scripts.changer = c;

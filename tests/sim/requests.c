@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "tests/sim/coverage.h"
+#include "tests/sim/full_disk.h"
 #include "tests/sim/oracle.h"
 #include "tests/sim/rates.h"
 #include "tests/sim/sessions.h"
@@ -156,7 +157,9 @@ static bool is_fitting_status(const struct sim_request *r, const json_t *status)
         return false;
     switch (r->command) {
     case SIM_CHECKPOINT: /* If the job was ending, the reply may come after a rollback. */
-        return number(status, "checkpoint") >= DSP_MIN(r->step, number(status, "step"));
+        return number(status, "checkpoint") >= DSP_MIN(r->step, number(status, "step")) ||
+               (json_is_string(json_object_get(status, "device_error")) &&
+                json_is_string(json_object_get(status, "checkpoint_error")));
     case SIM_SET: /* An operator's reply waits for the disk, and the job may roll back meanwhile. */
         return r->by_worker ? json_number_value(json_array_get(json_object_get(status, "rates"), 0)) ==
                                   sim_rate(r->rate)
@@ -191,6 +194,10 @@ bool sim_request_on_reply(struct sim_request *r, const char *text)
     char request[SIM_REQUEST_SIZE];
     write_text(r, request);
     sim_trace("has the reply to %s: %s", request, error ? error : "a status");
+    if (error && sim_full_disk_explains(r, error)) { /* A change is then in effect, until a head is lost. */
+        json_decref(reply);
+        return false;
+    }
     SIM_CHECK(error ? is_fair_refusal(r, reply, error) : is_fitting_status(r, reply),
               "this is no reply to %s: %s", request, text);
     if (r->command == SIM_SET && !r->by_worker)

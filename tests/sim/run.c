@@ -7,6 +7,7 @@
 
 #include "tests/sim/cluster.h"
 #include "tests/sim/faults.h"
+#include "tests/sim/full_disk.h"
 #include "tests/sim/liveness.h"
 #include "tests/sim/operator.h"
 #include "tests/sim/oracle.h"
@@ -72,6 +73,7 @@ struct sim_outcome sim_run(uint64_t seed, const char *scratch, bool tracing)
     sim_requests_begin();
     sim_operator_begin();
     sim_cluster_begin(config_path);
+    sim_full_disk_begin();
     sim_liveness_begin();
     sim_faults_begin(sim_sickness_begin());
 

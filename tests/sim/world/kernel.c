@@ -207,6 +207,11 @@ struct sim_thread *sim_thread_start(struct sim_process *p, sim_fn *entry, void *
     return t;
 }
 
+bool sim_is_first_thread(void)
+{
+    return world.running->first;
+}
+
 static bool has_finished(void *thread)
 {
     return ((struct sim_thread *)thread)->finished;

@@ -79,6 +79,9 @@ void sim_visit_resources(struct sim_process *p, enum sim_resource_kind kind, sim
 struct sim_thread *sim_thread_start(struct sim_process *p, sim_fn *entry, void *context);
 void sim_thread_join(struct sim_thread *t);
 
+/* Whether the running thread is the one that its process began with. */
+bool sim_is_first_thread(void);
+
 /* Waits until `is_over` or the deadline, which may be INFINITY. Whoever makes it true must call sim_wake().
  */
 void sim_wait(bool (*is_over)(void *context), void *context, double deadline_s);

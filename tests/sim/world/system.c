@@ -1,6 +1,5 @@
 /* The rest of what a process takes from its operating system. The linker sends calls of `name` to
- * `__wrap_name`. Files are real, in memory; what is simulated is the time that they take, during which a
- * process may be killed. */
+ * `__wrap_name`. */
 #include <sodium.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -23,28 +22,6 @@ void __wrap_randombytes_buf(void *buffer, size_t size)
 {
     for (size_t i = 0; i < size; i++)
         ((uint8_t *)buffer)[i] = (uint8_t)sim_random();
-}
-
-/* Files. */
-
-static void wait_for_disk(void)
-{
-    sim_moment();
-    sim_sleep(sim_delay_s(sim_delays.disk_s));
-}
-
-__typeof__(fsync) __wrap_fsync;
-int __wrap_fsync(DSP_UNUSED int fd)
-{
-    wait_for_disk();
-    return 0;
-}
-
-__typeof__(rename) __wrap_rename, __real_rename;
-int __wrap_rename(const char *from, const char *to)
-{
-    wait_for_disk();
-    return __real_rename(from, to);
 }
 
 /* A killed process's descriptors stay open until the run ends, and would keep a real lock. */

@@ -1,0 +1,94 @@
+#include "tests/sim/full_disk.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "proto/locator.h"
+#include "tests/sim/coverage.h"
+#include "tests/sim/job_files.h"
+#include "tests/sim/liveness.h"
+#include "tests/sim/operator.h"
+#include "tests/sim/world/disk.h"
+
+#define RETRY_S 2 /* How long a head may take to notice that there is room. */
+
+static unsigned fills_at_end; /* How many more times. */
+
+/* A job that resumes from a checkpoint never writes the lines before it again. */
+static void check_lines_precede_checkpoint(const char *path)
+{
+    const char *name = strrchr(path, '/');
+    if (strncmp(name, "/step-", 6) != 0)
+        return;
+    uint64_t saved = strtoull(name + 6, NULL, 10);
+    DSP_AUTOFREE char *steps = dsp_format("%s/" DSP_STEPS_FILE, sim_job.directory);
+    FILE *file = fopen(steps, "re");
+    SIM_CHECK(file, "cannot open %s: %m", steps);
+    for (uint64_t step = 1; step <= saved; step++) {
+        json_auto_t *line = json_loadf(file, JSON_DISABLE_EOF_CHECK, NULL);
+        SIM_CHECK(json_integer_value(json_object_get(line, "step")) == (json_int_t)step,
+                  "step %" PRIu64 " is saved, but the line of step %" PRIu64 " is not", saved, step);
+    }
+    fclose(file);
+}
+
+static void count_lost_write(void)
+{
+    sim_count(SIM_LOST_WRITE);
+}
+
+void sim_full_disk_begin(void)
+{
+    sim_disk = (struct sim_disk){.fails_late = sim_one_in(3),
+                                 .on_lost_write = count_lost_write,
+                                 .on_renamed = check_lines_precede_checkpoint};
+    fills_at_end = sim_one_in(6) ? sim_between(1, 2) : 0;
+}
+
+/* What room is left decides which file is the first to fail, and where. */
+static void fill(double until_s)
+{
+    sim_disk.full_until_s = fmax(sim_disk.full_until_s, until_s);
+    sim_liveness_excuse(until_s + RETRY_S);
+    sim_disk.room = sim_one_in(3) ? 0 : (size_t)sim_span_s(100, 10000);
+}
+
+void sim_full_disk_inject(DSP_UNUSED struct sim_slot *s, double until_s)
+{
+    fill(until_s);
+    if (sim_one_in(4))
+        sim_operator_run((struct sim_script){SIM_STOP, .resume_s = until_s});
+}
+
+void sim_full_disk_on_commit(void)
+{
+    SIM_CHECK(sim_files_have_checkpoint(), "it has no checkpoint to go back to");
+    if (sim_disk_is_full())
+        sim_count(SIM_COMMIT_ON_FULL_DISK);
+}
+
+/* This is no disturbance: the job must end with no worker lost and no work done twice. */
+void sim_full_disk_on_end(void)
+{
+    if (fills_at_end == 0)
+        return;
+    fills_at_end--;
+    double seconds = sim_span_s(0.1, 2 * sim_job.lease_timeout_s);
+    sim_trace("FAULT: the disk is full for %.3f s", seconds);
+    sim_count(SIM_FULL_DISK_AT_END);
+    fill(sim_now_s() + seconds);
+}
+
+bool sim_full_disk_explains(const struct sim_request *r, const char *error)
+{
+    bool was_full = sim_disk.full_until_s > 0 && strstr(error, strerror(ENOSPC));
+    bool has_stalled = sim_coverage.counts[SIM_STALL] > 0 && strstr(error, "has made no progress");
+    if (r->by_worker || r->command == SIM_CHECKPOINT || !(was_full || has_stalled))
+        return false;
+    bool is_stop = r->command == SIM_STOP;
+    sim_count(is_stop ? SIM_REFUSED_STOP : SIM_UNWRITTEN_CHANGE);
+    return is_stop || strstr(error, "the change is in effect");
+}
