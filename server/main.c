@@ -43,8 +43,8 @@ static enum dsp_status parse(struct arguments *a, int argc, char **argv, struct 
         {"key-file", "FILE", "with --server: a copy of job.key (or DSPARAM_KEY_FILE)",
          .text = &a->job.key_file},
         {"device", "DEVICE", "auto (the default), cpu, cuda or cuda:N", .text = &a->device},
-        {"threads", "N", "CPU threads for the update (default: every core)", .number = &a->threads, .min = 1,
-         .max = DSP_MAX_THREADS},
+        {"threads", "N", "CPU threads for the update (default: every usable core)", .number = &a->threads,
+         .min = 1, .max = DSP_MAX_THREADS},
         {"data-path", "PATH", "auto, or messages to use UCX messages even on one machine",
          .text = &a->data_path},
     };

@@ -53,7 +53,8 @@ static enum dsp_status run_stop(struct call *c, DSP_UNUSED struct dsp_error *err
 static enum dsp_status run_checkpoint(struct call *c, struct dsp_error *err)
 {
     struct dsp_head_job *j = c->job;
-    if (dsp_lifecycle_is_ending(&j->life))
+    c->request->needs_save = dsp_lifecycle_is_ending(&j->life);
+    if (c->request->needs_save)
         return wait_for_end(c);
     if (dsp_lifecycle_is_rolling_back(&j->life))
         return dsp_fail(err, DSP_ERR_LOST,
@@ -176,6 +177,10 @@ void dsp_admin_answer(struct dsp_admin *a)
         after = LIST_NEXT(r, pending);
         if (!wait_is_over(a->job, r))
             continue;
+        if (r->needs_save && a->job->checkpointer.error.code != DSP_OK) {
+            reply(r, json_pack("{ss}", "error", a->job->checkpointer.error.text));
+            continue;
+        }
         json_t *status =
             dsp_status_encode(&a->job->status, dsp_lifecycle_has_ended(&a->job->life), r->with_losses);
         if (r->from_step)

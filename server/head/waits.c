@@ -27,11 +27,12 @@ static void add_worker(struct dsp_waits *waits, const struct dsp_lifecycle *life
     const struct dsp_ledger *l = &s->ledger;
     struct dsp_wait wait = {
         .party = DSP_WAIT_FOR_WORKER, .since_s = w->since_s, .logged_s = &w->logged_wait_s};
-    if (w->state == DSP_ENTRY_PROVING && !dsp_ledger_has_enough_workers(l) &&
-        !dsp_lifecycle_is_ending(life)) {
-        wait.what = "to prove its data path";
-    } else if (w->state != DSP_ENTRY_WORKING) {
+    bool is_needed =
+        w->state == DSP_ENTRY_PROVING && !dsp_ledger_has_enough_workers(l) && !dsp_lifecycle_is_ending(life);
+    if (w->state != DSP_ENTRY_WORKING && !is_needed)
         return;
+    if (w->state == DSP_ENTRY_PROVING) {
+        wait.what = "to prove its data path";
     } else if (dsp_lifecycle_has_ended(life)) {
         wait.what = "to take the final parameters";
         wait.since_s = life->since_s;

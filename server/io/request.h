@@ -21,6 +21,7 @@ struct dsp_request {
     } wait;
     uint64_t number;
     bool with_losses;
+    bool needs_save;    /* It fails if the job ends without its last step saved. */
     uint64_t from_step; /* Of the change that it made, or 0. */
     LIST_ENTRY(dsp_request) pending;
 };

@@ -23,6 +23,11 @@ void dsp_steps_drain_worker(DSP_UNUSED struct dsp_steps *s, DSP_UNUSED struct ds
     carried_out = "drain";
 }
 
+void dsp_steps_evict_worker(DSP_UNUSED struct dsp_steps *s, DSP_UNUSED struct dsp_worker_entry *w)
+{
+    carried_out = "evict";
+}
+
 void dsp_steps_apply(DSP_UNUSED struct dsp_steps *s, struct dsp_event event)
 {
     carried_out = event.kind == DSP_EVENT_PAUSE ? "pause" : "resume";
@@ -39,6 +44,12 @@ struct dsp_worker_entry *dsp_workers_find_name(DSP_UNUSED const struct dsp_worke
     static struct dsp_worker_entry worker = {
         .state = DSP_ENTRY_WORKING, .name = "w", .caps = {100, 10, false}};
     return strcmp(name, "w") == 0 ? &worker : NULL;
+}
+
+struct dsp_name dsp_workers_name_of(DSP_UNUSED const struct dsp_workers *all,
+                                    DSP_UNUSED const struct dsp_worker_entry *w)
+{
+    return (struct dsp_name){"w"};
 }
 
 json_t *dsp_status_encode(DSP_UNUSED const struct dsp_status_view *v, DSP_UNUSED bool ended,

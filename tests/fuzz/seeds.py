@@ -190,7 +190,7 @@ def states():
 
 
 def requests():
-    names = [b"status", b"wait", b"stop", b"checkpoint", b"drain", b"pause", b"resume", b"ping"]
+    names = [b"status", b"wait", b"stop", b"checkpoint", b"drain", b"evict", b"pause", b"resume", b"ping"]
     texts = [b'{"cmd": "%s", "worker": "w", "losses": true}' % name for name in names]
     keys = [b"lr", b"quota", b"train_batch_size", b"workers.w.max_tokens", b"workers.w.micro_batch"]
     values = [b"8", b"null", b"[0.5, 1e-3]"]

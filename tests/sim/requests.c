@@ -157,9 +157,7 @@ static bool is_fitting_status(const struct sim_request *r, const json_t *status)
         return false;
     switch (r->command) {
     case SIM_CHECKPOINT: /* If the job was ending, the reply may come after a rollback. */
-        return number(status, "checkpoint") >= DSP_MIN(r->step, number(status, "step")) ||
-               (json_is_string(json_object_get(status, "device_error")) &&
-                json_is_string(json_object_get(status, "checkpoint_error")));
+        return number(status, "checkpoint") >= DSP_MIN(r->step, number(status, "step"));
     case SIM_SET: /* An operator's reply waits for the disk, and the job may roll back meanwhile. */
         return r->by_worker ? json_number_value(json_array_get(json_object_get(status, "rates"), 0)) ==
                                   sim_rate(r->rate)
