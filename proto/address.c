@@ -5,14 +5,36 @@
 #include <ifaddrs.h>
 #include <netdb.h>
 
+#include "proto/handshake.h"
+
+#define LOCAL_PREFIX "dsparam-"
+
 static bool is_port(const char *text)
 {
     size_t digits = strspn(text, "0123456789");
     return digits > 0 && digits <= 5 && !text[digits] && strtol(text, NULL, 10) <= UINT16_MAX;
 }
 
+union dsp_address dsp_address_local(uint64_t number)
+{
+    union dsp_address a = {.local.sun_family = AF_UNIX};
+    snprintf(a.local.sun_path + 1, sizeof a.local.sun_path - 1, LOCAL_PREFIX "%016" PRIx64, number);
+    return a;
+}
+
+static bool parse_local(const char *text, union dsp_address *out)
+{
+    size_t prefix = strlen("@" LOCAL_PREFIX);
+    if (strncmp(text, "@" LOCAL_PREFIX, prefix) != 0)
+        return false;
+    *out = dsp_address_local(strtoull(text + prefix, NULL, 16));
+    return strcmp(dsp_address_text(out).text, text) == 0;
+}
+
 enum dsp_status dsp_address_resolve(const char *text, union dsp_address *out, struct dsp_error *err)
 {
+    if (parse_local(text, out))
+        return DSP_OK;
     const char *colon = strrchr(text, ':');
     if (!colon || colon == text || !is_port(colon + 1))
         return dsp_fail(err, DSP_ERR_INPUT, "'%s' is not HOST:PORT, with a port up to 65535", text);
@@ -36,17 +58,31 @@ enum dsp_status dsp_address_resolve(const char *text, union dsp_address *out, st
     return DSP_OK;
 }
 
+socklen_t dsp_address_size(const union dsp_address *a)
+{
+    if (a->any.sa_family == AF_UNIX)
+        return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + strlen(a->local.sun_path + 1));
+    return a->any.sa_family == AF_INET6 ? sizeof a->v6 : sizeof a->v4;
+}
+
 uint16_t dsp_address_port(const union dsp_address *a)
 {
+    if (a->any.sa_family == AF_UNIX)
+        return 0;
     return ntohs(a->any.sa_family == AF_INET6 ? a->v6.sin6_port : a->v4.sin_port);
 }
 
 struct dsp_address_text dsp_address_text(const union dsp_address *a)
 {
+    struct dsp_address_text out = {"a local socket"}; /* One that connects has no name. */
+    if (a->any.sa_family == AF_UNIX) {
+        if (!a->local.sun_path[0] && a->local.sun_path[1])
+            snprintf(out.text, sizeof out.text, "@%.62s", a->local.sun_path + 1);
+        return out;
+    }
     bool v6 = a->any.sa_family == AF_INET6;
     char host[INET6_ADDRSTRLEN] = "?";
     inet_ntop(a->any.sa_family, v6 ? (const void *)&a->v6.sin6_addr : &a->v4.sin_addr, host, sizeof host);
-    struct dsp_address_text out;
     snprintf(out.text, sizeof out.text, v6 ? "[%s]:%u" : "%s:%u", host, dsp_address_port(a));
     return out;
 }
@@ -54,14 +90,14 @@ struct dsp_address_text dsp_address_text(const union dsp_address *a)
 bool dsp_address_is_wildcard(const union dsp_address *a)
 {
     return a->any.sa_family == AF_INET6 ? IN6_IS_ADDR_UNSPECIFIED(&a->v6.sin6_addr)
-                                        : a->v4.sin_addr.s_addr == 0;
+                                        : a->any.sa_family == AF_INET && a->v4.sin_addr.s_addr == 0;
 }
 
 bool dsp_address_is_loopback(const union dsp_address *a)
 {
     if (a->any.sa_family == AF_INET6)
         return IN6_IS_ADDR_LOOPBACK(&a->v6.sin6_addr);
-    return ntohl(a->v4.sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
+    return a->any.sa_family == AF_UNIX || ntohl(a->v4.sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
 }
 
 static bool same_host(const union dsp_address *a, const union dsp_address *b)
@@ -84,14 +120,25 @@ enum dsp_status dsp_address_interface(const union dsp_address *a, char name[IF_N
         bool has_it = dsp_address_is_loopback(a)
                           ? i->ifa_flags & IFF_LOOPBACK
                           : i->ifa_addr && same_host(a, (union dsp_address *)i->ifa_addr);
-        if (has_it) /* An alias such as eth0:1 belongs to eth0. */
+        if (has_it && i->ifa_flags & IFF_UP) /* An alias such as eth0:1 belongs to eth0. */
             snprintf(name, IF_NAMESIZE, "%.*s", (int)strcspn(i->ifa_name, ":"), i->ifa_name);
     }
     freeifaddrs(all);
+    if (!name[0] && dsp_address_is_loopback(a))
+        return dsp_fail(err, DSP_ERR_LOST, "the loopback interface is down");
     if (!name[0])
-        return dsp_fail(err, DSP_ERR_SYSTEM, "no network interface has the address %s",
+        return dsp_fail(err, DSP_ERR_LOST, "no network interface that is up has the address %s",
                         dsp_address_text(a).text);
     return DSP_OK;
+}
+
+/* Interfaces that cannot be listed may still work. */
+union dsp_address dsp_address_default(void)
+{
+    union dsp_address loopback = {.v4 = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)}};
+    char interface[IF_NAMESIZE];
+    bool down = dsp_address_interface(&loopback, interface, &(struct dsp_error){0}) == DSP_ERR_LOST;
+    return down ? dsp_address_local(dsp_secret_number()) : loopback;
 }
 
 /* Replaces the wildcard in `a`, if some interface leads away from this host. */

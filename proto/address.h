@@ -1,4 +1,7 @@
-/* Network addresses, as HOST:PORT or [IPV6]:PORT, and paths of local sockets. */
+/* Network addresses, as HOST:PORT or [IPV6]:PORT, and paths of local sockets.
+ *
+ * An address may also be local: @NAME is a Unix socket with an abstract name. Like loopback, it reaches only
+ * one network namespace, but it needs no interface. */
 #pragma once
 
 #include <net/if.h>
@@ -11,6 +14,7 @@ union dsp_address {
     struct sockaddr any;
     struct sockaddr_in v4;
     struct sockaddr_in6 v6;
+    struct sockaddr_un local;
 };
 
 struct dsp_address_text {
@@ -20,12 +24,19 @@ struct dsp_address_text {
 /* May block on a name server. Bad syntax is DSP_ERR_INPUT; a name that is not found is DSP_ERR_LOST. */
 enum dsp_status dsp_address_resolve(const char *text, union dsp_address *out, struct dsp_error *err);
 
-struct dsp_address_text dsp_address_text(const union dsp_address *a);
-uint16_t dsp_address_port(const union dsp_address *a);
-bool dsp_address_is_wildcard(const union dsp_address *a);
-bool dsp_address_is_loopback(const union dsp_address *a);
+/* The local address @dsparam-NUMBER. */
+union dsp_address dsp_address_local(uint64_t number);
 
-/* Finds the interface that has this address of ours. */
+/* Where a head listens unless it is told: a free port of loopback, or a local address if that is down. */
+union dsp_address dsp_address_default(void);
+
+struct dsp_address_text dsp_address_text(const union dsp_address *a);
+socklen_t dsp_address_size(const union dsp_address *a); /* For bind() and connect(). */
+uint16_t dsp_address_port(const union dsp_address *a);  /* 0 for a local one. */
+bool dsp_address_is_wildcard(const union dsp_address *a);
+bool dsp_address_is_loopback(const union dsp_address *a); /* Or local. */
+
+/* Finds the interface that is up and has this address of ours. DSP_ERR_LOST means that there is none. */
 enum dsp_status dsp_address_interface(const union dsp_address *a, char name[IF_NAMESIZE],
                                       struct dsp_error *err);
 

@@ -316,7 +316,6 @@ static struct dsp_channel *create(uv_loop_t *loop, bool is_client, const struct 
     TAILQ_INIT(&c->queue);
     c->tcp.data = c->timer.data = c->flush_timer.data = c->connect.data = c;
     uv_tcp_init(loop, &c->tcp);
-    uv_tcp_nodelay(&c->tcp, 1);
     uv_timer_init(loop, &c->timer);
     uv_timer_init(loop, &c->flush_timer);
     uv_update_time(loop); /* The caller may have kept the loop waiting. */
@@ -332,12 +331,35 @@ static void fail_soon(struct dsp_channel *c, int status)
 
 static void start(struct dsp_channel *c, int status)
 {
-    if (status == 0)
+    if (status == 0) {
+        uv_tcp_nodelay(&c->tcp, 1); /* A local socket refuses, and has no delay. */
         status = uv_read_start(stream_of(c), on_space_needed, on_read);
+    }
     if (status == 0)
         dsp_handshake_start(&c->handshake);
     else
         fail_soon(c, status);
+}
+
+/* libuv's TCP handle takes any stream socket, but makes only those of TCP. A local one connects at once. */
+static int open_local(uv_tcp_t *tcp, const union dsp_address *a, bool listening)
+{
+    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (fd < 0)
+        return -errno;
+    socklen_t size = dsp_address_size(a);
+    int status = (listening ? bind(fd, &a->any, size) : connect(fd, &a->any, size)) == 0
+                     ? uv_tcp_open(tcp, fd)
+                     : -errno;
+    if (status != 0)
+        close(fd);
+    return status;
+}
+
+int dsp_channel_bind(uv_tcp_t *listener, const union dsp_address *address)
+{
+    return address->any.sa_family == AF_UNIX ? open_local(listener, address, true)
+                                             : uv_tcp_bind(listener, &address->any, 0);
 }
 
 struct dsp_channel *dsp_channel_accept(uv_tcp_t *listener, const struct dsp_key *key,
@@ -360,6 +382,10 @@ struct dsp_channel *dsp_channel_connect(uv_loop_t *loop, const union dsp_address
                                         void *owner)
 {
     struct dsp_channel *c = create(loop, true, key, events, owner);
+    if (to->any.sa_family == AF_UNIX) {
+        start(c, open_local(&c->tcp, to, false));
+        return c;
+    }
     int status = uv_tcp_connect(&c->connect, &c->tcp, &to->any, on_connected);
     if (status != 0)
         fail_soon(c, status);

@@ -19,6 +19,9 @@ struct dsp_channel_events {
     void (*closed)(void *owner, const struct dsp_error *why);
 };
 
+/* As uv_tcp_bind(), but the address may be local. */
+int dsp_channel_bind(uv_tcp_t *listener, const union dsp_address *address);
+
 /* Either may fail later, through `closed`. A peer has ten seconds to finish the handshake. */
 struct dsp_channel *dsp_channel_accept(uv_tcp_t *listener, const struct dsp_key *key,
                                        const struct dsp_channel_events *events, void *owner);

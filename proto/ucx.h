@@ -1,40 +1,50 @@
-/* The UCX library: loading it, and choosing its settings.
+/* A UCX context: its settings, and the memory that is registered with it.
  *
- * It is loaded by hand because it acts as soon as it is loaded: it patches mmap() and takes over SIGHUP and
- * SIGSEGV unless the environment says otherwise by then. A library has no other way to get there first. */
+ * Only messages need UCX, and whether there will be any is not known when the context is opened. So one that
+ * could not start keeps the reason, and gives it to whoever asks for messages.
+ *
+ * Every payload must lie in registered memory. UCX is loaded without its memory hooks, so it has no
+ * registration cache. Left to itself it would register each chunk anew, and versions 1.16 to 1.21 would crash
+ * on the missing cache when a peer dies. */
 #pragma once
 
-#include <ucp/api/ucp.h>
-
 #include "proto/address.h"
+#include "proto/ucx_library.h"
 
-/* clang-format off */
-#define DSP_UCX_CALLS(X) \
-    X(get_version) X(config_read) X(config_modify) X(config_release) X(init_version) X(cleanup) \
-    X(context_query) X(worker_create) X(worker_destroy) X(worker_get_address) X(worker_release_address) \
-    X(worker_get_efd) X(worker_arm) X(worker_progress) X(worker_set_am_recv_handler) \
-    X(ep_create) X(ep_close_nbx) X(am_send_nbx) X(am_recv_data_nbx) X(am_data_release) X(request_free)
-/* clang-format on */
+struct dsp_ucx;
 
-/* dsp_ucp.ep_create is ucp_ep_create, and so on. Valid once dsp_ucx_load() has succeeded. */
-extern struct dsp_ucp {
-#define DSP_UCX_POINTER(name) __typeof__(ucp_##name) *(name);
-    DSP_UCX_CALLS(DSP_UCX_POINTER)
-#undef DSP_UCX_POINTER
-    __typeof__(ucs_status_string) *status_string;
-} dsp_ucp;
+/* Uses the interface of `local`, and any RDMA ports unless that is loopback. A wildcard address means every
+ * interface. The user's own UCX_* variables win over all of this. `name` is borrowed, and is what errors call
+ * this process, as in "the worker". */
+struct dsp_ucx *dsp_ucx_open(const union dsp_address *local, const char *name);
 
-/* Any thread, any number of times. */
-enum dsp_status dsp_ucx_load(struct dsp_error *err);
+/* Close its transports first. It deregisters what is left, and frees what dsp_ucx_alloc() gave. Takes NULL.
+ */
+void dsp_ucx_close(struct dsp_ucx *u);
 
-/* The version and settings that two peers must share: with others, UCX hangs or aborts instead of failing. */
-const char *dsp_ucx_signature(void);
+/* Fails, with the cause, if it could not start. */
+enum dsp_status dsp_ucx_context(const struct dsp_ucx *u, ucp_context_h *out, struct dsp_error *err);
+const char *dsp_ucx_name(const struct dsp_ucx *u);
+bool dsp_ucx_is_on_loopback(const struct dsp_ucx *u); /* And on nothing else. */
 
-/* Makes a context that uses the interface of `local`, and any RDMA ports unless that is loopback. A wildcard
- * address means every interface. The user's own UCX_* variables win over all of this. */
-enum dsp_status dsp_ucx_open(const union dsp_address *local, ucp_context_h *out, struct dsp_error *err);
+/* UCX says only that a peer is unreachable. This gives a likely cause in this process, in words that follow
+ * its name; or an empty text. */
+void dsp_ucx_describe_obstacle(const struct dsp_ucx *u, char *text, size_t size);
 
 /* Whether it says that it takes CUDA's memory. It then needs a GPU bound to any thread that drives it. */
-bool dsp_ucx_supports_cuda(ucp_context_h context);
+bool dsp_ucx_supports_cuda(const struct dsp_ucx *u);
 
-enum dsp_status dsp_ucx_check(ucs_status_t status, const char *doing, struct dsp_error *err);
+/* Registers a range, unless it is registered already. RDMA pins the pages, which may take seconds, and may
+ * keep them from a forked child; so no page may hold anything else. Another thread may run the loop
+ * meanwhile, if it starts no transfer. */
+enum dsp_status dsp_ucx_register(struct dsp_ucx *u, void *start, size_t size, ucs_memory_type_t memory,
+                                 struct dsp_error *err);
+
+/* Call it before the memory is freed or replaced, once no transfer uses it. Takes any address. */
+void dsp_ucx_deregister(struct dsp_ucx *u, const void *start);
+
+/* Host memory that is registered, and is not zeroed. Deregistering it frees it. */
+enum dsp_status dsp_ucx_alloc(struct dsp_ucx *u, size_t size, void **out, struct dsp_error *err);
+
+/* The handle of the range in which a payload lies. */
+ucp_mem_h dsp_ucx_handle(const struct dsp_ucx *u, const void *payload, size_t size);

@@ -22,6 +22,7 @@ void dsp_revoke(struct dsp_peers *peers, struct dsp_peer *p)
 /* Even a refusal goes through the work queue, since no notice may come from inside a command. */
 struct admission {
     struct dsp_op op;
+    struct dsp_peers *peers;
     Dsp__Region *region; /* NULL unless the worker is on this machine. */
     size_t total;
     Dsp__DataPath path;
@@ -38,11 +39,27 @@ static enum dsp_status open_memory(struct dsp_op *op, struct dsp_store *store,
     return DSP_OK;
 }
 
+/* Returns false, and revokes the peer, if messages cannot pass. */
+static bool prepare_messages(struct admission *a)
+{
+    struct dsp_peer *p = a->op.peer;
+    struct dsp_error why;
+    if (dsp_link_allow_payloads(p->link, &why) == DSP_OK &&
+        dsp_buffer_pool_register(&p->core->buffers, &why) == DSP_OK)
+        return true;
+    dsp_error_prefix(&why, "the worker's data must move as messages%s%s",
+                     a->reason.text[0] ? ", because " : "", a->reason.text);
+    a->reason = why;
+    dsp_revoke(a->peers, p);
+    return false;
+}
+
 static void answer(struct dsp_op *op)
 {
     struct admission *a = (struct admission *)op;
+    bool needs_messages = op->peer && op->peer->link && a->path == DSP__DATA_PATH__MESSAGES;
     Dsp__Admitted admitted = {DSP_MESSAGE(admitted), .data_path = a->path, .fallback_reason = a->reason.text};
-    if (op->peer)
+    if (op->peer && (!needs_messages || prepare_messages(a)))
         dsp_shard_notify(op->core, DSP_NOTICE(ADMITTED, admitted, &admitted), op->packet.stamp);
     else
         dsp_shard_notify(op->core, DSP_NOTICE(LOST, lost, DSP_REASON(&a->reason)), op->packet.stamp);
@@ -80,6 +97,7 @@ enum dsp_status dsp_admit(struct dsp_shard_core *c, struct dsp_peers *peers, con
     }
     a->op.packet.stamp = stamp;
     a->op.extent = (struct dsp_extent){c->offset, c->shape.count};
+    a->peers = peers;
     a->total = c->total;
     dsp_op_run(&a->op, a->region ? open_memory : NULL, answer);
     return DSP_OK;

@@ -4,7 +4,8 @@
 
 #include "server/shard/op.h"
 
-/* Opens a link to the worker and maps its memory if it can. It ends in `admitted` or `lost`. */
+/* Opens a link to the worker and maps its memory, or else gets ready for messages. It ends in `admitted` or
+ * `lost`. */
 enum dsp_status dsp_admit(struct dsp_shard_core *c, struct dsp_peers *peers, const Dsp__Admit *command,
                           struct dsp_stamp stamp, struct dsp_error *err);
 void dsp_revoke(struct dsp_peers *peers, struct dsp_peer *p);

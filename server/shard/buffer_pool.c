@@ -6,12 +6,22 @@
 #define STALL_MS 100
 #define POOL_BYTES (DSP_SHARD_BUFFERS * DSP_CHUNK_ELEMENTS * sizeof(float))
 
-/* If the memory is pinned, a GPU works on one chunk where it lies while the network fills the next. */
-void dsp_buffer_pool_open(struct dsp_buffer_pool *p, uv_loop_t *loop, struct dsp_device *d)
+static void put(struct dsp_spare_buffers *s, void *bytes)
 {
-    *p = (struct dsp_buffer_pool){dsp_alloc(1, POOL_BYTES), .waiting = STAILQ_HEAD_INITIALIZER(p->waiting)};
-    for (; p->spare_count < DSP_SHARD_BUFFERS; p->spare_count++)
-        p->spare[p->spare_count] = p->memory[p->spare_count];
+    s->items = dsp_reserve(s->items, &s->capacity, s->count + 1, sizeof *s->items);
+    s->items[s->count++] = bytes;
+}
+
+/* If the memory is pinned, a GPU works on one chunk where it lies while the network fills the next. */
+void dsp_buffer_pool_open(struct dsp_buffer_pool *p, uv_loop_t *loop, struct dsp_device *d,
+                          struct dsp_ucx *ucx)
+{
+    size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    *p = (struct dsp_buffer_pool){aligned_alloc(page, dsp_round_up(POOL_BYTES, page)), .ucx = ucx,
+                                  .waiting = STAILQ_HEAD_INITIALIZER(p->waiting)};
+    DSP_ASSERT(p->memory);
+    for (size_t i = 0; i < DSP_SHARD_BUFFERS; i++)
+        put(&p->spare, p->memory[i]);
     uv_timer_init(loop, &p->stall_timer);
     struct dsp_error why;
     if (d->sharing && d->sharing->pin(d, p->memory, POOL_BYTES, &why) == DSP_OK)
@@ -20,11 +30,19 @@ void dsp_buffer_pool_open(struct dsp_buffer_pool *p, uv_loop_t *loop, struct dsp
         dsp_log("messages will reach the GPU more slowly: %s", why.text);
 }
 
+enum dsp_status dsp_buffer_pool_register(struct dsp_buffer_pool *p, struct dsp_error *err)
+{
+    return dsp_ucx_register(p->ucx, p->memory, POOL_BYTES, UCS_MEMORY_TYPE_HOST, err);
+}
+
 void dsp_buffer_pool_close(struct dsp_buffer_pool *p, uv_close_cb closed)
 {
+    dsp_ucx_deregister(p->ucx, p->memory);
     if (p->pinned_by)
         p->pinned_by->sharing->unpin(p->pinned_by, p->memory);
     free(p->memory);
+    free(p->spare.items);
+    free(p->spare_extra.items);
     uv_close((uv_handle_t *)&p->stall_timer, closed);
 }
 
@@ -54,6 +72,29 @@ static void on_stalled(uv_timer_t *timer)
     grant_waiting(p);
 }
 
+/* Returns NULL if there is no memory for one more. The request then waits for a buffer or the next stall. */
+static void *take(struct dsp_buffer_pool *p)
+{
+    struct dsp_spare_buffers *s = p->spare.count > 0 ? &p->spare : &p->spare_extra;
+    void *bytes = NULL;
+    if (s->count > 0)
+        return s->items[--s->count];
+    struct dsp_error why;
+    if (dsp_ucx_alloc(p->ucx, sizeof *p->memory, &bytes, &why) != DSP_OK && !p->was_refused) {
+        p->was_refused = true;
+        dsp_warn("messages will wait for the buffers of slow workers: %s", why.text);
+    }
+    return bytes;
+}
+
+/* Extra buffers are kept, and so stay registered, for as long as the pool would be short without them. */
+static void free_surplus(struct dsp_buffer_pool *p)
+{
+    while (p->spare_extra.count > 0 &&
+           p->granted + (int)(p->spare.count + p->spare_extra.count) > DSP_SHARD_BUFFERS + p->extra)
+        dsp_ucx_deregister(p->ucx, p->spare_extra.items[--p->spare_extra.count]);
+}
+
 /* A buffer may be released from inside its grant, so only the outermost call loops. */
 static void grant_waiting(struct dsp_buffer_pool *p)
 {
@@ -61,9 +102,9 @@ static void grant_waiting(struct dsp_buffer_pool *p)
         return;
     p->granting = true;
     struct dsp_buffer *b;
-    while ((b = STAILQ_FIRST(&p->waiting)) && p->granted < DSP_SHARD_BUFFERS + p->extra) {
+    while ((b = STAILQ_FIRST(&p->waiting)) && p->granted < DSP_SHARD_BUFFERS + p->extra &&
+           (b->bytes = take(p))) {
         STAILQ_REMOVE_HEAD(&p->waiting, next);
-        b->bytes = p->spare_count > 0 ? p->spare[--p->spare_count] : dsp_alloc(1, sizeof *p->memory);
         count(p, b->user, 1);
         b->granted(b->context);
     }
@@ -75,6 +116,7 @@ static void grant_waiting(struct dsp_buffer_pool *p)
         uv_timer_stop(&p->stall_timer);
     if (p->granted < DSP_SHARD_BUFFERS)
         p->extra = 0;
+    free_surplus(p);
 }
 
 void dsp_buffer_request(struct dsp_buffer_pool *p, struct dsp_buffer *b)
@@ -85,11 +127,9 @@ void dsp_buffer_request(struct dsp_buffer_pool *p, struct dsp_buffer *b)
 
 void dsp_buffer_release(struct dsp_buffer_pool *p, struct dsp_buffer b)
 {
-    if (b.bytes)
+    if (b.bytes) {
         count(p, b.user, -1);
-    if ((uintptr_t)b.bytes - (uintptr_t)p->memory < POOL_BYTES)
-        p->spare[p->spare_count++] = b.bytes;
-    else
-        free(b.bytes);
+        put((uintptr_t)b.bytes - (uintptr_t)p->memory < POOL_BYTES ? &p->spare : &p->spare_extra, b.bytes);
+    }
     grant_waiting(p);
 }

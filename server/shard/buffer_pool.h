@@ -6,6 +6,7 @@
 #include <uv.h>
 
 #include "proto/layout.h"
+#include "proto/ucx.h"
 
 #define DSP_SHARD_BUFFERS 16
 
@@ -26,19 +27,27 @@ struct dsp_buffer {
 struct dsp_buffer_pool {
     float (*memory)[DSP_CHUNK_ELEMENTS];
     struct dsp_device *pinned_by; /* NULL unless that memory is pinned. */
-    void *spare[DSP_SHARD_BUFFERS];
-    size_t spare_count;
-    int granted, extra; /* How many are out, and how many may be beyond DSP_SHARD_BUFFERS. */
+    struct dsp_ucx *ucx;
+    struct dsp_spare_buffers {
+        void **items;
+        size_t count, capacity;
+    } spare, spare_extra; /* Those of `memory`, and those that were allocated one by one. */
+    int granted, extra;   /* How many are out, and how many may be beyond DSP_SHARD_BUFFERS. */
     STAILQ_HEAD(, dsp_buffer) waiting;
     bool granting;
+    bool was_refused; /* An extra buffer could not be had, and the log has said so. */
     uv_timer_t stall_timer;
     size_t device_work; /* The owner counts its items on the work queue here. */
 };
 
 /* Both use the device, so the work queue must be idle. Closing ends in `closed`, with the timer as its
- * handle. */
-void dsp_buffer_pool_open(struct dsp_buffer_pool *p, uv_loop_t *loop, struct dsp_device *d);
+ * handle, and comes before that of `ucx`. */
+void dsp_buffer_pool_open(struct dsp_buffer_pool *p, uv_loop_t *loop, struct dsp_device *d,
+                          struct dsp_ucx *ucx);
 void dsp_buffer_pool_close(struct dsp_buffer_pool *p, uv_close_cb closed);
+
+/* Registers the buffers with UCX, unless that has been done. None may be requested before. */
+enum dsp_status dsp_buffer_pool_register(struct dsp_buffer_pool *p, struct dsp_error *err);
 
 /* Calls the buffer's `granted` with `bytes` set, now or when one comes free. */
 void dsp_buffer_request(struct dsp_buffer_pool *p, struct dsp_buffer *b);

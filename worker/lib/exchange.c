@@ -44,6 +44,11 @@ static struct dsp_link *link_of(const struct dsp_route *r)
     return s->link_count > 0 ? s->links[r - r->exchange->routes].link : NULL;
 }
 
+/* A buffer for 16-bit values, while it is spare. */
+struct dsp_halves {
+    struct dsp_halves *next;
+};
+
 /* A chunk on its way. */
 struct chunk {
     struct dsp_route *route;
@@ -53,22 +58,42 @@ struct chunk {
     ucs_memory_type_t memory; /* Of what UCX is given. */
 };
 
+/* There are as many buffers as chunks have been on their way at once. A failure ends the worker. */
+static bool take_halves(struct dsp_exchange *x, void **out)
+{
+    struct dsp_error err;
+    if (x->spare_halves) {
+        *out = x->spare_halves;
+        x->spare_halves = x->spare_halves->next;
+    } else if (dsp_ucx_alloc(x->session->ucx, DSP_CHUNK_ELEMENTS * sizeof(uint16_t), out, &err) != DSP_OK) {
+        dsp_session_end(x->session, &err);
+        return false;
+    }
+    return true;
+}
+
+/* Returns NULL if the worker has ended for want of memory. */
 static struct chunk *new_chunk(struct dsp_route *r, const struct dsp_packet *packet)
 {
+    void *halves = NULL;
+    if ((packet->type == DSP_BF16 || packet->type == DSP_F16) && !take_halves(r->exchange, &halves))
+        return NULL;
     struct chunk *c = DSP_NEW(struct chunk);
     *c = (struct chunk){r, dsp_chunk_extent(r->slice.count, packet->type, packet->chunk),
-                        .type = packet->type};
+                        .type = packet->type, .halves = halves};
     c->extent.offset += r->slice.offset;
     bool direct = c->type == DSP_F32 && r->exchange->vectors->messages == DSP_UCX_DIRECT;
     c->memory = direct ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST;
-    if (c->type == DSP_BF16 || c->type == DSP_F16)
-        c->halves = dsp_reserve(NULL, &(size_t){0}, c->extent.count, dsp_dtype_size(c->type));
     return c;
 }
 
 static void free_chunk(struct chunk *c)
 {
-    free(c->halves);
+    struct dsp_exchange *x = c->route->exchange;
+    if (c->halves) {
+        *(struct dsp_halves *)c->halves = (struct dsp_halves){x->spare_halves};
+        x->spare_halves = c->halves;
+    }
     free(c);
 }
 
@@ -118,6 +143,8 @@ static void send_more(struct dsp_route *r)
     while (link_of(r) && r->push.chunks_unsent > 0 && r->push.chunks_out < DSP_PACKET_WINDOW) {
         packet->chunk = (uint32_t)(dsp_chunk_count(r->slice.count, packet->type) - r->push.chunks_unsent--);
         struct chunk *c = new_chunk(r, packet);
+        if (!c)
+            return;
         const void *payload = prepare_payload(c);
         if (!link_of(r)) {
             free_chunk(c);
@@ -225,6 +252,10 @@ static void receive_chunk(struct dsp_route *r, const struct dsp_packet *packet, 
     r->pull.version = agrees ? packet->stamp.step : DSP_NO_VERSION;
     r->version = DSP_NO_VERSION;
     struct chunk *c = new_chunk(r, packet);
+    if (!c) {
+        dsp_transport_decline(r->exchange->session->transport, payload);
+        return;
+    }
     float *params = c->memory == UCS_MEMORY_TYPE_CUDA ? v->params : v->region.params;
     dsp_transport_receive(r->exchange->session->transport, payload,
                           c->halves ? c->halves : params + c->extent.offset, c->memory, on_received, c);
@@ -333,8 +364,16 @@ enum dsp_status dsp_exchange_connect(struct dsp_exchange *x, const struct dsp_la
     for (size_t i = 0; i < x->route_count; i++) {
         struct dsp_route *r = &x->routes[i];
         size_t count = r->path == DSP__DATA_PATH__MESSAGES ? DSP_MIN(r->slice.count, DSP_CHUNK_ELEMENTS) : 0;
-        dsp_echo_begin(&r->echo, x->session, (uint16_t)i, count * sizeof(float));
+        DSP_TRY(dsp_echo_begin(&r->echo, x->session, (uint16_t)i, count * sizeof(float), err));
     }
+    return DSP_OK;
+}
+
+enum dsp_status dsp_exchange_register(struct dsp_exchange *x, struct dsp_error *err)
+{
+    for (size_t i = 0; i < x->route_count; i++)
+        if (x->routes[i].path == DSP__DATA_PATH__MESSAGES)
+            return dsp_vectors_register(x->vectors, err);
     return DSP_OK;
 }
 
@@ -347,7 +386,7 @@ bool dsp_exchange_close(struct dsp_exchange *x)
     bool exposed = false;
     for (size_t i = 0; i < x->route_count; i++) {
         exposed |= x->routes[i].path != DSP__DATA_PATH__MESSAGES && x->routes[i].pull.unanswered;
-        free(x->routes[i].echo.bytes);
+        dsp_ucx_deregister(x->session->ucx, x->routes[i].echo.bytes);
     }
     free(x->routes);
     x->routes = NULL;

@@ -13,7 +13,8 @@ struct dsp_exchange {
     enum dsp_dtype push_type, broadcast_type;
     struct dsp_route *routes; /* By shard. They outlast the session's links, until the transport is closed. */
     size_t route_count;
-    uint64_t moves; /* It rises whenever any transfer makes progress. */
+    uint64_t moves;                  /* It rises whenever any transfer makes progress. */
+    struct dsp_halves *spare_halves; /* Registered buffers for 16-bit chunks. Closing UCX frees them. */
 };
 
 /* Opens the session's transport, which a Join needs. */
@@ -22,6 +23,10 @@ enum dsp_status dsp_exchange_open(struct dsp_exchange *x, struct dsp_error *err)
 /* Makes a route and a link to each shard, and begins to prove them. */
 enum dsp_status dsp_exchange_connect(struct dsp_exchange *x, const struct dsp_layout *layout,
                                      const Dsp__Routes *reply, struct dsp_error *err);
+
+/* Registers the memory that messages will use, if there are to be any. No push or pull may start before it
+ * has returned. The session may close meanwhile. */
+enum dsp_status dsp_exchange_register(struct dsp_exchange *x, struct dsp_error *err);
 
 /* Ends all transfers, once the session is down. Returns whether some shard may yet answer a pull by writing
  * to the worker's memory. */

@@ -32,10 +32,23 @@ static bool uses(const Dsp__Routes *reply, Dsp__DataPath path)
     return false;
 }
 
+/* An adapter may be able to reach a chunk of the GPU's memory, and yet not all of the vectors. */
+static enum dsp_status register_on_gpu(struct dsp_vectors *v, struct dsp_error *err)
+{
+    struct dsp_ucx *ucx = v->session->ucx;
+    size_t bytes = v->region.count * sizeof(float);
+    DSP_TRY(dsp_gpu_probe_ucx(v->session, v->gpu, err));
+    DSP_TRY(dsp_ucx_register(ucx, v->params, bytes, UCS_MEMORY_TYPE_CUDA, err));
+    enum dsp_status status = dsp_ucx_register(ucx, v->gradient, bytes, UCS_MEMORY_TYPE_CUDA, err);
+    if (status != DSP_OK)
+        dsp_ucx_deregister(ucx, v->params);
+    return status;
+}
+
 static void choose_messages(struct dsp_vectors *v)
 {
     struct dsp_error why;
-    v->messages = dsp_gpu_probe_ucx(v->session, v->gpu, &why) == DSP_OK ? DSP_UCX_DIRECT : DSP_UCX_STAGED;
+    v->messages = register_on_gpu(v, &why) == DSP_OK ? DSP_UCX_DIRECT : DSP_UCX_STAGED;
     if (v->messages == DSP_UCX_STAGED)
         dsp_error_prefix(&why, "messages are staged through the host");
     dsp_session_log(v->session, v->messages == DSP_UCX_STAGED

@@ -41,18 +41,19 @@ static bool is_over(void *probe)
 
 static enum dsp_status send_to_self(struct dsp_session *s, struct probe *p, struct dsp_error *err)
 {
-    struct dsp_link *link;
+    struct dsp_link *link = NULL;
     DSP_TRY(dsp_transport_open(&s->progress->loop, s->ucx, on_packet, p, &p->transport, err));
     enum dsp_status status =
         dsp_link_open(p->transport, dsp_transport_address(p->transport), on_broken, p, &link, err);
-    if (status == DSP_OK) {
+    if (status == DSP_OK && (status = dsp_link_allow_payloads(link, err)) == DSP_OK) {
         dsp_link_send(link, &(struct dsp_packet){.kind = DSP_PACKET_PUSH}, p->from, BYTES,
                       UCS_MEMORY_TYPE_CUDA, on_end_done, p);
         dsp_progress_wait(s->progress, is_over, p, PATIENCE_S);
         if (p->failed || p->ends_done < 2)
             status = dsp_fail(err, DSP_ERR_SYSTEM, "UCX did not complete a trial transfer from the GPU");
-        dsp_link_close(link);
     }
+    if (link)
+        dsp_link_close(link);
     dsp_transport_close(p->transport);
     return status;
 }
@@ -81,7 +82,10 @@ enum dsp_status dsp_gpu_probe_ucx(struct dsp_session *s, struct dsp_device *d, s
     DSP_TRY(d->ops->alloc(d, 2 * BYTES, &memory, err));
     struct probe p = {.from = memory, .to = (char *)memory + BYTES};
     DSP_AUTOFREE char *host = dsp_alloc(2, BYTES);
-    enum dsp_status status = compare(s, d, &p, host, err);
+    enum dsp_status status = dsp_ucx_register(s->ucx, memory, 2 * BYTES, UCS_MEMORY_TYPE_CUDA, err);
+    if (status == DSP_OK)
+        status = compare(s, d, &p, host, err);
+    dsp_ucx_deregister(s->ucx, memory);
     d->ops->release(d, memory);
     return status;
 }

@@ -135,16 +135,26 @@ static void on_link_broken(void *link, const struct dsp_error *why)
     uv_timer_start(&l->session->link_grace, on_grace_over, LINK_GRACE_MS, 0);
 }
 
+/* Each shard has opened its own link already. So one that has mapped our memory, and is now out of reach, has
+ * died. The error may blame UCX, which was only tried in place of the shard's socket. */
 enum dsp_status dsp_session_open_links(struct dsp_session *s, const Dsp__Routes *reply, struct dsp_error *err)
 {
     DSP_ASSERT(!s->links);
     s->links = dsp_alloc(reply->n_routes, sizeof *s->links);
-    for (; s->link_count < reply->n_routes; s->link_count++) {
-        struct dsp_shard_link *l = &s->links[s->link_count];
+    for (size_t i = 0; i < reply->n_routes; i++) {
+        const Dsp__Route *route = reply->routes[i];
+        struct dsp_shard_link *l = &s->links[i];
         l->session = s;
-        if (dsp_link_open(s->transport, reply->routes[s->link_count]->ucx_address, on_link_broken, l,
-                          &l->link, err) != DSP_OK)
-            return dsp_wrap(err, "shard %zu", s->link_count);
+        bool opened =
+            dsp_link_open(s->transport, route->ucx_address, on_link_broken, l, &l->link, err) == DSP_OK;
+        s->link_count += opened;
+        if (route->data_path == DSP__DATA_PATH__MESSAGES) {
+            if (!opened || dsp_link_allow_payloads(l->link, err) != DSP_OK)
+                return dsp_wrap(err, "shard %zu", i);
+        } else if (!opened) {
+            dsp_session_close(s, DSP_ERROR(DSP_RELEASED, "it lost shard %zu: %s", i, err->text));
+            break;
+        }
     }
     return DSP_OK;
 }

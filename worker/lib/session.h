@@ -36,7 +36,7 @@ struct dsp_session {
     struct dsp_stamp stamp; /* The incarnation and our credential, as of the last join. */
     char *reply;            /* To the last request. */
 
-    ucp_context_h ucx;
+    struct dsp_ucx *ucx; /* NULL until the model is declared. */
     struct dsp_transport *transport;
     struct dsp_shard_link {
         struct dsp_session *session;
@@ -63,6 +63,7 @@ void dsp_session_log(const struct dsp_session *s, const char *line);
 /* Sends a request of the control socket's, and runs the loop until `reply` is in or the session is over. */
 enum dsp_status dsp_session_request(struct dsp_session *s, const char *text, struct dsp_error *err);
 
+/* It closes the session, and succeeds, if a shard turns out to have died. */
 enum dsp_status dsp_session_open_links(struct dsp_session *s, const Dsp__Routes *reply,
                                        struct dsp_error *err);
 

@@ -65,8 +65,22 @@ static void withdraw_gpu(struct dsp_vectors *v)
     v->pinned = false;
 }
 
+enum dsp_status dsp_vectors_register(struct dsp_vectors *v, struct dsp_error *err)
+{
+    const struct dsp_region *r = &v->region;
+    if (v->messages == DSP_UCX_DIRECT && !r->bins)
+        return DSP_OK;
+    dsp_progress_leave(v->session->progress);
+    enum dsp_status status = dsp_ucx_register(v->session->ucx, r->params, dsp_region_size(r->count, r->bins),
+                                              UCS_MEMORY_TYPE_HOST, err);
+    dsp_progress_enter(v->session->progress);
+    return status;
+}
+
+/* RDMA would go on using the old pages under a registration that outlived them. */
 enum dsp_status dsp_vectors_renew(struct dsp_vectors *v, struct dsp_error *err)
 {
+    dsp_ucx_deregister(v->session->ucx, v->region.params);
     if (v->gpu)
         withdraw_gpu(v);
     return dsp_region_renew(&v->region, err);

@@ -38,8 +38,12 @@ void dsp_vectors_close(struct dsp_vectors *v);
 enum dsp_status dsp_vectors_make_staging(struct dsp_vectors *v, struct dsp_error *err);
 void dsp_vectors_drop_staging(struct dsp_vectors *v);
 
+/* Registers the region with UCX, unless that has been done. Messages that go straight to the GPU may need
+ * none of it. The progress thread has the loop meanwhile, so no vector may be on its way. */
+enum dsp_status dsp_vectors_register(struct dsp_vectors *v, struct dsp_error *err);
+
 /* Moves to new memory wherever a daemon might still write. The parameters stay, and the host's gradient is
- * cleared. */
+ * cleared. The region is no longer registered, so no transfer may be using it. */
 enum dsp_status dsp_vectors_renew(struct dsp_vectors *v, struct dsp_error *err);
 
 /* Each copies a range between the GPU and the place where that path has it. Without a GPU they do nothing. */

@@ -20,14 +20,3 @@ emulator = declare_dependency(link_with: emulator_library, dependencies: [cpu, c
 
 # For DSPARAM_CUDA_MODULE.
 emulated_module = shared_module('dsparam-cuda-emulated', link_whole: emulator_library, dependencies: cpu)
-
-# For LD_LIBRARY_PATH.
-real_ucx = dependency('ucx').get_variable(pkgconfig: 'libdir') / 'libucp.so.0'
-shared_library(
-  'ucp',
-  'ucx.c',
-  soversion: '0',
-  c_args: '-DREAL_UCX="@0@"'.format(real_ucx),
-  include_directories: root,
-  dependencies: [libdl, ucx],
-)

@@ -1,4 +1,4 @@
-/* proto/region.h, and the little of proto/ucx.h that is called from outside the transport.
+/* proto/region.h.
  *
  * A shared region is mapped twice from the start. Daemons get the second mapping, which is never undone, so
  * they can go on writing through it whatever becomes of the worker. */
@@ -8,8 +8,8 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#include "proto/ucx.h"
 #include "tests/sim/world/kernel.h"
+#include "tests/sim/world/ucx.h"
 
 /* What a handle's secret points to. */
 struct backing {
@@ -55,6 +55,7 @@ enum dsp_status dsp_region_create(struct dsp_region *r, size_t count, bool binne
 
 enum dsp_status dsp_region_renew(struct dsp_region *r, DSP_UNUSED struct dsp_error *err)
 {
+    SIM_CHECK(!sim_ucx_is_registered(r->params, 1), "it replaced memory that was registered");
     struct backing *old = backing_of(&r->handle);
     back(r, r->bins);
     memcpy(r->params, old->alias, r->count * sizeof(float));
@@ -85,34 +86,4 @@ enum dsp_status dsp_mapping_open(struct dsp_mapping *m, const Dsp__Region *handl
 void dsp_mapping_close(struct dsp_mapping *m)
 {
     *m = (struct dsp_mapping){0};
-}
-
-/* UCX. */
-
-static void clean_up(DSP_UNUSED ucp_context_h context)
-{
-}
-
-struct dsp_ucp dsp_ucp = {.cleanup = clean_up};
-
-enum dsp_status dsp_ucx_load(DSP_UNUSED struct dsp_error *err)
-{
-    return DSP_OK;
-}
-
-const char *dsp_ucx_signature(void)
-{
-    return "a simulated UCX";
-}
-
-enum dsp_status dsp_ucx_open(DSP_UNUSED const union dsp_address *local, ucp_context_h *out,
-                             DSP_UNUSED struct dsp_error *err)
-{
-    *out = (ucp_context_h)&dsp_ucp; /* Any pointer will do, since nothing follows it. */
-    return DSP_OK;
-}
-
-bool dsp_ucx_supports_cuda(DSP_UNUSED ucp_context_h context)
-{
-    return false;
 }

@@ -3,7 +3,7 @@
  * shows.
  *
  * As in UCX, the links that two transports open to each other are the ends of one connection, and closing one
- * breaks the other. */
+ * breaks the other. Links without payloads may be on local sockets, where it does not. */
 #include "proto/transport.h"
 
 #include <stdlib.h>
@@ -11,6 +11,7 @@
 
 #include "tests/sim/world/loop.h"
 #include "tests/sim/world/network.h"
+#include "tests/sim/world/ucx.h"
 
 struct dsp_transport {
     struct sim_source source;
@@ -26,9 +27,9 @@ struct dsp_link {
     struct dsp_transport *transport;
     struct dsp_link *far;
     struct sim_wire out;
-    bool opened, down;
+    bool opened, down, allows_payloads;
     LIST_HEAD(, request) requests;
-    void (*broken)(void *owner, const struct dsp_error *why); /* NULL unless it is open. */
+    dsp_broken_fn *broken; /* NULL unless it is open. */
     void *owner;
 };
 
@@ -120,9 +121,8 @@ static struct dsp_link *end_towards(struct dsp_transport *t, struct dsp_transpor
     return l;
 }
 
-enum dsp_status dsp_link_open(struct dsp_transport *t, ProtobufCBinaryData address,
-                              void (*broken)(void *owner, const struct dsp_error *why), void *owner,
-                              struct dsp_link **out, DSP_UNUSED struct dsp_error *err)
+enum dsp_status dsp_link_open(struct dsp_transport *t, ProtobufCBinaryData address, dsp_broken_fn *broken,
+                              void *owner, struct dsp_link **out, DSP_UNUSED struct dsp_error *err)
 {
     void *far;
     SIM_CHECK(address.len == sizeof far, "it opened a link to what is no address");
@@ -134,11 +134,18 @@ enum dsp_status dsp_link_open(struct dsp_transport *t, ProtobufCBinaryData addre
     return DSP_OK;
 }
 
+enum dsp_status dsp_link_allow_payloads(struct dsp_link *link, DSP_UNUSED struct dsp_error *err)
+{
+    link->allows_payloads = true;
+    return DSP_OK;
+}
+
 void dsp_link_close(struct dsp_link *link)
 {
     SIM_CHECK(link->broken, "it closed a link twice");
     link->broken = NULL;
-    go_down(link);
+    if (link->allows_payloads || sim_one_in(2))
+        go_down(link);
 }
 
 /* Packets. */
@@ -162,6 +169,9 @@ void dsp_link_send(struct dsp_link *link, const struct dsp_packet *packet, const
                    DSP_UNUSED ucs_memory_type_t memory, dsp_transfer_fn *done, void *context)
 {
     SIM_CHECK(link->broken, "it sent on a link that it had closed");
+    SIM_CHECK(size == 0 || link->allows_payloads, "it sent a payload on a link that takes none");
+    SIM_CHECK(size == 0 || sim_ucx_is_registered(payload, size),
+              "it sent from memory that is not registered");
     struct message *m = dsp_alloc(1, sizeof *m + size);
     *m = (struct message){.send.link = link, .receive.link = link->far, .from = payload, .size = size};
     uint8_t header[DSP_PACKET_SIZE];
@@ -213,6 +223,7 @@ void dsp_transport_receive(DSP_UNUSED struct dsp_transport *t, struct dsp_payloa
                            DSP_UNUSED ucs_memory_type_t memory, dsp_transfer_fn *done, void *context)
 {
     struct message *m = payload.descriptor;
+    SIM_CHECK(sim_ucx_is_registered(buffer, payload.size), "it received into memory that is not registered");
     m->to = buffer;
     begin(&m->receive, done, context);
     sim_at(sim_wire_arrival_s(&m->receive.link->out), on_payload_asked, m);
@@ -245,7 +256,7 @@ static void drop(void *transport)
     break_links(transport);
 }
 
-enum dsp_status dsp_transport_open(uv_loop_t *loop, DSP_UNUSED ucp_context_h context,
+enum dsp_status dsp_transport_open(uv_loop_t *loop, DSP_UNUSED const struct dsp_ucx *ucx,
                                    dsp_packet_fn *on_packet, void *owner, struct dsp_transport **out,
                                    DSP_UNUSED struct dsp_error *err)
 {
@@ -265,6 +276,12 @@ void dsp_transport_close(struct dsp_transport *t)
     drop(t);
     sim_source_deliver(&t->source);
     sim_source_close(&t->source);
+}
+
+enum dsp_status dsp_transport_check_ucx(DSP_UNUSED const struct dsp_transport *t,
+                                        DSP_UNUSED struct dsp_error *err)
+{
+    return DSP_OK;
 }
 
 ProtobufCBinaryData dsp_transport_address(const struct dsp_transport *t)

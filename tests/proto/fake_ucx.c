@@ -1,10 +1,12 @@
-/* A libucp.so.0 that claims CUDA support, for the emulated GPU. It is the real library, except that a buffer
- * which is said to be CUDA's gets a second mapping, which the host may touch.
+/* A libucp.so.0 that stands in for RDMA and for CUDA support. It is the real library, except that it aborts
+ * on a payload that would have to be registered for the occasion, and that a buffer which is said to be
+ * CUDA's gets a second mapping, which the host may touch.
  *
  * So it checks the label on every buffer: the GPU's memory faults without one, and private memory cannot be
  * mapped again. It shows nothing about UCX's own CUDA transports. DSPARAM_EMULATED_QUIRK=lossy-ucx makes it
- * receive into the wrong place. */
-#include "proto/ucx.h"
+ * receive into the wrong place, `count-ucx` makes it report each registration, and `locked-ucx` makes it
+ * refuse them as a low `ulimit -l` would. */
+#include "proto/ucx_library.h"
 
 #include <dlfcn.h>
 #include <stdlib.h>
@@ -23,9 +25,40 @@ __attribute__((constructor)) static void load(void)
 
 #define REAL(name) ((__typeof__(name) *)dlsym(library, #name))
 
+static bool has_quirk(const char *name)
+{
+    const char *quirks = getenv("DSPARAM_EMULATED_QUIRK");
+    return quirks && strstr(quirks, name);
+}
+
+static ucs_status_t map(ucp_context_h context, const ucp_mem_map_params_t *given, ucp_mem_h *handle)
+{
+    if (has_quirk("locked-ucx"))
+        return UCS_ERR_IO_ERROR;
+    if (has_quirk("count-ucx"))
+        fprintf(stderr, "registered %zu bytes\n", given->length);
+    ucp_mem_map_params_t params = *given;
+    params.memory_type = UCS_MEMORY_TYPE_HOST;
+    return REAL(ucp_mem_map)(context, &params, handle);
+}
+
+/* UCX itself checks that the payload lies in the handle's range, which a second mapping does not. */
+static void check_handle(size_t size, ucp_request_param_t *param)
+{
+#if UCP_API_MINOR >= 13
+    if (size > 0 && !(param->op_attr_mask & UCP_OP_ATTR_FIELD_MEMH))
+        abort();
+    if (param->memory_type == UCS_MEMORY_TYPE_CUDA)
+        param->op_attr_mask &= ~UCP_OP_ATTR_FIELD_MEMH;
+#else
+    (void)size, (void)param;
+#endif
+}
+
 /* The mapping is never undone: tests are short. */
 static void *expose(const void *buffer, size_t size, ucp_request_param_t *param)
 {
+    check_handle(size, param);
     if (!(param->op_attr_mask & UCP_OP_ATTR_FIELD_MEMORY_TYPE) || param->memory_type != UCS_MEMORY_TYPE_CUDA)
         return (void *)buffer;
     param->memory_type = UCS_MEMORY_TYPE_HOST;
@@ -56,8 +89,7 @@ static ucs_status_ptr_t receive_into(ucp_worker_h worker, void *descriptor, void
 {
     ucp_request_param_t param = *given;
     void *place = expose(buffer, size, &param);
-    const char *quirk = getenv("DSPARAM_EMULATED_QUIRK");
-    if (place != buffer && quirk && strstr(quirk, "lossy-ucx"))
+    if (place != buffer && has_quirk("lossy-ucx"))
         place = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     return REAL(ucp_am_recv_data_nbx)(worker, descriptor, place, size, &param);
 }
@@ -66,6 +98,8 @@ static void *find(const char *name)
 {
     if (strcmp(name, "ucp_context_query") == 0)
         return query;
+    if (strcmp(name, "ucp_mem_map") == 0)
+        return map;
     if (strcmp(name, "ucp_am_send_nbx") == 0)
         return send_from;
     if (strcmp(name, "ucp_am_recv_data_nbx") == 0)
