@@ -13,6 +13,7 @@
 struct dsp_shard_core {
     struct dsp_shard_setup setup;
     enum { DSP_SHARD_SERVING, DSP_SHARD_FAILED, DSP_SHARD_CLOSING } state; /* It only ever rises. */
+    struct dsp_ucx *ucx;
     struct dsp_transport *transport;
     struct dsp_work_queue *queue;
     struct dsp_buffer_pool buffers;

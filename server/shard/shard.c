@@ -14,7 +14,6 @@
 #define LAST_WORK_S 3
 
 struct dsp_shard {
-    ucp_context_h context;
     struct dsp_shard_core core;
     struct dsp_peers peers;
     struct dsp_push_sum sum;
@@ -186,27 +185,38 @@ enum dsp_status dsp_shard_execute(struct dsp_shard *s, const Dsp__Command *comma
 
 /* Opening and closing. */
 
+/* Without UCX, a shard can still serve the workers of its own machine. */
+static enum dsp_status check_ucx(const struct dsp_shard_core *c, struct dsp_error *err)
+{
+    if (dsp_transport_check_ucx(c->transport, err) == DSP_OK)
+        return DSP_OK;
+    if (!c->setup.machine.id[0])
+        return dsp_wrap(err, "all data must move as messages");
+    if (!dsp_address_is_loopback(&c->setup.local))
+        dsp_warn("workers on other machines cannot join: %s", err->text);
+    *err = (struct dsp_error){0};
+    return DSP_OK;
+}
+
 enum dsp_status dsp_shard_open(const struct dsp_shard_setup *setup, struct dsp_shard **out,
                                struct dsp_error *err)
 {
     struct dsp_shard *s = DSP_NEW(struct dsp_shard);
     struct dsp_shard_core *c = &s->core;
     c->setup = *setup;
-    if (dsp_ucx_open(&setup->local, &s->context, err) != DSP_OK)
-        goto free_shard;
-    if (dsp_transport_open(setup->loop, s->context, on_packet, s, &c->transport, err) != DSP_OK)
-        goto close_context;
-    if (dsp_work_queue_open(setup->loop, &c->queue, err) != DSP_OK)
+    c->ucx = dsp_ucx_open(&setup->local, "the daemon");
+    if (dsp_transport_open(setup->loop, c->ucx, on_packet, s, &c->transport, err) != DSP_OK)
+        goto close_ucx;
+    if (check_ucx(c, err) != DSP_OK || dsp_work_queue_open(setup->loop, &c->queue, err) != DSP_OK)
         goto close_transport;
-    dsp_buffer_pool_open(&c->buffers, setup->loop, setup->device);
+    dsp_buffer_pool_open(&c->buffers, setup->loop, setup->device, c->ucx);
     *out = s;
     return DSP_OK;
 
 close_transport:
     dsp_transport_close(c->transport);
-close_context:
-    dsp_ucp.cleanup(s->context);
-free_shard:
+close_ucx:
+    dsp_ucx_close(c->ucx);
     free(s);
     return dsp_error_code(err);
 }
@@ -228,12 +238,12 @@ void dsp_shard_close(struct dsp_shard *s)
     dsp_shard_revoke_all(s);
     dsp_work_queue_close(c->queue);
     dsp_transport_close(c->transport);
-    dsp_ucp.cleanup(s->context);
     dsp_store_close(&c->store);
     free(s->sum.has_chunk);
     free(s->peers.by_worker);
     c->buffers.stall_timer.data = s;
     dsp_buffer_pool_close(&c->buffers, dsp_handle_free_data);
+    dsp_ucx_close(c->ucx);
 }
 
 Dsp__ShardJoin *dsp_shard_describe(const struct dsp_shard *s)

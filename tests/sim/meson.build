@@ -57,6 +57,7 @@ simulate = executable(
   'world/system.c',
   'world/tcp.c',
   'world/transport.c',
+  'world/ucx.c',
   c_args: '-DDSP_CHUNK_ELEMENTS=16',
   link_args: wrapped,
   include_directories: public_headers,

@@ -75,8 +75,7 @@ void dsp_worker_close(struct dsp_worker *w)
     dsp_progress_enter(&w->progress);
     dsp_session_end(&w->session, &(struct dsp_error){DSP_ERR_LOST, "it left"});
     dsp_exchange_close(&w->exchange);
-    if (w->session.ucx)
-        dsp_ucp.cleanup(w->session.ucx);
+    dsp_ucx_close(w->session.ucx);
     w->progress.gpu = NULL;
     dsp_vectors_close(&w->vectors);
     uv_close((uv_handle_t *)&w->session.link_grace, NULL);
@@ -199,7 +198,7 @@ enum dsp_status dsp_worker_declare(struct dsp_worker *w, const struct dsp_model 
     dsp_progress_leave(&w->progress);
     enum dsp_status status = dsp_vectors_open(&w->vectors, &w->declaration.layout, ours.gpu, share, err);
     if (status == DSP_OK)
-        status = dsp_ucx_open(&w->local, &w->session.ucx, err);
+        w->session.ucx = dsp_ucx_open(&w->local, "the worker");
     dsp_progress_enter(&w->progress);
     if (status != DSP_OK)
         dsp_session_end(&w->session, err);

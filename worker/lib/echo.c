@@ -7,18 +7,26 @@ static void send_round(struct dsp_echo *e)
     if (e->rounds_left == 0 || e->session->link_count == 0)
         return;
     e->sent_s = dsp_now_s();
-    dsp_link_send(e->session->links[e->packet.shard].link, &e->packet, e->bytes,
-                  e->packet.serial > 0 ? e->size : 0, UCS_MEMORY_TYPE_HOST, NULL, NULL);
+    struct dsp_link *link = e->session->links[e->packet.shard].link;
+    if (e->packet.serial > 0)
+        dsp_link_send(link, &e->packet, e->bytes, e->size, UCS_MEMORY_TYPE_HOST, NULL, NULL);
+    else
+        dsp_link_notify(link, &e->packet);
 }
 
-void dsp_echo_begin(struct dsp_echo *e, struct dsp_session *session, uint16_t shard, size_t size)
+enum dsp_status dsp_echo_begin(struct dsp_echo *e, struct dsp_session *session, uint16_t shard, size_t size,
+                               struct dsp_error *err)
 {
     *e = (struct dsp_echo){session,
                            {DSP_PACKET_ECHO, session->stamp, .shard = shard},
                            .rounds_left = size > 0 ? 1 + CHUNK_ROUNDS : 1,
-                           size > 0 ? dsp_alloc(2, size) : NULL,
-                           size};
+                           .size = size};
+    if (size > 0) {
+        DSP_TRY(dsp_ucx_alloc(session->ucx, 2 * size, &e->bytes, err));
+        memset(e->bytes, 0, size);
+    }
     send_round(e);
+    return DSP_OK;
 }
 
 static void on_returned(void *echo, bool ok)

@@ -6,7 +6,7 @@
 
 #include "worker/lib/session.h"
 
-/* Start it zeroed, and free its `bytes` once the transport is closed. */
+/* Start it zeroed, and deregister its `bytes` once the transport is closed. */
 struct dsp_echo {
     struct dsp_session *session;
     struct dsp_packet packet; /* Its serial is the number of the round. */
@@ -17,5 +17,6 @@ struct dsp_echo {
 };
 
 /* `size` is that of a chunk, or 0 if the route has no use for one. */
-void dsp_echo_begin(struct dsp_echo *e, struct dsp_session *session, uint16_t shard, size_t size);
+enum dsp_status dsp_echo_begin(struct dsp_echo *e, struct dsp_session *session, uint16_t shard, size_t size,
+                               struct dsp_error *err);
 void dsp_echo_on_packet(struct dsp_echo *e, const struct dsp_packet *packet, struct dsp_payload payload);

@@ -123,17 +123,18 @@ static bool is_proven(void *worker)
 }
 
 /* The head ends the session if the echoes stall. */
-static void prove_routes(struct dsp_worker *w)
+static enum dsp_status prove_routes(struct dsp_worker *w, struct dsp_error *err)
 {
     struct dsp_session *s = &w->session;
     dsp_progress_wait(s->progress, is_proven, w, INFINITY);
     if (s->state != DSP_SESSION_PROVING)
-        return;
+        return DSP_OK;
     Dsp__TransferTimes times = dsp_exchange_times(&w->exchange);
     dsp_session_send(s, DSP_FRAME(READY, ready, &times), 0);
     await_move(s, INFINITY);
     if (w->vectors.gpu && s->channel)
         dsp_gpu_paths_prepare(&w->vectors, w->routes);
+    return s->channel ? dsp_exchange_register(&w->exchange, err) : DSP_OK;
 }
 
 /* The first worker of a new job sends its parameters and the samples' lengths. That of a resumed job sends
@@ -169,7 +170,7 @@ enum dsp_status dsp_join(struct dsp_worker *w, struct dsp_error *err)
     while (status == DSP_OK && !dsp_session_has_joined(s) &&
            (status = dsp_session_outcome(s, err)) == DSP_OK) {
         if (s->state == DSP_SESSION_PROVING)
-            prove_routes(w);
+            status = prove_routes(w, err);
         else
             status = s->state == DSP_SESSION_DOWN ? reconnect(w, err) : ask_to_join(w, err);
     }
