@@ -6,7 +6,8 @@
 
 /* Asking for the job. */
 
-/* Also starts the heartbeats. */
+/* Also starts the heartbeats. `ucx` is NULL for a peer that may need no messages: if it does, the shard that
+ * admits the worker checks. */
 static enum dsp_status send_job(const struct dsp_steps *s, const struct dsp_lifecycle *life,
                                 struct dsp_conn *c, const char *peer, const char *ucx, bool share,
                                 struct dsp_error *err)
@@ -14,9 +15,8 @@ static enum dsp_status send_job(const struct dsp_steps *s, const struct dsp_life
     const struct dsp_head_setup *setup = s->spec->setup;
     if (dsp_lifecycle_has_ended(life))
         return dsp_lifecycle_end_reason(life, err);
-    if (strcmp(ucx, dsp_ucx_signature()) != 0)
-        return dsp_fail(err, DSP_ERR_MISMATCH, "%s has %s, but the daemon has %s; UCX needs them equal", peer,
-                        ucx, dsp_ucx_signature());
+    if (ucx)
+        DSP_TRY(dsp_ucx_check_peer("the daemon", peer, ucx, false, err));
 
     const struct dsp_config_source *source = setup->source;
     Dsp__Job job = {DSP_MESSAGE(job),
@@ -67,8 +67,8 @@ enum dsp_status dsp_admission_on_job_request(struct dsp_steps *s, const struct d
     dsp_main_role_send_epoch(&s->main_role, frame->conn->worker);
     if (!dsp_lifecycle_is_ending(life))
         dsp_main_role_elect(&s->main_role);
-    return send_job(s, life, frame->conn, "the worker", request->ucx,
-                    dsp_shards_are_near(s->shards, request->machine), err);
+    bool near = dsp_shards_are_near(s->shards, request->machine);
+    return send_job(s, life, frame->conn, "the worker", near ? NULL : request->ucx, near, err);
 }
 
 enum dsp_status dsp_admission_on_shard_join(struct dsp_steps *s, const struct dsp_lifecycle *life,
@@ -90,7 +90,8 @@ enum dsp_status dsp_admission_on_shard_join(struct dsp_steps *s, const struct ds
         return dsp_fail(err, DSP_ERR_LOST, "shard %u is taken, by pid %u on %s", join->shard, slot->join->pid,
                         slot->join->host);
     DSP_AUTOFREE char *name = dsp_format("shard %u", join->shard);
-    DSP_TRY(send_job(s, life, frame->conn, name, join->ucx, false, err));
+    bool near = join->machine[0] && strcmp(join->machine, s->spec->setup->machine.id) == 0;
+    DSP_TRY(send_job(s, life, frame->conn, name, near ? NULL : join->ucx, false, err));
     if (!dsp_lifecycle_is_ending(life)) { /* Otherwise it stays only to be told how the job has ended. */
         dsp_shards_add(s->shards, frame->conn, join);
         dsp_channel_outlast_silence(frame->conn->channel);

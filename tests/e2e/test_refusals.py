@@ -132,7 +132,8 @@ def test_another_model_or_data_set(running, tensors, samples, message):
 
 
 def test_ucx_settings_that_would_break_the_daemon(running):
-    running.worker(env={"UCX_TCP_TX_SEG_SIZE": "1m"}).fails(1, "TCP_TX_SEG_SIZE=1m", "TCP_TX_SEG_SIZE=256k")
+    worker = running.worker(env={"UCX_TCP_TX_SEG_SIZE": "1m", "DSPARAM_DATA_PATH": "messages"})
+    worker.fails(1, "TCP_TX_SEG_SIZE=1m", "TCP_TX_SEG_SIZE=256k")
     warns_once(running, "UCX needs them equal")
 
 

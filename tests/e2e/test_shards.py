@@ -194,7 +194,7 @@ def test_a_shard_that_the_job_cannot_use_is_told_why(make_job):
     job.listening("--shards=2")
     job.shard(2).fails(2, "no shard 2", "--shards 2")
     job.shard(1, "--config", job.config).fails(2, "are for the head")
-    job.shard(1, env={"UCX_TCP_TX_SEG_SIZE": "4k"}).fails(1, "shard 1 has UCX", "4k")
+    job.shard(1, "--data-path=messages", env={"UCX_TCP_TX_SEG_SIZE": "4k"}).fails(1, "shard 1 has UCX", "4k")
     job.dsctl("stop").exits(0)
     assert "has ended" in job.shard(1).exits(0).log
 
