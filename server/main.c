@@ -208,7 +208,9 @@ static enum dsp_status run(const struct arguments *a, struct dsp_error *err)
 {
     struct dsp_head_setup setup = {
         .workers = DSP_MAX(a->workers, 1), .quorum = DSP_MAX(a->workers, 1), .shards = DSP_MAX(a->shards, 1)};
-    if (dsp_address_resolve(a->listen ? a->listen : "127.0.0.1:0", &setup.listen, err) != DSP_OK)
+    if (!a->listen)
+        setup.listen = dsp_address_default();
+    else if (dsp_address_resolve(a->listen, &setup.listen, err) != DSP_OK)
         return dsp_fail(err, DSP_ERR_INPUT, "--listen: %s", err->text);
     DSP_TRY(dsp_machine_identify(&setup.machine, a->data_path, err));
     DSP_TRY(dsp_ucx_load(err)); /* It changes the environment for a moment, so it goes before any thread. */

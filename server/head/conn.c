@@ -107,7 +107,7 @@ static void on_connection(uv_stream_t *listener, int status)
 enum dsp_status dsp_conns_listen(struct dsp_conns *all, union dsp_address *address, struct dsp_error *err)
 {
     all->listener.data = all->events;
-    int fault = uv_tcp_bind(&all->listener, &address->any, 0);
+    int fault = dsp_channel_bind(&all->listener, address);
     if (fault || (fault = uv_listen((uv_stream_t *)&all->listener, SOMAXCONN, on_connection)) ||
         (fault = uv_tcp_getsockname(&all->listener, &address->any, &(int){sizeof *address})))
         return dsp_fail(err, DSP_ERR_SYSTEM, "cannot listen on %s: %s", dsp_address_text(address).text,

@@ -109,7 +109,7 @@ static void on_connection(void *exporter, struct MHD_Connection *connection, DSP
  * library does not say why it could not bind one. */
 static int start(struct dsp_exporter *e, union dsp_address *address)
 {
-    socklen_t size = sizeof *address;
+    socklen_t size = dsp_address_size(address);
     int listener = socket(address->any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     if (listener < 0 || setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) != 0 ||
         bind(listener, &address->any, size) != 0 || listen(listener, SOMAXCONN) != 0 ||

@@ -25,6 +25,11 @@ int uv_tcp_init(uv_loop_t *loop, uv_tcp_t *handle)
     return 0;
 }
 
+int uv_tcp_open(DSP_UNUSED uv_tcp_t *handle, DSP_UNUSED uv_os_sock_t sock)
+{
+    return UV_ENOTSUP; /* No simulated head has a local address. */
+}
+
 void sim_tcp_reset(struct sim_process *p)
 {
     sim_visit_resources(p, SIM_TCP, sim_socket_reset);
