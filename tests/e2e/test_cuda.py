@@ -170,7 +170,7 @@ def test_the_synthetic_model_keeps_to_the_host(make_job):
 
 # Its vector has two chunks, nearly all of them positions, which cost the emulator no arithmetic.
 LONG = GPT2 | {"n_layer": 1, "n_embd": 8, "n_head": 1, "n_positions": 34_000}
-CUDA_UCX = {"LD_LIBRARY_PATH": str(BUILD / "tests/device/emulator")}
+CUDA_UCX = {"LD_LIBRARY_PATH": str(BUILD / "tests/proto")}
 HALVES = {"communication_data_type": "bf16"}
 ON_GPU, ON_CPU, FAR = ["--device=cuda"], ["--device=cpu"], ["--device=cuda", "--data-path=messages"]
 STAGED, DIRECT = "messages are staged through the host: ", "go straight between the GPU and UCX"

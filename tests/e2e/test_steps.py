@@ -100,7 +100,7 @@ def test_several_workers_on_any_data_paths_equal_one_process(make_job, tmp_path,
 
 def test_a_worker_whose_memory_cannot_be_mapped_falls_back_to_messages(make_job):
     job = make_job(paper.config(100_000))
-    worker = job.worker(under=["prlimit", "--fsize=100000"], env={"UCX_TLS": "tcp"})
+    worker = job.worker(under=["prlimit", "--fsize=100000"])
     assert "as messages, because the worker has no memory that can be shared" in job.daemon().exits(0).log
     worker.exits(0)
     paper.check(job)

@@ -172,8 +172,7 @@ def test_dsctl_wait_learns_of_an_end_that_comes_just_after_the_first_answer(make
 
 
 @pytest.mark.heavy
-def test_200_workers_scroll_under_the_straggler(make_job, monkeypatch):
-    monkeypatch.setenv("UCX_TLS", "tcp")  # Or each would take megabytes of /dev/shm.
+def test_200_workers_scroll_under_the_straggler(make_job):
     resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
     job = make_job(sgd(200, steps=2))
     job.listening("--workers=200", "--threads=1")
