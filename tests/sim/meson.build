@@ -60,6 +60,7 @@ simulate = executable(
   'world/system.c',
   'world/tcp.c',
   'world/transport.c',
+  'world/ucx.c',
   c_args: ['-DDSP_CHUNK_ELEMENTS=16', '-DDSP_BACKLOG_BYTES=((size_t)2600)'],
   link_args: wrapped,
   include_directories: public_headers,
