@@ -20,6 +20,9 @@ struct dsp_status_poll dsp_status_poll_make(struct dsp_processes *processes)
 void dsp_status_poll_expect_head(struct dsp_status_poll *poll, pid_t pid)
 {
     poll->head_pid = pid;
+    json_decref(poll->earlier_status);
+    poll->earlier_status =
+        dsp_locator_last_status(&(struct dsp_locator){.job_dir = poll->processes->launch->job_dir});
     poll->contact = DSP_CONTACT_NONE_YET;
     poll->answered_s = dsp_awake_s();
     poll->device_failed = false;
@@ -140,15 +143,16 @@ static json_t *ask(const struct dsp_launch *launch, json_t *request)
     return dsp_client_send(&head, request, STATUS_TIMEOUT_S, &status, &ignored) == DSP_OK ? status : NULL;
 }
 
-/* In a container, each run's head has the same pid as the last one's. So the head's node believes no last
- * status while its head is starting. */
+/* In a container, each run's head has the same pid as the last one's. So while its head is starting, the
+ * head's node believes no last status that was there before. */
 static bool describes_this_run(const struct dsp_status_poll *poll, const json_t *status, bool is_live)
 {
     if (poll->processes->launch->follows)
         return !dsp_job_state_is_final(dsp_job_state_of(status)) || dsp_awake_s() >= poll->doubt_until_s;
     bool is_starting =
         poll->contact == DSP_CONTACT_NONE_YET && dsp_processes_running(poll->processes, DSP_PROCESS_HEAD);
-    return pid_of(status) == poll->head_pid && (is_live || !is_starting);
+    return pid_of(status) == poll->head_pid &&
+           (is_live || !is_starting || !json_equal(status, poll->earlier_status));
 }
 
 static void note_answer(struct dsp_status_poll *poll)

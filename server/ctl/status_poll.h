@@ -15,7 +15,9 @@ struct dsp_status_poll {
     struct dsp_processes *processes;
     pid_t head_pid; /* On the head's node, that of its process. A follower takes it from the status. */
     enum dsp_head_contact contact;
-    double answered_s; /* When the head last answered, or was started. */
+    json_t
+        *earlier_status; /* The last status that was there when that head was started, or NULL. Release it. */
+    double answered_s;   /* When the head last answered, or was started. */
 
     /* For a follower. Until this time, a final status may be an earlier run's. It is 0 once that is past. */
     double doubt_until_s;

@@ -94,6 +94,7 @@ void dsp_supervisor_open(struct dsp_supervisor *s, const struct dsp_launch *laun
 void dsp_supervisor_close(struct dsp_supervisor *s)
 {
     dsp_progress_bar_clear(&s->bar);
+    json_decref(s->poll.earlier_status);
     free(s->processes.items);
 }
 

@@ -94,6 +94,7 @@ static const unsigned senders[] = {
     [DSP__FRAME__BODY_LENGTHS] = WORKER(WORKING),
     [DSP__FRAME__BODY_CLAIM] = WORKER(WORKING),
     [DSP__FRAME__BODY_CANCEL_GUESS] = WORKER(WORKING),
+    [DSP__FRAME__BODY_SUSPECTS_BEGUN] = WORKER(WORKING),
     [DSP__FRAME__BODY_REPORT] = WORKER(WORKING),
     [DSP__FRAME__BODY_USER_STATE] = WORKER(WORKING),
     [DSP__FRAME__BODY_PUSH_SENT] = WORKER(WORKING),
@@ -169,6 +170,9 @@ static enum dsp_status on_frame(struct dsp_admin *admin, const struct dsp_head_e
         break;
     case DSP__FRAME__BODY_CANCEL_GUESS:
         dsp_steps_apply_to(&j->steps, w, (struct dsp_event){.kind = DSP_EVENT_GUESS_CANCELLED});
+        break;
+    case DSP__FRAME__BODY_SUSPECTS_BEGUN:
+        dsp_steps_apply_to(&j->steps, w, (struct dsp_event){.kind = DSP_EVENT_SUSPECTS_BEGUN});
         break;
     case DSP__FRAME__BODY_REPORT:
         return dsp_steps_on_report(&j->steps, w, frame->report, err);

@@ -56,8 +56,12 @@ void dsp_steps_on_claim(struct dsp_steps *s, const struct dsp_worker_entry *w, c
 
 static void send_lease(const struct dsp_worker_entry *w, const struct dsp_lease *lease)
 {
-    Dsp__Lease message = {DSP_MESSAGE(lease), .id = lease->id, .kind = lease->kind,
-                          .max_length = lease->max_length, .n_samples = lease->samples.count};
+    Dsp__Lease message = {DSP_MESSAGE(lease),
+                          .id = lease->id,
+                          .kind = lease->kind,
+                          .max_length = lease->max_length,
+                          .n_samples = lease->samples.count,
+                          .has_suspects = lease->suspicion != DSP_UNSUSPECTED};
     DSP_AUTOFREE uint32_t *ids = message.samples = dsp_alloc(lease->samples.count, sizeof *ids);
     for (size_t i = 0; i < lease->samples.count; i++)
         ids[i] = lease->samples.items[i].id;

@@ -174,7 +174,16 @@ void dsp_watch_on_tick(struct dsp_watch *watch)
 
 /* Workers' failures. */
 
-/* Workers are right to leave a head that has been frozen, and it hears of that as it wakes. */
+static bool a_shard_is_slow(const struct dsp_shards *shards)
+{
+    for (const struct dsp_shard_slot *slot = shards->slots; slot < shards->slots + shards->count; slot++)
+        if (slot->silent || slot->stuck_s > 0)
+            return true;
+    return false;
+}
+
+/* A shard that does not answer may be why a worker is lost, as when both are beyond a partition. Workers are
+ * also right to leave a head that has been frozen, and it hears of that as it wakes. */
 static bool has_failed(const struct dsp_watch *watch, const struct dsp_worker_entry *w)
 {
     enum dsp_head_state state = watch->job->life.state;
@@ -182,6 +191,8 @@ static bool has_failed(const struct dsp_watch *watch, const struct dsp_worker_en
     if (w->state < DSP_ENTRY_PROVING || (state != DSP_HEAD_LOADING && state != DSP_HEAD_TRAINING))
         return false;
     if (code == DSP_ERR_TIMEOUT && (has_overslept(watch) || dsp_now_s() < watch->woke_s + period_s(watch)))
+        return false;
+    if (a_shard_is_slow(&watch->job->shards) && !w->on_probation)
         return false;
     return code != DSP_RELEASED || w->link_broke || w->state == DSP_ENTRY_PROVING;
 }

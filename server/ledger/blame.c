@@ -2,19 +2,28 @@
  *
  * The samples that were being run in a crash become suspects. They are run last, by the healthiest worker
  * there is, and a run without a crash clears them. Only the crash of a worker that has run other samples
- * counts against them, so neither a broken worker nor a series of unrelated kills can fail the job. */
+ * counts against them, so neither a broken worker nor a series of unrelated kills can fail the job. The
+ * worker must also have said that it began them, since many may die at once, and the head hears of them one
+ * by one. */
 #include "server/ledger/blame.h"
 
 #include "common/random.h"
 
 /* A worker runs the oldest of its leases of the open step, of which its validation lease is one. */
-static const struct dsp_lease *running_lease(const struct dsp_ledger *l, const struct dsp_ledger_worker *w)
+static struct dsp_lease *running_lease(const struct dsp_ledger *l, struct dsp_ledger_worker *w)
 {
-    const struct dsp_lease *oldest = w->validation.id ? &w->validation : NULL;
-    for (const struct dsp_lease *lease = w->leases; lease < w->leases + w->lease_count; lease++)
+    struct dsp_lease *oldest = w->validation.id ? &w->validation : NULL;
+    for (struct dsp_lease *lease = w->leases; lease < w->leases + w->lease_count; lease++)
         if (lease->step == l->open.plan.step && (!oldest || lease->id < oldest->id))
             oldest = lease;
     return oldest;
+}
+
+void dsp_blame_begin(const struct dsp_ledger *l, struct dsp_ledger_worker *w)
+{
+    struct dsp_lease *lease = running_lease(l, w);
+    if (lease && lease->suspicion == DSP_SUSPECTED)
+        lease->suspicion = DSP_SUSPECTED_AND_BEGUN;
 }
 
 /* A lone worker that was given the only work there is had no way to prove itself. */
@@ -26,16 +35,17 @@ static bool is_witness(const struct dsp_ledger *l, const struct dsp_ledger_worke
                                 dsp_ledger_leases_in(w, l->open.plan.step) + (w->validation.id != 0) == 1);
 }
 
-void dsp_blame_crash(struct dsp_ledger *l, const struct dsp_ledger_worker *w)
+void dsp_blame_crash(struct dsp_ledger *l, struct dsp_ledger_worker *w)
 {
-    const struct dsp_lease *lease = running_lease(l, w);
+    struct dsp_lease *lease = running_lease(l, w);
     if (w->awaited != DSP_AWAITED_WORK || !lease || lease->samples.count == 0)
         return;
     if (!l->crash_counts && !(l->crash_counts = calloc(l->setup.length_count, 1)))
         return;
 
     const struct dsp_samples *batch = &lease->samples;
-    bool counts = is_witness(l, w);
+    bool counts = lease->suspicion == DSP_SUSPECTED_AND_BEGUN && is_witness(l, w);
+    lease->suspicion = DSP_SUSPECTED;
     for (size_t i = 0; i < batch->count; i++) {
         uint8_t *count = dsp_ledger_crash_count(l, lease->kind, batch->items[i]);
         *count += counts || *count == 0;

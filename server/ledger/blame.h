@@ -2,8 +2,11 @@
 
 #include "server/ledger/data.h"
 
+/* Call it when the worker says that it has begun to run suspects. */
+void dsp_blame_begin(const struct dsp_ledger *l, struct dsp_ledger_worker *w);
+
 /* Call it before removing a worker that crashed or hung. It may set the ledger's `failure`. */
-void dsp_blame_crash(struct dsp_ledger *l, const struct dsp_ledger_worker *w);
+void dsp_blame_crash(struct dsp_ledger *l, struct dsp_ledger_worker *w);
 
 /* Call it for a lease that was run to its end. */
 void dsp_blame_clear(struct dsp_ledger *l, struct dsp_ledger_worker *w, const struct dsp_lease *lease);

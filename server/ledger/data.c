@@ -75,6 +75,9 @@ void dsp_ledger_grant(struct dsp_ledger *l, uint32_t worker, struct dsp_lease le
     lease.id = ++l->serial;
     if (lease.kind != DSP_LEASE_CLAIM)
         lease.amount = (struct dsp_amount){lease.samples.count, lease.samples.tokens};
+    for (size_t i = 0; l->crash_counts && i < lease.samples.count; i++)
+        if (*dsp_ledger_crash_count(l, lease.kind, lease.samples.items[i]) > 0)
+            lease.suspicion = DSP_SUSPECTED;
     if (lease.kind == DSP_LEASE_VALIDATION) {
         w->validation = lease;
     } else {
@@ -125,20 +128,14 @@ void dsp_ledger_put_back(const struct dsp_ledger *l, struct dsp_samples *list,
     (l->config->reproducible ? dsp_samples_prepend : dsp_pending_add)(list, samples->items, samples->count);
 }
 
-/* A lease's samples all come from one list, so the first speaks for them. */
-static bool is_suspect(const struct dsp_ledger *l, const struct dsp_lease *lease)
-{
-    return l->crash_counts && lease->samples.count > 0 &&
-           *dsp_ledger_crash_count(l, lease->kind, lease->samples.items[0]) > 0;
-}
-
 /* A worker's sum goes with it, so even the samples that it reported must be run again. */
 static void take_back_samples(struct dsp_ledger *l, const struct dsp_ledger_worker *w)
 {
     dsp_ledger_put_back(l, &l->open.pending, &w->share.done);
     for (const struct dsp_lease *lease = w->leases; lease < w->leases + w->lease_count; lease++) {
         struct dsp_step *step = lease->step == l->open.plan.step ? &l->open : &l->next;
-        dsp_ledger_put_back(l, is_suspect(l, lease) ? &step->suspects : &step->pending, &lease->samples);
+        dsp_ledger_put_back(l, lease->suspicion != DSP_UNSUSPECTED ? &step->suspects : &step->pending,
+                            &lease->samples);
     }
 }
 
@@ -169,7 +166,7 @@ void dsp_ledger_remove_worker(struct dsp_ledger *l, uint32_t worker)
     if (l->state <= DSP_LEDGER_RUNNING) {
         (l->config->streamed ? write_off_claims : take_back_samples)(l, w);
         struct dsp_validation *v = &l->validation;
-        dsp_pending_add(is_suspect(l, &w->validation) ? &v->suspects : &v->pending,
+        dsp_pending_add(w->validation.suspicion != DSP_UNSUSPECTED ? &v->suspects : &v->pending,
                         w->validation.samples.items, w->validation.samples.count);
 
         /* A shard may have added part of its push, and the worker that redoes its samples may have pushed

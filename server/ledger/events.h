@@ -18,6 +18,11 @@ struct dsp_lease {
     struct dsp_samples samples; /* None for a claim. */
     struct dsp_amount amount;
     uint32_t max_length;
+    enum {
+        DSP_UNSUSPECTED,
+        DSP_SUSPECTED,
+        DSP_SUSPECTED_AND_BEGUN
+    } suspicion; /* Of having crashed a worker. */
 };
 
 /* How long a worker takes to pull the parameters and to push its sum. Through mapped memory, both are 0. */
@@ -64,6 +69,7 @@ enum dsp_event_kind {
     DSP_EVENT_FLOW_CONTROL,    /* worker, flow. */
     DSP_EVENT_LIMITED,         /* worker, limit: from dsp_ledger_unplanned_step() on, or at once if higher. */
     DSP_EVENT_STREAM_ENDED,    /* worker: its stream has ended. */
+    DSP_EVENT_SUSPECTS_BEGUN,  /* worker: it is about to run its oldest lease of the open step. */
     DSP_EVENT_REPORTED,        /* worker, report. */
     DSP_EVENT_PUSHED,          /* worker, step, attempt: one part of its push has arrived. */
     DSP_EVENT_REDUCED,         /* step, attempt, squared_norm. */

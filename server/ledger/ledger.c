@@ -367,6 +367,9 @@ void dsp_ledger_apply(struct dsp_ledger *l, const struct dsp_event *e)
     case DSP_EVENT_LIMITED:
         on_limited(l, e);
         break;
+    case DSP_EVENT_SUSPECTS_BEGUN:
+        dsp_blame_begin(l, live_worker(l, e->worker));
+        break;
     case DSP_EVENT_REPORTED:
         on_reported(l, e);
         if (dsp_advance_reporter(l, e->worker))

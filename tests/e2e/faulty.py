@@ -58,7 +58,11 @@ def advances(job, steps):
 
 def check(job):
     """Every step was applied, to the samples of a calm run, and gave what one process would."""
-    assert [step["step"] for step in job.steps if not step["skipped"]] == list(range(1, len(job.steps) + 1)) != []
+    assert (
+        [step["step"] for step in job.steps if not step["skipped"]]
+        == list(range(1, len(job.steps) + 1))
+        != []
+    )
     line = np.zeros(2)
     for number, step in enumerate(job.steps):
         ids = np.arange(BATCH) + number * BATCH % POINTS

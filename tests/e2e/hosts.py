@@ -32,7 +32,10 @@ class Host:
             lacking("nftables")
         rules = "".join(
             f"chain {hook} {{ type filter hook {hook} priority 0; {side} != lo {match} drop; }}\n"
-            for hook, side, match in (("prerouting", "iifname", incoming), ("postrouting", "oifname", outgoing))
+            for hook, side, match in (
+                ("prerouting", "iifname", incoming),
+                ("postrouting", "oifname", outgoing),
+            )
             if match is not None
         )
         subprocess.run(

@@ -35,7 +35,9 @@ def test_a_worker_behind_a_firewall_never_gets_a_lease(make_job, machines):
     job.goes_on()
     with machines[1].firewalled():
         walled = worker(job, "walled", PADDING, under=machines[1].apart)
-        job.status_when(lambda status: [one["detail"] for one in status["joining"]] == ["proving its data path"])
+        job.status_when(
+            lambda status: [one["detail"] for one in status["joining"]] == ["proving its data path"]
+        )
         faulty.advances(job, 3)
         for process in (head, walled):
             process.says("its data path to shard 0 did not work")
@@ -59,7 +61,12 @@ def test_a_worker_whose_data_path_closes_is_evicted(make_job, machines):
     job.goes_on()
     with machines[1].cut_off_but_for(PORT):
         worker(job, "good", PADDING, under=machines[0].enter)
-        job.status_when(lambda s: [w["what"] for w in s["waits"] if w["for"] == "cut"] in (["to push its sum"], ["to pull the parameters"]))
+        job.status_when(
+            lambda s: (
+                [w["what"] for w in s["waits"] if w["for"] == "cut"]
+                in (["to push its sum"], ["to pull the parameters"])
+            )
+        )
         head.says("made no progress within dsparam.worker_timeout_s")
         assert "made no progress" in faulty.advances(job, 5)["faults"]["cut"][0]
     faulty.stop_and_check(job, head)

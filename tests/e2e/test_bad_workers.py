@@ -40,7 +40,9 @@ def test_a_wrong_sum_is_redone_by_others_and_its_worker_evicted(make_job, fault,
     assert list(faults) == ["bad"] and finding in faults["bad"][0]
 
 
-@pytest.mark.parametrize("extra", [{}, {"reproducible": True, "max_tokens": 10}], ids=["plain", "reproducible"])
+@pytest.mark.parametrize(
+    "extra", [{}, {"reproducible": True, "max_tokens": 10}], ids=["plain", "reproducible"]
+)
 def test_one_healthy_peer_is_enough_for_a_nan(make_job, extra):
     job = make_job(faulty.config(30, **extra))
     assert list(train(job, "--fault=nan", "--every=3", healthy=1)[1]) == ["bad"]
@@ -148,7 +150,9 @@ def test_a_hung_worker_is_named_with_its_wait_and_can_be_evicted(make_job):
     head.says("for worker bad to run a micro-batch")
     status = job.status_when(lambda s: s["seconds_since_step"] > 1.5)
     ((name, what, seconds),) = [wait.values() for wait in status["waits"]]
-    assert (name, what) == ("bad", "to run a micro-batch") and 1 < seconds <= status["seconds_since_step"] + 0.1
+    assert (name, what) == ("bad", "to run a micro-batch") and 1 < seconds <= status[
+        "seconds_since_step"
+    ] + 0.1
     assert head.log.count("for worker bad") == 1
     assert "bad to run a micro-batch" in job.dsctl("status").exits(0).out
 

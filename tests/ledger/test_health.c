@@ -141,6 +141,20 @@ TEST(suspects_wait_for_a_worker_that_has_run_something)
     dsp_ledger_free(&f.ledger);
 }
 
+TEST(workers_that_die_together_do_not_convict_the_sample_that_is_passed_between_them)
+{
+    struct fixture f;
+    start(&f, 9);
+    run_steps(&f, 1);
+    for (uint32_t n = 1; n < 9; n++)
+        reports(&f, n, plain);
+    for (uint32_t n = 0; n < 9; n++)
+        send_event(&f, (struct dsp_event){DSP_EVENT_CRASHED, .worker = n});
+    for (uint32_t id = 0; id < 18; id++)
+        assert_in_range(f.ledger.crash_counts[id], 0, 1);
+    dsp_ledger_free(&f.ledger);
+}
+
 /* Steps of 100 samples, each of which takes any worker 10 ms. Returns how many steps worker 1 had a share in.
  */
 static int run_with_transfers(struct fixture *f, double transfers_s, int steps, uint64_t *its_samples)
@@ -203,6 +217,7 @@ int main(void)
         cmocka_unit_test(a_sum_that_is_merely_far_is_named_once_that_has_happened_three_times),
         cmocka_unit_test(so_is_a_worker_whose_gradient_is_nothing),
         cmocka_unit_test(suspects_wait_for_a_worker_that_has_run_something),
+        cmocka_unit_test(workers_that_die_together_do_not_convict_the_sample_that_is_passed_between_them),
         cmocka_unit_test(a_share_shrinks_by_the_time_that_transfers_take),
         cmocka_unit_test(a_worker_that_would_slow_the_step_costs_one_percent_in_trials),
     };

@@ -413,6 +413,7 @@ TEST(a_sample_that_crashes_every_worker_is_singled_out_and_the_innocent_are_not)
             if (!fatal)
                 reports(&f, 0, plain);
         }
+        send_event(&f, (struct dsp_event){.kind = DSP_EVENT_SUSPECTS_BEGUN});
         send_event(&f, (struct dsp_event){.kind = DSP_EVENT_CRASHED});
     }
     assert_int_equal(crashes, DSP_CRASHES_TO_FAIL);
@@ -439,6 +440,7 @@ TEST(a_validation_sample_that_crashes_every_worker_is_singled_out_too)
             if (!fatal)
                 validates(&f, 0, 1, 1);
         }
+        send_event(&f, (struct dsp_event){.kind = DSP_EVENT_SUSPECTS_BEGUN});
         send_event(&f, (struct dsp_event){.kind = DSP_EVENT_CRASHED});
         joins(&f, 0, NO_CAP, 4);
     }

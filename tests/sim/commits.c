@@ -68,10 +68,7 @@ const struct dsp_action *__wrap_dsp_ledger_next_action(struct dsp_ledger *l)
         on_end(l->committed);
     if (a && a->kind == DSP_ACTION_BEGIN_ATTEMPT && a->attempt > 0)
         sim_count(SIM_VOID);
-    if (a &&
-        (a->kind == DSP_ACTION_DROP_SUM || a->kind == DSP_ACTION_CONVICT || a->kind == DSP_ACTION_TOO_SLOW))
-        sim_count(a->kind == DSP_ACTION_DROP_SUM  ? SIM_REDO
-                  : a->kind == DSP_ACTION_CONVICT ? SIM_CONVICTION
-                                                  : SIM_LEFT_OUT);
+    if (a && (a->kind == DSP_ACTION_DROP_SUM || a->kind == DSP_ACTION_CONVICT))
+        sim_count(a->kind == DSP_ACTION_DROP_SUM ? SIM_REDO : SIM_CONVICTION);
     return a;
 }

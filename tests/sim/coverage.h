@@ -35,7 +35,6 @@ enum sim_kind {
     SIM_VOID,
     SIM_REDO,
     SIM_CONVICTION,
-    SIM_LEFT_OUT,
     SIM_ROLLBACK,
     SIM_REJOIN,
     SIM_COMMIT_ON_FULL_DISK,

@@ -83,6 +83,9 @@ static enum dsp_status deliver(struct dsp_worker *w, struct next next, struct ds
     if (next.what == LEASE) {
         dsp_leases_begin(&w->leases);
         w->idle_sessions = 0;
+        if (w->leases.running.lease->has_suspects)
+            dsp_session_send(&w->session, DSP_EMPTY_FRAME(SUSPECTS_BEGUN, suspects_begun),
+                             w->leases.running.step);
         if (w->leases.running.lease->kind == DSP_BATCH_CLAIMED)
             dsp_own_stream_on_lease(&w->stream);
         *batch = dsp_step_describe(w, &w->leases.running);
