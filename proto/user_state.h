@@ -47,3 +47,8 @@ static inline bool dsp_user_state_is_buffer(const Dsp__UserState *item)
 {
     return item->type[0];
 }
+
+static inline bool dsp_user_state_is_blob(const Dsp__UserState *item)
+{
+    return !dsp_user_state_is_buffer(item);
+}

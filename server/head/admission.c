@@ -135,10 +135,15 @@ static enum dsp_status check_caps(const struct dsp_config *config, const Dsp__Jo
                     few_tokens ? "tokens" : "samples");
 }
 
+/* A name may pass to another machine. One that the head made up may even pass to another GPU of the same. */
 static void delay_if_failing(const struct dsp_workers *workers, struct dsp_worker_entry *w)
 {
     struct dsp_name name = dsp_workers_name_of(workers, w);
-    const struct dsp_fault_record *record = dsp_faults_find(&workers->faults, name.text);
+    struct dsp_fault_record *record = dsp_faults_find(&workers->faults, name.text);
+    if (record && strncmp(record->host, w->join->host, HOST_NAME_MAX) != 0)
+        dsp_faults_forgive(record);
+    if (record && !w->join->name[0] && record->pid != w->join->pid)
+        record->wrong_sums = false;
     w->on_probation = record && record->wrong_sums;
     if (!record || record->until_s <= dsp_now_s())
         return;

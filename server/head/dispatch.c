@@ -124,10 +124,9 @@ static void on_shard_drain(struct dsp_head_job *j, struct dsp_shard_slot *slot)
         dsp_checkpointer_request(&j->checkpointer);
 }
 
-static enum dsp_status on_frame(struct dsp_admin *admin, const struct dsp_head_event *e,
-                                struct dsp_error *err)
+static enum dsp_status on_frame(struct dsp_dispatch *d, const struct dsp_head_event *e, struct dsp_error *err)
 {
-    struct dsp_head_job *j = admin->job;
+    struct dsp_head_job *j = d->admin.job;
     struct dsp_conn *c = e->conn;
     struct dsp_worker_entry *w = c->worker;
     const Dsp__Frame *frame = e->frame;
@@ -135,7 +134,7 @@ static enum dsp_status on_frame(struct dsp_admin *admin, const struct dsp_head_e
     DSP_TRY(check_sender(c, frame, err));
     switch (frame->body_case) {
     case DSP__FRAME__BODY_REQUEST:
-        dsp_admin_on_request(admin, &c->request, w, frame->request->text, strlen(frame->request->text));
+        dsp_admin_on_request(&d->admin, &c->request, w, frame->request->text, strlen(frame->request->text));
         if (!w && c->request.wait > DSP_REQUEST_READY)
             dsp_channel_keep_alive(c->channel, DSP_CLIENT_SILENCE_S);
         break;
@@ -152,7 +151,9 @@ static enum dsp_status on_frame(struct dsp_admin *admin, const struct dsp_head_e
     case DSP__FRAME__BODY_JOB_REQUEST:
         return dsp_admission_on_job_request(&j->steps, &j->life, e, err);
     case DSP__FRAME__BODY_JOIN:
-        return dsp_admission_on_join(&j->steps, w, frame->join, err);
+        DSP_TRY(dsp_admission_on_join(&j->steps, w, frame->join, err));
+        dsp_watch_delays(&d->watch);
+        break;
     case DSP__FRAME__BODY_FLOW_CONTROL:
         dsp_steps_on_flow_control(&j->steps, w, frame->flow_control);
         break;
@@ -204,7 +205,7 @@ static void handle(void *owner, const struct dsp_head_event *e)
         dsp_conns_accept(&j->conns);
         break;
     case DSP_HEAD_FRAME:
-        if (on_frame(admin, e, &err) != DSP_OK)
+        if (on_frame(d, e, &err) != DSP_OK)
             dsp_conn_close(e->conn, &err);
         break;
     case DSP_HEAD_CLOSED:

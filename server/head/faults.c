@@ -52,10 +52,17 @@ struct dsp_fault_record *dsp_faults_add(struct dsp_faults *all, const char *name
 /* The first failure is free, since machines are preempted and restarted. A wrong sum is not. */
 void dsp_faults_back_off(struct dsp_fault_record *r, double uptime_s, double cost_s)
 {
-    r->failures = uptime_s > FORGIVENESS * cost_s ? 1 : r->failures + 1;
+    r->failures = uptime_s > FORGIVENESS * cost_s && !r->wrong_sums ? 1 : r->failures + 1;
     int doublings = (int)DSP_MIN(r->failures - 1 + r->wrong_sums, 64);
     r->until_s = dsp_now_s() +
                  (doublings > 0 ? fmin(ldexp(fmax(cost_s, LEAST_COST_S), doublings), LONGEST_WAIT_S) : 0);
+}
+
+void dsp_faults_forgive(struct dsp_fault_record *r)
+{
+    r->failures = 0;
+    r->until_s = 0;
+    r->wrong_sums = false;
 }
 
 bool dsp_faults_were_evicted(const struct dsp_faults *all, uint64_t credential)

@@ -12,9 +12,11 @@ struct dsp_fault_record {
     char name[DSP_NAME_SIZE];
     json_t *faults; /* Sentences, oldest first. Only the last few are kept. */
 
+    char host[HOST_NAME_MAX + 1]; /* These two are of the process that last failed. */
+    uint32_t pid;
     unsigned failures;           /* In a row, with no long spell of good work between them. */
     double until_s;              /* When it may join again. */
-    bool wrong_sums;             /* It has been evicted for one. */
+    bool wrong_sums;             /* It has been evicted for one, and has not served its probation. */
     bool unreachable;            /* It has failed to prove its data path. */
     uint64_t evicted_credential; /* Of a session that an operator has ended for good. */
 };
@@ -36,5 +38,7 @@ struct dsp_fault_record *dsp_faults_add(struct dsp_faults *all, const char *name
 
 /* Counts a failure that came after `uptime_s` in the job, and that may have cost the job `cost_s`. */
 void dsp_faults_back_off(struct dsp_fault_record *r, double uptime_s, double cost_s);
+
+void dsp_faults_forgive(struct dsp_fault_record *r);
 
 bool dsp_faults_were_evicted(const struct dsp_faults *all, uint64_t credential);

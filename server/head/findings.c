@@ -20,11 +20,12 @@ static struct phrase describe(struct dsp_finding f)
 
 /* The worker's user state has seen the dropped micro-batches too, so it gets the job's, as if it had joined
  * again. */
-void dsp_findings_drop_sum(const struct dsp_workers *all, const struct dsp_worker_entry *w,
+void dsp_findings_drop_sum(const struct dsp_workers *all, struct dsp_worker_entry *w,
                            const struct dsp_action *a)
 {
     dsp_log("others run the samples of worker %s again in step %" PRIu64 ", because %s", w->name, a->step,
             describe(a->finding).text);
+    w->buffers_spoilt = false;
     dsp_workers_send_user_states(all, w);
     dsp_worker_entry_send(w, DSP_EMPTY_FRAME(DROP_SUM, drop_sum), a->step, a->attempt);
 }
@@ -42,7 +43,7 @@ void dsp_findings_blame(struct dsp_workers *all, struct dsp_worker_entry *w, con
 
 void dsp_findings_convict(struct dsp_worker_entry *w, const struct dsp_action *a)
 {
-    w->on_probation = true;
+    w->convicted = true;
     dsp_conn_close(w->conn,
                    DSP_ERROR(DSP_ERR_LOST, "evicted, because %s, and %s", describe(a->finding).text, a->why));
 }

@@ -5,7 +5,7 @@
 #include "server/ledger/data.h"
 
 /* Each performs the action of that name. */
-void dsp_findings_drop_sum(const struct dsp_workers *all, const struct dsp_worker_entry *w,
+void dsp_findings_drop_sum(const struct dsp_workers *all, struct dsp_worker_entry *w,
                            const struct dsp_action *a);
 void dsp_findings_blame(struct dsp_workers *all, struct dsp_worker_entry *w, const struct dsp_action *a);
 void dsp_findings_convict(struct dsp_worker_entry *w, const struct dsp_action *a);

@@ -127,6 +127,7 @@ enum dsp_status dsp_head_run(const struct dsp_head_setup *setup, struct dsp_erro
     struct dsp_head_job job;
     struct dsp_dispatch dispatch = {.admin.job = &job, .watch.job = &job};
     uv_timer_init(&loop, &dispatch.watch.timer);
+    uv_timer_init(&loop, &dispatch.watch.delay_timer);
     struct dsp_control *control = NULL;
     enum dsp_status status = open_job(&job, setup, &loop, dsp_dispatcher(&dispatch), err);
     if (status == DSP_OK)
@@ -139,6 +140,7 @@ enum dsp_status dsp_head_run(const struct dsp_head_setup *setup, struct dsp_erro
     }
 
     uv_close((uv_handle_t *)&dispatch.watch.timer, NULL);
+    uv_close((uv_handle_t *)&dispatch.watch.delay_timer, NULL);
     for (size_t i = 0; i < DSP_COUNT_OF(signals); i++)
         uv_close((uv_handle_t *)&signals[i], NULL);
     if (control)

@@ -107,12 +107,23 @@ enum dsp_status dsp_steps_on_report(struct dsp_steps *s, const struct dsp_worker
  * gradients go to the shards, and only the user state comes here. dispatch.c tells the ledger of each part.
  */
 
+/* If every worker's buffers are spoilt, the samples did it, as they would in one process. */
+static bool may_supply_buffers(const struct dsp_steps *s, const struct dsp_worker_entry *w)
+{
+    if (w->buffers_spoilt)
+        DSP_EACH_WORKER(other, s->workers)
+            if (other->state == DSP_ENTRY_WORKING && !other->buffers_spoilt)
+                return false;
+    return true;
+}
+
 /* Workers are asked in the order of their numbers, so the job's buffers are the lowest-numbered worker's. */
 static void request_push(struct dsp_steps *s, const struct dsp_worker_entry *w, const struct dsp_action *a)
 {
     dsp_debug("asking worker %s to push step %" PRIu64 ", attempt %u", w->name, a->step, a->attempt + 1);
-    Dsp__PushRequest message = {DSP_MESSAGE(push_request), .with_buffers = !s->buffers_requested};
-    s->buffers_requested = true;
+    Dsp__PushRequest message = {DSP_MESSAGE(push_request),
+                                .with_buffers = !s->buffers_requested && may_supply_buffers(s, w)};
+    s->buffers_requested |= message.with_buffers;
     dsp_worker_entry_send(w, DSP_FRAME(PUSH_REQUEST, push_request, &message), a->step, a->attempt);
 }
 
@@ -157,11 +168,12 @@ void dsp_steps_on_reduced(struct dsp_steps *s)
     dsp_steps_apply(s, event);
 }
 
-static void note_not_finite(struct dsp_steps *s, const struct dsp_worker_entry *w, uint64_t step)
+static void note_not_finite(struct dsp_steps *s, struct dsp_worker_entry *w, const struct dsp_action *a)
 {
+    w->buffers_spoilt |= a->finding.measure == DSP_MEASURE_LOSS;
     memcpy(s->not_finite_worker, w->name, sizeof w->name);
     if (s->ledger.loss_scale.window == 0)
-        dsp_warn("the gradient of worker %s was not finite in step %" PRIu64, w->name, step);
+        dsp_warn("the gradient of worker %s was not finite in step %" PRIu64, w->name, a->step);
 }
 
 /* 5. The ledger commits. The shards are told to update, and the workers to drop their sums. Workers get the
@@ -198,7 +210,8 @@ static void commit(struct dsp_steps *s, const struct dsp_commit *c)
     for (size_t n = c->worker_count; n-- > 0;) {
         struct dsp_worker_entry *w = s->workers->by_number[n];
         if (w && w->state == DSP_ENTRY_WORKING) {
-            dsp_user_states_move(&s->workers->user_states, &w->pushed, NULL);
+            dsp_user_states_move(&s->workers->user_states, &w->pushed,
+                                 may_supply_buffers(s, w) ? NULL : dsp_user_state_is_blob);
             send_commit(s, w, c);
         }
     }
@@ -260,7 +273,7 @@ static void perform(struct dsp_steps *s, const struct dsp_action *a)
         dsp_worker_entry_send(w, DSP_EMPTY_FRAME(NORM_REQUEST, norm_request), a->step, a->attempt);
         break;
     case DSP_ACTION_NOT_FINITE:
-        note_not_finite(s, w, a->step);
+        note_not_finite(s, w, a);
         break;
     case DSP_ACTION_DROP_SUM:
         dsp_findings_drop_sum(s->workers, w, a);
@@ -347,6 +360,7 @@ void dsp_steps_apply_to(struct dsp_steps *s, const struct dsp_worker_entry *w, s
 void dsp_steps_add_worker(struct dsp_steps *s, struct dsp_worker_entry *w, const Dsp__TransferTimes *times)
 {
     dsp_workers_move(s->workers, w, DSP_ENTRY_WORKING);
+    w->joined_step = s->ledger.committed;
     w->flow.epoch_limit =
         DSP_MIN(w->flow.epoch_limit, s->main_role.epoch + 1); /* The job may have rolled back. */
     send_commit(s, w, NULL);                                  /* This tells it the step and the loss scale. */

@@ -80,8 +80,12 @@ static void add_shard(struct dsp_waits *waits, const struct dsp_lifecycle *life,
 struct dsp_waits dsp_waits_list(const struct dsp_lifecycle *life, const struct dsp_checkpointer *c)
 {
     struct dsp_waits waits = {0};
+    bool is_silent = false; /* If any shard is, no worker is to blame. */
+    for (size_t shard = 0; shard < c->steps->shards->count; shard++)
+        is_silent |= c->steps->shards->slots[shard].silent;
     DSP_EACH_WORKER(w, c->steps->workers)
-        add_worker(&waits, life, c->steps, w);
+        if (!is_silent)
+            add_worker(&waits, life, c->steps, w);
     for (size_t shard = 0; shard < c->steps->shards->count && !dsp_lifecycle_has_ended(life); shard++)
         add_shard(&waits, life, c->transfers, shard);
     struct dsp_disk_wait disk = dsp_disk_watch_wait(c->watch);

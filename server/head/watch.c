@@ -22,7 +22,7 @@ static double period_s(const struct dsp_watch *watch)
 
 static bool has_overslept(const struct dsp_watch *watch)
 {
-    return dsp_now_s() > watch->due_s + fmin(DSP_OVERSLEPT_S, period_s(watch));
+    return dsp_now_s() > watch->due_s + period_s(watch);
 }
 
 static void on_timer(uv_timer_t *timer)
@@ -174,6 +174,23 @@ void dsp_watch_on_tick(struct dsp_watch *watch)
 
 /* Workers' failures. */
 
+static void on_delay_over(uv_timer_t *timer)
+{
+    struct dsp_watch *watch = DSP_OWNER_OF(timer, struct dsp_watch, delay_timer);
+    dsp_watch_delays(watch);
+    dsp_events_deliver(&watch->job->events, (struct dsp_head_event){.kind = DSP_HEAD_WAKE});
+}
+
+void dsp_watch_delays(struct dsp_watch *watch)
+{
+    double now_s = dsp_now_s(), first_s = INFINITY;
+    DSP_EACH_WORKER(w, &watch->job->workers)
+        if (w->state == DSP_ENTRY_QUEUED && w->delayed_until_s > now_s)
+            first_s = fmin(first_s, w->delayed_until_s);
+    if (isfinite(first_s))
+        dsp_timer_start(&watch->delay_timer, on_delay_over, first_s - now_s);
+}
+
 static bool a_shard_is_slow(const struct dsp_shards *shards)
 {
     for (const struct dsp_shard_slot *slot = shards->slots; slot < shards->slots + shards->count; slot++)
@@ -192,7 +209,7 @@ static bool has_failed(const struct dsp_watch *watch, const struct dsp_worker_en
         return false;
     if (code == DSP_ERR_TIMEOUT && (has_overslept(watch) || dsp_now_s() < watch->woke_s + period_s(watch)))
         return false;
-    if (a_shard_is_slow(&watch->job->shards) && !w->on_probation)
+    if (a_shard_is_slow(&watch->job->shards) && !w->convicted)
         return false;
     return code != DSP_RELEASED || w->link_broke || w->state == DSP_ENTRY_PROVING;
 }
@@ -218,7 +235,11 @@ void dsp_watch_on_closed(struct dsp_watch *watch, const struct dsp_conn *c)
     struct dsp_fault_record *r =
         dsp_faults_add(&s->workers->faults, w->name, s->ledger.committed + 1, c->why_closed.text);
     double uptime_s = w->state == DSP_ENTRY_WORKING ? dsp_now_s() - w->since_s : 0;
-    r->wrong_sums |= w->on_probation;
+    snprintf(r->host, sizeof r->host, "%s", w->join->host);
+    r->pid = w->join->pid;
+    r->wrong_sums =
+        w->convicted || (w->on_probation && (w->state != DSP_ENTRY_WORKING ||
+                                             s->ledger.committed < w->joined_step + DSP_PROBATION_STEPS));
     dsp_faults_back_off(r, uptime_s, fmin(uptime_s, dsp_ledger_seconds_since_step(&s->ledger, dsp_now_s())));
     if (w->state == DSP_ENTRY_PROVING) {
         r->unreachable = true;

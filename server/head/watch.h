@@ -10,14 +10,17 @@
 
 struct dsp_watch {
     struct dsp_head_job *job;
-    uv_timer_t timer;
-    double due_s;
+    uv_timer_t timer, delay_timer;
+    double due_s;     /* Of the first. */
     double excused_s; /* The last time at which a shard, or the head itself, may have kept workers waiting. */
     double woke_s;    /* The last time at which the head found that it had not been running. */
 };
 
-/* The caller initialises the timer, and closes it. */
+/* The caller initialises the timers, and closes them. */
 void dsp_watch_start(struct dsp_watch *watch);
+
+/* Call it when a worker has been queued. It wakes the job when that worker's delay ends. */
+void dsp_watch_delays(struct dsp_watch *watch);
 
 /* Each handles the event or the message of that name. A closed connection comes here before it goes to the
  * job. */

@@ -44,6 +44,10 @@ struct dsp_worker_entry {
         uint32_t shard;
         double moved_s; /* When any part of a transfer was last known to arrive. */
     } transfer;
+    uint64_t joined_step; /* How many were committed when it began to work. */
+    bool convicted;
+    bool buffers_spoilt;  /* It has had a loss that was not finite, which BatchNorm's statistics never forget.
+                           */
     bool blamed;          /* The log has named it for its sums. */
     bool link_broke;      /* A shard has said so. */
     double logged_wait_s; /* The start of the last wait for it that the log has mentioned. */

@@ -78,7 +78,7 @@ static struct dsp_samples cut_share(const struct dsp_ledger *l, struct dsp_ledge
     struct dsp_samples batch = l->config->reproducible ? dsp_reproducible_take(list, caps, budget)
                                : of_suspects           ? dsp_blame_cut(l, w, DSP_LEASE_SAMPLES, list, budget)
                                                        : dsp_pending_cut(list, caps, budget);
-    w->share.has_suspects |= of_suspects && batch.count > 0;
+    w->share.has_suspects |= of_suspects && step->redos > 0 && batch.count > 0;
     return batch;
 }
 

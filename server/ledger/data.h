@@ -67,7 +67,6 @@ struct dsp_health {
 
     bool compared;           /* Its sum has been compared with its peers' at least once. */
     uint32_t far_in_a_row;   /* Comparisons in which it stood out. */
-    double overflow_scale;   /* The highest loss scale at which it has overflowed alone since another did. */
     uint32_t skips_caused;   /* Recent steps that were skipped for its stream's sum alone, */
     uint64_t last_skip_step; /* and the last of them. */
 };
@@ -127,6 +126,7 @@ struct dsp_step {
     struct dsp_plan plan;
     struct dsp_samples pending;   /* The samples that no worker has. */
     struct dsp_samples suspects;  /* The same, but they may have spoilt a sum or crashed a worker. */
+    bool has_evicted;             /* Someone on probation, for want of a worker to check its sum. */
     unsigned redos;               /* How many of its attempts have ended with a sum dropped. */
     bool sealed;                  /* It will not grow. */
     struct dsp_forecast forecast; /* As of the last round of assigning. */
@@ -218,6 +218,10 @@ struct dsp_ledger {
         double usual,
             peak; /* In the last comparison in which no worker stood out, and the highest of those. */
     } baselines[DSP_RATIOS];
+    struct dsp_headroom {
+        double scale, load; /* The latter is the scale times the weight of a micro-batch. */
+    } headroom; /* The highest of each under which a sum has been finite, since the scale was last at fault.
+                 */
     double assessed_s; /* When workers' costs were last worked out. */
 
     struct dsp_ledger_times {

@@ -53,6 +53,8 @@ struct dsp_limit {
     uint32_t tokens, samples;
 };
 
+#define DSP_PROBATION_STEPS 100
+
 enum dsp_event_kind {
     DSP_EVENT_LOADED, /* The shards have the parameters, and the setup's lengths are all there. */
     /* worker, caps, limit, rewinds, flow, transfers, on_probation. The caller numbers workers, reusing
@@ -141,7 +143,7 @@ enum dsp_action_kind {
     DSP_ACTION_REQUEST_PUSH,  /* worker, step, attempt. */
     DSP_ACTION_REDUCE,        /* step, attempt. */
     DSP_ACTION_REQUEST_NORM,  /* worker, step, attempt. */
-    DSP_ACTION_NOT_FINITE,    /* worker, step: its gradient is not. */
+    DSP_ACTION_NOT_FINITE,    /* worker, step, finding: its gradient is not, or even its loss. */
     DSP_ACTION_DROP_SUM,      /* worker, step, finding: others will run its samples again. */
     DSP_ACTION_BLAME,         /* worker, step, finding: its sum is used all the same. */
     DSP_ACTION_CONVICT,       /* worker, step, finding, why. It has left the ledger already. */

@@ -13,8 +13,7 @@
 #define MAX_REDOS 4  /* Of one step, when no worker has been there long enough to be trusted. */
 #define DOMINANCE 10 /* An outlier is run again only if it outweighs all the rest this many times. */
 
-/* A worker's overflows are no longer the loss scale's doing once that has fallen this far on its account
- * alone. */
+/* An overflow is not the loss scale's doing if sums have been finite with this many times the headroom. */
 #define ORDINARY_FALL 8
 
 /* A stream's samples cannot be run elsewhere. Its worker is evicted once it has had this many steps skipped,
@@ -51,9 +50,44 @@ static struct dsp_finding check_finite(struct dsp_sum_measures m, double weight)
     return (struct dsp_finding){0};
 }
 
+static bool has_overflowed(const struct dsp_ledger_worker *w)
+{
+    return w->share.finding.kind == DSP_FOUND_NOT_FINITE && w->share.finding.measure == DSP_MEASURE_GRADIENT;
+}
+
 static bool is_accused(const struct dsp_ledger_worker *w)
 {
     return w->health.accusation.kind != DSP_FOUND_NOTHING;
+}
+
+/* The loss scale. A worker scales the summed loss of a micro-batch, so larger ones overflow sooner. */
+
+static bool has_dynamic_scale(const struct dsp_ledger *l)
+{
+    return l->loss_scale.window > 0 && l->loss_scale.hysteresis > 0;
+}
+
+static double load_of(const struct dsp_ledger *l, const struct dsp_share *t)
+{
+    return l->loss_scale.scale * t->weight / t->micro_steps;
+}
+
+static bool is_within_headroom(const struct dsp_ledger *l, const struct dsp_share *t)
+{
+    return ORDINARY_FALL * l->loss_scale.scale <= l->headroom.scale &&
+           ORDINARY_FALL * load_of(l, t) <= l->headroom.load;
+}
+
+/* An overflow that stands although there seemed to be room shows that the gradients have grown. */
+static void note_headroom(struct dsp_ledger *l)
+{
+    EACH_WORKER(w, l)
+        if (has_overflowed(w) && is_within_headroom(l, &w->share))
+            l->headroom = (struct dsp_headroom){0};
+    EACH_WORKER(w, l)
+        if (w->share.micro_steps > 0 && !has_overflowed(w))
+            l->headroom = (struct dsp_headroom){fmax(l->headroom.scale, l->loss_scale.scale),
+                                                fmax(l->headroom.load, load_of(l, &w->share))};
 }
 
 /* The end of an inspection, or of a step that needs none. */
@@ -74,6 +108,7 @@ static bool is_guilty(const struct dsp_ledger_worker *w, struct dsp_sum_measures
 static void conclude(struct dsp_ledger *l)
 {
     struct dsp_sum_measures step = dsp_measure_step(l);
+    note_headroom(l);
     EACH_WORKER(w, l) {
         if (is_accused(w) && is_guilty(w, step) && !dsp_ledger_has_share(l, w))
             convict(l, w, w->health.accusation, "others' was sound on the same samples");
@@ -99,42 +134,16 @@ void dsp_inspect_begin(struct dsp_ledger *l)
     }
 }
 
-/* Findings. */
-
-static bool has_overflowed(const struct dsp_ledger_worker *w)
+static void name_overflows(struct dsp_ledger *l)
 {
-    return w->share.finding.kind == DSP_FOUND_NOT_FINITE && w->share.finding.measure == DSP_MEASURE_GRADIENT;
-}
-
-/* A dynamic loss scale is meant to overflow now and then, on any worker, and that is not worth a second run.
- * The scale does not touch the loss. */
-static bool is_ordinary_overflow(const struct dsp_ledger *l, const struct dsp_ledger_worker *w)
-{
-    const struct dsp_loss_scale *ls = &l->loss_scale;
-    return ls->window > 0 && ls->hysteresis > 0 && ls->scale > ls->min_scale && has_overflowed(w) &&
-           isfinite(w->share.loss_sum) && !dsp_rank_is_on_probation(l, w) &&
-           w->health.overflow_scale < ORDINARY_FALL * ls->scale;
-}
-
-static void note_overflows(struct dsp_ledger *l)
-{
-    size_t overflows = 0, sharers = 0;
     EACH_WORKER(w, l) {
-        overflows += has_overflowed(w);
-        sharers += w->share.micro_steps > 0;
-    }
-    EACH_WORKER(w, l) {
-        struct dsp_health *h = &w->health;
+        enum dsp_measure first = isfinite(w->share.loss_sum) ? DSP_MEASURE_GRADIENT : DSP_MEASURE_LOSS;
         if (has_overflowed(w))
-            emit(l, DSP_ACTION_NOT_FINITE, w, w->share.finding);
-        if (overflows > 0 && !is_accused(w))
-            h->overflow_scale = has_overflowed(w) && (overflows < sharers || sharers == 1)
-                                    ? fmax(h->overflow_scale, l->loss_scale.scale)
-                                    : 0;
+            emit(l, DSP_ACTION_NOT_FINITE, w, (struct dsp_finding){DSP_FOUND_NOT_FINITE, .measure = first});
     }
 }
 
-/* What is done about them. */
+/* Judging the findings. */
 
 /* Whether some worker that nothing speaks against could run this one's samples. */
 static bool has_witness(const struct dsp_ledger *l, const struct dsp_ledger_worker *w)
@@ -145,6 +154,17 @@ static bool has_witness(const struct dsp_ledger *l, const struct dsp_ledger_work
             dsp_ledger_caps_in(o, l->open.plan.step)->tokens >= w->share.done.longest)
             return true;
     return false;
+}
+
+/* A dynamic loss scale is meant to overflow now and then, on any worker, and that is not worth a second run.
+ * The scale does not touch the loss. */
+static bool is_ordinary_overflow(const struct dsp_ledger *l, const struct dsp_ledger_worker *w)
+{
+    if (!has_dynamic_scale(l) || !has_overflowed(w) || !isfinite(w->share.loss_sum))
+        return false;
+    bool is_doubtful = dsp_rank_is_on_probation(l, w) || l->loss_scale.scale == l->loss_scale.min_scale ||
+                       is_within_headroom(l, &w->share);
+    return !is_doubtful || !has_witness(l, w);
 }
 
 /* It takes two peers that agree to say which of two finite sums is the wrong one. */
@@ -191,7 +211,7 @@ static bool keeps_causing_skips(const struct dsp_ledger *l, struct dsp_ledger_wo
 }
 
 /* The job would rather wait for a healthy worker than skip steps on the word of those that have been wrong
- * before. */
+ * before. It does so once for each step, since the samples may be the cause after all. */
 static bool only_probationers_overflow(const struct dsp_ledger *l)
 {
     EACH_WORKER(o, l)
@@ -200,13 +220,22 @@ static bool only_probationers_overflow(const struct dsp_ledger *l)
     return true;
 }
 
+static bool is_evicted_unchecked(struct dsp_ledger *l, struct dsp_ledger_worker *w)
+{
+    if (l->config->streamed)
+        return keeps_causing_skips(l, w);
+    if (l->open.has_evicted || !only_probationers_overflow(l))
+        return false;
+    l->open.has_evicted = true;
+    return true;
+}
+
 static void judge(struct dsp_ledger *l, struct dsp_ledger_worker *w, size_t compared)
 {
     struct dsp_finding finding = w->share.finding;
     if (!l->config->streamed && is_worth_redoing(l, w, compared) && has_witness(l, w))
         accuse(l, w);
-    else if (has_overflowed(w) &&
-             (l->config->streamed ? keeps_causing_skips(l, w) : only_probationers_overflow(l)))
+    else if (has_overflowed(w) && is_evicted_unchecked(l, w))
         convict(l, w, finding, "not for the first time");
     else if (!w->share.has_suspects &&
              (finding.kind == DSP_FOUND_OUTLIER || (!has_overflowed(w) && compared > 0)))
@@ -221,7 +250,7 @@ void dsp_inspect_advance(struct dsp_ledger *l)
     double weight = dsp_measure_step(l).values[DSP_MEASURE_WEIGHT];
     EACH_WORKER(w, l)
         w->share.finding = check_finite(dsp_measure_share(l, &w->share), weight);
-    note_overflows(l);
+    name_overflows(l);
     size_t compared = dsp_outliers_find(l);
 
     /* A step that is skipped anyway is not worth putting right. */
@@ -231,8 +260,8 @@ void dsp_inspect_advance(struct dsp_ledger *l)
     EACH_WORKER(w, l)
         if (w->share.finding.kind != DSP_FOUND_NOTHING && !is_lost)
             judge(l, w, compared);
-    EACH_WORKER(w, l)
-        w->share.finding = (struct dsp_finding){0};
     if (l->phase == DSP_PHASE_INSPECTING)
         conclude(l);
+    EACH_WORKER(w, l)
+        w->share.finding = (struct dsp_finding){0};
 }

@@ -11,7 +11,6 @@
 #include "server/ledger/validation.h"
 
 #define SPEED_MEMORY 0.8 /* The weight that a worker's past keeps at each report. */
-#define PROBATION_STEPS 100
 
 void dsp_ledger_init(struct dsp_ledger *l, const struct dsp_ledger_setup *setup)
 {
@@ -131,7 +130,7 @@ static void on_joined(struct dsp_ledger *l, const struct dsp_event *e)
         .own_caps = e->caps,
         .caps = l->config->reproducible ? e->caps : limited(e->caps, e->limit),
         .stream.rewinds = e->rewinds,
-        .health.probation_until = e->on_probation ? l->committed + PROBATION_STEPS : 0};
+        .health.probation_until = e->on_probation ? l->committed + DSP_PROBATION_STEPS : 0};
     dsp_cost_begin(&l->workers[e->worker], e->transfers);
     dsp_cost_assess(l, &l->open);
     l->planner.longest_allowed = l->max_token_cap = DSP_MAX(l->max_token_cap, e->caps.tokens);

@@ -7,8 +7,9 @@ import faulty
 import numpy as np
 import pytest
 from faulty import worker
+from rig import wait_until
 from safetensors.numpy import load_file
-from scripted import Worker, constant, run_together, sgd
+from scripted import Worker, constant, run_together, sgd, together
 
 
 def train(job, *bad, healthy=2):
@@ -106,6 +107,39 @@ def test_but_a_worker_cannot_drive_that_scale_down(make_job):
     job = make_job(faulty.config(60) | {"fp16": {"enabled": True}})
     assert list(train(job, "--fault=nan", "--every=2")[1]) == ["bad"]
     assert sum(step["skipped"] for step in job.steps) <= 5 and job.steps[-1]["loss_scale"] >= 2**13
+
+
+def test_a_stream_whose_loss_was_not_finite_supplies_no_more_buffers(make_job):
+    job = make_job(sgd(2, 3, boundary="micro_steps") | {"train_micro_batch_size_per_gpu": 1})
+    head = job.listening("--workers=2")
+
+    def train(one, spoils):
+        def compute(_, step, samples):
+            is_spoilt = spoils and step >= 2
+            one.set_state("mean", np.float32([np.nan if is_spoilt else step]), buffer="F32")
+            one.gradient["p"] += np.nan if is_spoilt and step == 2 else 1
+            return 1, np.nan if is_spoilt and step == 2 else 1
+
+        one.run_stream([[0]] * 3, compute)
+
+    with Worker(job) as first, Worker(job) as second:
+        for one in (first, second):
+            one.declare({"p": 1}).set_state("mean", np.float32([0]), buffer="F32")
+            one.join(stream=True)
+        together([(train, first, True), (train, second, False)])
+    head.exits(0)
+    assert [step["skipped"] for step in job.steps] == [False, True, False] and job.weights["mean"] == [3]
+
+
+def test_a_convicted_worker_returns_when_its_wait_is_over_even_to_an_idle_head(make_job):
+    job = make_job(faulty.config(worker_timeout_s=1e6, lease_timeout_s=1e6))
+    head = job.listening("--workers=2")
+    good = worker(job, "good")
+    worker(job, "bad", "--fault=nan", "--from-step=3")
+    head.says("has returned a wrong sum")
+    job.dsctl("pause").exits(0)
+    good.kill()
+    wait_until(lambda: head.log.count("worker bad joined") > 1, "its return")
 
 
 def test_a_worker_that_keeps_crashing_is_kept_waiting_and_no_sample_is_blamed(make_job):

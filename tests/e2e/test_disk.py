@@ -145,7 +145,7 @@ def test_a_signal_waits_for_room_and_sigterm_again_does_not_end_that(make_job, n
     daemon.send_signal(number)
     step = waits_for_disk(job, "was not saved")["step"]
     daemon.terminate()
-    waits_for_disk(job, "was not saved", seconds=job.status()["waits"][0]["seconds"] + 1.5)
+    waits_for_disk(job, "was not saved", seconds=job.status()["waits"][-1]["seconds"] + 1.5)
     disk.free()
     daemon.exits(75)
     assert job.checkpoints[-1] == len(job.steps) == step
@@ -250,7 +250,7 @@ def test_a_disk_that_hangs_holds_up_commits_only_for_the_timeout(make_job, valid
     job.goes_on()
     assert job.status()["checkpoint"] == status["checkpoint"] and daemon.log.count("no progress") == 1
     revive_disk(job)
-    job.status_when(lambda later: later["checkpoint"] > status["step"] and not later["waits"])
+    job.status_when(lambda later: later["checkpoint"] > status["step"] and not disk_wait(later))
     finish(job, daemon, worker)
 
 
@@ -317,7 +317,7 @@ def test_lines_are_kept_until_there_is_room_and_no_checkpoint_gets_ahead_of_them
     status = job.status_when(lambda status: status["step"] > step + 100)
     assert job.checkpoints[-1] <= len(job.steps) < step + 50 and ".jsonl" in status["checkpoint_error"]
     disk.free()
-    job.status_when(lambda later: later["checkpoint"] > status["step"] and not later["waits"])
+    job.status_when(lambda later: later["checkpoint"] > status["step"] and not disk_wait(later))
     finish(job, daemon, worker)
 
     steps = list(range(1, len(job.steps) + 1))
@@ -341,7 +341,7 @@ def test_training_waits_when_too_many_lines_are_kept(make_job):
         lambda status: status["detail"].startswith("waiting for the disk: training waits")
     )
     assert 10 < status["step"] <= 15
-    later = waits_for_disk(job, "training waits", seconds=status["waits"][0]["seconds"] + 1)
+    later = waits_for_disk(job, "training waits", seconds=status["waits"][-1]["seconds"] + 1)
     assert later["step"] == status["step"]
     disk.free()
     worker.exits(0)
@@ -359,7 +359,7 @@ def test_a_change_that_cannot_be_written_is_an_error_until_the_head_has_written_
     status = job.status()
     assert (status["state"], status["rates"]) == ("paused", [0.05]) and "changes.jsonl" in disk_wait(status)
     disk.free()
-    job.status_when(lambda status: not status["waits"])
+    job.status_when(lambda status: not disk_wait(status))
     daemon.kill()
     daemon.wait()
     lines = (job.dir / "changes.jsonl").read_text().splitlines()

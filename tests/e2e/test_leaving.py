@@ -164,8 +164,12 @@ def test_nothing_leaks_over_10000_steps_and_1000_joins(make_job, monkeypatch, re
         job.status_when(lambda status: not status["workers"])
         return holdings(daemon.pid), holdings(os.getpid())
 
+    # The head keeps the last megabyte of its log until that is synced, so it grows at first.
+    with Worker(job).declare({"p": 1000}).join([1] * 100) as worker:
+        while (batch := worker.next())[0] < 8000:
+            worker.report(*constant(worker, *batch))
     before, after = come_and_go(50), come_and_go(1000)
-    assert job.status()["step"] >= 10_000
+    assert job.status()["step"] >= 18_000
     record_property("daemon_and_worker", (before, after))
     for (files, segments, memory), (files_after, segments_after, memory_after) in zip(
         before, after, strict=True

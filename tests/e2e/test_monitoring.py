@@ -52,7 +52,8 @@ def test_metrics_agree_with_the_job(make_job):
         worker.next()
         wait_until(lambda: "dsparam_loss 1.5" in fetch(address)[1], "the first step")
         metrics = check_metrics(job.dsctl("metrics").exits(0).out)
-        assert check_metrics(fetch(address)[1]) == metrics
+        clock = "dsparam_seconds_since_step"
+        assert metrics[clock] > 0 and check_metrics(fetch(address)[1]) | {clock: metrics[clock]} == metrics
         worker.report(2)
         worker.run(constant)
     assert metrics == metrics | {

@@ -78,6 +78,45 @@ TEST(the_job_waits_rather_than_skip_a_step_for_a_worker_on_probation)
     fixture_open(&f, DSP_BOUNDARY_SAMPLES, 1, ones, 9, 1);
     send_event(&f, (struct dsp_event){DSP_EVENT_JOINED, .caps = {NO_CAP, 1}, .on_probation = true});
     assert_string_equal(spoil(&f, 1), "not-finite w0; convict w0 (gradient); attempt s1.1");
+
+    /* But only once, or a bad sample would stop the job for good. */
+    send_event(&f, (struct dsp_event){DSP_EVENT_JOINED, .caps = {NO_CAP, 1}, .on_probation = true});
+    assert_contains(spoil(&f, 1), "not-finite w0; commit s1");
+    dsp_ledger_free(&f.ledger);
+}
+
+TEST(a_worker_that_has_run_the_samples_of_a_crash_is_checked_like_any_other)
+{
+    struct fixture f;
+    start(&f, 3);
+    run_steps(&f, DSP_STEPS_TO_TRUST);
+    assert_contains(send_event(&f, (struct dsp_event){DSP_EVENT_CRASHED, .worker = 2}), "lease w0");
+    assert_contains(spoil(&f, 1), "drop w0");
+    dsp_ledger_free(&f.ledger);
+}
+
+/* Worker 1 overflows at every scale from 2^16 down to 2^12. Returns the trace of the last of those steps. */
+static const char *overflow_alone(struct fixture *f, double its_weight)
+{
+    fixture_open(f, DSP_BOUNDARY_SAMPLES, 2, ones, DSP_COUNT_OF(ones), 2);
+    f->ledger.loss_scale = (struct dsp_loss_scale){65536, .window = 1000, .hysteresis = 1, .min_scale = 1};
+    joins(f, 0, NO_CAP, 1);
+    joins(f, 1, NO_CAP, 1);
+    for (;; applied(f)) {
+        reports(f, 1, (struct dsp_report){.weight = its_weight, .seconds = 1});
+        if (!strstr(spoil(f, 2), "commit") || f->ledger.commit.loss_scale == 4096)
+            return f->trace;
+    }
+}
+
+TEST(overflows_are_ordinary_until_a_peer_has_had_eight_times_the_headroom)
+{
+    struct fixture f;
+    assert_contains(overflow_alone(&f, 1), "drop w1");
+    assert_true(f.ledger.loss_scale.scale == 65536.0 / 8);
+    dsp_ledger_free(&f.ledger);
+
+    assert_contains(overflow_alone(&f, 32), "commit s5");
     dsp_ledger_free(&f.ledger);
 }
 
@@ -213,6 +252,8 @@ int main(void)
         cmocka_unit_test(a_newcomer_has_not),
         cmocka_unit_test(nothing_is_run_again_if_every_sum_is_bad),
         cmocka_unit_test(the_job_waits_rather_than_skip_a_step_for_a_worker_on_probation),
+        cmocka_unit_test(a_worker_that_has_run_the_samples_of_a_crash_is_checked_like_any_other),
+        cmocka_unit_test(overflows_are_ordinary_until_a_peer_has_had_eight_times_the_headroom),
         cmocka_unit_test(a_stream_that_keeps_having_steps_skipped_is_evicted),
         cmocka_unit_test(a_sum_that_is_merely_far_is_named_once_that_has_happened_three_times),
         cmocka_unit_test(so_is_a_worker_whose_gradient_is_nothing),

@@ -82,16 +82,11 @@ void dsp_local_states_on_report(struct dsp_local_states *s)
     dsp_user_states_move(&s->changed, &s->staged, NULL);
 }
 
-static bool is_blob(const Dsp__UserState *item)
-{
-    return !dsp_user_state_is_buffer(item);
-}
-
 /* A buffer that has ever changed stays in `changed`, since the job's may be another worker's after any step.
  */
 void dsp_local_states_on_commit(struct dsp_local_states *s)
 {
-    dsp_user_states_move(&s->committed, &s->changed, is_blob);
+    dsp_user_states_move(&s->committed, &s->changed, dsp_user_state_is_blob);
 }
 
 /* From the head. */
@@ -134,7 +129,7 @@ void dsp_local_states_take_arrived(struct dsp_local_states *s)
 
 static bool is_shared_blob(const Dsp__UserState *item)
 {
-    return is_blob(item) && !item->own;
+    return dsp_user_state_is_blob(item) && !item->own;
 }
 
 void dsp_local_states_on_main(struct dsp_local_states *s)
