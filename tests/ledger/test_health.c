@@ -76,11 +76,11 @@ TEST(the_job_waits_rather_than_skip_a_step_for_a_worker_on_probation)
 {
     struct fixture f;
     fixture_open(&f, DSP_BOUNDARY_SAMPLES, 1, ones, 9, 1);
-    send_event(&f, (struct dsp_event){DSP_EVENT_JOINED, .caps = {NO_CAP, 1}, .on_probation = true});
+    send_event(&f, (struct dsp_event){DSP_EVENT_JOINED, .caps = {NO_CAP, 1, false}, .on_probation = true});
     assert_string_equal(spoil(&f, 1), "not-finite w0; convict w0 (gradient); attempt s1.1");
 
     /* But only once, or a bad sample would stop the job for good. */
-    send_event(&f, (struct dsp_event){DSP_EVENT_JOINED, .caps = {NO_CAP, 1}, .on_probation = true});
+    send_event(&f, (struct dsp_event){DSP_EVENT_JOINED, .caps = {NO_CAP, 1, false}, .on_probation = true});
     assert_contains(spoil(&f, 1), "not-finite w0; commit s1");
     dsp_ledger_free(&f.ledger);
 }
@@ -201,7 +201,7 @@ static int run_with_transfers(struct fixture *f, double transfers_s, int steps, 
     fixture_open(f, DSP_BOUNDARY_SAMPLES, 100, ones, DSP_COUNT_OF(ones), 2);
     f->config.epochs = 1000;
     joins(f, 0, NO_CAP, NO_CAP);
-    send_event(f, (struct dsp_event){DSP_EVENT_JOINED, .worker = 1, .caps = {NO_CAP, NO_CAP},
+    send_event(f, (struct dsp_event){DSP_EVENT_JOINED, .worker = 1, .caps = {NO_CAP, NO_CAP, false},
                                      .transfers = {transfers_s / 2, transfers_s / 2}});
     const struct dsp_ledger *l = &f->ledger;
     int shares = 0;

@@ -65,7 +65,7 @@ enum sim_sickness sim_sickness_of(unsigned worker)
 
 bool sim_only_sickness_disturbs(void)
 {
-    return sim_coverage.disturbances == isfinite(sick.from_s);
+    return sim_coverage.disturbances == (isfinite(sick.from_s) ? 1U : 0U);
 }
 
 bool sim_is_blameless(unsigned worker)
