@@ -1,6 +1,12 @@
 #include "worker/lib/echo.h"
 
-#define CHUNK_ROUNDS 3 /* The quickest counts, since TCP starts slowly and a machine may be busy. */
+#define TIMINGS 3 /* Of each kind. The quickest counts, since TCP starts slowly and a machine may be busy. \
+                   */
+
+static bool has_chunk(const struct dsp_packet *packet)
+{
+    return packet->serial % 2 == 1;
+}
 
 static void send_round(struct dsp_echo *e)
 {
@@ -8,7 +14,7 @@ static void send_round(struct dsp_echo *e)
         return;
     e->sent_s = dsp_now_s();
     struct dsp_link *link = e->session->links[e->packet.shard].link;
-    if (e->packet.serial > 0)
+    if (has_chunk(&e->packet))
         dsp_link_send(link, &e->packet, e->bytes, e->size, UCS_MEMORY_TYPE_HOST, NULL, NULL);
     else
         dsp_link_notify(link, &e->packet);
@@ -19,8 +25,10 @@ enum dsp_status dsp_echo_begin(struct dsp_echo *e, struct dsp_session *session, 
 {
     *e = (struct dsp_echo){session,
                            {DSP_PACKET_ECHO, session->stamp, .shard = shard},
-                           .rounds_left = size > 0 ? 1 + CHUNK_ROUNDS : 1,
-                           .size = size};
+                           .rounds_left = size > 0 ? 2 * TIMINGS : 1,
+                           .size = size,
+                           .bare_s = INFINITY,
+                           .chunk_s = INFINITY};
     if (size > 0) {
         DSP_TRY(dsp_ucx_alloc(session->ucx, 2 * size, &e->bytes, err));
         memset(e->bytes, 0, size);
@@ -34,9 +42,8 @@ static void on_returned(void *echo, bool ok)
     struct dsp_echo *e = echo;
     if (!ok)
         return;
-    double seconds = dsp_now_s() - e->sent_s;
-    if (e->packet.serial > 0)
-        e->quickest_s = e->packet.serial == 1 ? seconds : fmin(e->quickest_s, seconds);
+    double *quickest_s = has_chunk(&e->packet) ? &e->chunk_s : &e->bare_s;
+    *quickest_s = fmin(*quickest_s, dsp_now_s() - e->sent_s);
     e->packet.serial++;
     e->rounds_left--;
     send_round(e);
@@ -46,11 +53,21 @@ void dsp_echo_on_packet(struct dsp_echo *e, const struct dsp_packet *packet, str
 {
     struct dsp_transport *transport = e->session->transport;
     if (e->rounds_left == 0 || packet->serial != e->packet.serial ||
-        payload.size != (packet->serial > 0 ? e->size : 0))
+        payload.size != (has_chunk(packet) ? e->size : 0))
         dsp_transport_decline(transport, payload);
     else if (payload.descriptor)
         dsp_transport_receive(transport, payload, (char *)e->bytes + e->size, UCS_MEMORY_TYPE_HOST,
                               on_returned, e);
     else
         on_returned(e, true);
+}
+
+/* A chunk's rendezvous crosses the network three times, but only the first chunk of many waits for that. */
+double dsp_echo_estimate_s(const struct dsp_echo *e, size_t bytes)
+{
+    if (isinf(e->chunk_s))
+        return 0;
+    double chunks = (double)bytes / (double)e->size, first_s = e->chunk_s / 2;
+    double later_s = fmax(first_s - 1.5 * e->bare_s, first_s / DSP_PACKET_WINDOW);
+    return fmin(chunks, 1) * first_s + fmax(chunks - 1, 0) * later_s;
 }

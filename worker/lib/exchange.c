@@ -313,13 +313,10 @@ Dsp__Transfer dsp_exchange_pending(const struct dsp_exchange *x, uint64_t commit
     return t;
 }
 
-/* An echo goes both ways, and at best a window of chunks takes no longer than one. */
 static double seconds_for(const struct dsp_route *r, const struct stopwatch *w, enum dsp_dtype type)
 {
-    double chunks =
-        r->echo.size > 0 ? (double)(r->slice.count * dsp_dtype_size(type)) / (double)r->echo.size : 0;
-    double least_s = r->echo.quickest_s / 2 * fmax(chunks / DSP_PACKET_WINDOW, fmin(chunks, 1));
-    return w->count == 0 ? least_s : fmin(w->last_s[0], w->count == 1 ? least_s : w->last_s[1]);
+    double estimate_s = dsp_echo_estimate_s(&r->echo, r->slice.count * dsp_dtype_size(type));
+    return w->count == 0 ? estimate_s : fmin(w->last_s[0], w->count == 1 ? estimate_s : w->last_s[1]);
 }
 
 Dsp__TransferTimes dsp_exchange_times(const struct dsp_exchange *x)

@@ -36,7 +36,7 @@ bool dsp_exchange_close(struct dsp_exchange *x);
  */
 Dsp__Transfer dsp_exchange_pending(const struct dsp_exchange *x, uint64_t committed);
 
-/* How long a pull and a push take. Until they have been timed, it gives the least that the echoes allow. */
+/* How long a pull and a push take. Until they have been timed, it goes by the echoes. */
 Dsp__TransferTimes dsp_exchange_times(const struct dsp_exchange *x);
 
 /* Each starts to send a whole vector, and goes on between calls. */
