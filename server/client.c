@@ -164,26 +164,31 @@ static void on_late(uv_timer_t *timer)
     hang_up(c);
 }
 
-static enum dsp_status ask_endpoint(const struct dsp_locator *job, const struct call *call,
-                                    struct dsp_error *err)
+static enum dsp_status ask_address(const struct dsp_head_address *head, const struct call *call,
+                                   struct dsp_error *err)
 {
     static const struct dsp_channel_events events = {on_opened, on_frame, on_closed};
-    union dsp_address address;
-    struct dsp_key key;
     uv_loop_t loop;
-    DSP_TRY(dsp_locator_read(job, &address, &key, err));
     DSP_TRY(dsp_loop_open(&loop, err));
 
     struct connection c = {.call = *call};
     uv_timer_init(&loop, &c.timer);
     c.timer.data = &c;
     uv_timer_start(&c.timer, on_late, dsp_milliseconds(call->timeout_s), 0);
-    c.channel = dsp_channel_connect(&loop, &address, &key, &events, &c);
+    c.channel = dsp_channel_connect(&loop, &head->address, &head->key, &events, &c);
     dsp_loop_close(&loop);
     if (c.error.code == DSP_OK)
         return DSP_OK;
     *err = c.error;
-    return dsp_wrap(err, "the head at %s", dsp_address_text(&address).text);
+    return dsp_wrap(err, "the head at %s", dsp_address_text(&head->address).text);
+}
+
+static enum dsp_status ask_endpoint(const struct dsp_locator *job, const struct call *call,
+                                    struct dsp_error *err)
+{
+    struct dsp_head_address head;
+    DSP_TRY(dsp_locator_read(job, &head.address, &head.key, err));
+    return ask_address(&head, call, err);
 }
 
 /* The last status is on disk before anyone hears of the job's end, and a new head removes it before it
@@ -206,6 +211,8 @@ static enum dsp_status ask_directory(const struct dsp_target *target, const stru
 
 static enum dsp_status ask(const struct dsp_target *target, const struct call *call, struct dsp_error *err)
 {
+    if (target->head)
+        return ask_address(target->head, call, err);
     if (target->control)
         return ask_socket(target->control, call, err);
     return target->job.job_dir ? ask_directory(target, call, err) : ask_endpoint(&target->job, call, err);

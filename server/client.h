@@ -4,11 +4,18 @@
 #include "proto/job_state.h"
 #include "proto/locator.h"
 
-/* Either a control socket's path, or a completed locator. */
+/* Where a head listens, and its key. */
+struct dsp_head_address {
+    union dsp_address address;
+    struct dsp_key key;
+};
+
+/* One of: a head's address, a control socket's path, or a completed locator. */
 struct dsp_target {
     const char *control;
     struct dsp_locator job;
     bool must_be_live; /* The last status of a job that has ended is no answer. */
+    const struct dsp_head_address *head;
 };
 
 /* Sends {"cmd": command} and waits for the reply, which is always a status; the caller owns the reference.

@@ -26,6 +26,7 @@ struct dsp_process {
     double restart_s; /* When it is to be started again; 0 if it runs, or is not to be. */
     pid_t joined_pid; /* The process of its group that the job lists; 0 until it has been seen there. */
     double dropped_s; /* When the job ceased to list that process; 0 if it has not. */
+    bool was_evicted; /* By an operator, so it is not started again. */
 };
 
 struct dsp_processes {

@@ -8,6 +8,7 @@
 #include "server/ctl/awake.h"
 
 #define STATUS_TIMEOUT_S 1
+#define LONGEST_TCP_BACKOFF_S 120
 #define NODE_SKEW_S 10 /* How much later than a follower the head of an unnamed run may start. */
 
 struct dsp_status_poll dsp_status_poll_make(struct dsp_processes *processes)
@@ -25,7 +26,7 @@ void dsp_status_poll_expect_head(struct dsp_status_poll *poll, pid_t pid)
         dsp_locator_last_status(&(struct dsp_locator){.job_dir = poll->processes->launch->job_dir});
     poll->contact = DSP_CONTACT_NONE_YET;
     poll->answered_s = dsp_awake_s();
-    poll->device_failed = false;
+    poll->has_address = poll->device_failed = false;
     dsp_processes_expect_rejoin(poll->processes, DSP_PROCESS_ANY);
 }
 
@@ -63,6 +64,7 @@ static void track_process(struct dsp_status_poll *poll, struct dsp_process *p, c
     poll->join_is_pending |= !entry && (p->child.pid || p->restart_s > 0);
     if (!entry && is_worker) /* The head may keep a worker waiting for as long as it likes. */
         entry = find_entry(p, status, "joining");
+    p->was_evicted = !entry && find_entry(p, status, "evicted");
     if (entry) {
         p->joined_pid = pid_of(entry);
         p->dropped_s = 0;
@@ -71,7 +73,8 @@ static void track_process(struct dsp_status_poll *poll, struct dsp_process *p, c
     }
     /* A dropped process joins again within the grace period, unless it hangs. But a worker with a stream may
      * only be waiting for its data. */
-    bool is_overdue = p->dropped_s > 0 && dsp_awake_s() > p->dropped_s + DSP_GRACE_S;
+    bool is_overdue =
+        p->dropped_s > 0 && dsp_awake_s() > fmax(p->dropped_s, poll->reconnected_s) + DSP_GRACE_S;
     if (is_overdue && (!is_worker || !poll->streams))
         dsp_child_signal(&p->child, SIGKILL);
 }
@@ -133,14 +136,22 @@ static bool run_is_announced(const struct dsp_launch *launch)
 
 /* Asking. */
 
-/* Takes over the request. Returns NULL unless a head that is running answers. */
-static json_t *ask(const struct dsp_launch *launch, json_t *request)
+/* Takes over the request. Returns NULL unless a head that is running answers. A head whose disk has gone is
+ * not frozen, and has the only copy of the model, so it is also tried where it listens. */
+static json_t *ask(const struct dsp_status_poll *poll, json_t *request)
 {
+    const struct dsp_launch *launch = poll->processes->launch;
     struct dsp_target head = {launch->follows ? NULL : launch->control, .job.job_dir = launch->job_dir,
                               .must_be_live = true};
     json_t *status;
     struct dsp_error ignored;
-    return dsp_client_send(&head, request, STATUS_TIMEOUT_S, &status, &ignored) == DSP_OK ? status : NULL;
+    enum dsp_status outcome =
+        dsp_client_send(&head, json_incref(request), STATUS_TIMEOUT_S, &status, &ignored);
+    head.head = &poll->address;
+    if (outcome != DSP_OK && outcome != DSP_ERR_TIMEOUT && poll->has_address)
+        outcome = dsp_client_send(&head, json_incref(request), STATUS_TIMEOUT_S, &status, &ignored);
+    json_decref(request);
+    return outcome == DSP_OK ? status : NULL;
 }
 
 /* In a container, each run's head has the same pid as the last one's. So while its head is starting, the
@@ -157,10 +168,18 @@ static bool describes_this_run(const struct dsp_status_poll *poll, const json_t 
 
 static void note_answer(struct dsp_status_poll *poll)
 {
+    struct dsp_locator job = {.job_dir = poll->processes->launch->job_dir};
+    double silence_s = dsp_awake_s() - poll->answered_s;
     if (poll->contact == DSP_CONTACT_NONE_YET)
         dsp_status_poll_announce_run(poll);
+    if (!poll->has_address)
+        poll->has_address = dsp_locator_read(&job, &poll->address.address, &poll->address.key,
+                                             &(struct dsp_error){0}) == DSP_OK;
+    /* After a partition, TCP may take as long again to retry a shard's connection. */
+    if (poll->contact == DSP_CONTACT_LOST)
+        poll->reconnected_s = dsp_awake_s() + fmin(silence_s, LONGEST_TCP_BACKOFF_S);
     /* Workers may have hung up on a head that was silent for so long, and return only after a micro-batch. */
-    if (poll->contact == DSP_CONTACT_LOST && dsp_awake_s() > poll->answered_s + poll->worker_timeout_s / 2)
+    if (poll->contact == DSP_CONTACT_LOST && silence_s > poll->worker_timeout_s / 2)
         dsp_processes_expect_rejoin(poll->processes, DSP_PROCESS_WORKER);
     poll->contact = DSP_CONTACT_ANSWERS;
     poll->answered_s = dsp_awake_s();
@@ -171,7 +190,7 @@ json_t *dsp_status_poll_run(struct dsp_status_poll *poll)
     const struct dsp_launch *launch = poll->processes->launch;
     if (launch->follows && poll->doubt_until_s > 0 && run_is_announced(launch))
         poll->doubt_until_s = 0;
-    json_auto_t *status = ask(launch, json_pack("{ss}", "cmd", "status"));
+    json_auto_t *status = ask(poll, json_pack("{ss}", "cmd", "status"));
     bool is_live = status;
     if (!is_live && poll->contact == DSP_CONTACT_ANSWERS)
         poll->contact = DSP_CONTACT_LOST;
@@ -194,13 +213,12 @@ json_t *dsp_status_poll_run(struct dsp_status_poll *poll)
 void dsp_status_poll_drain_workers(const struct dsp_status_poll *poll)
 {
     const struct dsp_processes *t = poll->processes;
-    json_auto_t *status = ask(t->launch, json_pack("{ss}", "cmd", "status"));
+    json_auto_t *status = ask(poll, json_pack("{ss}", "cmd", "status"));
     for (const struct dsp_process *p = t->items; p < t->items + t->count; p++) {
         if (p->role != DSP_PROCESS_WORKER)
             continue;
         json_t *name = json_object_get(find_entry(p, status, "workers"), "name");
-        json_auto_t *reply =
-            name ? ask(t->launch, json_pack("{ss sO}", "cmd", "drain", "worker", name)) : NULL;
+        json_auto_t *reply = name ? ask(poll, json_pack("{ss sO}", "cmd", "drain", "worker", name)) : NULL;
         if (!reply)
             dsp_child_signal(&p->child, SIGTERM);
     }

@@ -18,6 +18,9 @@ struct dsp_status_poll {
     json_t
         *earlier_status; /* The last status that was there when that head was started, or NULL. Release it. */
     double answered_s;   /* When the head last answered, or was started. */
+    struct dsp_head_address address; /* That head's, for when the job directory or the socket is lost. */
+    bool has_address;
+    double reconnected_s; /* By when this node's processes should have reached a head that was silent. */
 
     /* For a follower. Until this time, a final status may be an earlier run's. It is 0 once that is past. */
     double doubt_until_s;

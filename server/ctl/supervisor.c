@@ -188,11 +188,12 @@ static void leave_job(struct dsp_supervisor *s)
     dsp_processes_signal(&s->processes, DSP_PROCESS_SHARD, SIGINT);
 }
 
-/* The first signal lets the head save the job. The second is for when that hangs. But a head that waits for
- * its disk has the only copy of the model, so it takes a person's SIGINT to give that up. */
+/* The first signal lets the head save the job. The second is for when that hangs. But daemons that wait for
+ * the disk have the only copy of the model, so it takes a person's SIGINT to give that up. */
 void dsp_supervisor_on_signal(struct dsp_supervisor *s, int number)
 {
-    bool awaits_disk = runs_head(s) && s->poll.contact == DSP_CONTACT_ANSWERS && s->poll.waits_for_disk;
+    bool awaits_disk = dsp_processes_running(&s->processes, DSP_PROCESS_HEAD | DSP_PROCESS_SHARD) > 0 &&
+                       s->poll.contact == DSP_CONTACT_ANSWERS && s->poll.waits_for_disk;
     if (s->signal_count++ > 0 && (number == SIGINT || !awaits_disk))
         dsp_processes_signal(&s->processes, DSP_PROCESS_ANY, SIGKILL);
     dsp_processes_signal(&s->processes, DSP_PROCESS_HEAD, number == SIGINT ? SIGINT : SIGTERM);
@@ -200,7 +201,7 @@ void dsp_supervisor_on_signal(struct dsp_supervisor *s, int number)
         DSP_FSM_MOVE(moves, s->state, DSP_RUN_INTERRUPTED);
         if (is_follower(s))
             leave_job(s);
-    } else if (s->state == DSP_RUN_ENDED || !runs_head(s)) {
+    } else if (s->state == DSP_RUN_ENDED || !(runs_head(s) || awaits_disk)) {
         dsp_processes_terminate(&s->processes);
     }
 }
@@ -249,7 +250,8 @@ static bool restart_may_help(const struct dsp_supervisor *s, const struct dsp_pr
         bool has_failed = lost_its_device(s, p) || (status < 0 && s->watch.frozen_pid == s->poll.head_pid);
         return has_failed ? !is_ending(s) : status < 0 && s->state == DSP_RUN_TRAINING;
     }
-    if (s->state != DSP_RUN_TRAINING || status == 0 || (is_follower(s) && lost_its_head(s, p)))
+    if (s->state != DSP_RUN_TRAINING || status == 0 || p->was_evicted ||
+        (is_follower(s) && lost_its_head(s, p)))
         return false;
     /* Bad input would only be bad again, and a stream that does not rewind would start over. */
     return p->role == DSP_PROCESS_SHARD ||

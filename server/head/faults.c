@@ -68,7 +68,7 @@ void dsp_faults_forgive(struct dsp_fault_record *r)
 bool dsp_faults_were_evicted(const struct dsp_faults *all, uint64_t credential)
 {
     for (size_t i = 0; i < all->count && credential; i++)
-        if (all->records[i].evicted_credential == credential)
+        if (all->records[i].eviction.credential == credential)
             return true;
     return false;
 }

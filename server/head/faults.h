@@ -14,11 +14,16 @@ struct dsp_fault_record {
 
     char host[HOST_NAME_MAX + 1]; /* These two are of the process that last failed. */
     uint32_t pid;
-    unsigned failures;           /* In a row, with no long spell of good work between them. */
-    double until_s;              /* When it may join again. */
-    bool wrong_sums;             /* It has been evicted for one, and has not served its probation. */
-    bool unreachable;            /* It has failed to prove its data path. */
-    uint64_t evicted_credential; /* Of a session that an operator has ended for good. */
+    unsigned failures; /* In a row, with no long spell of good work between them. */
+    double until_s;    /* When it may join again. */
+    bool wrong_sums;   /* It has been evicted for one, and has not served its probation. */
+    bool unreachable;  /* It has failed to prove its data path. */
+
+    struct dsp_eviction {
+        uint64_t credential;
+        char host[HOST_NAME_MAX + 1];
+        uint32_t pid;
+    } eviction; /* The last session that an operator has ended for good. All zero if there is none. */
 };
 
 /* Start it zeroed. */

@@ -235,6 +235,18 @@ static json_t *list_faults(const struct dsp_faults *all)
     return by_name;
 }
 
+static json_t *list_evicted(const struct dsp_faults *all)
+{
+    json_t *list = json_array();
+    for (size_t i = 0; i < all->count; i++) {
+        const struct dsp_eviction *e = &all->records[i].eviction;
+        if (e->credential)
+            json_array_append_new(list, json_pack("{ss so sI}", "name", all->records[i].name, "host",
+                                                  escaped(e->host), "pid", (json_int_t)e->pid));
+    }
+    return list;
+}
+
 static json_t *list_daemons(const struct dsp_shards *shards)
 {
     json_t *daemons = json_array();
@@ -267,11 +279,12 @@ static json_t *describe_trouble(const struct dsp_status_view *v)
     const struct dsp_error *device_error = &v->life->device_error;
     bool trains = v->life->state == DSP_HEAD_TRAINING && s->ledger.state == DSP_LEDGER_RUNNING;
     /* clang-format off */
-    return json_pack("{so so so so ss?}",
+    return json_pack("{so so so so so ss?}",
         "seconds_since_step", dsp_json_rounded(trains ? dsp_ledger_seconds_since_step(&s->ledger, dsp_now_s()) : NAN, 1e3),
         "waits", list_waits(v),
         "joining", list_joining(s->workers),
         "faults", list_faults(&s->workers->faults),
+        "evicted", list_evicted(&s->workers->faults),
         "device_error", device_error->code ? device_error->text : NULL);
     /* clang-format on */
 }

@@ -384,9 +384,10 @@ void dsp_steps_drain_worker(struct dsp_steps *s, struct dsp_worker_entry *w)
 /* A worker that is frozen may never read its last frame, so its credential is remembered too. */
 void dsp_steps_evict_worker(struct dsp_steps *s, struct dsp_worker_entry *w)
 {
-    dsp_faults_add(&s->workers->faults, dsp_workers_name_of(s->workers, w).text, s->ledger.committed + 1,
-                   DSP_EVICTED_ON_REQUEST)
-        ->evicted_credential = w->stamp.credential;
+    struct dsp_fault_record *r = dsp_faults_add(&s->workers->faults, dsp_workers_name_of(s->workers, w).text,
+                                                s->ledger.committed + 1, DSP_EVICTED_ON_REQUEST);
+    r->eviction = (struct dsp_eviction){w->stamp.credential, .pid = w->join->pid};
+    snprintf(r->eviction.host, sizeof r->eviction.host, "%s", w->join->host);
     dsp_conn_close(w->conn, &(struct dsp_error){DSP_RELEASED, DSP_EVICTED_ON_REQUEST});
 }
 

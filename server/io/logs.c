@@ -31,7 +31,7 @@ bool dsp_logs_rewind(struct dsp_logs *l, uint64_t step, size_t set_count)
 /* Returns how many bytes are kept for a later try. If there are any, `err` says why. */
 static size_t check_files(const struct dsp_logs *l, struct dsp_error *err)
 {
-    const struct dsp_record_file *files[] = {&l->tensorboard.file, &l->scores, &l->steps};
+    const struct dsp_record_file *files[] = {&l->scores, &l->steps};
     size_t kept = 0;
     for (size_t i = 0; i < DSP_COUNT_OF(files); i++)
         if (dsp_record_file_check(files[i], err) != DSP_OK)
@@ -43,7 +43,7 @@ enum dsp_status dsp_logs_sync(struct dsp_logs *l, struct dsp_error *err)
 {
     dsp_record_file_sync(&l->steps);
     dsp_record_file_sync(&l->scores);
-    dsp_record_file_sync(&l->tensorboard.file);
+    dsp_event_file_sync(&l->tensorboard);
     err->code = DSP_OK;
     check_files(l, err);
     return err->code;

@@ -2,24 +2,46 @@
 
 #include <fcntl.h>
 #include <libgen.h>
+#include <sys/stat.h>
 
 #include "common/file.h"
 #include "common/log.h"
 
 #define SYNC_EVERY_BYTES (1 << 20)
 
-/* Returns 0 or an errno. */
+/* Replaces any descriptor that the file has. Returns 0 or an errno, as the next function does. */
+static int reopen(struct dsp_record_file *f)
+{
+    DSP_AUTOFREE char *path = dsp_strdup(f->path);
+    int fd;
+    if (dsp_directory_make(dirname(path), &(struct dsp_error){0}) != DSP_OK ||
+        (fd = open(f->path, O_WRONLY | O_CREAT | O_CLOEXEC, 0666)) < 0)
+        return errno;
+    if (f->fd >= 0)
+        close(f->fd);
+    f->fd = fd;
+    return 0;
+}
+
 static int open_file(struct dsp_record_file *f)
 {
     if (f->fd >= 0)
         return 0;
-    DSP_AUTOFREE char *path = dsp_strdup(f->path);
-    if (dsp_directory_make(dirname(path), &(struct dsp_error){0}) != DSP_OK ||
-        (f->fd = open(f->path, O_WRONLY | O_CREAT | O_CLOEXEC, 0666)) < 0)
-        return errno;
-    off_t end = lseek(f->fd, 0, SEEK_END);
+    int fault = reopen(f);
+    off_t end = fault ? 0 : lseek(f->fd, 0, SEEK_END);
     f->base = DSP_MAX(end, 0);
-    return 0;
+    return fault;
+}
+
+/* Someone else may have cut the file short, as logrotate does. The tail then follows what is left. */
+static void notice_truncation(struct dsp_record_file *f)
+{
+    struct stat file;
+    if (f->fd >= 0 && fstat(f->fd, &file) == 0 && S_ISREG(file.st_mode) &&
+        file.st_size < f->base + (off_t)f->written) {
+        f->base = DSP_MIN(f->base, file.st_size);
+        f->written = 0;
+    }
 }
 
 enum dsp_status dsp_record_file_open(struct dsp_record_file *f, struct dsp_error *err)
@@ -42,13 +64,15 @@ static int cut(const struct dsp_record_file *f)
     return ftruncate(f->fd, f->base + (off_t)f->written) == 0 || errno == EINVAL ? 0 : errno;
 }
 
-/* A failure may have cost what was written before it, so the next try writes all of the tail again. */
+/* A failure may have cost what was written before it, so the next try writes all of the tail again. It does
+ * so through a new descriptor, since NFS may have made the old one stale. */
 static int write_tail(struct dsp_record_file *f)
 {
-    size_t from = f->fault ? 0 : f->written;
-    int fault = open_file(f);
+    int fault = f->fault && f->fd >= 0 ? reopen(f) : open_file(f);
+    notice_truncation(f);
     if (fault || (f->fault && (fault = cut(f))))
         return fault;
+    size_t from = f->fault ? 0 : f->written;
     lseek(f->fd, f->base + (off_t)from, SEEK_SET);
     if ((fault = dsp_write_all(f->fd, f->tail + from, f->size - from)))
         cut(f);
@@ -112,6 +136,7 @@ static size_t measure(FILE *lines, size_t limit, uint64_t step, size_t *count)
 size_t dsp_record_file_rewind(struct dsp_record_file *f, uint64_t step)
 {
     size_t count = 0;
+    notice_truncation(f);
     if (access(f->path, F_OK) == 0) {
         FILE *file = open_file(f) == 0 ? fopen(f->path, "re") : NULL;
         if (!file)

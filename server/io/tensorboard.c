@@ -8,7 +8,8 @@
 #include "server/tensorboard.pb-c.h"
 
 #define SESSION_START 1
-#define MAX_CHARTS 8 /* In one event. */
+#define MAX_CHARTS 8              /* In one event. */
+#define MAX_KEPT_BYTES (16 << 20) /* Of events that cannot be written. */
 
 #define EVENT(x, KIND, field, value)                                                                  \
     (Dsp__Board__Event)                                                                               \
@@ -44,6 +45,31 @@ static struct timespec wall_clock(void)
     return now;
 }
 
+static void give_up(struct dsp_event_file *c, const struct dsp_error *why)
+{
+    dsp_warn("TensorBoard will get no events: %s", why->text);
+    dsp_record_file_close(&c->file);
+    *c = (struct dsp_event_file){.file.fd = -1};
+}
+
+/* Call it after each try to write. */
+static void report_failure(struct dsp_event_file *c)
+{
+    struct dsp_error err;
+    bool was_failing = c->is_failing;
+    c->is_failing = dsp_record_file_check(&c->file, &err) != DSP_OK;
+    if (c->is_failing && c->file.size > MAX_KEPT_BYTES)
+        give_up(c, &err);
+    else if (c->is_failing && !was_failing)
+        dsp_warn("TensorBoard's events are kept until a later checkpoint: %s", err.text);
+}
+
+void dsp_event_file_sync(struct dsp_event_file *c)
+{
+    dsp_record_file_sync(&c->file);
+    report_failure(c);
+}
+
 static void write_event(struct dsp_event_file *c, Dsp__Board__Event event)
 {
     struct timespec now = wall_clock();
@@ -54,10 +80,11 @@ static void write_event(struct dsp_event_file *c, Dsp__Board__Event event)
     uint8_t *body = seal(memcpy(record, &header, sizeof header), sizeof header);
     uint8_t *end = seal(body, dsp__board__event__pack(&event, body));
     dsp_record_file_append(&c->file, record, (size_t)(end - record));
+    report_failure(c);
 }
 
 /* Readers take a directory's files in the order of their names. Only a full disk is worth waiting for: any
- * other failure means that the config names a bad place, which should not keep the job from being saved. */
+ * other failure means that the config names a bad place. */
 static void create_file(struct dsp_event_file *c, const char *directory)
 {
     struct dsp_error err;
@@ -65,9 +92,7 @@ static void create_file(struct dsp_event_file *c, const char *directory)
     c->file.path = dsp_format("%s/events.out.tfevents.%lld.%09ld.dsparam", directory, (long long)now.tv_sec,
                               now.tv_nsec);
     if (dsp_record_file_open(&c->file, &err) != DSP_OK && !dsp_error_is_no_room(&err)) {
-        dsp_warn("TensorBoard will get no events: %s", err.text);
-        dsp_record_file_close(&c->file);
-        c->file = (struct dsp_record_file){.fd = -1};
+        give_up(c, &err);
         return;
     }
     dsp_log("writing TensorBoard's events to %s", directory);

@@ -10,11 +10,15 @@
 struct dsp_event_file {
     struct dsp_record_file file;
     uint64_t samples;
+    bool is_failing;
 };
 
 /* Continues the charts at `samples`, and makes readers drop any later points, even an earlier run's. The
  * first call makes a new file in `directory`. A failure is logged. */
 void dsp_event_file_begin(struct dsp_event_file *c, const char *directory, uint64_t samples);
+
+/* Tries to make all events durable. They may be on another disk than the job, so a failure is only logged. */
+void dsp_event_file_sync(struct dsp_event_file *c);
 
 /* The first takes a line of steps.jsonl, and the second a line of eval.jsonl. */
 void dsp_event_file_add_step(struct dsp_event_file *c, const json_t *line);

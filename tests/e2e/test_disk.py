@@ -19,15 +19,16 @@ KIB = 1024
 class Disk:
     """A small tmpfs for the job's directory, mounted in a namespace of its own and reached through /proc."""
 
-    def __init__(self, job, size):
+    def __init__(self, job, size, link=None):
         mount = 'mount -t tmpfs -o size="$1" none "$0" && echo ready >&2 && exec sleep infinity'
         (place := job.home / "disk").mkdir()
         self.holder = job.start("/bin/sh", "-c", mount, place, size, under=["unshare", "--mount"])
         wait_until(lambda: "ready" in self.holder.log or self.holder.poll() is not None, "the mount")
         if self.holder.poll() is not None:
             lacking("root, to mount a small disk")
-        job.dir.symlink_to(f"/proc/{self.holder.pid}/root{place}")
-        self.filler = job.dir / "filler"
+        link = link or job.dir
+        link.symlink_to(f"/proc/{self.holder.pid}/root{place}")
+        self.filler = link / "filler"
 
     def fill(self, leaving=0):
         with open(self.filler, "ab", buffering=0) as filler:
@@ -325,6 +326,31 @@ def test_lines_are_kept_until_there_is_room_and_no_checkpoint_gets_ahead_of_them
     charts = EventAccumulator(str(job.dir / "tensorboard/j"), size_guidance={"scalars": 0}).Reload()
     assert [point.value for point in charts.Scalars("Train/Samples/step")] == steps
     assert daemon.log.count("lines are kept") == 1
+
+
+def test_tensorboard_s_own_disk_holds_nothing_up(make_job, tmp_path):
+    board = {"enabled": True, "output_path": str(tmp_path / "board")}
+    job = make_job(paper.endless(checkpoint_every=10) | {"tensorboard": board})
+    Disk(job, "64k", tmp_path / "board").fill()
+    daemon, worker = job.listening(), job.worker()
+    assert not disk_wait(job.status_when(lambda status: (status["checkpoint"] or 0) >= 30))
+    finish(job, daemon, worker)
+    assert daemon.log.count("TensorBoard's events are kept") == 1
+
+
+def test_a_log_that_is_rotated_by_truncation_goes_on_without_a_hole(make_job):
+    job = make_job(paper.endless(checkpoint_every=10))
+    daemon, _ = job.listening(), job.worker()
+    job.status_when(lambda status: (status["checkpoint"] or 0) >= 20)
+    job.dsctl("pause").exits(0)
+    job.dsctl("checkpoint").exits(0)
+    rotated = len(job.steps)
+    os.truncate(job.dir / "steps.jsonl", 0)
+    job.dsctl("resume").exits(0)
+    job.goes_on()
+    job.dsctl("stop").exits(0)
+    daemon.exits(0)
+    assert [line["step"] for line in job.steps] == list(range(rotated + 1, job.checkpoints[-1] + 1))
 
 
 def test_training_waits_when_too_many_lines_are_kept(make_job):

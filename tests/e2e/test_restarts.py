@@ -120,6 +120,29 @@ def test_a_frozen_head_is_replaced_at_no_cost_to_the_workers(make_job):
     assert re.findall(r"warning: (.*); restart", run.log) == ["dsparamd was killed by signal 9"]
 
 
+def test_a_head_whose_socket_is_lost_is_not_frozen(make_job):
+    job = make_job(paper.endless(worker_timeout_s=1))
+    run = training(job, "--restarts=0", "--control", job.home / "elsewhere.sock")
+    (job.home / "elsewhere.sock").unlink()
+    time.sleep(1 + GRACE_S + 1.5)  # That nothing happens for so long is what is tested.
+    job.dsctl("stop").exits(0)
+    run.exits(0)
+    paper.check(job)
+    assert "killed" not in run.log
+
+
+def test_a_hung_worker_that_is_evicted_is_not_started_again(make_job):
+    job = make_job(paper.endless())
+    run = training(job, "--workers=2")
+    hung = job.status_when(lambda status: len(status["workers"]) == 2)["workers"][1]
+    job.kill(hung["pid"], signal.SIGSTOP)
+    job.dsctl("evict", hung["name"]).exits(0)
+    assert job.status()["evicted"] == [{key: hung[key] for key in ("name", "host", "pid")}]
+    run.says("is left out; the other 1 go on")
+    finish(job, run)
+    assert "restart" not in run.log
+
+
 def test_neither_a_short_pause_of_the_head_nor_a_suspension_of_everything_is_a_fault(make_job):
     job = make_job(paper.endless(worker_timeout_s=1))
     run = training(job, "--restarts=0")

@@ -77,6 +77,8 @@ def test_cpus_and_memory_follow_the_gpus_unless_they_are_asked_for(make_job, sba
     for variables, argv, cpus, memory in [
         ([], ["--gpus-per-node=2", TRAIN], "gres:gpu:4", "gres:gpu:32768"),
         ([], ["--gres", "gpu:1", WORKERS], "gres:gpu:4", "gres:gpu:32768"),
+        ([], ["--gres=gpu:1", "--gres-flags=disable-binding", WORKERS], "gres:gpu:4", "gres:gpu:32768"),
+        ([], ["-G2", WORKERS], "gres:gpu:4", "gres:gpu:32768"),
         ([], ["--gpus-per-node=2", "-c6", TRAIN], None, "gres:gpu:32768"),
         ([], ["--gpus-per-node=2", "--cpus-per-gpu=2", "--mem", "5G", TRAIN], "gres:gpu:2", None),
         (["SBATCH_GPUS_PER_NODE=1", "SBATCH_MEM_PER_GPU=1G"], [TRAIN], "gres:gpu:4", "gres:gpu:1024"),

@@ -122,19 +122,21 @@ static bool is_proven(void *worker)
            dsp_exchange_pending(&w->exchange, 0).kind != DSP__TRANSFER__KIND__ECHO;
 }
 
-/* The head ends the session if the echoes stall. */
+/* The head ends the session if the echoes stall. Pinning memory is slow and may fail, so it too comes before
+ * the worker can be given a lease. */
 static enum dsp_status prove_routes(struct dsp_worker *w, struct dsp_error *err)
 {
     struct dsp_session *s = &w->session;
     dsp_progress_wait(s->progress, is_proven, w, INFINITY);
     if (s->state != DSP_SESSION_PROVING)
         return DSP_OK;
+    if (w->vectors.gpu)
+        dsp_gpu_paths_prepare(&w->vectors, w->routes);
+    DSP_TRY(dsp_exchange_register(&w->exchange, err));
     Dsp__TransferTimes times = dsp_exchange_times(&w->exchange);
     dsp_session_send(s, DSP_FRAME(READY, ready, &times), 0);
     await_move(s, INFINITY);
-    if (w->vectors.gpu && s->channel)
-        dsp_gpu_paths_prepare(&w->vectors, w->routes);
-    return s->channel ? dsp_exchange_register(&w->exchange, err) : DSP_OK;
+    return DSP_OK;
 }
 
 /* The first worker of a new job sends its parameters and the samples' lengths. That of a resumed job sends
