@@ -4,11 +4,13 @@ import os
 import re
 import signal
 import subprocess
+import time
 
 import paper
 import pytest
 from hosts import hosts
 from rig import ROOT, wait_until
+from test_disk import Disk, waits_for_disk
 
 
 def node(job, index, *args, **options):
@@ -64,6 +66,22 @@ def test_a_worker_finds_a_head_that_nfs_had_told_it_was_not_there(make_job):
     job.daemon().exits(0)
     worker.exits(0)
     paper.check(job)
+
+
+def test_a_node_with_a_shard_waits_for_room_through_a_second_sigterm(make_job):
+    job = make_job(paper.endless())
+    disk = Disk(job, "8m")
+    _, second = (node(job, index, "--shards=2") for index in (0, 1))
+    workers_when(job, 2)
+    disk.fill()
+    second.terminate()
+    step = waits_for_disk(job, "was not saved", seconds=1.5)["step"]
+    second.terminate()
+    time.sleep(1)  # That nothing happens meanwhile is what is tested.
+    assert len(job.status()["daemons"]) == 2
+    disk.free()
+    second.exits(75)
+    assert step <= job.checkpoints[-1] == len(job.steps)
 
 
 def test_a_node_with_a_shard_has_the_job_saved_before_it_leaves(make_job):
