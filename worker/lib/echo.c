@@ -1,7 +1,7 @@
 #include "worker/lib/echo.h"
 
-#define TIMINGS 3 /* Of each kind. The quickest counts, since TCP starts slowly and a machine may be busy. \
-                   */
+/* Of each kind. The quickest counts, since TCP starts slowly and a machine may be busy. */
+#define TIMINGS 3
 
 static bool has_chunk(const struct dsp_packet *packet)
 {
