@@ -6,7 +6,7 @@
 #define LENGTHS_PER_FRAME (1 << 18)
 #define MAX_IDLE_SESSIONS 20
 
-/* Runs the loop until the session has left the state that it is in. */
+/* Runs the loop until the session is not in the given state, which it may have left already. */
 
 struct wait {
     const struct dsp_session *session;
@@ -19,9 +19,9 @@ static bool has_moved(void *wait)
     return w->session->state != w->state;
 }
 
-static void await_move(struct dsp_session *s, double timeout_s)
+static void await_move(struct dsp_session *s, enum dsp_session_state from, double timeout_s)
 {
-    dsp_progress_wait(s->progress, has_moved, &(struct wait){s, s->state}, timeout_s);
+    dsp_progress_wait(s->progress, has_moved, &(struct wait){s, from}, timeout_s);
 }
 
 /* Connecting. */
@@ -41,7 +41,7 @@ static enum dsp_status try_head(struct dsp_worker *w, const struct dsp_search *s
     s->head = dsp_address_text(&address);
     s->channel = dsp_channel_connect(&w->progress.loop, &address, &key, &dsp_worker_channel_events, w);
     dsp_session_move(s, DSP_SESSION_CONNECTING);
-    await_move(s, fmax(search->start_s + search->timeout_s - dsp_now_s(), 1));
+    await_move(s, DSP_SESSION_CONNECTING, fmax(search->start_s + search->timeout_s - dsp_now_s(), 1));
     if (s->state == DSP_SESSION_CONNECTING)
         dsp_session_close(s, DSP_ERROR(DSP_ERR_TIMEOUT, "the head at %s does not answer", s->head.text));
     if (s->channel)
@@ -62,7 +62,7 @@ enum dsp_status dsp_join_connect(struct dsp_worker *w, double timeout_s, struct 
         }
         if (why.text[0])
             dsp_session_log(s, why.text);
-        await_move(s, search.pause_s);
+        await_move(s, DSP_SESSION_DOWN, search.pause_s);
     }
     return dsp_session_outcome(s, err);
 }
@@ -111,7 +111,7 @@ static enum dsp_status ask_to_join(struct dsp_worker *w, struct dsp_error *err)
     }
     dsp_channel_send(s->channel, DSP_FRAME(JOIN, join, &join), NULL);
     dsp_session_move(s, DSP_SESSION_JOINING);
-    await_move(s, INFINITY);
+    await_move(s, DSP_SESSION_JOINING, INFINITY);
     return DSP_OK;
 }
 
@@ -135,7 +135,7 @@ static enum dsp_status prove_routes(struct dsp_worker *w, struct dsp_error *err)
     DSP_TRY(dsp_exchange_register(&w->exchange, err));
     Dsp__TransferTimes times = dsp_exchange_times(&w->exchange);
     dsp_session_send(s, DSP_FRAME(READY, ready, &times), 0);
-    await_move(s, INFINITY);
+    await_move(s, DSP_SESSION_PROVING, INFINITY);
     return DSP_OK;
 }
 
