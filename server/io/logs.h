@@ -1,6 +1,6 @@
 /* The files that grow as the job goes: steps.jsonl, eval.jsonl and TensorBoard's events. They are written on
  * the disk queue, so a slow disk delays neither the loop nor the device. Lines that cannot be written are
- * kept until they can, and training goes on unless there are too many. */
+ * kept until they can, and training goes on unless there are too many. Nothing waits for TensorBoard. */
 #pragma once
 
 #include "server/io/disk_watch.h"
