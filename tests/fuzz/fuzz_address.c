@@ -1,4 +1,4 @@
-/* The input is HOST:PORT. */
+/* The input is HOST:PORT, or a local address. */
 #include <netdb.h>
 
 #include "proto/address.h"
@@ -23,7 +23,9 @@ void fuzz(struct fuzz_input in)
     union dsp_address address, again;
     struct dsp_error err = {0};
     if (fuzz_ok(dsp_address_resolve(text, &address, &err), &err)) {
-        DSP_ASSERT(dsp_address_port(&address) == strtoul(strrchr(text, ':') + 1, NULL, 10));
+        const char *colon = strrchr(text, ':');
+        DSP_ASSERT(!colon == (address.any.sa_family == AF_UNIX));
+        DSP_ASSERT(dsp_address_port(&address) == (colon ? strtoul(colon + 1, NULL, 10) : 0));
 
         /* The daemon writes this in the job directory, for its clients to read. */
         struct dsp_address_text written = dsp_address_text(&address);

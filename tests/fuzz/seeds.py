@@ -152,11 +152,14 @@ def frames():
 
 
 def packet():
-    return [bytes([1]) * defined("proto/packet.h", "DSP_PACKET_SIZE")], [b"\xff" * 4]
+    """A header ends with its kind and its type. Here is every pair, and some past the end of each range."""
+    start = bytes([1]) * (defined("proto/packet.h", "DSP_PACKET_SIZE") - 2)
+    return [start + bytes([kind, dtype]) for kind in range(8) for dtype in range(6)], [b"\xff" * 4]
 
 
 def address():
-    return [b"127.0.0.1:29500", b"[::1]:0", b"[::ffff:127.0.0.1]:65535"], [b"[", b"]:", b"::", b"65536"]
+    seeds = [b"127.0.0.1:29500", b"[::1]:0", b"[::ffff:127.0.0.1]:65535", b"@dsparam-0123456789abcdef"]
+    return seeds, [b"[", b"]:", b"::", b"65536"]
 
 
 def control():
