@@ -66,7 +66,8 @@ void dsp_ledger_decide(struct dsp_ledger *l)
         .worker_count = l->worker_count,
         .loss_scale = dsp_loss_scale_value(&l->loss_scale),
         .opened_s = l->time.opened_s,
-        .closed_s = l->time.reported_s,
+        /* Workers may get the parameters, and report, before the head hears that the update has ended. */
+        .closed_s = fmax(l->time.reported_s, l->time.opened_s),
     };
     l->open.plan = (struct dsp_plan){0};
     l->lost_samples = 0;

@@ -53,6 +53,9 @@ void sim_files_check_record(const json_t *record, uint64_t step)
     expect_field(record, "weight", want->weight);
     expect_field(record, "loss", want->loss);
     expect_field(record, "grad_norm", want->grad_norm);
+    double boundary_s = json_number_value(json_object_get(record, "boundary_seconds"));
+    SIM_CHECK(boundary_s >= 0 && boundary_s <= json_number_value(json_object_get(record, "seconds")),
+              "the boundary is not a part of the step in %s", json_dumps(record, 0));
     SIM_CHECK(sim_oracle_allows_rate(step, json_number_value(json_object_get(record, "lr"))),
               "\"lr\" should be %g in %s", want->rate, json_dumps(record, 0));
 }
