@@ -104,9 +104,10 @@ def test_an_overflow_under_a_dynamic_loss_scale_is_not_run_twice(make_job):
 
 
 def test_but_a_worker_cannot_drive_that_scale_down(make_job):
-    job = make_job(faulty.config(60) | {"fp16": {"enabled": True}})
+    """A larger micro-batch may overflow sooner, so the cap keeps their sizes from depending on timing."""
+    job = make_job(faulty.config(60, max_tokens=1) | {"fp16": {"enabled": True}})
     assert list(train(job, "--fault=nan", "--every=2")[1]) == ["bad"]
-    assert sum(step["skipped"] for step in job.steps) <= 5 and job.steps[-1]["loss_scale"] >= 2**13
+    assert sum(step["skipped"] for step in job.steps) == 4 and job.steps[-1]["loss_scale"] == 2**13
 
 
 def test_a_stream_whose_loss_was_not_finite_supplies_no_more_buffers(make_job):
