@@ -54,3 +54,12 @@ def check(job, lengths=None):
         velocity = MOMENTUM * velocity + gradient
         values = values - LR * velocity
     np.testing.assert_allclose(got, np.resize(values, got.size), atol=1e-6)
+
+
+def ends_unharmed(job, *processes):
+    """The job still commits steps, and when it is stopped, every process exits 0 and the model is right."""
+    job.goes_on()
+    job.dsctl("stop").exits(0)
+    for process in processes:
+        process.exits(0)
+    check(job)

@@ -78,14 +78,6 @@ def overheard_proof(job):
     return proof
 
 
-def ends_unharmed(job, *processes):
-    job.goes_on()
-    job.dsctl("stop").exits(0)
-    for process in processes:
-        process.exits(0)
-    paper.check(job)
-
-
 @pytest.fixture
 def crowd():
     """Opens connections that stay open until the test ends."""
@@ -121,7 +113,7 @@ def test_no_kind_of_frame_changes_a_running_job(make_job):
     assert (status["state"], [worker["name"] for worker in status["workers"]]) == ("running", ["worker-0"])
     assert job.checkpoints == checkpoints
     assert not re.search("worker|stopping", daemon.log[logged:])
-    ends_unharmed(job, daemon, worker)
+    paper.ends_unharmed(job, daemon, worker)
 
 
 @pytest.mark.parametrize(
@@ -138,7 +130,7 @@ def test_an_idle_crowd_keeps_nobody_out(make_job, crowd, descriptors, greeting):
     job.goes_on()
     job.dsctl("checkpoint").exits(0)
     assert "no handshake within" not in daemon.log and "open files" not in daemon.log
-    ends_unharmed(job, daemon, worker)
+    paper.ends_unharmed(job, daemon, worker)
     assert daemon.log.count("\n") < 100
 
 

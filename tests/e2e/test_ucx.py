@@ -25,14 +25,6 @@ def is_stopped(process):
     return ") T " in Path(f"/proc/{process.pid}/stat").read_text()
 
 
-def finishes(job, *processes):
-    job.goes_on()
-    job.dsctl("stop").exits(0)
-    for process in processes:
-        process.exits(0)
-    paper.check(job)
-
-
 @pytest.mark.heavy
 def test_under_ucx_1_16_no_kill_takes_a_survivor_with_it(make_job):
     job, env = make_job(kill_config()), ucx("1.16") | MESSAGES
@@ -72,7 +64,7 @@ def test_where_ucx_cannot_work_only_a_worker_that_needs_messages_fails(make_job,
     processes = [job.listening("--shards=2", **daemons), job.shard(1, **daemons), job.worker(**workers)]
     job.goes_on()
     job.worker(**workers | {"env": workers.get("env", {}) | MESSAGES}).fails(1, cause)
-    finishes(job, *processes)
+    paper.ends_unharmed(job, *processes)
 
 
 def test_without_ucx_a_worker_outlives_a_shard_that_dies_just_after_admitting_it(make_job):
@@ -93,7 +85,7 @@ def test_without_ucx_a_worker_outlives_a_shard_that_dies_just_after_admitting_it
     late.says("joining the job again: it lost shard 1")
     shard = job.shard(1, env=env)
     job.status_when(lambda status: len(status["workers"]) == 2)
-    finishes(job, head, shard, first, late)
+    paper.ends_unharmed(job, head, shard, first, late)
 
 
 def test_a_daemon_that_takes_only_messages_does_not_start_without_ucx(make_job):
@@ -112,7 +104,7 @@ def test_a_job_needs_no_network_interface(make_job):
     job.worker(under=inside, env=MESSAGES).fails(1, "the loopback interface is down")
     where = ["--server", job.endpoint, "--key-file", job.dir / "job.key"]
     assert len(json.loads(job.start("dsctl", *where, "--json", under=inside).exits(0).out)["workers"]) == 2
-    finishes(job, dsrun)
+    paper.ends_unharmed(job, dsrun)
 
 
 def test_a_worker_in_place_in_another_network_namespace_sends_its_packets_by_ucx(make_job):
@@ -120,7 +112,7 @@ def test_a_worker_in_place_in_another_network_namespace_sends_its_packets_by_ucx
     with hosts(2) as (near, far):
         daemon = job.listening("--listen", f"{near.address}:7000", under=near.enter)
         worker = job.worker(under=far.enter)
-        finishes(job, daemon, worker)
+        paper.ends_unharmed(job, daemon, worker)
     assert "moves in place" in daemon.log
 
 
@@ -132,7 +124,7 @@ def test_over_a_network_versions_mix(make_job):
         wait_until(lambda: all("joined with" in w.log or w.poll() for w in workers.values()), "the workers")
         assert has_loaded(daemon.pid, "1.22") and all(has_loaded(w.pid, v) for v, w in workers.items())
         job.status_when(lambda status: all(w["micro_steps_total"] for w in status["workers"]))
-        finishes(job, daemon, *workers.values())
+        paper.ends_unharmed(job, daemon, *workers.values())
 
 
 def put_on_bridge(host):
@@ -168,7 +160,7 @@ def test_hosts_whose_addresses_are_on_bridges(make_job, wildcard):
         assert worker.poll() is None and has_loaded(worker.pid, "1.16")
         listeners = subprocess.check_output([*near.enter, "ss", "-Hltn"], text=True)
         assert near.address in listeners and "203.0.113.1" not in listeners
-        finishes(job, daemon, worker)
+        paper.ends_unharmed(job, daemon, worker)
 
 
 @pytest.mark.parametrize("path", ["auto", "messages"])
@@ -185,7 +177,7 @@ def test_twenty_workers_make_no_file_in_a_containers_dev_shm_so_kills_leave_none
         job.goes_on()
     assert os.stat(f"/proc/{daemon.pid}/root/dev/shm").st_mtime == 0  # No file was ever made or removed.
     assert len(subprocess.check_output([*inside, "cat", "/proc/sysvipc/shm"]).splitlines()) == 1
-    finishes(job, daemon, *workers[2:])
+    paper.ends_unharmed(job, daemon, *workers[2:])
 
 
 def registrations(process):
@@ -226,4 +218,4 @@ def test_memory_that_cannot_be_registered_is_an_error_only_for_messages(make_job
     processes = [job.listening(env=env["daemon"]), job.worker(env=env["worker"])]
     job.goes_on()
     job.worker(env=env["worker"] | MESSAGES).fails(1, "UCX cannot register", f"the {who}'s", "ulimit -l")
-    finishes(job, *processes)
+    paper.ends_unharmed(job, *processes)
