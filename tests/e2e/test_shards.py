@@ -169,11 +169,7 @@ def test_a_lost_shard_is_waited_for_by_name_and_workers_carry_on(make_job, numbe
     shard.send_signal(signal.SIGCONT)
     if number == signal.SIGSTOP:
         shard.says("shard 1 is taken")
-    job.goes_on()
-    job.dsctl("stop").exits(0)
-    for process in (head, replacement, worker, waiting):
-        process.exits(0)
-    paper.check(job)
+    paper.ends_unharmed(job, head, replacement, worker, waiting)
 
 
 def test_sigterm_to_everyone_saves_the_last_committed_step(make_job):

@@ -131,13 +131,9 @@ def test_workers_that_are_killed_and_replaced_cost_no_sample(make_job, path):
         )
         if i >= 2:
             workers.pop(0).kill()
-    job.goes_on()
-    job.dsctl("stop").exits(0)
-    for process in [daemon, *workers]:
-        process.exits(0)
+    paper.ends_unharmed(job, daemon, *workers)
     assert daemon.log.count("lost worker") == 8
     assert job.sample_ids == (np.arange(16 * len(job.steps)) % 100_000).reshape(-1, 16).tolist()
-    paper.check(job)
 
 
 @pytest.mark.parametrize("path", DATA_PATHS)
