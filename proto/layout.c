@@ -35,6 +35,7 @@ static enum dsp_status place_tensors(struct dsp_layout *layout, const Dsp__Manif
         size_t count;
         if (check_tensor(manifest->tensors[i], manifest->n_groups, names, &count, err) != DSP_OK)
             return dsp_wrap(err, "tensor %zu, '%.200s'", i, manifest->tensors[i]->name);
+        count = dsp_manifest_is_frozen(manifest, i) ? 0 : count;
         layout->tensors[i] = (struct dsp_extent){layout->count, count};
         layout->count += dsp_round_up(count, DSP_TENSOR_ALIGN);
         layout->parameter_count += count;
@@ -55,6 +56,8 @@ enum dsp_status dsp_layout_make(struct dsp_layout *layout, const Dsp__Manifest *
     if (manifest->n_groups > DSP_MAX_GROUPS)
         return dsp_fail(err, DSP_ERR_INPUT, "a model has up to %d parameter groups, not %zu", DSP_MAX_GROUPS,
                         manifest->n_groups);
+    if (manifest->frozen.len != (manifest->update_on_workers ? tensor_count : 0))
+        return dsp_fail(err, DSP_ERR_INPUT, "its list of frozen tensors does not fit the model");
 
     struct dsp_layout made = {.tensors = dsp_alloc(tensor_count, sizeof *made.tensors),
                               .tensor_count = tensor_count};
@@ -120,6 +123,9 @@ static bool same_tensor(const Dsp__Tensor *a, const Dsp__Tensor *b)
 enum dsp_status dsp_manifest_match(const Dsp__Manifest *job, const Dsp__Manifest *worker,
                                    struct dsp_error *err)
 {
+    if (job->update_on_workers != worker->update_on_workers)
+        return dsp_fail(err, DSP_ERR_MISMATCH, "the job's update is on the %s, and the worker's is not",
+                        job->update_on_workers ? "workers" : "daemons");
     size_t shared = DSP_MIN(job->n_tensors, worker->n_tensors), i = 0;
     while (i < shared && same_tensor(job->tensors[i], worker->tensors[i]))
         i++;

@@ -13,17 +13,25 @@
 #define DSP_CHUNK_ELEMENTS ((size_t)1 << 18)
 #endif
 
+/* The training state travels in pieces of this many bytes. */
+#define DSP_PIECE_SIZE (DSP_CHUNK_ELEMENTS * sizeof(float))
+
 struct dsp_extent {
     size_t offset, count;
 };
 
 struct dsp_layout {
-    struct dsp_extent *tensors; /* Release with free(). */
+    struct dsp_extent *tensors; /* Release with free(). Those of frozen tensors are empty. */
     size_t tensor_count;
     size_t count;           /* Of the whole vector. */
     size_t parameter_count; /* The same without the gaps. */
     size_t norm_block;      /* 0 unless the job is reproducible. */
 };
+
+static inline bool dsp_manifest_is_frozen(const Dsp__Manifest *manifest, size_t tensor)
+{
+    return manifest->frozen.len > 0 && manifest->frozen.data[tensor];
+}
 
 /* Checks the manifest, which may be NULL or come from anywhere. Fails with DSP_ERR_INPUT. */
 enum dsp_status dsp_layout_make(struct dsp_layout *layout, const Dsp__Manifest *manifest,

@@ -12,24 +12,29 @@
 
 #define DSP_NO_VERSION UINT64_MAX
 
-/* The first three go to a shard, VALUES to a worker, and an ECHO there and back. */
+/* The first three go to a shard, VALUES to a worker, and the rest there and back. */
 enum dsp_packet_kind {
     DSP_PACKET_INIT_PUSH = 1, /* The first worker's initial parameters. */
     DSP_PACKET_PUSH = 2,      /* A gradient for the stamp's step and attempt. */
     DSP_PACKET_PULL = 3,      /* Answer once you have the stamp's version. Replaces an unanswered pull. */
     DSP_PACKET_VALUES = 4,    /* Parameters of the stamp's version. No payload if it has them already. */
     DSP_PACKET_ECHO = 5,      /* Send it back, with its payload if it has one. That is at most a chunk. */
+    DSP_PACKET_PUT = 6,       /* A piece of the training state. It comes back once all readers have it. */
+    DSP_PACKET_GET = 7,       /* Asks for such a piece, and comes back with it. */
 };
 
 struct dsp_packet {
     enum dsp_packet_kind kind;
     struct dsp_stamp stamp;
     uint32_t chunk;
-    enum dsp_dtype type;   /* Of the payload; for a PULL, what the values are to be rounded to. */
-    float scale;           /* PUSH: as in struct dsp_part. */
-    uint32_t serial;       /* PULL, and the VALUES that answer it. */
-    uint64_t have_version; /* PULL: the version in the worker's buffer, or DSP_NO_VERSION. */
-    uint16_t shard;        /* VALUES: whose slice they are of. ECHO: whom it is for. */
+    enum dsp_dtype type; /* Of the payload; for a PULL, what the values are to be rounded to. */
+    float scale;         /* PUSH: as in struct dsp_part. */
+    uint32_t serial;     /* Of a PULL, and the VALUES that answer it; or of a handover. */
+    union {
+        uint64_t have_version; /* PULL: the version in the worker's buffer, or DSP_NO_VERSION. */
+        uint64_t piece_size;   /* PUT and GET: in bytes. Only the last is less than DSP_PIECE_SIZE. */
+    };
+    uint16_t shard; /* VALUES: whose slice they are of. ECHO: whom it is for. */
 };
 
 #define DSP_PACKET_SIZE 52

@@ -80,10 +80,10 @@ static void *map_shared(size_t size, Dsp__Region *handle)
     return memory;
 }
 
-enum dsp_status dsp_region_create(struct dsp_region *r, size_t count, bool binned, bool share,
+enum dsp_status dsp_region_create(struct dsp_region *r, struct dsp_region_shape shape, bool share,
                                   struct dsp_error *err)
 {
-    size_t size = dsp_region_size(count, binned);
+    size_t size = dsp_region_size(shape);
     Dsp__Region handle = DSP__REGION__INIT;
     float *memory = share ? map_shared(size, &handle) : MAP_FAILED;
     if (memory == MAP_FAILED)
@@ -92,18 +92,18 @@ enum dsp_status dsp_region_create(struct dsp_region *r, size_t count, bool binne
         return dsp_fail(err, DSP_ERR_MEMORY, "cannot allocate %zu bytes for parameters and gradients: %m",
                         size);
     madvise(memory, size, MADV_HUGEPAGE);
-    *r = (struct dsp_region){memory, memory + count, binned ? (void *)(memory + 2 * count) : NULL, count,
-                             handle};
+    *r = dsp_region_at(memory, shape);
+    r->handle = handle;
     return DSP_OK;
 }
 
 enum dsp_status dsp_region_renew(struct dsp_region *r, struct dsp_error *err)
 {
     struct dsp_region made;
-    size_t size = dsp_region_size(r->count, r->bins);
-    DSP_TRY(dsp_region_create(&made, r->count, r->bins, r->handle.secret != 0, err));
-    memcpy(made.params, r->params, r->count * sizeof(float));
-    if (mremap(made.params, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, r->params) == MAP_FAILED) {
+    size_t size = dsp_region_size(r->shape);
+    DSP_TRY(dsp_region_create(&made, r->shape, r->handle.secret != 0, err));
+    memcpy(made.base, r->base, dsp_region_front(r->shape) * sizeof(float));
+    if (mremap(made.base, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, r->base) == MAP_FAILED) {
         dsp_error_set(err, DSP_ERR_MEMORY, "cannot move the parameters to new memory: %m");
         dsp_region_destroy(&made);
         return DSP_ERR_MEMORY;
@@ -116,8 +116,8 @@ enum dsp_status dsp_region_renew(struct dsp_region *r, struct dsp_error *err)
 
 void dsp_region_destroy(struct dsp_region *r)
 {
-    if (r->params)
-        munmap(r->params, dsp_region_size(r->count, r->bins));
+    if (r->base)
+        munmap(r->base, dsp_region_size(r->shape));
     if (r->handle.secret)
         close(r->handle.fd);
     *r = (struct dsp_region){0};
@@ -142,10 +142,10 @@ static int open_handle(const Dsp__Region *handle)
     return fd;
 }
 
-enum dsp_status dsp_mapping_open(struct dsp_mapping *m, const Dsp__Region *handle, size_t count, bool binned,
-                                 size_t offset, struct dsp_error *err)
+enum dsp_status dsp_mapping_open(struct dsp_mapping *m, const Dsp__Region *handle,
+                                 struct dsp_region_shape shape, size_t offset, struct dsp_error *err)
 {
-    size_t size = dsp_region_size(count, binned);
+    size_t size = dsp_region_size(shape);
     if (handle->secret == 0)
         return dsp_fail(err, DSP_ERR_MEMORY, "the worker has no memory that can be shared");
     int fd = open_handle(handle);
@@ -159,7 +159,7 @@ enum dsp_status dsp_mapping_open(struct dsp_mapping *m, const Dsp__Region *handl
     close(fd);
     if (memory == MAP_FAILED)
         return dsp_fail(err, DSP_ERR_SYSTEM, "the daemon cannot map the worker's memory: %m");
-    *m = dsp_mapping_at(memory, count, binned, offset);
+    *m = dsp_mapping_at(memory, shape, offset);
     return DSP_OK;
 }
 

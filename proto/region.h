@@ -19,21 +19,42 @@ struct dsp_machine {
 /* `data_path` is "auto" or "messages"; NULL leaves the choice to DSPARAM_DATA_PATH. */
 enum dsp_status dsp_machine_identify(struct dsp_machine *m, const char *data_path, struct dsp_error *err);
 
-struct dsp_region {
-    float *params, *gradient; /* Zeroed at first. */
-    struct dsp_binned *bins;  /* NULL unless the job is reproducible. It is then these that are pushed. */
+/* The parts lie end to end: the parameters, the gradient and any bins. If the update is on the workers, pulls
+ * write to the gradient, and a window for one piece of the training state takes the parameters' place. */
+struct dsp_region_shape {
     size_t count;
+    bool binned, has_window;
+};
+
+static inline size_t dsp_region_front(struct dsp_region_shape shape)
+{
+    return shape.has_window ? DSP_CHUNK_ELEMENTS : shape.count;
+}
+
+static inline size_t dsp_region_size(struct dsp_region_shape shape)
+{
+    return (dsp_region_front(shape) + shape.count) * sizeof(float) +
+           shape.binned * shape.count * sizeof(struct dsp_binned);
+}
+
+struct dsp_region {
+    void *base;               /* Any window is here. */
+    float *params, *gradient; /* Zeroed at first. With a window, they are the same. */
+    struct dsp_binned *bins;  /* NULL unless the job is reproducible. It is then these that are pushed. */
+    struct dsp_region_shape shape;
     Dsp__Region handle; /* Its `secret` is 0 if the memory is private. The caller adds the machine. */
 };
 
-/* The vectors lie end to end. */
-static inline size_t dsp_region_size(size_t count, bool binned)
+static inline struct dsp_region dsp_region_at(float *base, struct dsp_region_shape shape)
 {
-    return count * (2 * sizeof(float) + binned * sizeof(struct dsp_binned));
+    float *gradient = base + dsp_region_front(shape);
+    return (struct dsp_region){base,     shape.has_window ? gradient : base,
+                               gradient, shape.binned ? (void *)(gradient + shape.count) : NULL,
+                               shape,    DSP__REGION__INIT};
 }
 
-/* Makes vectors of `count` elements. They may end up private even if `share` is set. */
-enum dsp_status dsp_region_create(struct dsp_region *r, size_t count, bool binned, bool share,
+/* The memory may end up private even if `share` is set. */
+enum dsp_status dsp_region_create(struct dsp_region *r, struct dsp_region_shape shape, bool share,
                                   struct dsp_error *err);
 
 /* Puts new memory at the same addresses, with the same parameters and a zero gradient, so that no mapping
@@ -49,15 +70,14 @@ struct dsp_mapping {
     size_t size;
 };
 
-static inline struct dsp_mapping dsp_mapping_at(float *base, size_t count, bool binned, size_t offset)
+static inline struct dsp_mapping dsp_mapping_at(float *base, struct dsp_region_shape shape, size_t offset)
 {
-    const void *gradient = base + count + offset,
-               *bins = (struct dsp_binned *)(base + 2 * count) + offset * binned;
-    return (struct dsp_mapping){base + offset, binned ? bins : gradient, base,
-                                dsp_region_size(count, binned)};
+    struct dsp_region r = dsp_region_at(base, shape);
+    return (struct dsp_mapping){r.params + offset, r.bins ? (void *)(r.bins + offset) : r.gradient + offset,
+                                base, dsp_region_size(shape)};
 }
 
 /* A failure leaves `*m` alone. */
-enum dsp_status dsp_mapping_open(struct dsp_mapping *m, const Dsp__Region *handle, size_t count, bool binned,
-                                 size_t offset, struct dsp_error *err);
+enum dsp_status dsp_mapping_open(struct dsp_mapping *m, const Dsp__Region *handle,
+                                 struct dsp_region_shape shape, size_t offset, struct dsp_error *err);
 void dsp_mapping_close(struct dsp_mapping *m); /* Takes a zeroed one. */

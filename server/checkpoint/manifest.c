@@ -51,16 +51,17 @@ static json_t *encode_tensors(const struct dsp_checkpoint *c)
     return tensors;
 }
 
-char *dsp_checkpoint_encode(const struct dsp_checkpoint *c)
+static json_t *encode_position(const struct dsp_checkpoint *c)
 {
     const struct dsp_position *p = &c->position;
     /* clang-format off */
-    json_auto_t *root = json_pack("{si sI sI sI sI sI s{sI sI sI sI} s{sf sI sI} sO so so sI sI sI so sO? sO*}",
-        "format", DSP_CHECKPOINT_FORMAT,
+    return json_pack("{sI sI sI sI sI sI sI s{sI sI sI sI} s{sf sI sI}}",
         "step", (json_int_t)p->step,
         "updates", (json_int_t)p->updates,
+        "epoch", (json_int_t)p->epoch,
         "tokens", (json_int_t)c->tokens,
-        "workers", (json_int_t)c->workers,
+        "samples", (json_int_t)c->samples,
+        "streams", (json_int_t)p->streams,
         "widest_cap", (json_int_t)p->max_token_cap,
         "cursor",
             "epoch", (json_int_t)p->cursor.epoch,
@@ -70,16 +71,29 @@ char *dsp_checkpoint_encode(const struct dsp_checkpoint *c)
         "loss_scale",
             "scale", p->loss_scale.scale,
             "overflows", (json_int_t)p->loss_scale.overflows,
-            "clean_steps", (json_int_t)p->loss_scale.clean_steps,
+            "clean_steps", (json_int_t)p->loss_scale.clean_steps);
+    /* clang-format on */
+}
+
+char *dsp_checkpoint_encode_position(const struct dsp_checkpoint *c)
+{
+    json_auto_t *root = encode_position(c);
+    return json_dumps(root, JSON_COMPACT);
+}
+
+char *dsp_checkpoint_encode(const struct dsp_checkpoint *c)
+{
+    json_auto_t *root = json_pack("{si}", "format", c->spec->manifest->update_on_workers ? 2 : 1);
+    json_object_update_new(root, encode_position(c));
+    /* clang-format off */
+    json_object_update_new(root, json_pack("{sI sO so so so sO? sO*}",
+        "workers", (json_int_t)c->workers,
         "settings", c->settings,
         "tensors", encode_tensors(c),
         "founding", encode_spec(c->spec),
-        "epoch", (json_int_t)p->epoch,
-        "streams", (json_int_t)p->streams,
-        "samples", (json_int_t)c->samples,
         "losses", dsp_curve_encode(&c->losses),
         "rates", c->rates,
-        "unseen", c->unacked);
+        "unseen", c->unacked));
     /* clang-format on */
     char *text = json_dumps(root, JSON_INDENT(1));
     DSP_ASSERT(text);
@@ -104,8 +118,10 @@ static uint64_t read_count(struct dsp_settings *s, const char *key, int64_t min,
     return (uint64_t)value;
 }
 
-static void read_position(struct dsp_position *p, struct dsp_settings *s, int64_t sample_count)
+static void read_position(struct dsp_checkpoint *c, struct dsp_settings *s)
 {
+    struct dsp_position *p = &c->position;
+    int64_t sample_count = (int64_t)c->spec->data->sample_count;
     struct dsp_cursor *cursor = &p->cursor;
     p->step = read_count(s, "step", 0, DSP_MAX_STEPS);
     p->updates = read_count(s, "updates", 0, (int64_t)p->step);
@@ -119,6 +135,21 @@ static void read_position(struct dsp_position *p, struct dsp_settings *s, int64_
     dsp_settings_real(s, "loss_scale.scale", 0, 1e300, &p->loss_scale.scale);
     p->loss_scale.overflows = (int64_t)read_count(s, "loss_scale.overflows", 0, DSP_MAX_STEPS);
     p->loss_scale.clean_steps = (int64_t)read_count(s, "loss_scale.clean_steps", 0, DSP_MAX_STEPS);
+    c->tokens = read_count(s, "tokens", 0, INT64_MAX);
+    if (json_object_get(s->values, "samples")) /* This and the losses are only for charts. */
+        c->samples = read_count(s, "samples", 0, INT64_MAX);
+}
+
+enum dsp_status dsp_checkpoint_decode_position(struct dsp_checkpoint *c, const char *text,
+                                               struct dsp_error *err)
+{
+    json_auto_t *root = json_loads(text, 0, NULL);
+    if (!json_is_object(root))
+        return dsp_fail(err, DSP_ERR_INPUT, "it is not a JSON object");
+    struct dsp_settings s;
+    dsp_settings_init(&s, root, NULL);
+    read_position(c, &s);
+    return dsp_settings_finish(&s, err);
 }
 
 static enum dsp_status decode_spec(struct dsp_checkpoint *c, const json_t *value, struct dsp_error *err)
@@ -139,18 +170,15 @@ static enum dsp_status decode_spec(struct dsp_checkpoint *c, const json_t *value
 static enum dsp_status decode(struct dsp_checkpoint *c, json_t *root, struct dsp_error *err)
 {
     json_int_t format = json_integer_value(json_object_get(root, "format"));
-    if (format != DSP_CHECKPOINT_FORMAT)
+    if (format < 1 || format > DSP_CHECKPOINT_FORMAT)
         return dsp_fail(err, format > 0 ? DSP_ERR_MISMATCH : DSP_ERR_INPUT,
-                        "it has format %lld, and this dsparamd reads format %d", format,
+                        "it has format %lld, and this dsparamd reads up to format %d", format,
                         DSP_CHECKPOINT_FORMAT);
     DSP_TRY(decode_spec(c, json_object_get(root, "founding"), err));
 
     struct dsp_settings s;
     dsp_settings_init(&s, root, NULL);
-    read_position(&c->position, &s, (int64_t)c->spec->data->sample_count);
-    c->tokens = read_count(&s, "tokens", 0, INT64_MAX);
-    if (json_object_get(root, "samples")) /* This and the losses are only for charts. */
-        c->samples = read_count(&s, "samples", 0, INT64_MAX);
+    read_position(c, &s);
     c->losses = dsp_curve_decode(json_object_get(root, "losses"));
     c->workers = read_count(&s, "workers", 1, DSP_MAX_WORKERS);
     c->settings = json_incref(json_object_get(root, "settings"));

@@ -6,7 +6,8 @@
 #include "server/checkpoint/curve.h"
 #include "server/ledger/ledger.h"
 
-#define DSP_CHECKPOINT_FORMAT 1
+/* Format 2 has the workers' training state in place of the shards' vectors, and is only for such jobs. */
+#define DSP_CHECKPOINT_FORMAT 2
 
 struct dsp_checkpoint {
     struct dsp_position position;
@@ -28,6 +29,11 @@ char *dsp_checkpoint_encode(const struct dsp_checkpoint *c);
 
 /* A format from a later version is DSP_ERR_MISMATCH, and any other fault DSP_ERR_INPUT. */
 enum dsp_status dsp_checkpoint_decode(struct dsp_checkpoint *c, const char *text, struct dsp_error *err);
+
+/* The same two for only the position, the tokens and the samples. `spec` must be there already. */
+char *dsp_checkpoint_encode_position(const struct dsp_checkpoint *c);
+enum dsp_status dsp_checkpoint_decode_position(struct dsp_checkpoint *c, const char *text,
+                                               struct dsp_error *err);
 
 bool dsp_rates_fit(const json_t *rates, size_t group_count);
 

@@ -53,10 +53,31 @@ static void read_samples(struct dsp_config *c, struct dsp_settings *s)
     dsp_settings_bool(s, "dsparam.log_samples", &c->log_samples);
 }
 
-/* Returns whether an optimizer is named. */
+static void move_update_to_workers(struct dsp_config *c, struct dsp_settings *s)
+{
+    static const char *const keys[] = {"optimizer", "scheduler", "dsparam.ema_decay"};
+    for (size_t i = 0; i < DSP_COUNT_OF(keys); i++)
+        if (dsp_settings_value(s, keys[i]))
+            dsp_settings_refuse(s, keys[i],
+                                "cannot go with the update on the workers, where the script makes the update "
+                                "itself; remove it");
+    if (c->broadcast_type == DSP_F16)
+        dsp_settings_refuse(s, "dsparam.broadcast_data_type",
+                            "with the update on the workers it carries gradients, which fp16 would round to "
+                            "0; choose bf16");
+    c->update_on_workers = true;
+    c->clip_norm = 0;
+}
+
+/* Returns whether the job has an optimizer. */
 static bool read_update(struct dsp_config *c, struct dsp_settings *s)
 {
+    static const char *const places[] = {"daemons", "workers", NULL};
     static const char *const clip_keys[] = {"gradient_clipping", "fp16.clip", NULL};
+    int place = 0;
+    if (dsp_settings_choice(s, "dsparam.update", places, &place) && place == 1)
+        move_update_to_workers(c, s);
+    dsp_settings_integer(s, "dsparam.compare_every", 1, DSP_MAX_STEPS, &c->compare_every);
     bool named = dsp_optimizer_read(&c->optimizer, s);
     dsp_schedule_read(&c->schedule, &c->optimizer, s);
 
@@ -68,7 +89,7 @@ static bool read_update(struct dsp_config *c, struct dsp_settings *s)
 
     if (dsp_settings_real(s, "dsparam.ema_decay", 0, 1, &c->ema_decay) && c->ema_decay == 1)
         dsp_settings_refuse(s, "dsparam.ema_decay", "must be below 1, or the average would never move");
-    return named;
+    return named || c->update_on_workers;
 }
 
 static void make_reproducible(struct dsp_config *c, struct dsp_settings *s)

@@ -54,7 +54,9 @@ struct dsp_config {
 
     bool reproducible; /* Then `max_tokens` is set, `micro_batch` is not, and pushes are binned. */
 
-    /* The update. */
+    /* The update. If it is on the workers, only `clip_norm` and `compare_every` apply. */
+    bool update_on_workers;
+    int64_t compare_every; /* Steps between comparisons of their parameters; 0 to go by what that costs. */
     struct dsp_optimizer optimizer;
     struct dsp_schedule schedule;
     double clip_norm; /* 0 for no clipping. */

@@ -36,10 +36,18 @@ static void note_finished_step(const struct call *c)
     m->finished_step = c->by_worker ? m->last_step : m->finished_step;
 }
 
+/* A worker that waited for a checkpoint could not give its training state for it. */
+static bool must_go_on(const struct call *c)
+{
+    return c->by_worker && c->job->spec.config.update_on_workers;
+}
+
 /* A script that stops the job has come to its last step, so it waits for the disk as it would at any other.
  */
 static enum dsp_status wait_for_end(struct call *c)
 {
+    if (must_go_on(c))
+        return wait_for(c, DSP_REQUEST_READY, 0);
     return wait_for(c, c->by_worker ? DSP_REQUEST_END : DSP_REQUEST_SAVED_END, 0);
 }
 
@@ -66,7 +74,7 @@ static enum dsp_status run_checkpoint(struct call *c, struct dsp_error *err)
                         "there is nothing to save: no worker has supplied the model yet");
     note_finished_step(c);
     dsp_checkpointer_request(&j->checkpointer);
-    return wait_for(c, DSP_REQUEST_CHECKPOINT, j->steps.ledger.committed);
+    return wait_for(c, must_go_on(c) ? DSP_REQUEST_READY : DSP_REQUEST_CHECKPOINT, j->steps.ledger.committed);
 }
 
 static enum dsp_status run_drain_or_evict(struct call *c, struct dsp_error *err)
@@ -167,7 +175,7 @@ static bool wait_is_over(const struct dsp_head_job *j, const struct dsp_request 
     if (r->wait == DSP_REQUEST_CHANGES)
         return j->changes.written >= r->number;
     if (r->wait == DSP_REQUEST_CHECKPOINT)
-        return j->checkpointer.saved_step == r->number;
+        return j->checkpointer.saved_step != DSP_NO_VERSION && j->checkpointer.saved_step >= r->number;
     return r->wait == DSP_REQUEST_READY || dsp_lifecycle_has_ended(&j->life);
 }
 

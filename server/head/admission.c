@@ -160,14 +160,19 @@ enum dsp_status dsp_admission_on_join(struct dsp_steps *s, struct dsp_worker_ent
                                       struct dsp_error *err)
 {
     DSP_TRY(check_caps(s->spec->setup->config, join, err));
+    if (join->manifest && join->manifest->update_on_workers ? !join->follows
+                                                            : join->position || join->in_step)
+        return dsp_fail(err, DSP_ERR_PROTOCOL, "its Join does not fit the place of its update");
     if (join->flow_control)
         dsp_steps_on_flow_control(s, w, join->flow_control);
     if (awaits_its_name(s->workers, join))
         dsp_log("a worker at %s waits for the name %s, under which its state is kept", w->conn->address.text,
                 join->name);
+    dsp_message_free(w->join);
     w->join = dsp_message_copy(join);
     dsp_workers_move(s->workers, w, DSP_ENTRY_QUEUED);
-    delay_if_failing(s->workers, w);
+    if (!w->is_returning)
+        delay_if_failing(s->workers, w);
     return DSP_OK;
 }
 
@@ -206,6 +211,17 @@ static struct dsp_caps choose_caps(const struct dsp_config *config, const Dsp__J
                              join->padded};
 }
 
+bool dsp_admission_check_layout(struct dsp_steps *s, struct dsp_worker_entry *w)
+{
+    Dsp__Layout layout = {DSP_MESSAGE(layout), .frozen = s->spec->manifest->frozen};
+    if (layout.frozen.len == 0 ||
+        memcmp(layout.frozen.data, w->join->manifest->frozen.data, layout.frozen.len) == 0)
+        return true;
+    dsp_workers_move(s->workers, w, DSP_ENTRY_PREPARING);
+    dsp_conn_send(w->conn, DSP_FRAME(LAYOUT, layout, &layout), NULL);
+    return false;
+}
+
 void dsp_admission_begin(struct dsp_steps *s, struct dsp_worker_entry *w)
 {
     memcpy(w->name, dsp_workers_name_of(s->workers, w).text, sizeof w->name);
@@ -220,7 +236,7 @@ void dsp_admission_begin(struct dsp_steps *s, struct dsp_worker_entry *w)
 
     Dsp__Admit admit = {DSP_MESSAGE(admit), .ucx_address = w->join->ucx_address,
                         .region = s->spec->setup->machine.id[0] ? w->join->region : NULL,
-                        .init_push = w->sends_parameters};
+                        .init_push = w->sends_parameters && !s->spec->config.update_on_workers};
     dsp_shards_send_all(s->shards, DSP_COMMAND(ADMIT, admit, &admit), w->stamp);
 }
 
@@ -264,10 +280,20 @@ void dsp_admission_on_ready(struct dsp_steps *s, struct dsp_worker_entry *w, con
 {
     Dsp__JoinReply reply = {DSP_MESSAGE(join_reply), .name = w->name, .send_lengths = w->sends_lengths,
                             .send_parameters = w->sends_parameters};
+    const Dsp__Position *own = w->join->position;
+    bool on_workers = s->spec->config.update_on_workers;
+    bool is_newcomer = on_workers && !w->sends_parameters && !dsp_followers_is_current(&s->followers, w);
+    reply.position = on_workers && !is_newcomer ? dsp_followers_position(&s->followers) : NULL;
+    reply.send_own_states = own && own->step > 0 && s->followers.adopted_step - own->step <= 1;
     dsp_workers_send_user_states(s->workers, w);
     dsp_worker_entry_send(w, DSP_FRAME(JOIN_REPLY, join_reply, &reply), s->ledger.committed, 0);
+    dsp_message_free(reply.position);
     dsp_log("worker %s joined from %s (pid %u); its data moves %s%s%s", w->name, w->join->host, w->join->pid,
             describe_paths(w, s->shards->count), w->fallback_reason ? ", because " : "",
             w->fallback_reason ? w->fallback_reason : "");
-    dsp_steps_add_worker(s, w, times);
+    dsp_steps_on_ready(w, times);
+    if (is_newcomer)
+        dsp_workers_move(s->workers, w, DSP_ENTRY_NEWCOMER);
+    else
+        dsp_steps_add_worker(s, w);
 }

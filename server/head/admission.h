@@ -25,6 +25,10 @@ enum dsp_status dsp_admission_on_join(struct dsp_steps *s, struct dsp_worker_ent
 /* The oldest queued worker that need not wait, for its name or after its failures; or NULL. */
 struct dsp_worker_entry *dsp_admission_next(struct dsp_steps *s);
 
+/* Returns false if a worker that matches the spec has another layout. It is then sent the job's, and joins
+ * anew. */
+bool dsp_admission_check_layout(struct dsp_steps *s, struct dsp_worker_entry *w);
+
 /* Names a queued worker that matches the spec, and has the shards admit it. */
 void dsp_admission_begin(struct dsp_steps *s, struct dsp_worker_entry *w);
 
@@ -32,5 +36,5 @@ void dsp_admission_begin(struct dsp_steps *s, struct dsp_worker_entry *w);
 void dsp_admission_on_admitted(struct dsp_steps *s, struct dsp_worker_entry *w, size_t shard,
                                const Dsp__Admitted *answer);
 
-/* Gives a worker that has proved its routes its reply, and adds it to the ledger. */
+/* Gives a worker that has proved its routes its reply, and adds it to the ledger unless it is a newcomer. */
 void dsp_admission_on_ready(struct dsp_steps *s, struct dsp_worker_entry *w, const Dsp__TransferTimes *times);

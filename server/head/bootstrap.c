@@ -5,12 +5,12 @@
 #include "server/checkpoint/directory.h"
 #include "server/head/snapshot.h"
 
-static void open_ledger(struct dsp_bootstrap *b)
+static void open_ledger(struct dsp_bootstrap *b, const struct dsp_checkpoint *at)
 {
     dsp_change_log_apply_quotas(b->steps->changes, &b->steps->spec->config);
     dsp_steps_open_ledger(b->steps);
-    if (b->from)
-        dsp_ledger_resume(&b->steps->ledger, &b->from->position, b->validated, b->returning);
+    if (at)
+        dsp_ledger_resume(&b->steps->ledger, &at->position, b->validated, b->returning);
 }
 
 static void init_shards(const struct dsp_steps *s)
@@ -20,11 +20,23 @@ static void init_shards(const struct dsp_steps *s)
                       .moments = s->spec->shape.moments,
                       .norm_block = s->spec->layout.norm_block,
                       .averaged = s->spec->shape.averaged,
-                      .broadcast_type = s->spec->config.broadcast_type};
+                      .broadcast_type = s->spec->config.broadcast_type,
+                      .update_on_workers = s->spec->shape.sum_only};
     dsp_shards_init_model(s->shards, &s->spec->layout, init, s->ledger.committed);
 }
 
 /* From a checkpoint. */
+
+/* With the update on the workers, it is the first worker that decides where they end. */
+void dsp_bootstrap_rewind_logs(struct dsp_bootstrap *b, const struct dsp_checkpoint *to)
+{
+    struct dsp_logs *logs = b->steps->log.logs;
+    if (to->spec->manifest->update_on_workers)
+        dsp_record_file_rewind(&logs->steps, DSP_MAX_STEPS);
+    else
+        b->validated = dsp_logs_rewind(logs, to->position.step, to->spec->data->n_sets);
+    b->survivors.logged_step = logs->steps.rewound_step;
+}
 
 static void search(void *bootstrap)
 {
@@ -32,8 +44,7 @@ static void search(void *bootstrap)
     b->error.code = dsp_checkpoint_dir_find(b->steps->spec->setup->dir->checkpoints,
                                             b->checkpointer->transfers->disk, &b->found, &b->error);
     if (b->error.code == DSP_OK)
-        b->validated =
-            dsp_logs_rewind(b->steps->log.logs, b->found.position.step, b->found.spec->data->n_sets);
+        dsp_bootstrap_rewind_logs(b, &b->found);
 }
 
 static void on_searched(void *bootstrap)
@@ -60,7 +71,10 @@ enum dsp_status dsp_bootstrap_restore_head(struct dsp_bootstrap *b, struct dsp_e
     if (!from)
         return DSP_OK;
     b->returning = DSP_MAX(b->returning, from->position.streams);
-    open_ledger(b);
+    open_ledger(b, from);
+    b->survivors.since_s = dsp_now_s();
+    if (from->spec->manifest->update_on_workers)
+        return DSP_OK;
     dsp_log("resuming after step %" PRIu64, from->position.step);
     if (from->spec->data->stream && !dsp_workers_have_own_state(b->steps->workers))
         dsp_warn("streams cannot be rewound unless they save their state, so whatever they gave after that "
@@ -86,24 +100,93 @@ void dsp_bootstrap_restore_shards(struct dsp_bootstrap *b)
 
 /* From the first worker. */
 
+static const Dsp__Position *adopted_position(const struct dsp_bootstrap *b, const struct dsp_worker_entry *w)
+{
+    const Dsp__Position *p = w->join->position;
+    return p && b->from && p->step >= b->from->position.step ? p : NULL;
+}
+
+static enum dsp_status begin_new_job(struct dsp_bootstrap *b, const struct dsp_worker_entry *w,
+                                     bool *config_at_fault, struct dsp_error *err)
+{
+    DSP_TRY(dsp_spec_build(b->steps->spec, w->join, config_at_fault, err));
+    open_ledger(b, NULL);
+    return DSP_OK;
+}
+
+static enum dsp_status begin_resumed_job(struct dsp_bootstrap *b, const struct dsp_worker_entry *w,
+                                         struct dsp_error *err)
+{
+    struct dsp_steps *s = b->steps;
+    const Dsp__Position *adopted = adopted_position(b, w);
+    struct dsp_checkpoint at = *b->from;
+    DSP_TRY(dsp_spec_match(s->spec, w->join, err));
+    if (adopted && (dsp_checkpoint_decode_position(&at, adopted->text, err) != DSP_OK ||
+                    at.position.step != adopted->step))
+        return dsp_fail(err, DSP_ERR_PROTOCOL, "the worker's position does not fit the job");
+    DSP_TRY(dsp_spec_renew(s->spec, w->join, err));
+    b->returning = DSP_MAX(b->returning, at.position.streams);
+    open_ledger(b, &at);
+    if (!adopted)
+        return DSP_OK;
+    dsp_step_log_reset(&s->log, &at);
+    dsp_user_states_share(&s->workers->user_states, &b->later_states);
+    dsp_main_role_undo_records(&s->main_role);
+    s->main_role.last_step = at.position.step;
+    dsp_main_role_set_epoch(&s->main_role, at.position.epoch);
+    dsp_survivors_expect(s->workers, w);
+    return DSP_OK;
+}
+
 enum dsp_status dsp_bootstrap_begin(struct dsp_bootstrap *b, struct dsp_worker_entry *w,
                                     bool *config_at_fault, struct dsp_error *err)
 {
-    struct dsp_spec *spec = b->steps->spec;
+    struct dsp_steps *s = b->steps;
     DSP_ASSERT(!b->worker);
     if (!b->from)
-        DSP_TRY(dsp_spec_build(spec, w->join, config_at_fault, err));
-    else if (dsp_spec_match(spec, w->join, err) != DSP_OK)
+        DSP_TRY(begin_new_job(b, w, config_at_fault, err));
+    else if (begin_resumed_job(b, w, err) != DSP_OK)
         return dsp_wrap(err, "resuming from the checkpoint of step %" PRIu64, b->from->position.step);
-    spec->lengths_in = spec->epoch_tokens = 0;
-    open_ledger(b);
-    if (!b->from)
-        init_shards(b->steps);
+    bool on_workers = s->spec->config.update_on_workers;
+    s->spec->lengths_in = s->spec->epoch_tokens = 0;
+    if (!b->from || on_workers)
+        init_shards(s);
+    const Dsp__Position *adopted = adopted_position(b, w);
+    s->followers.origin = adopted ? adopted->origin : s->shards->incarnation;
+    s->followers.adopted_step = adopted ? adopted->step : 0;
     b->worker = w;
-    b->parts_due = b->from ? 0 : b->steps->ledger.setup.push_parts;
+    b->parts_due = b->from ? 0 : on_workers ? 1 : s->ledger.setup.push_parts;
     w->sends_lengths = true;
     w->sends_parameters = !b->from;
     return DSP_OK;
+}
+
+/* A head that was killed may not have written the lines of its last steps, which its workers have kept. */
+static void continue_logs(struct dsp_bootstrap *b)
+{
+    struct dsp_step_log *log = &b->steps->log;
+    const Dsp__Join *join = b->worker->join;
+    bool adopted = adopted_position(b, b->worker);
+    json_t *records = json_array();
+    for (size_t i = 0; adopted && i < join->n_records; i++) {
+        json_auto_t *record = json_loads(join->records[i], 0, NULL);
+        uint64_t step = (uint64_t)json_integer_value(json_object_get(record, "step"));
+        if (step <= b->from->position.step || step > log->step)
+            continue;
+        json_array_append(records, record);
+        if (json_is_number(json_object_get(record, "loss")))
+            dsp_curve_add(&log->losses, step, json_number_value(json_object_get(record, "loss")));
+    }
+    dsp_logs_continue(log->logs, log->step, records);
+    if (adopted)
+        dsp_log("going on after step %" PRIu64 ", whose training state worker %s has", log->step,
+                b->worker->name);
+    else if (b->survivors.logged_step > log->step)
+        dsp_warn("resuming after step %" PRIu64 ": the job had got to step %" PRIu64
+                 ", but no worker has that state",
+                 log->step, b->survivors.logged_step);
+    else
+        dsp_log("resuming after step %" PRIu64, log->step);
 }
 
 static void log_spec(const struct dsp_spec *spec, uint64_t step)
@@ -122,9 +205,12 @@ static void log_spec(const struct dsp_spec *spec, uint64_t step)
 bool dsp_bootstrap_finish(struct dsp_bootstrap *b)
 {
     struct dsp_steps *s = b->steps;
-    if (b->worker->state != DSP_ENTRY_WORKING || b->parts_due > 0 ||
+    if (b->worker->state < DSP_ENTRY_NEWCOMER || b->parts_due > 0 ||
         s->spec->lengths_in < s->spec->length_count)
         return false;
+    if (b->from && s->spec->config.update_on_workers)
+        continue_logs(b);
+    dsp_user_states_clear(&b->later_states);
     log_spec(s->spec, s->ledger.committed + 1);
     dsp_step_log_begin_tensorboard(&s->log, s->spec);
     dsp_user_states_move(&s->workers->user_states, &b->worker->pushed, NULL);
@@ -138,6 +224,10 @@ void dsp_bootstrap_abandon(struct dsp_bootstrap *b)
 {
     b->worker = NULL;
     dsp_steps_drop_ledger(b->steps);
-    if (!b->from)
+    if (!b->from) {
         dsp_snapshot_restore(b->steps, NULL, NULL);
+    } else if (b->steps->spec->config.update_on_workers) { /* It may have brought a position. */
+        enum dsp_status status = dsp_bootstrap_restore_head(b, &(struct dsp_error){0});
+        DSP_ASSERT(status == DSP_OK);
+    }
 }

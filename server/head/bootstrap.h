@@ -2,10 +2,14 @@
  *
  * A new job takes its spec and its parameters from its first worker. A job that has a checkpoint takes both
  * from there, and only the lengths from its first worker. A rollback is the same as a restart, so it needs no
- * protocol of its own: workers join again as if they were new. */
+ * protocol of its own: workers join again as if they were new.
+ *
+ * If the update is on the workers, the shards need nothing from a checkpoint. A first worker that has a newer
+ * training state then gives the job its position too. */
 #pragma once
 
 #include "server/head/checkpointer.h"
+#include "server/head/survivors.h"
 
 struct dsp_bootstrap {
     struct dsp_steps *steps;
@@ -16,6 +20,9 @@ struct dsp_bootstrap {
     struct dsp_error error;            /* Of looking for that. */
     bool validated;                    /* Its step has all its scores. */
     uint32_t returning;                /* How many workers are likely to come back. */
+    struct dsp_survivors survivors;
+    struct dsp_user_states
+        later_states; /* Those from before a rollback, for a job that loses no step to it. */
 
     struct dsp_worker_entry *worker; /* The first one, until it has sent everything. */
     size_t parts_due;                /* Of its initial parameters and user state. */
@@ -24,6 +31,9 @@ struct dsp_bootstrap {
 /* Finds the newest checkpoint and rewinds the logs to it, on the disk queue. It ends in
  * DSP_HEAD_CHECKPOINT_FOUND, with `from` set if that succeeded. */
 void dsp_bootstrap_find_checkpoint(struct dsp_bootstrap *b);
+
+/* The rewinding alone, for a head that has been given its checkpoint. */
+void dsp_bootstrap_rewind_logs(struct dsp_bootstrap *b, const struct dsp_checkpoint *to);
 
 /* Puts the head back to where `from` has it. */
 enum dsp_status dsp_bootstrap_restore_head(struct dsp_bootstrap *b, struct dsp_error *err);

@@ -5,6 +5,7 @@
 #include "server/checkpoint/directory.h"
 #include "server/head/snapshot.h"
 #include "server/ledger/advance.h"
+#include "server/ledger/following.h"
 
 /* Unless the config gives a period, checkpoints take at most this share of the time, within these bounds. */
 #define SHARE_OF_TIME 0.01
@@ -141,6 +142,11 @@ static void on_copied(void *context, const struct dsp_error *error)
     dsp_events_deliver(c->steps->events, (struct dsp_head_event){.kind = DSP_HEAD_WAKE});
 }
 
+static bool saves_training_state(const struct dsp_save *save)
+{
+    return save->checkpoint.spec->manifest->update_on_workers;
+}
+
 static void on_draft_made(void *context)
 {
     struct dsp_save *save = context;
@@ -149,6 +155,11 @@ static void on_draft_made(void *context)
         return;
     }
     DSP_FSM_MOVE(states, save->state, COPYING);
+    if (saves_training_state(save)) {
+        dsp_handover_save(save->owner->handover, &save->file.draft, on_copied, save);
+        dsp_events_deliver(save->owner->steps->events, (struct dsp_head_event){.kind = DSP_HEAD_WAKE});
+        return;
+    }
     dsp_transfer_start(save->owner->transfers,
                        &(struct dsp_transfer_request){save->vectors, save->vector_count, NULL, &save->file,
                                                       on_copied, save});
@@ -164,7 +175,9 @@ static void make_draft(void *context)
     DSP_AUTOFREE char *path = NULL;
     save->has_file =
         dsp_checkpoint_dir_begin(save->root, &path, &save->error) == DSP_OK &&
-        dsp_safetensors_create(&save->file, path, shapes, save->vector_count, &save->error) == DSP_OK;
+        (saves_training_state(save)
+             ? dsp_draft_open(&save->file.draft, path, 0666, &save->error)
+             : dsp_safetensors_create(&save->file, path, shapes, save->vector_count, &save->error)) == DSP_OK;
 }
 
 static void start(struct dsp_checkpointer *c, struct dsp_save *save)
@@ -227,23 +240,24 @@ void dsp_checkpointer_cancel(struct dsp_checkpointer *c, const struct dsp_error 
     c->next = NULL;
 }
 
-static bool is_copying(const struct dsp_save *save)
+bool dsp_checkpointer_is_copying(const struct dsp_checkpointer *c)
 {
-    return save && save->state <= COPYING;
+    return c->current && c->current->state <= COPYING;
 }
 
 bool dsp_checkpointer_needs_shards(const struct dsp_checkpointer *c)
 {
-    return c->next || is_copying(c->current);
+    return c->next || dsp_checkpointer_is_copying(c);
 }
 
 /* Fails the checkpoints that need the parameters to stay as they are. One that is syncing may yet succeed. */
 static void give_way_to_training(struct dsp_checkpointer *c)
 {
     uint64_t step = c->steps->ledger.committed;
-    if (is_copying(c->current)) {
+    if (dsp_checkpointer_is_copying(c)) {
         DSP_FSM_MOVE(states, c->current->state, ABANDONED);
         dsp_transfer_abort(c->transfers, "the disk has stalled");
+        dsp_handover_give_up_save(c->handover, "the disk has stalled");
     }
     free(c->next);
     c->next = NULL;
@@ -255,7 +269,7 @@ static void give_way_to_training(struct dsp_checkpointer *c)
 /* Step 0 must be on disk before anything changes, or workers that outlive the head would bring later
  * parameters to a new one. And a step that is committed while a shard is draining would only be rolled back.
  */
-static bool blocks_commit(const struct dsp_checkpointer *c)
+bool dsp_checkpointer_holds_job(const struct dsp_checkpointer *c)
 {
     bool is_draining = c->steps->shards->draining > 0 && !dsp_disk_watch_has(c->watch, DSP_DISK_STALL);
     return dsp_checkpointer_needs_shards(c) || c->holds_commits || c->saved_step == DSP_NO_VERSION ||
@@ -268,6 +282,10 @@ static void start_next(struct dsp_checkpointer *c)
     if (c->next->state == AWAIT_MAIN && !dsp_ledger_awaits_main(l))
         DSP_FSM_MOVE(states, c->next->state, QUEUED);
     if (c->next->state != QUEUED || c->current || l->applying)
+        return;
+    bool needs_source = l->live_count > 0 || !dsp_checkpointer_is_up_to_date(c);
+    if (c->steps->spec->config.update_on_workers && needs_source &&
+        (c->handover->state != DSP_HANDOVER_IDLE || !dsp_handover_source(c->handover)))
         return;
     if (dsp_checkpointer_is_up_to_date(c)) {
         free(c->next);
@@ -287,13 +305,20 @@ bool dsp_checkpointer_advance(struct dsp_checkpointer *c)
         give_way_to_training(c);
     else if (trains && !has_stalled && !c->current && c->retry_s > 0 && dsp_now_s() >= c->retry_s)
         want(c);
+    else if (trains && !has_stalled && !c->current && c->retry_s == 0 && !l->state_saved &&
+             dsp_following_all_leave(l))
+        want(c);
     if (c->next)
         start_next(c);
     if (!trains)
         return false;
 
-    bool for_save = blocks_commit(c), blocks = for_save || dsp_logs_are_backlogged(c->steps->log.logs);
-    count_held_time(c, for_save && l->phase == DSP_PHASE_REDUCED);
+    bool on_workers = l->config->update_on_workers;
+    bool for_save = on_workers ? dsp_checkpointer_is_copying(c) : dsp_checkpointer_holds_job(c);
+    bool blocks = for_save || dsp_logs_are_backlogged(c->steps->log.logs) ||
+                  (on_workers && (c->handover->state != DSP_HANDOVER_IDLE ||
+                                  dsp_followers_are_returning(&c->steps->followers)));
+    count_held_time(c, for_save && (on_workers || l->phase == DSP_PHASE_REDUCED));
     bool has_news = l->awaits_checkpoint != blocks;
     if (has_news)
         dsp_steps_apply(c->steps, (struct dsp_event){DSP_EVENT_CHECKPOINT, .blocks = blocks});

@@ -3,15 +3,19 @@
  * The shards' vectors are copied to a draft while workers compute the next step, and only that step's commit
  * waits for the copy. Syncing and checksums then go on in the background. They are on the disk queue, and so
  * come after the lines of the steps that are saved. A checkpoint that fails is tried again soon, and
- * one that the disk keeps waiting is given up, so that training goes on. */
+ * one that the disk keeps waiting is given up, so that training goes on.
+ *
+ * If the update is on the workers, what is copied is the leader's training state, and it is the next step's
+ * beginning that waits. */
 #pragma once
 
-#include "server/head/steps.h"
+#include "server/head/handover.h"
 #include "server/head/transfer.h"
 
 struct dsp_checkpointer {
     struct dsp_steps *steps;
     struct dsp_transfers *transfers;
+    struct dsp_handover *handover;
     struct dsp_disk_watch *watch;
     struct dsp_save *current; /* The checkpoint that is being written, or NULL. */
     struct dsp_save *next;    /* One that is waiting to be, or NULL. */
@@ -45,11 +49,15 @@ void dsp_checkpointer_after_step(struct dsp_checkpointer *c);
  * Returns whether it told the ledger anything. */
 bool dsp_checkpointer_advance(struct dsp_checkpointer *c);
 
+/* Whether the job must stay at its last commit for a checkpoint's sake. */
+bool dsp_checkpointer_holds_job(const struct dsp_checkpointer *c);
+
 /* Fails the checkpoint that has not started, if there is one. */
 void dsp_checkpointer_cancel(struct dsp_checkpointer *c, const struct dsp_error *why);
 
-/* Whether a checkpoint has yet to read the shards' vectors. */
+/* Whether a checkpoint has yet to read the shards' vectors; and whether it has also started. */
 bool dsp_checkpointer_needs_shards(const struct dsp_checkpointer *c);
+bool dsp_checkpointer_is_copying(const struct dsp_checkpointer *c);
 
 static inline bool dsp_checkpointer_is_up_to_date(const struct dsp_checkpointer *c)
 {

@@ -56,6 +56,8 @@ static enum dsp_status on_notice(struct dsp_head_job *j, size_t shard, const Dsp
         pass_on_link_down(w, shard, notice->link_down);
     else if (what == DSP__NOTICE__WHAT_PUSHED && w)
         on_push_part(j, w, stamp);
+    else if (what == DSP__NOTICE__WHAT_PIECE && shard == 0)
+        dsp_handover_on_piece(&j->handover, w, notice->piece, stamp);
     else if (what == DSP__NOTICE__WHAT_CHUNK)
         return dsp_transfer_on_chunk(&j->transfers, shard, notice->chunk, stamp, err);
     else
@@ -76,8 +78,8 @@ static enum dsp_status on_notice(struct dsp_head_job *j, size_t shard, const Dsp
 
 /* Who may send each kind of frame: a worker in one of its states, a client, or a shard server. */
 #define WORKER(state) (1U << DSP_ENTRY_##state)
-#define ANY_WORKER \
-    (WORKER(PREPARING) | WORKER(QUEUED) | WORKER(ADMITTING) | WORKER(PROVING) | WORKER(WORKING))
+#define JOINED (WORKER(NEWCOMER) | WORKER(WORKING))
+#define ANY_WORKER (WORKER(PREPARING) | WORKER(QUEUED) | WORKER(ADMITTING) | WORKER(PROVING) | JOINED)
 #define CLIENT (1U << 8)
 #define SHARD (1U << 9)
 
@@ -85,20 +87,24 @@ static const unsigned senders[] = {
     [DSP__FRAME__BODY_REQUEST] = CLIENT | ANY_WORKER,
     [DSP__FRAME__BODY_SHARD_JOIN] = CLIENT,
     [DSP__FRAME__BODY_NOTICE] = SHARD,
-    [DSP__FRAME__BODY_DRAIN] = SHARD | WORKER(WORKING),
+    [DSP__FRAME__BODY_DRAIN] = SHARD | JOINED,
     [DSP__FRAME__BODY_JOB_REQUEST] = CLIENT,
     [DSP__FRAME__BODY_JOIN] = WORKER(PREPARING),
     [DSP__FRAME__BODY_FLOW_CONTROL] = ANY_WORKER,
-    [DSP__FRAME__BODY_TRANSFER] = WORKER(PROVING) | WORKER(WORKING),
+    [DSP__FRAME__BODY_TRANSFER] = WORKER(PROVING) | JOINED,
     [DSP__FRAME__BODY_READY] = WORKER(PROVING),
-    [DSP__FRAME__BODY_LENGTHS] = WORKER(WORKING),
+    [DSP__FRAME__BODY_LENGTHS] = JOINED,
     [DSP__FRAME__BODY_CLAIM] = WORKER(WORKING),
     [DSP__FRAME__BODY_CANCEL_GUESS] = WORKER(WORKING),
     [DSP__FRAME__BODY_SUSPECTS_BEGUN] = WORKER(WORKING),
     [DSP__FRAME__BODY_REPORT] = WORKER(WORKING),
-    [DSP__FRAME__BODY_USER_STATE] = WORKER(WORKING),
+    [DSP__FRAME__BODY_USER_STATE] = JOINED,
     [DSP__FRAME__BODY_PUSH_SENT] = WORKER(WORKING),
     [DSP__FRAME__BODY_NORM] = WORKER(WORKING),
+    [DSP__FRAME__BODY_STEP_DONE] = WORKER(WORKING),
+    [DSP__FRAME__BODY_LAYOUT_REQUEST] = WORKER(WORKING),
+    [DSP__FRAME__BODY_STATE_REQUEST] = WORKER(NEWCOMER),
+    [DSP__FRAME__BODY_LOADED] = JOINED,
 };
 
 static enum dsp_status check_sender(const struct dsp_conn *c, const Dsp__Frame *frame, struct dsp_error *err)
@@ -106,7 +112,7 @@ static enum dsp_status check_sender(const struct dsp_conn *c, const Dsp__Frame *
     const struct dsp_worker_entry *w = c->worker;
     struct dsp_stamp stamp = dsp_frame_stamp(frame);
     size_t kind = frame->body_case;
-    if (w && w->state == DSP_ENTRY_WORKING &&
+    if (w && w->state >= DSP_ENTRY_NEWCOMER &&
         (stamp.incarnation != w->stamp.incarnation || stamp.credential != w->stamp.credential))
         return dsp_fail(err, DSP_ERR_PROTOCOL, "it sent a frame with someone else's stamp");
     unsigned sender = w ? 1U << w->state : c->role == DSP_ROLE_SHARD ? SHARD : CLIENT;
@@ -181,8 +187,20 @@ static enum dsp_status on_frame(struct dsp_dispatch *d, const struct dsp_head_ev
         w->transfer.moved_s = dsp_now_s();
         return dsp_steps_on_user_state(&j->steps, w, frame->user_state, stamp, err);
     case DSP__FRAME__BODY_PUSH_SENT:
+        DSP_TRY(dsp_steps_on_metrics(w, frame->push_sent, err));
         on_push_part(j, w, stamp);
         break;
+    case DSP__FRAME__BODY_STEP_DONE:
+        dsp_steps_on_step_done(&j->steps, w, stamp.step, frame->step_done);
+        break;
+    case DSP__FRAME__BODY_LAYOUT_REQUEST:
+        j->steps.followers.layout_requested = true;
+        break;
+    case DSP__FRAME__BODY_STATE_REQUEST:
+        w->load = w->load == DSP_LOAD_NONE ? DSP_LOAD_DUE : w->load;
+        break;
+    case DSP__FRAME__BODY_LOADED:
+        return dsp_handover_on_loaded(&j->handover, w, frame->loaded, err);
     default:
         DSP_ASSERT(frame->body_case == DSP__FRAME__BODY_NORM);
         dsp_steps_apply_to(&j->steps, w,

@@ -51,6 +51,7 @@ bool dsp_ending_export(struct dsp_head_job *j)
     bool unsaved = dsp_ending_is_unsaved(j);
     bool hurried = j->life.outcome.code == DSP_ERR_LOST && j->life.signal == SIGTERM && !unsaved;
     bool has_no_model = j->life.device_error.code && (unsaved || j->life.outcome.code == DSP_ERR_LOST);
+    has_no_model |= unsaved && j->spec.config.update_on_workers; /* Only a checkpoint has it. */
     if (!results || hurried || has_no_model || j->ending.export_is_over) {
         dsp_disk_watch_report(&j->disk_watch, DSP_DISK_EXPORT, NULL);
         return false;

@@ -35,8 +35,10 @@ static enum dsp_status open_job(struct dsp_head_job *j, const struct dsp_head_se
                     .file = {dsp_job_dir_file(setup->dir, DSP_CHANGES_FILE), .fd = -1}},
         .transfers.shards = &j->shards,
         .steps = {&j->events, &j->spec, &j->shards, &j->workers, &j->changes,
-                  .main_role.workers = &j->workers, .log.logs = &j->logs},
-        .checkpointer = {&j->steps, &j->transfers, &j->disk_watch, .last_try_s = dsp_now_s()},
+                  .main_role.workers = &j->workers, .log.logs = &j->logs,
+                  .followers = {&j->workers, &j->steps.ledger, .log = &j->steps.log}},
+        .handover.steps = &j->steps,
+        .checkpointer = {&j->steps, &j->transfers, &j->handover, &j->disk_watch, .last_try_s = dsp_now_s()},
         .bootstrap = {&j->steps, &j->checkpointer, .from = setup->resume},
         .status = {&j->life, &j->steps, .checkpointer = &j->checkpointer},
     };
@@ -46,7 +48,7 @@ static enum dsp_status open_job(struct dsp_head_job *j, const struct dsp_head_se
     uv_tcp_init(loop, &j->conns.listener);
     DSP_TRY(dsp_logs_open(&j->logs, setup->dir, err));
     DSP_TRY(dsp_work_queue_open(loop, &j->disk, err));
-    j->logs.disk = j->transfers.disk = j->disk;
+    j->logs.disk = j->transfers.disk = j->handover.disk = j->disk;
     DSP_TRY(
         dsp_work_queue_open(loop, &j->changes.disk, err)); /* A reply must not wait behind a checkpoint. */
     j->logs.watch = &j->disk_watch;
@@ -62,7 +64,7 @@ static enum dsp_status open_job(struct dsp_head_job *j, const struct dsp_head_se
     DSP_TRY(dsp_change_log_read(&j->changes, from ? j->spec.manifest->n_groups : 0, err));
     if (from) {
         dsp_change_log_apply_quotas(&j->changes, &j->spec.config);
-        j->bootstrap.validated = dsp_logs_rewind(&j->logs, from->position.step, j->spec.data->n_sets);
+        dsp_bootstrap_rewind_logs(&j->bootstrap, from);
         dsp_job_dir_keep_later_model(setup->dir, from->position.step);
     }
     return DSP_OK;
@@ -84,6 +86,7 @@ static void close_job(struct dsp_head_job *j)
     json_decref(j->steps.main_role.rates_before);
     json_decref(j->status.final_workers);
     dsp_checkpoint_free(&j->bootstrap.found);
+    dsp_user_states_clear(&j->bootstrap.later_states);
     dsp_change_log_close(&j->changes);
     dsp_user_states_clear(&j->workers.user_states);
     dsp_faults_free(&j->workers.faults);

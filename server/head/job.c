@@ -6,6 +6,7 @@
 #include "server/exit.h"
 #include "server/head/admission.h"
 #include "server/head/ending.h"
+#include "server/ledger/following.h"
 #include "server/signals.h"
 
 #define RETRY_S 1
@@ -51,15 +52,61 @@ static void begin_ending(struct dsp_head_job *j, struct dsp_error outcome)
     begin_final_save(j);
 }
 
+static bool updates_on_workers(const struct dsp_head_job *j)
+{
+    return j->spec.config.update_on_workers;
+}
+
+static struct dsp_worker_entry *choose_survivor(const struct dsp_head_job *j, double *until_s)
+{
+    const struct dsp_bootstrap *b = &j->bootstrap;
+    *until_s = 0;
+    return b->from && updates_on_workers(j)
+               ? dsp_survivors_choose(&b->survivors, &j->workers, b->from->position.step,
+                                      j->spec.config.worker_timeout_s, until_s)
+               : NULL;
+}
+
+/* Workers that make the update have the only copies of it, and can give them only between two steps. */
+static bool stop_would_lose_steps(const struct dsp_head_job *j)
+{
+    enum dsp_status code = j->life.stop.code;
+    double until_s;
+    if (!updates_on_workers(j) || (code != DSP_DONE && code != DSP_ERR_LOST) || j->life.device_error.code ||
+        j->life.patience == DSP_GIVEN_UP)
+        return false;
+    if (j->life.state == DSP_HEAD_TRAINING)
+        return !dsp_handover_source(&j->handover) &&
+               (j->steps.ledger.live_count > 0 || !dsp_checkpointer_is_up_to_date(&j->checkpointer));
+    if (j->life.state == DSP_HEAD_LOADING)
+        return j->steps.followers.adopted_step > 0;
+    return j->shards.present == j->shards.count && j->bootstrap.from &&
+           j->bootstrap.survivors.logged_step > j->bootstrap.from->position.step &&
+           (choose_survivor(j, &until_s) || dsp_now_s() < until_s);
+}
+
+/* Returns whether it did anything. */
+static bool carry_out_stop(struct dsp_head_job *j, bool at_once)
+{
+    const struct dsp_error *why = &j->life.stop;
+    bool trains = j->life.state == DSP_HEAD_TRAINING;
+    if (why->code == DSP_OK || j->life.state > DSP_HEAD_TRAINING ||
+        (!(at_once && trains) && stop_would_lose_steps(j)))
+        return false;
+    bool is_news = !trains || j->steps.ledger.state < DSP_LEDGER_ENDING;
+    if (trains)
+        dsp_steps_apply(&j->steps,
+                        (struct dsp_event){DSP_EVENT_STOP, .error = why->code == DSP_DONE ? NULL : why});
+    else
+        begin_ending(j, *why);
+    return is_news;
+}
+
 void dsp_job_stop(struct dsp_head_job *j, const struct dsp_error *why)
 {
     if (j->life.stop.code == DSP_OK || j->life.stop.code == DSP_DONE)
         j->life.stop = *why;
-    if (j->life.state == DSP_HEAD_TRAINING)
-        dsp_steps_apply(&j->steps,
-                        (struct dsp_event){DSP_EVENT_STOP, .error = why->code == DSP_DONE ? NULL : why});
-    else if (j->life.state < DSP_HEAD_TRAINING)
-        begin_ending(j, j->life.stop);
+    carry_out_stop(j, why->code == DSP_DONE);
 }
 
 /* Whoever runs a stopped job again wants it to train, so a stop ends a pause. */
@@ -122,7 +169,7 @@ void dsp_job_on_signal(struct dsp_head_job *j, int number)
     j->life.signal = j->life.signal ? j->life.signal : number;
     if (number == SIGINT)
         lose_patience(j);
-    if (dsp_job_stop_is_pending(j))
+    if (dsp_job_stop_is_pending(j) && !updates_on_workers(j))
         accept_stop(j);
     if (!dsp_lifecycle_has_ended(&j->life))
         dsp_job_stop(j, DSP_INTERRUPTION(number));
@@ -227,7 +274,10 @@ static void begin_rollback(struct dsp_head_job *j)
     json_decref(j->status.final_workers);
     j->status.final_workers = NULL;
     enter(j, DSP_HEAD_ROLLBACK_PENDING);
-    j->bootstrap.returning = (uint32_t)j->steps.ledger.live_count;
+    j->bootstrap.returning = j->bootstrap.survivors.expected = (uint32_t)j->steps.ledger.live_count;
+    dsp_user_states_share(&j->bootstrap.later_states, &j->workers.user_states);
+    dsp_handover_abort(&j->handover, "the job is being loaded again");
+    dsp_shards_lose_model(&j->shards);
     dsp_steps_drop_ledger(&j->steps);
     dsp_disk_watch_report(&j->disk_watch, DSP_DISK_EXPORT, NULL);
     dsp_main_role_undo_records(&j->steps.main_role);
@@ -246,12 +296,29 @@ static void roll_back_from_final_save(struct dsp_head_job *j)
             dsp_conn_close(c, &why);
 }
 
+/* The job is loaded again when its layout must grow, and when the last worker with the training state has
+ * left. It then loses no step if any such worker comes back. */
+static void reload_job(struct dsp_head_job *j)
+{
+    const struct dsp_ledger *l = &j->steps.ledger;
+    if (l->live_count == 0 && l->committed > 0)
+        dsp_warn("no worker is left that has the training state of step %" PRIu64
+                 "; unless one returns, the job goes back to its last checkpoint",
+                 l->committed);
+    const char *why = l->live_count > 0 ? "it is making room for a tensor that was frozen"
+                                        : "it is looking for the training state";
+    begin_rollback(j);
+    dsp_workers_close(&j->workers, DSP_ENTRY_ADMITTING, DSP_ERROR(DSP_ERR_LOST, "%s", why));
+}
+
 static void enter_rolling_back(struct dsp_head_job *j)
 {
     static const struct dsp_error lost = {DSP_ERR_LOST, "a shard was lost before the step was saved"};
     uint64_t committed = j->steps.ledger.committed;
-    dsp_checkpointer_cancel(&j->checkpointer, &lost);
-    if (j->life.stop.code == DSP_DONE && !dsp_checkpointer_is_up_to_date(&j->checkpointer))
+    if (!updates_on_workers(j)) /* Otherwise the workers may yet bring that step back. */
+        dsp_checkpointer_cancel(&j->checkpointer, &lost);
+    if (j->life.stop.code == DSP_DONE && !updates_on_workers(j) &&
+        !dsp_checkpointer_is_up_to_date(&j->checkpointer))
         dsp_error_set(&j->life.stop, DSP_ERR_SYSTEM, "a shard was lost before step %" PRIu64 " was saved",
                       committed);
     enter(j, DSP_HEAD_ROLLING_BACK);
@@ -269,7 +336,7 @@ void dsp_job_on_checkpoint_found(struct dsp_head_job *j, const struct dsp_error 
         dsp_error_set(&j->life.stop, DSP_ERR_SYSTEM, "a shard was lost, and the job cannot roll back: %s",
                       err.text);
     }
-    if (j->life.stop.code != DSP_OK)
+    if (j->life.stop.code != DSP_OK && !stop_would_lose_steps(j))
         begin_ending(j, j->life.stop);
     else
         enter(j, DSP_HEAD_AWAIT_SHARDS);
@@ -304,6 +371,7 @@ void dsp_job_on_shard_failed(struct dsp_head_job *j, const struct dsp_error *why
     j->life.device_error = *why;
     dsp_shards_lose_model(&j->shards);
     dsp_transfer_abort(&j->transfers, why->text);
+    dsp_handover_abort(&j->handover, why->text);
     bool may_recover = why->code == DSP_ERR_DEVICE;
     dsp_job_stop(j, may_recover ? DSP_ERROR(DSP_ERR_LOST, "the job was interrupted: %s", why->text) : why);
     if (j->steps.ledger.applying)
@@ -339,6 +407,7 @@ void dsp_job_on_closed(struct dsp_head_job *j, struct dsp_conn *c)
         enter(j, DSP_HEAD_AWAIT_FIRST_WORKER);
         dsp_bootstrap_abandon(&j->bootstrap);
     }
+    dsp_handover_on_closed(&j->handover, c->worker);
     if (c->worker)
         dsp_steps_remove_worker(&j->steps, c->worker, !dsp_lifecycle_is_ending(&j->life));
     else if (c->slot)
@@ -357,6 +426,8 @@ void dsp_job_on_timeout(struct dsp_head_job *j)
         begin_final_save(j);
         return;
     }
+    if (j->life.state == DSP_HEAD_AWAIT_FIRST_WORKER) /* It has waited long enough for survivors. */
+        return;
     const char *task = j->life.state == DSP_HEAD_LOADING ? "supply the model" : "take the final parameters";
     double timeout_s = dsp_spec_config(&j->spec)->lease_timeout_s;
     DSP_EACH_WORKER(w, &j->workers)
@@ -391,16 +462,22 @@ void dsp_job_on_ledger_started(struct dsp_head_job *j)
 
 static bool admit_next_worker(struct dsp_head_job *j)
 {
-    struct dsp_worker_entry *w = dsp_admission_next(&j->steps);
-    if (!w)
+    bool is_first = j->life.state == DSP_HEAD_AWAIT_FIRST_WORKER, config_at_fault = false;
+    double until_s = 0;
+    struct dsp_worker_entry *w = is_first ? choose_survivor(j, &until_s) : NULL;
+    if (dsp_now_s() < until_s) {
+        dsp_timer_start(&j->timeout, on_timer, until_s - dsp_now_s());
+        return false;
+    }
+    if (!w && !(w = dsp_admission_next(&j->steps)))
         return false;
     struct dsp_error err;
-    bool is_first = j->life.state == DSP_HEAD_AWAIT_FIRST_WORKER, config_at_fault = false;
     if ((is_first ? dsp_bootstrap_begin(&j->bootstrap, w, &config_at_fault, &err)
                   : dsp_spec_match(&j->spec, w->join, &err)) == DSP_OK) {
         if (is_first)
             enter(j, DSP_HEAD_LOADING);
-        dsp_admission_begin(&j->steps, w);
+        if (dsp_admission_check_layout(&j->steps, w))
+            dsp_admission_begin(&j->steps, w);
     } else if (config_at_fault) {
         dsp_job_stop(j, &err); /* The worker is told along with all the others. */
     } else {
@@ -424,21 +501,78 @@ static bool release_draining_shard(struct dsp_head_job *j)
     return true;
 }
 
+/* With the update on the workers: all that happens between two steps, and keeps the next from beginning. */
+
+static bool has_lost_training_state(const struct dsp_head_job *j)
+{
+    return updates_on_workers(j) && j->steps.ledger.live_count == 0 && !j->checkpointer.current &&
+           !dsp_checkpointer_is_up_to_date(&j->checkpointer);
+}
+
+static bool advance_between_steps(struct dsp_head_job *j)
+{
+    struct dsp_steps *s = &j->steps;
+    const struct dsp_ledger *l = &s->ledger;
+    if (has_lost_training_state(j) ||
+        (s->followers.layout_requested && !l->applying && dsp_following_all_done(l))) {
+        reload_job(j);
+        return true;
+    }
+    bool pauses = j->changes.paused && !l->open.begun;
+    if (pauses != l->paused) {
+        dsp_steps_apply(s, (struct dsp_event){.kind = pauses ? DSP_EVENT_PAUSE : DSP_EVENT_UNPAUSE});
+        return true;
+    }
+    dsp_followers_compare(&s->followers);
+    if (!dsp_checkpointer_is_copying(&j->checkpointer))
+        dsp_handover_begin_loads(&j->handover, j->checkpointer.saved_step);
+    dsp_handover_advance(&j->handover);
+
+    bool saved = dsp_checkpointer_is_up_to_date(&j->checkpointer);
+    bool blocks = j->life.stop.code != DSP_OK || j->changes.paused || s->followers.comparing ||
+                  j->handover.state != DSP_HANDOVER_IDLE || dsp_handover_is_due(&j->handover) ||
+                  dsp_checkpointer_holds_job(&j->checkpointer) || dsp_followers_are_returning(&s->followers);
+    if (blocks == l->awaits_state && saved == l->state_saved)
+        return false;
+    dsp_steps_apply(s, (struct dsp_event){DSP_EVENT_TRAINING_STATE, .blocks = blocks, .saved = saved});
+    return true;
+}
+
+static void advance_final_save(struct dsp_head_job *j)
+{
+    struct dsp_checkpointer *c = &j->checkpointer;
+    dsp_checkpointer_advance(c);
+    if (c->current || j->changes.writing || j->handover.state != DSP_HANDOVER_IDLE)
+        return;
+    bool can_recover = dsp_ending_is_unsaved(j) && !j->life.device_error.code;
+    if (can_recover && j->shards.present < j->shards.count) {
+        roll_back_from_final_save(j);
+    } else if (can_recover && has_lost_training_state(j)) {
+        reload_job(j);
+    } else {
+        dsp_checkpointer_cancel(c, &(struct dsp_error){DSP_ERR_LOST, "no worker could give its state"});
+        finish_final_save(j);
+    }
+}
+
 bool dsp_job_advance(struct dsp_head_job *j)
 {
     enum dsp_head_state before = j->life.state;
     dsp_disk_watch_arm(&j->disk_watch, j->checkpointer.retry_s > 0);
     if (dsp_job_stop_is_pending(j) &&
-        (before != DSP_HEAD_TRAINING || dsp_checkpointer_is_up_to_date(&j->checkpointer))) {
+        (before != DSP_HEAD_TRAINING ||
+         (dsp_checkpointer_is_up_to_date(&j->checkpointer) && !j->checkpointer.next))) {
         accept_stop(j);
         return true;
     }
-    if (release_draining_shard(j))
+    if (release_draining_shard(j) || (updates_on_workers(j) && carry_out_stop(j, false)))
         return true;
+    dsp_handover_advance(&j->handover);
     switch (before) {
     case DSP_HEAD_AWAIT_SHARDS:
         if (j->shards.present == j->shards.count)
-            enter(j, j->bootstrap.from ? DSP_HEAD_RESTORING : DSP_HEAD_AWAIT_FIRST_WORKER);
+            enter(j, j->bootstrap.from && !updates_on_workers(j) ? DSP_HEAD_RESTORING
+                                                                 : DSP_HEAD_AWAIT_FIRST_WORKER);
         if (j->life.state == DSP_HEAD_RESTORING)
             dsp_bootstrap_restore_shards(&j->bootstrap);
         break;
@@ -449,19 +583,14 @@ bool dsp_job_advance(struct dsp_head_job *j)
             enter(j, DSP_HEAD_TRAINING);
         break;
     case DSP_HEAD_TRAINING:
-        return dsp_checkpointer_advance(&j->checkpointer) || admit_next_worker(j);
+        return dsp_checkpointer_advance(&j->checkpointer) || admit_next_worker(j) ||
+               (updates_on_workers(j) && advance_between_steps(j));
     case DSP_HEAD_ROLLBACK_PENDING:
         if (!j->checkpointer.current)
             enter_rolling_back(j);
         break;
     case DSP_HEAD_FINAL_SAVE:
-        dsp_checkpointer_advance(&j->checkpointer);
-        if (j->checkpointer.current || j->changes.writing)
-            break;
-        if (dsp_ending_is_unsaved(j) && j->shards.present < j->shards.count && !j->life.device_error.code)
-            roll_back_from_final_save(j);
-        else
-            finish_final_save(j);
+        advance_final_save(j);
         break;
     case DSP_HEAD_RELEASING:
         if (TAILQ_EMPTY(&j->workers.list))

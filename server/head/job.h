@@ -34,6 +34,7 @@ struct dsp_head_job {
     struct dsp_change_log changes;
     struct dsp_transfers transfers;
     struct dsp_steps steps;
+    struct dsp_handover handover;
     struct dsp_checkpointer checkpointer;
     struct dsp_bootstrap bootstrap;
     struct dsp_status_view status;
@@ -42,11 +43,12 @@ struct dsp_head_job {
 /* Does one thing that the present state was waiting to do, as in struct dsp_events. */
 bool dsp_job_advance(struct dsp_head_job *j);
 
-/* Ends the job at its last committed step. `why` is as for the `stop` of struct dsp_lifecycle. */
+/* Ends the job at its last committed step. With the update on the workers, a step that they have begun is
+ * committed first, unless the job has failed. `why` is as for the `stop` of struct dsp_lifecycle. */
 void dsp_job_stop(struct dsp_head_job *j, const struct dsp_error *why);
 
 /* Takes a `stop`. If it is `refusable`, the job ends only once its last step is saved, and otherwise goes on
- * after a DSP_HEAD_STOP_REFUSED. */
+ * after a DSP_HEAD_STOP_REFUSED. One that is not comes from a worker. */
 void dsp_job_request_stop(struct dsp_head_job *j, bool refusable);
 
 /* Whether such a stop is waiting for its checkpoint. */

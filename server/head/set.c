@@ -9,7 +9,9 @@ void dsp_set_paused(struct dsp_head_job *j, bool paused)
         return;
     dsp_change_log_add(
         &j->changes, &(struct dsp_change){DSP_CHANGE_PAUSE, j->steps.ledger.committed + 1, .number = paused});
-    if (j->life.state == DSP_HEAD_LOADING || j->life.state == DSP_HEAD_TRAINING)
+    /* With the update on the workers, the ledger is told between two steps, by dsp_job_advance(). */
+    if ((j->life.state == DSP_HEAD_LOADING || j->life.state == DSP_HEAD_TRAINING) &&
+        !j->spec.config.update_on_workers)
         dsp_steps_apply(&j->steps, (struct dsp_event){.kind = paused ? DSP_EVENT_PAUSE : DSP_EVENT_UNPAUSE});
 }
 
@@ -91,6 +93,12 @@ enum dsp_status dsp_set(struct dsp_head_job *j, const char *key, json_t *value, 
     DSP_TRY(dsp_change_read(&c, key, value, j->spec.config.boundary, j->spec.manifest->n_groups, err));
     if (c.kind == DSP_CHANGE_PAUSE)
         return dsp_fail(err, DSP_ERR_INPUT, "the commands for that are pause and resume");
+    if (c.kind == DSP_CHANGE_RATE && j->spec.config.update_on_workers) {
+        json_decref(c.rates);
+        return dsp_fail(
+            err, DSP_ERR_INPUT,
+            "the lr cannot be set: the job's update is on the workers, so its script decides the rate");
+    }
     if (c.kind != DSP_CHANGE_RATE && j->life.state != DSP_HEAD_TRAINING)
         return dsp_fail(err, DSP_ERR_TRAINING, "the job is not training");
     c.step = c.kind == DSP_CHANGE_RATE ? l->committed + 1 : dsp_ledger_unplanned_step(l);

@@ -13,6 +13,7 @@ void dsp_spec_clear(struct dsp_spec *s)
     free(s->tensors);
     dsp_message_free(s->data);
     free(s->offer);
+    free(s->defaults);
     free(s->set_sizes);
     free(s->lengths);
     *s = (struct dsp_spec){.setup = s->setup};
@@ -72,11 +73,17 @@ static void log_new_warnings(const json_t *now, const json_t *before)
     }
 }
 
-static enum dsp_status complete_config(struct dsp_spec *s, const char *offer_text, struct dsp_error *err)
+static enum dsp_status complete_config(struct dsp_spec *s, const Dsp__Join *join, struct dsp_error *err)
 {
-    json_auto_t *offer = NULL;
-    s->offer = dsp_strdup(offer_text);
-    DSP_TRY(parse_object("the worker's config offer", offer_text, &offer, err));
+    json_auto_t *offer = NULL, *given = NULL;
+    s->offer = dsp_strdup(join->config_offer);
+    s->defaults = dsp_strdup(join->config_defaults);
+    DSP_TRY(parse_object("the worker's config defaults", s->defaults, &offer, err));
+    DSP_TRY(parse_object("the worker's config offer", s->offer, &given, err));
+    json_object_update_recursive(offer, given);
+    bool on_workers = join->manifest && join->manifest->update_on_workers;
+    json_auto_t *place = json_pack("{s{ss}}", "dsparam", "update", on_workers ? "workers" : "daemons");
+    json_object_update_recursive(offer, place);
     enum dsp_config_purpose purpose = s->data->stream ? DSP_CONFIG_STREAMED : DSP_CONFIG_LEASED;
     DSP_TRY(dsp_config_read(&s->config, s->setup->source, purpose, offer, s->setup->workers, err));
     if (s->config.eval_every > 0 && s->data->n_sets == 0)
@@ -116,12 +123,14 @@ static enum dsp_status take_model(struct dsp_spec *s, const Dsp__Manifest *manif
         return dsp_fail(err, DSP_ERR_INPUT, "a model of %zu parameters is too small for %u shards%s",
                         s->layout.parameter_count, s->setup->shards,
                         s->layout.norm_block ? ", or they are too many for a reproducible job" : "");
-    s->shape = (struct dsp_store_shape){s->layout.count, .averaged = s->config.ema_decay > 0,
-                                        .norm_block = s->layout.norm_block};
+    s->shape =
+        (struct dsp_store_shape){s->layout.count, .averaged = s->config.ema_decay > 0,
+                                 .norm_block = s->layout.norm_block, .sum_only = manifest->update_on_workers};
     s->tensors = dsp_alloc(manifest->n_tensors, sizeof *s->tensors);
     for (size_t i = 0; i < manifest->n_tensors; i++) {
         s->tensors[i].group = &s->groups[manifest->tensors[i]->group];
-        s->shape.moments = DSP_MAX(s->shape.moments, dsp_optimizer_moments(s->tensors[i].group));
+        if (!s->shape.sum_only)
+            s->shape.moments = DSP_MAX(s->shape.moments, dsp_optimizer_moments(s->tensors[i].group));
     }
     return DSP_OK;
 }
@@ -133,7 +142,7 @@ enum dsp_status dsp_spec_build(struct dsp_spec *s, const Dsp__Join *join, bool *
 {
     dsp_spec_clear(s);
     bool has_data = take_data(s, join->data, err) == DSP_OK;
-    *config_at_fault = has_data && complete_config(s, join->config_offer, err) != DSP_OK;
+    *config_at_fault = has_data && complete_config(s, join, err) != DSP_OK;
     if (has_data && !*config_at_fault && take_model(s, join->manifest, err) == DSP_OK)
         return DSP_OK;
     dsp_spec_clear(s);
@@ -142,8 +151,26 @@ enum dsp_status dsp_spec_build(struct dsp_spec *s, const Dsp__Join *join, bool *
 
 Dsp__Join *dsp_spec_encode(const struct dsp_spec *s)
 {
-    Dsp__Join join = {DSP_MESSAGE(join), .manifest = s->manifest, .data = s->data, .config_offer = s->offer};
+    Dsp__Join join = {DSP_MESSAGE(join), .manifest = s->manifest, .data = s->data, .config_offer = s->offer,
+                      .config_defaults = s->defaults};
     return dsp_message_copy(&join);
+}
+
+enum dsp_status dsp_spec_renew(struct dsp_spec *s, const Dsp__Join *join, struct dsp_error *err)
+{
+    Dsp__Manifest manifest = *s->manifest;
+    manifest.frozen = join->manifest->frozen;
+    Dsp__Join mixed = {DSP_MESSAGE(join), .manifest = &manifest, .data = s->data, .config_offer = s->offer,
+                       .config_defaults = join->config_defaults};
+    struct dsp_spec made = {.setup = s->setup};
+    if (!manifest.update_on_workers && strcmp(s->defaults, join->config_defaults) == 0)
+        return DSP_OK;
+    DSP_TRY(dsp_spec_build(&made, &mixed, &(bool){0}, err));
+    for (size_t i = 0; i < made.layout.tensor_count; i++)
+        made.tensors[i].steps = s->tensors[i].steps;
+    dsp_spec_clear(s);
+    *s = made;
+    return DSP_OK;
 }
 
 enum dsp_status dsp_spec_match(const struct dsp_spec *s, const Dsp__Join *join, struct dsp_error *err)
@@ -154,6 +181,12 @@ enum dsp_status dsp_spec_match(const struct dsp_spec *s, const Dsp__Join *join, 
     DSP_TRY(dsp_data_check(join->data, &(size_t){0}, err));
     if (dsp_manifest_match(s->manifest, join->manifest, err) != DSP_OK)
         return dsp_wrap(err, "the worker's model is not the job's");
+    if (s->config.reproducible && strcmp(s->manifest->device, join->manifest->device) != 0)
+        return dsp_fail(
+            err, DSP_ERR_MISMATCH,
+            "dsparam.reproducible with the update on the workers needs them all alike, but the job's are "
+            "on %.150s and this one is on %.150s; the daemons' update gives the same bits anywhere",
+            s->manifest->device, join->manifest->device);
     if (dsp_data_match(s->data, join->data, err) != DSP_OK)
         return dsp_wrap(err, "the worker's data is not the job's");
     return DSP_OK;

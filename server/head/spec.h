@@ -20,7 +20,7 @@ struct dsp_tensor_optimizer {
 struct dsp_spec {
     const struct dsp_head_setup *setup;
     struct dsp_config config;
-    char *offer;
+    char *offer, *defaults;
 
     Dsp__Manifest *manifest;
     struct dsp_layout layout;
@@ -41,6 +41,10 @@ struct dsp_spec {
 enum dsp_status dsp_spec_build(struct dsp_spec *s, const Dsp__Join *join, bool *config_at_fault,
                                struct dsp_error *err);
 void dsp_spec_clear(struct dsp_spec *s);
+
+/* Takes what may differ from a checkpoint's spec out of a Join that matches it: the config's defaults, and
+ * which tensors are frozen. A failure changes nothing. */
+enum dsp_status dsp_spec_renew(struct dsp_spec *s, const Dsp__Join *join, struct dsp_error *err);
 
 /* Adds the next of the samples' lengths. */
 enum dsp_status dsp_spec_take_lengths(struct dsp_spec *s, const Dsp__Lengths *lengths, struct dsp_error *err);

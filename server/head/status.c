@@ -26,8 +26,9 @@ static bool is_awaited(const struct dsp_ledger *l, enum dsp_awaited what)
     return false;
 }
 
-static struct summary summarize_steps(const struct dsp_steps *s)
+static struct summary summarize_steps(const struct dsp_checkpointer *c)
 {
+    const struct dsp_steps *s = c->steps;
     const struct dsp_ledger *l = &s->ledger;
     if (l->state <= DSP_LEDGER_WAITING)
         return (struct summary){DSP_JOB_WAITING,
@@ -38,6 +39,8 @@ static struct summary summarize_steps(const struct dsp_steps *s)
     if (l->applying || l->phase >= DSP_PHASE_REDUCING)
         return (struct summary){
             DSP_JOB_RUNNING, json_string(l->phase == DSP_PHASE_REDUCED ? "saving a checkpoint" : "updating")};
+    if (c->handover->state == DSP_HANDOVER_TO_WORKERS)
+        return (struct summary){DSP_JOB_RUNNING, json_string("handing over the training state")};
     if (l->live_count == 0)
         return (struct summary){DSP_JOB_WAITING,
                                 json_string("no worker is left; the job goes on when one joins")};
@@ -48,6 +51,9 @@ static struct summary summarize_steps(const struct dsp_steps *s)
         return (struct summary){DSP_JOB_RUNNING, json_string("pushing")};
     if (is_awaited(l, DSP_AWAITED_GO_AHEAD))
         return (struct summary){DSP_JOB_RUNNING, json_string("held by a worker, or between epochs")};
+    if (is_awaited(l, DSP_AWAITED_STEP) || is_awaited(l, DSP_AWAITED_LAGGARD) ||
+        (!l->open.begun && l->awaits_state))
+        return (struct summary){DSP_JOB_RUNNING, json_string("between two steps")};
     if (l->config->streamed)
         return (struct summary){DSP_JOB_RUNNING, json_string("waiting for the streams' data")};
     return (struct summary){
@@ -77,7 +83,11 @@ static struct summary summarize(const struct dsp_status_view *v, bool ended)
             return (struct summary){DSP_JOB_WAITING, json_sprintf("shard %zu is silent", shard)};
     if (dsp_lifecycle_is_rolling_back(v->life) || v->life->state == DSP_HEAD_RESTORING)
         return (struct summary){DSP_JOB_WAITING, json_string("reading a checkpoint")};
-    return summarize_steps(v->steps);
+    if (v->life->state == DSP_HEAD_AWAIT_FIRST_WORKER && v->steps->workers->queued > 0 &&
+        v->steps->spec->config.update_on_workers)
+        return (struct summary){DSP_JOB_RUNNING,
+                                json_string("looking for workers that have a newer training state")};
+    return summarize_steps(v->checkpointer);
 }
 
 /* The names of the workers and shards that the job waits for. The head's own parts are never among them. */
@@ -202,9 +212,14 @@ json_t *dsp_status_workers(const struct dsp_status_view *v)
     return workers;
 }
 
-static json_t *describe_joining(const struct dsp_worker_entry *w)
+static json_t *describe_joining(const struct dsp_steps *s, const struct dsp_worker_entry *w)
 {
     double delay_s = w->delayed_until_s - dsp_now_s();
+    if (dsp_handover_is_too_slow(s, w))
+        return json_string(
+            "kept out, since it would need longer to pull a step's gradient than a step takes");
+    if (w->state == DSP_ENTRY_NEWCOMER)
+        return json_string("waiting for the training state");
     if (w->state != DSP_ENTRY_QUEUED)
         return json_string("proving its data path");
     return delay_s > 0 ? json_sprintf("kept out for up to %s more, after its faults",
@@ -212,8 +227,9 @@ static json_t *describe_joining(const struct dsp_worker_entry *w)
                        : json_string("queued");
 }
 
-static json_t *list_joining(const struct dsp_workers *all)
+static json_t *list_joining(const struct dsp_steps *s)
 {
+    const struct dsp_workers *all = s->workers;
     json_t *list = json_array();
     DSP_EACH_WORKER(w, all) {
         if (w->state == DSP_ENTRY_PREPARING || w->state == DSP_ENTRY_WORKING || !w->conn->channel)
@@ -221,7 +237,7 @@ static json_t *list_joining(const struct dsp_workers *all)
         struct dsp_name name = dsp_workers_name_of(all, w);
         json_array_append_new(list,
                               json_pack("{ss so sI so so}", "name", name.text, "host", escaped(w->join->host),
-                                        "pid", (json_int_t)w->join->pid, "detail", describe_joining(w),
+                                        "pid", (json_int_t)w->join->pid, "detail", describe_joining(s, w),
                                         "faults", faults_of(all, name.text)));
     }
     return list;
@@ -282,7 +298,7 @@ static json_t *describe_trouble(const struct dsp_status_view *v)
     return json_pack("{so so so so so ss?}",
         "seconds_since_step", dsp_json_rounded(trains ? dsp_ledger_seconds_since_step(&s->ledger, dsp_now_s()) : NAN, 1e3),
         "waits", list_waits(v),
-        "joining", list_joining(s->workers),
+        "joining", list_joining(s),
         "faults", list_faults(&s->workers->faults),
         "evicted", list_evicted(&s->workers->faults),
         "device_error", device_error->code ? device_error->text : NULL);
@@ -337,6 +353,7 @@ json_t *dsp_status_encode(const struct dsp_status_view *v, bool ended, bool with
     /* clang-format on */
     json_object_update_new(status, describe_trouble(v));
     json_object_set_new(status, "worker_timeout_s", json_real(s->spec->setup->config->worker_timeout_s));
+    json_object_set_new(status, "update", json_string(config->update_on_workers ? "workers" : "daemons"));
     double period_s = dsp_checkpointer_period_s(v->checkpointer);
     json_object_set_new(status, "checkpoint_every_s", dsp_json_rounded(period_s > 0 ? period_s : NAN, 1e3));
     if (with_losses)

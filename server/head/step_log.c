@@ -50,6 +50,22 @@ static void log_what_was_skipped(const struct dsp_step_log *log, const struct ds
         dsp_warn("step %" PRIu64 " is skipped: its gradient is not finite", c->plan.step);
 }
 
+/* Returns NULL if the step has none. */
+static json_t *sum_metrics(const struct dsp_commit *c, const struct dsp_workers *workers)
+{
+    json_auto_t *sums = json_object();
+    for (size_t n = 0; n < c->worker_count; n++) {
+        for (size_t i = 0; c->worker_micro_steps[n] > 0 && i < workers->by_number[n]->metrics.n_items; i++) {
+            const Dsp__Metric *m = workers->by_number[n]->metrics.items[i];
+            const json_t *before = json_object_get(sums, m->name);
+            json_object_set_new(
+                sums, m->name,
+                dsp_json_number(json_is_null(before) ? NAN : json_number_value(before) + m->sum));
+        }
+    }
+    return json_object_size(sums) > 0 ? json_incref(sums) : NULL;
+}
+
 void dsp_step_log_begin_record(struct dsp_step_log *log, const struct dsp_ledger *l,
                                const struct dsp_workers *workers, double lr)
 {
@@ -77,6 +93,9 @@ void dsp_step_log_begin_record(struct dsp_step_log *log, const struct dsp_ledger
         "boundary_seconds",
         "workers", micro_steps);
     /* clang-format on */
+    json_t *metrics = sum_metrics(c, workers);
+    if (metrics)
+        json_object_set_new(log->record, "metrics", metrics);
     if (c->plan.max_length != UINT32_MAX)
         json_object_set_new(log->record, "difficulty", json_integer(c->plan.max_length));
     if (l->config->streamed)

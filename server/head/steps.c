@@ -14,6 +14,7 @@ void dsp_steps_drop_ledger(struct dsp_steps *s)
     dsp_ledger_free(&s->ledger);
     s->ledger = (struct dsp_ledger){.committed = s->ledger.committed, .updates = s->ledger.updates};
     dsp_rates_end_step(&s->rates);
+    s->followers.comparing = s->followers.layout_requested = false;
     uv_timer_stop(&s->tick);
 }
 
@@ -81,6 +82,11 @@ static struct dsp_transfer_times read_times(const Dsp__TransferTimes *t)
              : (struct dsp_transfer_times){0};
 }
 
+void dsp_steps_on_ready(struct dsp_worker_entry *w, const Dsp__TransferTimes *times)
+{
+    w->estimate = read_times(times);
+}
+
 enum dsp_status dsp_steps_on_report(struct dsp_steps *s, const struct dsp_worker_entry *w,
                                     const Dsp__Report *report, struct dsp_error *err)
 {
@@ -141,6 +147,15 @@ enum dsp_status dsp_steps_on_user_state(struct dsp_steps *s, struct dsp_worker_e
     bool is_current =
         l->phase == DSP_PHASE_PUSHING && stamp.step == l->open.plan.step && stamp.attempt == l->attempt;
     return is_initial || is_current ? dsp_user_states_receive(&w->pushed, piece, w->name, err) : DSP_OK;
+}
+
+enum dsp_status dsp_steps_on_metrics(struct dsp_worker_entry *w, const Dsp__Metrics *metrics,
+                                     struct dsp_error *err)
+{
+    dsp_metrics_clear(&w->metrics);
+    for (size_t i = 0; i < metrics->n_items; i++)
+        DSP_TRY(dsp_metrics_add(&w->metrics, metrics->items[i]->name, metrics->items[i]->sum, err));
+    return DSP_OK;
 }
 
 /* 4. The shards reduce the sum, and the ledger is given its norm. It may then ask for each worker's. */
@@ -204,7 +219,9 @@ static void commit(struct dsp_steps *s, const struct dsp_commit *c)
     take_rate_change(s, c->plan.step);
     dsp_update_begin(s->spec, s->shards, &s->rates, c);
     dsp_step_log_begin_record(&s->log, &s->ledger, s->workers,
-                              dsp_rates_at(&s->rates, config, &config->optimizer, 0, c->update).lr);
+                              config->update_on_workers
+                                  ? NAN
+                                  : dsp_rates_at(&s->rates, config, &config->optimizer, 0, c->update).lr);
     dsp_rates_end_step(&s->rates);
     /* The lowest-numbered worker's user state has the last word. */
     for (size_t n = c->worker_count; n-- > 0;) {
@@ -234,8 +251,16 @@ void dsp_steps_on_updated(struct dsp_steps *s)
 {
     dsp_step_log_complete_record(&s->log, &s->ledger, s->shards);
     tell_flow_control(s, dsp_main_role_publish(&s->main_role, s->log.record, s->rates.by_hand));
+    dsp_followers_send_end(&s->followers, s->shards->incarnation);
     dsp_step_log_write_record(&s->log, &s->ledger);
     dsp_steps_apply(s, (struct dsp_event){.kind = DSP_EVENT_UPDATED});
+}
+
+void dsp_steps_on_step_done(struct dsp_steps *s, struct dsp_worker_entry *w, uint64_t step,
+                            const Dsp__StepDone *done)
+{
+    dsp_followers_take_digest(&s->followers, w, step, done);
+    dsp_steps_apply_to(s, w, (struct dsp_event){DSP_EVENT_STEP_DONE, .step = step});
 }
 
 void dsp_steps_on_flow_control(struct dsp_steps *s, struct dsp_worker_entry *w, const Dsp__FlowControl *flow)
@@ -259,6 +284,9 @@ static void perform(struct dsp_steps *s, const struct dsp_action *a)
     switch (a->kind) {
     case DSP_ACTION_BEGIN_ATTEMPT:
         begin_attempt(s);
+        break;
+    case DSP_ACTION_BEGIN_STEP:
+        dsp_followers_send_begin(&s->followers, NULL);
         break;
     case DSP_ACTION_LEASE:
         send_lease(w, &a->lease);
@@ -357,18 +385,22 @@ void dsp_steps_apply_to(struct dsp_steps *s, const struct dsp_worker_entry *w, s
 
 /* Workers come and go. */
 
-void dsp_steps_add_worker(struct dsp_steps *s, struct dsp_worker_entry *w, const Dsp__TransferTimes *times)
+void dsp_steps_add_worker(struct dsp_steps *s, struct dsp_worker_entry *w)
 {
+    bool in_step = w->join->in_step && w->state != DSP_ENTRY_NEWCOMER;
     dsp_workers_move(s->workers, w, DSP_ENTRY_WORKING);
     w->joined_step = s->ledger.committed;
     w->flow.epoch_limit =
         DSP_MIN(w->flow.epoch_limit, s->main_role.epoch + 1); /* The job may have rolled back. */
     send_commit(s, w, NULL);                                  /* This tells it the step and the loss scale. */
-    dsp_steps_apply(s, (struct dsp_event){DSP_EVENT_JOINED, .worker = w->number, .caps = w->caps,
-                                          .limit = dsp_change_log_limit(s->changes, w->name),
-                                          .rewinds = w->join->rewinds, .on_probation = w->on_probation,
-                                          .transfers = read_times(times),
-                                          .flow = dsp_main_role_flow_of(&s->main_role, w)});
+    if (s->ledger.open.begun)
+        dsp_followers_send_begin(&s->followers, w);
+    dsp_steps_apply(s,
+                    (struct dsp_event){DSP_EVENT_JOINED, .worker = w->number, .caps = w->caps,
+                                       .limit = dsp_change_log_limit(s->changes, w->name),
+                                       .rewinds = w->join->rewinds, .on_probation = w->on_probation,
+                                       .transfers = w->estimate, .follows = w->join->follows,
+                                       .in_step = in_step, .flow = dsp_main_role_flow_of(&s->main_role, w)});
 }
 
 void dsp_steps_drain_worker(struct dsp_steps *s, struct dsp_worker_entry *w)
@@ -397,9 +429,9 @@ static void warn_if_stranded(const struct dsp_steps *s)
     uint32_t cap = 0;
     for (size_t n = 0; n < l->worker_count; n++)
         cap = DSP_MAX(cap, l->workers[n].caps.tokens);
-    if (cap == 0)
+    if (cap == 0 && !l->config->update_on_workers)
         dsp_warn("no worker is left; the job goes on when one joins");
-    else if (cap < DSP_MIN(s->spec->longest, l->max_token_cap))
+    else if (cap > 0 && cap < DSP_MIN(s->spec->longest, l->max_token_cap))
         dsp_warn("no worker that is left takes more than %u; at a longer sample, the job will wait for one "
                  "that does",
                  cap);

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "server/head/change_log.h"
+#include "server/head/followers.h"
 #include "server/head/main_role.h"
 #include "server/head/rates.h"
 #include "server/head/step_log.h"
@@ -23,6 +24,7 @@ struct dsp_steps {
     struct dsp_rates rates;
     struct dsp_main_role main_role;
     struct dsp_step_log log;
+    struct dsp_followers followers;
 
     uv_timer_t tick;
     double tick_s;                         /* When that is due. */
@@ -45,7 +47,7 @@ void dsp_steps_apply_to(struct dsp_steps *s, const struct dsp_worker_entry *w, s
 void dsp_steps_on_tick(struct dsp_steps *s);
 
 /* Workers come and go. A new main worker is picked only if `elect` is set. */
-void dsp_steps_add_worker(struct dsp_steps *s, struct dsp_worker_entry *w, const Dsp__TransferTimes *times);
+void dsp_steps_add_worker(struct dsp_steps *s, struct dsp_worker_entry *w);
 void dsp_steps_remove_worker(struct dsp_steps *s, struct dsp_worker_entry *w, bool elect);
 void dsp_steps_drain_worker(struct dsp_steps *s, struct dsp_worker_entry *w);
 
@@ -58,6 +60,11 @@ void dsp_steps_on_flow_control(struct dsp_steps *s, struct dsp_worker_entry *w, 
 void dsp_steps_on_claim(struct dsp_steps *s, const struct dsp_worker_entry *w, const Dsp__Claim *claim);
 enum dsp_status dsp_steps_on_report(struct dsp_steps *s, const struct dsp_worker_entry *w,
                                     const Dsp__Report *report, struct dsp_error *err);
+void dsp_steps_on_ready(struct dsp_worker_entry *w, const Dsp__TransferTimes *times);
+void dsp_steps_on_step_done(struct dsp_steps *s, struct dsp_worker_entry *w, uint64_t step,
+                            const Dsp__StepDone *done);
+enum dsp_status dsp_steps_on_metrics(struct dsp_worker_entry *w, const Dsp__Metrics *metrics,
+                                     struct dsp_error *err);
 enum dsp_status dsp_steps_on_user_state(struct dsp_steps *s, struct dsp_worker_entry *w,
                                         const Dsp__UserState *piece, struct dsp_stamp stamp,
                                         struct dsp_error *err);

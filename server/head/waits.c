@@ -15,23 +15,29 @@ static const char *describe_work(const struct dsp_ledger *l, const struct dsp_wo
         return w->flow.hold ? "to end its hold" : "to enter the next epoch";
     if (entry->transfer.kind == DSP__TRANSFER__KIND__PULL)
         return "to pull the parameters";
+    if (dsp_ledger_owes_step(l, w) && w->awaited != DSP_AWAITED_DATA)
+        return "to finish with the last step";
     if (w->validation.id != 0 || dsp_ledger_leases_in(w, l->open.plan.step) > 0)
         return "to run a micro-batch";
     return w->flow.main && w->flow.acked_step < l->committed ? "to finish with the last step"
                                                              : "to read its data";
 }
 
-static void add_worker(struct dsp_waits *waits, const struct dsp_lifecycle *life, const struct dsp_steps *s,
-                       struct dsp_worker_entry *w)
+static void add_worker(struct dsp_waits *waits, const struct dsp_lifecycle *life,
+                       const struct dsp_handover *h, struct dsp_worker_entry *w)
 {
+    const struct dsp_steps *s = h->steps;
     const struct dsp_ledger *l = &s->ledger;
     struct dsp_wait wait = {
         .party = DSP_WAIT_FOR_WORKER, .since_s = w->since_s, .logged_s = &w->logged_wait_s};
-    bool is_needed =
-        w->state == DSP_ENTRY_PROVING && !dsp_ledger_has_enough_workers(l) && !dsp_lifecycle_is_ending(life);
-    if (w->state != DSP_ENTRY_WORKING && !is_needed)
+    bool is_needed = (w->state == DSP_ENTRY_PROVING || w->state == DSP_ENTRY_NEWCOMER) &&
+                     (w->is_returning || !dsp_ledger_has_enough_workers(l)) && !dsp_lifecycle_is_ending(life);
+    if (w->state != DSP_ENTRY_WORKING && !is_needed && !dsp_handover_awaits(h, w))
         return;
-    if (w->state == DSP_ENTRY_PROVING) {
+    if (dsp_handover_awaits(h, w) || w->state == DSP_ENTRY_NEWCOMER) {
+        wait.what = w == h->source ? "to give its training state" : "to load the training state";
+        wait.since_s = fmax(wait.since_s, h->started_s);
+    } else if (w->state == DSP_ENTRY_PROVING) {
         wait.what = "to prove its data path";
     } else if (dsp_lifecycle_has_ended(life)) {
         wait.what = "to take the final parameters";
@@ -85,7 +91,7 @@ struct dsp_waits dsp_waits_list(const struct dsp_lifecycle *life, const struct d
         is_silent |= c->steps->shards->slots[shard].silent;
     DSP_EACH_WORKER(w, c->steps->workers)
         if (!is_silent)
-            add_worker(&waits, life, c->steps, w);
+            add_worker(&waits, life, c->handover, w);
     for (size_t shard = 0; shard < c->steps->shards->count && !dsp_lifecycle_has_ended(life); shard++)
         add_shard(&waits, life, c->transfers, shard);
     struct dsp_disk_wait disk = dsp_disk_watch_wait(c->watch);

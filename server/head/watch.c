@@ -135,6 +135,20 @@ static void check_transfers(const struct dsp_watch *watch, struct dsp_worker_ent
                       shard));
 }
 
+/* A source may be running the script's own code until its first piece, and may hold the job for that. */
+static void check_handover(const struct dsp_watch *watch, struct dsp_worker_entry *w)
+{
+    const struct dsp_handover *h = &watch->job->handover;
+    bool is_busy = w == h->source && h->pieces == 0;
+    double timeout_s = is_busy ? lease_timeout_s(watch) : worker_timeout_s(watch);
+    if (dsp_handover_awaits(h, w) && !(is_busy && w->flow.hold) &&
+        dsp_now_s() >= fmax(h->moved_s, watch->excused_s) + timeout_s)
+        dsp_conn_close(
+            w->conn,
+            DSP_ERROR(DSP_ERR_TIMEOUT, "evicted, because it did not %s the training state within dsparam.%s",
+                      w == h->source ? "give" : "load", is_busy ? "lease_timeout_s" : "worker_timeout_s"));
+}
+
 /* The log. A wait is long if it is so both for a timeout and for this job's steps. */
 
 static void log_long_waits(const struct dsp_watch *watch)
@@ -166,8 +180,10 @@ void dsp_watch_on_tick(struct dsp_watch *watch)
         if (j->steps.ledger.state == DSP_LEDGER_RUNNING)
             dsp_steps_apply(&j->steps, (struct dsp_event){.kind = DSP_EVENT_WOKE});
     }
-    DSP_EACH_WORKER(w, &j->workers)
+    DSP_EACH_WORKER(w, &j->workers) {
         check_transfers(watch, w);
+        check_handover(watch, w);
+    }
     log_long_waits(watch);
     dsp_watch_start(watch);
 }
@@ -209,7 +225,7 @@ static bool has_failed(const struct dsp_watch *watch, const struct dsp_worker_en
         return false;
     if (code == DSP_ERR_TIMEOUT && (has_overslept(watch) || dsp_now_s() < watch->woke_s + period_s(watch)))
         return false;
-    if (a_shard_is_slow(&watch->job->shards) && !w->convicted)
+    if ((a_shard_is_slow(&watch->job->shards) && !w->convicted) || w->load == DSP_LOAD_BROKEN_OFF)
         return false;
     return code != DSP_RELEASED || w->link_broke || w->state == DSP_ENTRY_PROVING;
 }

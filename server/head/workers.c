@@ -6,9 +6,10 @@
 
 static const struct dsp_fsm_state states[] = {
     [DSP_ENTRY_PREPARING] = {"preparing", DSP_TO(DSP_ENTRY_QUEUED)},
-    [DSP_ENTRY_QUEUED] = {"queued", DSP_TO(DSP_ENTRY_ADMITTING)},
+    [DSP_ENTRY_QUEUED] = {"queued", DSP_TO(DSP_ENTRY_ADMITTING) | DSP_TO(DSP_ENTRY_PREPARING)},
     [DSP_ENTRY_ADMITTING] = {"admitting", DSP_TO(DSP_ENTRY_PROVING)},
-    [DSP_ENTRY_PROVING] = {"proving", DSP_TO(DSP_ENTRY_WORKING)},
+    [DSP_ENTRY_PROVING] = {"proving", DSP_TO(DSP_ENTRY_WORKING) | DSP_TO(DSP_ENTRY_NEWCOMER)},
+    [DSP_ENTRY_NEWCOMER] = {"a newcomer", DSP_TO(DSP_ENTRY_WORKING)},
     [DSP_ENTRY_WORKING] = {"working", 0},
 };
 
@@ -29,7 +30,7 @@ enum dsp_status dsp_workers_add(struct dsp_workers *all, struct dsp_conn *conn, 
     if (number == DSP_MAX_WORKERS)
         return dsp_fail(err, DSP_ERR_SYSTEM, "the job has %d workers, which is the limit", DSP_MAX_WORKERS);
     struct dsp_worker_entry *w = conn->worker = all->by_number[number] = DSP_NEW(struct dsp_worker_entry);
-    *w = (struct dsp_worker_entry){conn, .number = number};
+    *w = (struct dsp_worker_entry){conn, .number = number, .metrics = DSP__METRICS__INIT};
     TAILQ_INSERT_TAIL(&all->list, w, next);
     conn->role = DSP_ROLE_WORKER;
     return DSP_OK;
@@ -43,6 +44,7 @@ void dsp_workers_remove(struct dsp_workers *all, struct dsp_worker_entry *w)
     dsp_message_free(w->join);
     dsp_user_states_clear(&w->pushed);
     dsp_user_states_clear(&w->at_once);
+    dsp_metrics_clear(&w->metrics);
     free(w->data_paths);
     free(w->fallback_reason);
     free(w);

@@ -2,6 +2,7 @@
  * connection and its user state. */
 #pragma once
 
+#include "proto/metrics.h"
 #include "proto/user_state.h"
 #include "server/head/change.h"
 #include "server/head/conn.h"
@@ -13,6 +14,7 @@ enum dsp_entry_state {
     DSP_ENTRY_QUEUED,    /* It has asked to join. */
     DSP_ENTRY_ADMITTING, /* It has a name and a credential, which the shards are being told. */
     DSP_ENTRY_PROVING,   /* It has its routes, and is trying them. */
+    DSP_ENTRY_NEWCOMER,  /* The update is on the workers, and it has yet to load the training state. */
     DSP_ENTRY_WORKING,   /* The ledger knows it. */
 };
 
@@ -33,11 +35,12 @@ struct dsp_worker_entry {
     struct dsp_stamp stamp; /* The incarnation, and its credential. */
     char name[DSP_NAME_SIZE];
     struct dsp_caps caps;
-    Dsp__DataPath *data_paths; /* By shard. */
-    char *fallback_reason;     /* Why some shard has no faster one, or NULL. */
-    bool sends_lengths;        /* It is the first worker. */
-    bool sends_parameters;     /* It is the first worker of a new job. */
-    size_t shards_due;         /* How many have yet to admit it. */
+    struct dsp_transfer_times estimate; /* From its echoes. */
+    Dsp__DataPath *data_paths;          /* By shard. */
+    char *fallback_reason;              /* Why some shard has no faster one, or NULL. */
+    bool sends_lengths;                 /* It is the first worker. */
+    bool sends_parameters;              /* It is the first worker of a new job. */
+    size_t shards_due;                  /* How many have yet to admit it. */
 
     struct {
         Dsp__Transfer__Kind kind; /* These two are as the worker last said. */
@@ -52,6 +55,14 @@ struct dsp_worker_entry {
     bool link_broke;      /* A shard has said so. */
     double logged_wait_s; /* The start of the last wait for it that the log has mentioned. */
 
+    /* If the update is on the workers. */
+    bool is_returning; /* It had the training state when the job was last loaded, so the job waits for it. */
+    enum { DSP_LOAD_NONE, DSP_LOAD_DUE, DSP_LOAD_UNDER_WAY, DSP_LOAD_BROKEN_OFF } load;
+    uint32_t pieces;              /* That it has had in that load. */
+    uint64_t digest, digest_step; /* Its last. */
+    bool has_drifted;             /* The log has said so. */
+
+    Dsp__Metrics metrics;           /* Of its last push. */
     struct dsp_user_states pushed;  /* In this attempt. They become the job's with the commit. */
     struct dsp_user_states at_once; /* An item that waits for no commit, while it arrives. */
 };

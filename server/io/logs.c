@@ -128,6 +128,31 @@ void dsp_logs_retry(struct dsp_logs *l)
                               dsp_duplicate(&(struct line){.logs = l}, sizeof(struct line)));
 }
 
+struct continuation {
+    struct dsp_logs *logs;
+    uint64_t step;
+    json_t *records;
+};
+
+static void continue_files(void *context)
+{
+    struct continuation *c = context;
+    struct dsp_record_file *steps = &c->logs->steps;
+    dsp_logs_rewind(c->logs, c->step, SIZE_MAX);
+    for (size_t i = 0; i < json_array_size(c->records); i++) {
+        const json_t *record = json_array_get(c->records, i);
+        if ((uint64_t)json_integer_value(json_object_get(record, "step")) > steps->rewound_step)
+            dsp_record_file_append_line(steps, dsp_json_line(record));
+    }
+    json_decref(c->records);
+}
+
+void dsp_logs_continue(struct dsp_logs *l, uint64_t step, json_t *records)
+{
+    struct continuation c = {l, step, records};
+    dsp_work_queue_submit(l->disk, continue_files, free, dsp_duplicate(&c, sizeof c));
+}
+
 struct beginning {
     struct dsp_event_file *file;
     char *directory;

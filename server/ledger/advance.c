@@ -8,6 +8,7 @@
 #include "server/ledger/claims.h"
 #include "server/ledger/cost.h"
 #include "server/ledger/decide.h"
+#include "server/ledger/following.h"
 #include "server/ledger/inspect.h"
 #include "server/ledger/reproducible.h"
 #include "server/ledger/validation.h"
@@ -39,7 +40,8 @@ static bool plan(struct dsp_ledger *l, struct dsp_step *step)
 
 static bool owes_report(const struct dsp_ledger *l, const struct dsp_ledger_worker *w)
 {
-    return w->validation.id != 0 || dsp_ledger_leases_in(w, l->open.plan.step) > 0;
+    return w->validation.id != 0 ||
+           ((l->open.begun || !w->follows) && dsp_ledger_leases_in(w, l->open.plan.step) > 0);
 }
 
 /* A push may overtake the last report, since they travel on different connections. Both must be in. */
@@ -98,6 +100,7 @@ static void commit(struct dsp_ledger *l)
     l->committed++;
     l->time.committed_s = l->time.now_s;
     l->applying = true;
+    l->state_saved = false;
     dsp_ledger_emit(l, (struct dsp_action){DSP_ACTION_COMMIT, .step = l->committed, .commit = &l->commit});
 
     dsp_step_free(&l->open);
@@ -107,10 +110,21 @@ static void commit(struct dsp_ledger *l)
     dsp_validation_begin_if_due(l);
 }
 
+/* With streams, nobody knows that there is another step until some worker has data for it. */
+static bool may_begin(const struct dsp_ledger *l)
+{
+    if (!dsp_following_leader(l))
+        return !l->config->update_on_workers;
+    return dsp_following_may_go_on(l) && !dsp_ledger_awaits_main(l) &&
+           (!l->config->streamed || dsp_claims_are_waiting(l));
+}
+
 static void advance_step(struct dsp_ledger *l)
 {
     if (l->phase == DSP_PHASE_UNOPENED)
         dsp_ledger_begin_attempt(l);
+    if (!l->open.begun && may_begin(l))
+        dsp_following_begin_step(l);
     if (l->config->streamed)
         dsp_claims_grant(l);
     else
@@ -119,7 +133,7 @@ static void advance_step(struct dsp_ledger *l)
     if (!l->open.sealed || dsp_step_unassigned(&l->open) > 0)
         return;
 
-    if (l->phase == DSP_PHASE_ASSIGNING)
+    if (l->phase == DSP_PHASE_ASSIGNING && l->open.begun && dsp_following_all_done(l))
         request_pushes(l);
     if (l->phase == DSP_PHASE_PUSHING)
         request_reduction(l);
@@ -152,7 +166,7 @@ static void advance_job(struct dsp_ledger *l, double linger_until_s)
     dsp_validation_assign(l);
     if (!out_of_steps)
         advance_step(l);
-    else if (dsp_ledger_awaits_main(l))
+    else if (dsp_ledger_awaits_main(l) || !dsp_following_may_go_on(l))
         return;
     else if (!l->validation.active ||
              (l->config->streamed && !dsp_validation_is_running(l) && !linger(l, linger_until_s)))
@@ -172,6 +186,8 @@ static void mark_awaited(struct dsp_ledger *l)
         if (running && (w->flow.hold ||
                         (is_at_epoch_limit(l, w) && w->validation.id == 0 && (w->flow.main || !awaits_main))))
             awaited = DSP_AWAITED_GO_AHEAD;
+        else if (running && dsp_ledger_owes_step(l, w) && !(l->open.begun && owes_report(l, w)))
+            awaited = dsp_following_awaited(l, w);
         else if (running && owes_work(l, w))
             awaited = owes_report(l, w) ? DSP_AWAITED_WORK : DSP_AWAITED_PUSH;
         else if (running && owes_ack(l, w)) /* A stream may be blocked on its data, which is no fault. */
@@ -182,6 +198,7 @@ static void mark_awaited(struct dsp_ledger *l)
             w->since_s = l->time.now_s;
         w->awaited = awaited;
     }
+    dsp_following_note_halt(l);
 }
 
 /* A draining worker stays until the work that it has reported is committed, unless the job is paused and
@@ -193,7 +210,7 @@ static void release_drained(struct dsp_ledger *l)
         const struct dsp_ledger_worker *w = &l->workers[n];
         bool has_data = l->config->streamed && (!w->stream.ended || w->lease_count > 0);
         bool awaits_commit = w->share.micro_steps > 0 && (l->config->streamed || !l->paused);
-        if (w->draining && !awaits_commit && !has_data) {
+        if (w->draining && (w->follows ? dsp_following_may_release(l, w) : !awaits_commit && !has_data)) {
             dsp_ledger_emit(l, (struct dsp_action){DSP_ACTION_RELEASE, .worker = n});
             dsp_ledger_remove_worker(l, n);
         }

@@ -4,6 +4,7 @@
 
 #include "server/ledger/blame.h"
 #include "server/ledger/cost.h"
+#include "server/ledger/following.h"
 #include "server/ledger/rank.h"
 #include "server/ledger/reproducible.h"
 
@@ -146,8 +147,8 @@ static bool assign_if_room(struct dsp_ledger *l, uint32_t worker, struct dsp_ste
     const struct dsp_ledger_worker *w = &l->workers[worker];
     size_t before = w->lease_count,
            count = step == &l->open ? dsp_ledger_leases_in(w, step->plan.step) : before;
-    if (w->live && (step == &l->open || !w->draining) && dsp_ledger_may_enter(w, &step->plan) &&
-        count < DSP_MIN(round, depth_of(w)))
+    if (w->live && (step == &l->open ? dsp_following_may_assign(l, w) : !w->draining) &&
+        dsp_ledger_may_enter(w, &step->plan) && count < DSP_MIN(round, depth_of(w)))
         try_assign(l, worker, step);
     return w->lease_count > before;
 }

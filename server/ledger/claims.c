@@ -4,6 +4,8 @@
  */
 #include "server/ledger/claims.h"
 
+#include "server/ledger/following.h"
+
 static bool by_micro_steps(const struct dsp_ledger *l)
 {
     return l->config->boundary == DSP_BOUNDARY_MICRO_STEPS;
@@ -41,6 +43,7 @@ static struct dsp_ledger_worker *oldest_claim(const struct dsp_ledger *l)
     struct dsp_ledger_worker *oldest = NULL;
     for (struct dsp_ledger_worker *w = l->workers; w < l->workers + l->worker_count; w++)
         if (w->stream.claim.samples > 0 && has_micro_steps_left(l, w) && w->lease_count < DSP_LEASE_DEPTH &&
+            dsp_following_may_assign(l, w) &&
             (!oldest || w->stream.claim_number < oldest->stream.claim_number))
             oldest = w;
     return oldest;
@@ -65,7 +68,7 @@ static uint64_t grant(struct dsp_ledger *l, struct dsp_ledger_worker *w)
 
 void dsp_claims_grant(struct dsp_ledger *l)
 {
-    if (l->open.sealed)
+    if (l->open.sealed || !l->open.begun)
         return;
     uint64_t progress = granted_progress(l),
              quota = by_micro_steps(l) ? UINT64_MAX : (uint64_t)l->open.plan.quota;
@@ -80,6 +83,11 @@ void dsp_claims_grant(struct dsp_ledger *l)
         exact &= !(may_shrink || l->workers[n].stream.guesses) || l->workers[n].lease_count == 0;
     }
     l->open.sealed = (progress >= quota && exact) || (progress > 0 && !more_may_come);
+}
+
+bool dsp_claims_are_waiting(const struct dsp_ledger *l)
+{
+    return oldest_claim(l);
 }
 
 void dsp_claims_cancel_guess(struct dsp_ledger *l, struct dsp_ledger_worker *w)

@@ -5,6 +5,9 @@
 /* Grants the oldest claims that fit the open step, and seals the step once it will not grow. */
 void dsp_claims_grant(struct dsp_ledger *l);
 
+/* Whether there is a claim to grant. */
+bool dsp_claims_are_waiting(const struct dsp_ledger *l);
+
 /* Takes back the worker's last lease, which it has not run. */
 void dsp_claims_cancel_guess(struct dsp_ledger *l, struct dsp_ledger_worker *w);
 

@@ -14,7 +14,7 @@
 
 void dsp_cost_begin(struct dsp_ledger_worker *w, struct dsp_transfer_times transfers)
 {
-    w->cost = (struct dsp_cost){transfers, .credit_s = FIRST_CREDIT_S};
+    w->cost = (struct dsp_cost){transfers, .credit_s = FIRST_CREDIT_S, .lag_credit_s = FIRST_CREDIT_S};
 }
 
 void dsp_cost_add_report(struct dsp_ledger_worker *w, const struct dsp_report *r, uint64_t tokens)
@@ -57,6 +57,7 @@ static void grant_trials(struct dsp_ledger *l, uint64_t step, size_t slow_count)
     for (uint32_t n = 0; n < l->worker_count; n++) {
         struct dsp_cost *c = &l->workers[n].cost;
         c->credit_s = fmin(c->credit_s + income_s, fmax(c->delay_s, FIRST_CREDIT_S));
+        c->lag_credit_s = fmin(c->lag_credit_s + income_s, FIRST_CREDIT_S);
         if (dsp_cost_is_too_high(&l->workers[n], step) && c->credit_s >= c->delay_s) {
             c->credit_s -= c->delay_s;
             c->trial_step = step;

@@ -77,12 +77,15 @@ struct dsp_cost {
     double paces[2];     /* Seconds per token in its last two leases. */
     double delay_s;      /* By which even the least share would delay a step; 0 unless that matters. */
     double credit_s;     /* The delay that it may still cause, in order to be timed again. */
+    double lag_credit_s; /* The same, for a follower that is late with a step in which it had no share. */
     uint64_t trial_step; /* The last step in which it may have a share regardless. */
     bool left_out;       /* Of any step so far. */
 };
 
 struct dsp_ledger_worker {
     bool live, draining;
+    bool follows;       /* It runs code of its own for every step. */
+    uint64_t done_step; /* The last for which it has. */
     struct dsp_caps own_caps;
     struct dsp_caps caps, earlier_caps; /* Under its limit: from `caps_step` on, and before. */
     uint64_t caps_step;
@@ -109,6 +112,8 @@ struct dsp_ledger_worker {
         DSP_AWAITED_CLAIM, /* For a claim, while others wait, until stream_timeout_s. */
         DSP_AWAITED_DATA,  /* For a claim, as anyone's would do, for as long as it takes. */
         DSP_AWAITED_GO_AHEAD, /* For it to end its hold or to enter the epoch, for as long as it chooses. */
+        DSP_AWAITED_STEP,     /* For a follower to be done with the last step, until lease_timeout_s. */
+        DSP_AWAITED_LAGGARD,  /* The same, but not for long: the job is better off without it. */
     } awaited;
     double since_s; /* When that began, or when it last made progress. */
 };
@@ -128,6 +133,7 @@ struct dsp_step {
     struct dsp_samples suspects;  /* The same, but they may have spoilt a sum or crashed a worker. */
     bool has_evicted;             /* Someone on probation, for want of a worker to check its sum. */
     unsigned redos;               /* How many of its attempts have ended with a sum dropped. */
+    bool begun;                   /* Followers have been told to begin it. */
     bool sealed;                  /* It will not grow. */
     struct dsp_forecast forecast; /* As of the last round of assigning. */
     double squared_norm;          /* Of the sum, from DSP_PHASE_INSPECTING on. */
@@ -208,6 +214,7 @@ struct dsp_ledger {
     uint32_t attempt;
     uint64_t lost_samples; /* Of streams, since the last commit. */
     bool paused, awaits_checkpoint;
+    bool awaits_state, state_saved; /* As in DSP_EVENT_TRAINING_STATE. */
 
     struct dsp_commit commit;    /* The last one. */
     bool applying;               /* The shards are still carrying it out. */
@@ -228,6 +235,7 @@ struct dsp_ledger {
         double now_s, paused_s;
         double opened_s, reported_s, committed_s; /* Each is put forward by the pauses since. */
         double linger_until_s; /* For streams that could still add to a job otherwise over; or INFINITY. */
+        double stranded_s;     /* When a step that nobody is working on counts as stranded; or INFINITY. */
     } time;
     double deadline_s; /* When a TICK is next due, or INFINITY. It may be early, but never late. */
     size_t shortcuts;  /* Reports since dsp_advance() last ran. */
@@ -274,6 +282,11 @@ static inline uint8_t *dsp_ledger_crash_count(const struct dsp_ledger *l, enum d
                                               struct dsp_sample sample)
 {
     return &l->crash_counts[(kind == DSP_LEASE_VALIDATION ? l->setup.sample_count : 0) + (size_t)sample.id];
+}
+
+static inline bool dsp_ledger_owes_step(const struct dsp_ledger *l, const struct dsp_ledger_worker *w)
+{
+    return w->follows && w->done_step < l->committed;
 }
 
 size_t dsp_ledger_leases_in(const struct dsp_ledger_worker *w, uint64_t step);

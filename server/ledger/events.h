@@ -57,8 +57,8 @@ struct dsp_limit {
 
 enum dsp_event_kind {
     DSP_EVENT_LOADED, /* The shards have the parameters, and the setup's lengths are all there. */
-    /* worker, caps, limit, rewinds, flow, transfers, on_probation. The caller numbers workers, reusing
-       numbers. */
+    /* worker, caps, limit, rewinds, flow, transfers, on_probation, follows, in_step. The caller numbers
+       workers, reusing numbers. */
     DSP_EVENT_JOINED,
     DSP_EVENT_QUORUM,          /* quorum: the first step is to wait for no more workers than that. */
     DSP_EVENT_STREAM_EXPECTED, /* A worker with a stream is being kept waiting, and the job is not to end
@@ -77,12 +77,16 @@ enum dsp_event_kind {
     DSP_EVENT_REDUCED,         /* step, attempt, squared_norm. */
     DSP_EVENT_NORM,            /* worker, step, attempt, squared_norm: of that worker's own sum. */
     DSP_EVENT_CHECKPOINT,      /* blocks: whether a checkpoint needs the parameters to stay as they are. */
-    DSP_EVENT_UPDATED,         /* The last commit has been carried out. */
-    DSP_EVENT_PAUSE,           /* Lease nothing, commit nothing and time nobody, until further notice. */
-    DSP_EVENT_UNPAUSE,         /* The pause is over. */
-    DSP_EVENT_STOP,            /* error, or NULL: end at the last committed step. */
-    DSP_EVENT_TICK,            /* Time has passed. */
-    DSP_EVENT_WOKE, /* Time has passed in which we did not run, and nobody is to be blamed for it. */
+    DSP_EVENT_STEP_DONE,       /* worker, step: that follower has run its own code for the step. */
+    /* blocks, saved: whether the head needs the workers to stay between two steps, and whether their training
+       state is on disk. */
+    DSP_EVENT_TRAINING_STATE,
+    DSP_EVENT_UPDATED, /* The last commit has been carried out. */
+    DSP_EVENT_PAUSE,   /* Lease nothing, commit nothing and time nobody, until further notice. */
+    DSP_EVENT_UNPAUSE, /* The pause is over. */
+    DSP_EVENT_STOP,    /* error, or NULL: end at the last committed step. */
+    DSP_EVENT_TICK,    /* Time has passed. */
+    DSP_EVENT_WOKE,    /* Time has passed in which we did not run, and nobody is to be blamed for it. */
 };
 
 struct dsp_event {
@@ -91,8 +95,9 @@ struct dsp_event {
     uint32_t worker, quorum;
     struct dsp_caps caps;
     struct dsp_limit limit;
-    bool rewinds, guess, blocks;
-    bool on_probation; /* It has been evicted for a wrong sum before. */
+    bool rewinds, guess, blocks, saved;
+    bool follows, in_step; /* With the latter, it had begun the open step before it lost its head. */
+    bool on_probation;     /* It has been evicted for a wrong sum before. */
     struct dsp_transfer_times transfers;
     struct dsp_flow_control flow;
     struct dsp_amount claim;
@@ -139,6 +144,7 @@ struct dsp_finding {
 
 enum dsp_action_kind {
     DSP_ACTION_BEGIN_ATTEMPT, /* step, attempt: only such pushes count from now on. */
+    DSP_ACTION_BEGIN_STEP,    /* step: followers may begin it. */
     DSP_ACTION_LEASE,         /* worker, lease. */
     DSP_ACTION_REQUEST_PUSH,  /* worker, step, attempt. */
     DSP_ACTION_REDUCE,        /* step, attempt. */

@@ -7,6 +7,7 @@
 #include "server/ledger/claims.h"
 #include "server/ledger/cost.h"
 #include "server/ledger/decide.h"
+#include "server/ledger/following.h"
 #include "server/ledger/inspect.h"
 #include "server/ledger/validation.h"
 
@@ -18,7 +19,8 @@ void dsp_ledger_init(struct dsp_ledger *l, const struct dsp_ledger_setup *setup)
                              .config = setup->config,
                              .paused = setup->paused,
                              .loss_scale = setup->config->loss_scale,
-                             .time.linger_until_s = INFINITY,
+                             .awaits_state = setup->config->update_on_workers,
+                             .time = {.linger_until_s = INFINITY, .stranded_s = INFINITY},
                              .deadline_s = INFINITY};
     dsp_planner_init(&l->planner, setup->config, setup->lengths, setup->sample_count);
 }
@@ -127,6 +129,8 @@ static void on_joined(struct dsp_ledger *l, const struct dsp_event *e)
     DSP_ASSERT(!l->workers[e->worker].live && e->caps.tokens > 0 && e->caps.samples > 0);
     l->workers[e->worker] = (struct dsp_ledger_worker){
         .live = true,
+        .follows = e->follows,
+        .done_step = l->committed,
         .own_caps = e->caps,
         .caps = l->config->reproducible ? e->caps : limited(e->caps, e->limit),
         .stream.rewinds = e->rewinds,
@@ -136,6 +140,8 @@ static void on_joined(struct dsp_ledger *l, const struct dsp_event *e)
     l->planner.longest_allowed = l->max_token_cap = DSP_MAX(l->max_token_cap, e->caps.tokens);
     l->streams_missing -= l->streams_missing > 0;
     l->live_count++;
+    if (e->in_step)
+        dsp_following_begin_step(l);
     on_flow_control(l, e);
 }
 
@@ -296,14 +302,18 @@ static void on_unpause(struct dsp_ledger *l)
 
 static double deadline_of(const struct dsp_ledger *l, const struct dsp_ledger_worker *w)
 {
-    if (w->awaited == DSP_AWAITED_WORK)
+    if (w->awaited == DSP_AWAITED_WORK || w->awaited == DSP_AWAITED_STEP)
         return w->since_s + l->config->lease_timeout_s;
+    if (w->awaited == DSP_AWAITED_LAGGARD)
+        return w->since_s + dsp_following_patience_s(l, w);
     return w->awaited == DSP_AWAITED_CLAIM ? w->since_s + l->config->stream_timeout_s : INFINITY;
 }
 
 static double find_deadline(const struct dsp_ledger *l)
 {
     double earliest = l->planning ? l->time.now_s : l->time.linger_until_s;
+    if (l->time.stranded_s > l->time.now_s)
+        earliest = fmin(earliest, l->time.stranded_s);
     for (size_t n = 0; n < l->worker_count; n++)
         earliest = fmin(earliest, deadline_of(l, &l->workers[n]));
     return earliest;
@@ -318,6 +328,10 @@ static void on_tick(struct dsp_ledger *l)
         if (w->awaited == DSP_AWAITED_WORK) {
             dsp_blame_crash(l, w);
             evict(l, n, "it made no progress within dsparam.lease_timeout_s");
+        } else if (w->awaited == DSP_AWAITED_STEP) {
+            evict(l, n, "it did not finish with the last step within dsparam.lease_timeout_s");
+        } else if (w->awaited == DSP_AWAITED_LAGGARD) {
+            evict(l, n, "it has fallen behind the other workers");
         } else {
             w->stream.absent = true;
             dsp_ledger_emit(l, (struct dsp_action){DSP_ACTION_ABSENT, .worker = n});
@@ -386,6 +400,13 @@ void dsp_ledger_apply(struct dsp_ledger *l, const struct dsp_event *e)
         break;
     case DSP_EVENT_CHECKPOINT:
         l->awaits_checkpoint = e->blocks;
+        break;
+    case DSP_EVENT_STEP_DONE:
+        dsp_following_on_done(l, live_worker(l, e->worker), e->step);
+        break;
+    case DSP_EVENT_TRAINING_STATE:
+        l->awaits_state = e->blocks;
+        l->state_saved = e->saved;
         break;
     case DSP_EVENT_UPDATED:
         DSP_ASSERT(l->applying);

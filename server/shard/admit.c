@@ -33,8 +33,8 @@ static enum dsp_status open_memory(struct dsp_op *op, struct dsp_store *store,
                                    DSP_UNUSED struct dsp_error *err)
 {
     struct admission *a = (struct admission *)op;
-    dsp_peer_memory_open(&op->peer->memory, store->device, a->region, a->total, store->bins, op->extent,
-                         &a->reason);
+    struct dsp_region_shape shape = {a->total, store->bins, store->shape.sum_only};
+    dsp_peer_memory_open(&op->peer->memory, store->device, a->region, shape, op->extent, &a->reason);
     a->path = op->peer->memory.path;
     return DSP_OK;
 }

@@ -46,20 +46,26 @@ static void pin(struct dsp_peer_memory *m, struct dsp_device *d, size_t gradient
 }
 
 void dsp_peer_memory_open(struct dsp_peer_memory *m, struct dsp_device *d, const Dsp__Region *handle,
-                          size_t total, bool binned, struct dsp_extent slice,
+                          struct dsp_region_shape shape, struct dsp_extent slice,
                           struct dsp_error *fallback_reason)
 {
-    if (handle->gpu && !binned &&
-        open_on_gpu(m, d, handle->gpu, total, slice.offset, fallback_reason) == DSP_OK)
+    bool on_gpu = handle->gpu && !shape.binned &&
+                  open_on_gpu(m, d, handle->gpu, shape.count, slice.offset, fallback_reason) == DSP_OK;
+    if (!on_gpu)
+        dsp_peer_memory_close(m, d);
+    if ((!on_gpu || shape.has_window) &&
+        dsp_mapping_open(&m->mapping, handle, shape, slice.offset, fallback_reason) != DSP_OK) {
+        dsp_peer_memory_close(m, d);
         return;
-    dsp_peer_memory_close(m, d);
-    if (dsp_mapping_open(&m->mapping, handle, total, binned, slice.offset, fallback_reason) != DSP_OK)
+    }
+    m->window = shape.has_window ? m->mapping.base : NULL;
+    if (on_gpu)
         return;
     m->path = DSP__DATA_PATH__SHARED_MEMORY;
     m->params = m->mapping.params;
     m->gradient = m->mapping.gradient;
     if (d->sharing)
-        pin(m, d, slice.count * dsp_dtype_size(binned ? DSP_BINNED : DSP_F32));
+        pin(m, d, slice.count * dsp_dtype_size(shape.binned ? DSP_BINNED : DSP_F32));
 }
 
 void dsp_peer_memory_close(struct dsp_peer_memory *m, struct dsp_device *d)

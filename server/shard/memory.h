@@ -9,6 +9,7 @@ struct dsp_peer_memory {
     Dsp__DataPath path;
     float *params; /* The slice of each vector. NULL if the path is by messages. */
     const void *gradient;
+    void *window; /* As in struct dsp_region_shape. It is host memory on any mapped path. */
 
     void *staging, *attached_gradient; /* On the GPU. */
     struct dsp_mapping mapping;        /* On the host. */
@@ -18,6 +19,6 @@ struct dsp_peer_memory {
 /* Takes the fastest path that works. If there should have been a better one, `fallback_reason` says why not.
  */
 void dsp_peer_memory_open(struct dsp_peer_memory *m, struct dsp_device *d, const Dsp__Region *handle,
-                          size_t total, bool binned, struct dsp_extent slice,
+                          struct dsp_region_shape shape, struct dsp_extent slice,
                           struct dsp_error *fallback_reason);
 void dsp_peer_memory_close(struct dsp_peer_memory *m, struct dsp_device *d); /* Takes a zeroed one. */

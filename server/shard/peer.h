@@ -27,6 +27,11 @@ struct dsp_peer {
         struct dsp_packet answer;  /* The header for the one that is being answered. */
         size_t chunks_unsent, ops_out;
     } pull;
+
+    struct dsp_reader {
+        enum { DSP_READER_NONE, DSP_READER_IDLE, DSP_READER_ASKING, DSP_READER_COPYING } state;
+        uint32_t pieces; /* How many it has had. */
+    } reader;            /* Its part in the relay. */
 };
 
 struct dsp_peers {

@@ -10,6 +10,7 @@
 #include "server/shard/echo.h"
 #include "server/shard/pull.h"
 #include "server/shard/push.h"
+#include "server/shard/relay.h"
 
 #define LAST_WORK_S 3
 
@@ -17,10 +18,37 @@ struct dsp_shard {
     struct dsp_shard_core core;
     struct dsp_peers peers;
     struct dsp_push_sum sum;
+    struct dsp_relay relay;
     bool stuck;
 };
 
 /* Packets. */
+
+static void revoke_peer(struct dsp_shard *s, struct dsp_peer *p)
+{
+    dsp_revoke(&s->peers, p);
+    dsp_relay_advance(&s->relay);
+}
+
+static enum dsp_status take_packet(struct dsp_shard *s, struct dsp_peer *p, const struct dsp_packet *packet,
+                                   struct dsp_payload payload, struct dsp_error *err)
+{
+    switch (packet->kind) {
+    case DSP_PACKET_PULL:
+        dsp_transport_decline(s->core.transport, payload);
+        p->pull.request = *packet;
+        p->pull.waiting = true;
+        dsp_pull_serve(p);
+        return DSP_OK;
+    case DSP_PACKET_ECHO:
+        return dsp_echo_send_back(p, packet, payload, err);
+    case DSP_PACKET_PUT:
+    case DSP_PACKET_GET:
+        return dsp_relay_on_packet(&s->relay, p, packet, payload, err);
+    default:
+        return dsp_push_on_packet(&s->sum, p, packet, payload, err);
+    }
+}
 
 static void on_packet(void *shard, const struct dsp_packet *packet, struct dsp_payload payload)
 {
@@ -29,16 +57,9 @@ static void on_packet(void *shard, const struct dsp_packet *packet, struct dsp_p
     struct dsp_error err;
     if (!p || packet->stamp.incarnation != s->core.incarnation) {
         dsp_transport_decline(s->core.transport, payload);
-    } else if (packet->kind == DSP_PACKET_PULL) {
+    } else if (take_packet(s, p, packet, payload, &err) != DSP_OK) {
         dsp_transport_decline(s->core.transport, payload);
-        p->pull.request = *packet;
-        p->pull.waiting = true;
-        dsp_pull_serve(p);
-    } else if ((packet->kind == DSP_PACKET_ECHO
-                    ? dsp_echo_send_back(p, packet, payload, &err)
-                    : dsp_push_on_packet(&s->sum, p, packet, payload, &err)) != DSP_OK) {
-        dsp_transport_decline(s->core.transport, payload);
-        dsp_revoke(&s->peers, p);
+        revoke_peer(s, p);
         dsp_shard_notify(&s->core, DSP_NOTICE(LOST, lost, DSP_REASON(&err)), packet->stamp);
     }
 }
@@ -81,8 +102,8 @@ static enum dsp_status init(struct dsp_shard *s, const Dsp__Init *command, struc
     c->index = (uint16_t)command->shard;
     c->total = command->total;
     c->offset = command->offset;
-    c->shape =
-        (struct dsp_store_shape){command->count, command->moments, command->averaged, command->norm_block};
+    c->shape = (struct dsp_store_shape){command->count, command->moments, command->averaged,
+                                        command->norm_block, command->update_on_workers};
     c->broadcast_type = (enum dsp_dtype)command->broadcast_type;
     free(s->sum.has_chunk);
     s->sum = (struct dsp_push_sum){c, &s->peers, .has_chunk = dsp_alloc(dsp_shard_most_chunks(c), 1)};
@@ -165,7 +186,7 @@ enum dsp_status dsp_shard_execute(struct dsp_shard *s, const Dsp__Command *comma
         return dsp_admit(&s->core, &s->peers, command->admit, stamp, err);
     case DSP__COMMAND__WHAT_REVOKE:
         if (p)
-            dsp_revoke(&s->peers, p);
+            revoke_peer(s, p);
         return DSP_OK;
     case DSP__COMMAND__WHAT_REDUCE:
         dsp_push_reduce(&s->sum, stamp);
@@ -178,6 +199,14 @@ enum dsp_status dsp_shard_execute(struct dsp_shard *s, const Dsp__Command *comma
         return copy_chunk(&s->core, command->read, false, stamp, err);
     case DSP__COMMAND__WHAT_WRITE:
         return copy_chunk(&s->core, command->write, true, stamp, err);
+    case DSP__COMMAND__WHAT_RELAY:
+        dsp_relay_begin(&s->relay, command->relay, stamp.attempt);
+        return DSP_OK;
+    case DSP__COMMAND__WHAT_PUT:
+        return dsp_relay_put(&s->relay, command->put, err);
+    case DSP__COMMAND__WHAT_GET:
+        dsp_relay_get(&s->relay);
+        return DSP_OK;
     default:
         return dsp_fail(err, DSP_ERR_PROTOCOL, "there is no command of kind %d", command->what_case);
     }
@@ -204,6 +233,7 @@ enum dsp_status dsp_shard_open(const struct dsp_shard_setup *setup, struct dsp_s
     struct dsp_shard *s = DSP_NEW(struct dsp_shard);
     struct dsp_shard_core *c = &s->core;
     c->setup = *setup;
+    s->relay = (struct dsp_relay){c, .peers = &s->peers};
     c->ucx = dsp_ucx_open(&setup->local, "the daemon");
     if (dsp_transport_open(setup->loop, c->ucx, on_packet, s, &c->transport, err) != DSP_OK)
         goto close_ucx;
@@ -240,6 +270,7 @@ void dsp_shard_close(struct dsp_shard *s)
     dsp_transport_close(c->transport);
     dsp_store_close(&c->store);
     free(s->sum.has_chunk);
+    free(s->relay.bytes);
     free(s->peers.by_worker);
     c->buffers.stall_timer.data = s;
     dsp_buffer_pool_close(&c->buffers, dsp_handle_free_data);

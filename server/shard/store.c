@@ -13,15 +13,18 @@ enum dsp_status dsp_store_open(struct dsp_store *s, struct dsp_device *device, s
 {
     *s = (struct dsp_store){.device = device, .shape = shape};
     enum dsp_status status = device->ops->alloc(device, shape.count * sizeof(float), (void **)&s->sum, err);
+    if (shape.sum_only)
+        s->vectors[DSP_VECTOR_PARAMETERS] = s->sum;
     for (enum dsp_vector v = 0; v < DSP_VECTOR_COUNT && status == DSP_OK; v++)
-        if (dsp_store_has(shape, v))
+        if (dsp_store_has(shape, v) && !s->vectors[v])
             status = device->ops->alloc(device, shape.count * sizeof(float), (void **)&s->vectors[v], err);
     if (status == DSP_OK && shape.norm_block)
         status = device->ops->alloc(device, shape.count * sizeof *s->bins, (void **)&s->bins, err);
     if (status != DSP_OK)
         return dsp_wrap(
             err, "the daemon needs %u bytes for each of %zu parameters; more --shards would share them",
-            4 * (2 + shape.moments + shape.averaged) + (shape.norm_block ? 16 : 0), shape.count);
+            4 * (1 + !shape.sum_only + shape.moments + shape.averaged) + (shape.norm_block ? 16 : 0),
+            shape.count);
     return DSP_OK;
 }
 
@@ -32,7 +35,8 @@ void dsp_store_close(struct dsp_store *s)
     s->device->ops->release(s->device, s->sum);
     s->device->ops->release(s->device, s->bins);
     for (enum dsp_vector v = 0; v < DSP_VECTOR_COUNT; v++)
-        s->device->ops->release(s->device, s->vectors[v]);
+        if (s->vectors[v] != s->sum)
+            s->device->ops->release(s->device, s->vectors[v]);
     *s = (struct dsp_store){0};
 }
 

@@ -22,6 +22,8 @@ struct dsp_store_shape {
     bool averaged;
     size_t
         norm_block; /* 0 unless the job is reproducible: its sum is binned, and normed a block at a time. */
+    bool sum_only; /* The update is on the workers. The sum is scaled in place, and stands for the parameters.
+                    */
 };
 
 /* How many squared norms a sum has. */

@@ -65,6 +65,9 @@ static void describe(FILE *out, const struct dsp_action *a)
     case DSP_ACTION_LOST:
         fprintf(out, "%s %zu", a->kind == DSP_ACTION_LOST ? "lost" : "dropped", a->count);
         break;
+    case DSP_ACTION_BEGIN_STEP:
+        fprintf(out, "begin s%" PRIu64, a->step);
+        break;
     case DSP_ACTION_RELEASE:
         fprintf(out, "release w%u", a->worker);
         break;

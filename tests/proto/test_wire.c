@@ -167,7 +167,7 @@ TEST(damaged_bytes_never_authenticate)
 
 TEST(a_packet_header_round_trips_and_nothing_else_passes)
 {
-    struct dsp_packet sent = {DSP_PACKET_PUSH, {1, 2, 3, 4}, 5, DSP_F16, 6.5F, 7, 8, 9}, got;
+    struct dsp_packet sent = {DSP_PACKET_PUSH, {1, 2, 3, 4}, 5, DSP_F16, 6.5F, 7, {8}, 9}, got;
     uint8_t bytes[DSP_PACKET_SIZE + 1] = {0};
     dsp_packet_encode(&sent, bytes);
     assert_true(dsp_packet_decode(&got, bytes, DSP_PACKET_SIZE));

@@ -10,6 +10,9 @@
  *     }
  *     dsp_worker_close(w);
  *
+ * By default the daemons make the update. A model can ask for `update_on_workers` instead: the daemons then
+ * return each step's mean gradient, and every worker applies it to parameters of its own.
+ *
  * One thread at a time may use a worker. The library runs one thread of its own, which keeps the connection
  * alive however long the caller is busy. It installs no signal handler, and reports failures only through its
  * results. Two things can still reach stderr: UCX's own log, and a last line before abort() if the library
@@ -98,6 +101,16 @@ struct dsp_model {
      * dsp_worker_out_of_memory(); the library's has when dsp_worker_next() or dsp_worker_hold() returns. A
      * call may make that device the thread's current one. */
     uint32_t gpu;
+
+    /* The caller keeps the parameters and makes the update, and the library has only gradient buffers. It
+     * must then join as a follower. `groups` mean nothing. */
+    bool update_on_workers;
+    /* With that, per tensor: it is not trained for now, so it needs no buffer and no bytes. Default: none. */
+    const bool *frozen;
+    /* With that, any text for what makes the update, such as the GPU's model. A reproducible job needs the
+     * same on every worker. */
+    const char *device;
+    const char *config_defaults; /* More of `config_offer`, which a job that resumes takes afresh. */
 };
 
 /* Makes the buffers, zeroed. The first worker to join gives the job its initial parameters, so write them
@@ -110,6 +123,11 @@ enum dsp_status dsp_worker_declare(struct dsp_worker *w, const struct dsp_model 
  * read-only, and touch the gradient only between next() and report(). */
 float *dsp_worker_parameters(const struct dsp_worker *w, size_t tensor);
 float *dsp_worker_gradient(const struct dsp_worker *w, size_t tensor);
+
+/* With the update on the workers, a tensor has no parameter buffer, and a frozen one has no gradient buffer
+ * either. This gives it one, for good, by the next micro-batch. All the buffers then move, as they may
+ * whenever a batch has a new `layout`. */
+enum dsp_status dsp_worker_unfreeze(struct dsp_worker *w, size_t tensor, struct dsp_error *err);
 
 /* Something besides the parameters that must survive a fault. It is committed with a step, and saved with it.
  *
@@ -163,6 +181,8 @@ struct dsp_data {
     const struct dsp_validation_set *validation_sets;
     size_t validation_set_count;
     const uint32_t *validation_lengths;
+
+    bool follows; /* It runs code of its own for every step: see DSP_BATCH_STEP_BEGIN. */
 };
 
 /* Returns once the head has admitted the worker and its data path has been tried, or the head has refused it
@@ -224,6 +244,20 @@ enum dsp_batch_kind {
     DSP_BATCH_RECORD = 3,
     DSP_BATCH_EPOCH_END =
         4, /* The last step of the epoch that it had entered is committed. It holds no lease. */
+
+    /* A follower gets these two for every step, around its share of it, which may be empty. No step begins
+     * until the main worker has reported the end of the last, for which it has lease_timeout_s. */
+    DSP_BATCH_STEP_BEGIN = 5, /* It takes no report. */
+    /* `record` is the step's. The buffers have its new parameters or, with the update on the workers, its
+     * mean gradient: apply that, and then report. There is no `record` if the job has ended or gone on
+     * without this worker, which then has nothing to apply. */
+    DSP_BATCH_STEP_END = 6,
+
+    /* With the update on the workers, the *training state* is all that the update reads or writes: a
+     * safetensors file, of which the tensors whose names do not start with @ are the model, and are exported.
+     */
+    DSP_BATCH_SAVE = 7, /* Give it to dsp_worker_save(), for a checkpoint or another worker, and report. */
+    DSP_BATCH_LOAD = 8, /* Replace it by what dsp_worker_load() gives, which is as of `step`, and report. */
 };
 
 struct dsp_batch {
@@ -237,6 +271,12 @@ struct dsp_batch {
     uint64_t update; /* The number of the step's update, from 1, for a schedule. Skipped steps take none. */
     const char *record; /* A line of steps.jsonl, without `sample_ids`; valid until the next batch. */
     uint64_t seed;      /* For leased samples' dropout: from the job's seed, the step and the first sample. */
+
+    /* With the update on the workers. */
+    uint64_t layout; /* It changes when the gradient buffers have moved. */
+    const bool
+        *used; /* At a step's end, per tensor: whether it has a gradient. None has in a skipped step. */
+    bool wants_digest; /* At a step's end: the report is to have a `digest`. */
 };
 
 /* Waits for the next micro-batch. Only inside this call and dsp_worker_hold() do the parameters change and
@@ -259,6 +299,11 @@ bool dsp_worker_is_ready(struct dsp_worker *w);
  * not wait. */
 bool dsp_worker_peek(struct dsp_worker *w, size_t nth, struct dsp_batch *batch);
 
+struct dsp_metric {
+    const char *name; /* Plain text, of up to 100 bytes. */
+    double sum;
+};
+
 struct dsp_result {
     size_t size;
     double weight;   /* How many terms the loss has, such as target tokens. May be 0. */
@@ -272,11 +317,29 @@ struct dsp_result {
     /* For a schedule of the caller's own: each group's learning rate at the batch's `update`, and perhaps its
      * momentum or first beta. Every worker must give the same. */
     const double *rates, *momenta;
+
+    /* They are added up by name over a step, and go into its record. A step has up to 256. */
+    const struct dsp_metric *metrics;
+    size_t metric_count;
+
+    /* Any hash of the updated parameters, and the time that it took. A worker whose digest is not the main
+     * worker's is made to load that one's training state. */
+    uint64_t digest;
+    double digest_s;
+    /* After such a load: the largest difference between a tensor's old and new values, as a part of its
+     * largest value, and that tensor's name. The head warns if it is more than rounding. */
+    double drift;
+    const char *drifted_tensor;
 };
 
 /* Says that the gradient of `loss_sum` has been added to the buffers. Does not wait. */
 enum dsp_status dsp_worker_report(struct dsp_worker *w, const struct dsp_result *result,
                                   struct dsp_error *err);
+
+/* These move the training state, in parts of any size, and wait as need be. After DSP_UNANSWERED, report and
+ * go on: the worker will be asked to load again, if that was what it was doing. */
+enum dsp_status dsp_worker_save(struct dsp_worker *w, const void *bytes, size_t size, struct dsp_error *err);
+enum dsp_status dsp_worker_load(struct dsp_worker *w, void *bytes, size_t size, struct dsp_error *err);
 
 /* In place of a report, for a batch that did not fit in memory: drops the worker's uncommitted sum, which may
  * hold part of that batch's gradient, and halves its caps. Go on with dsp_worker_next(). A stream must make
@@ -294,7 +357,8 @@ void dsp_worker_enter_epoch(struct dsp_worker *w, uint64_t epoch);
 enum dsp_status dsp_worker_hold(struct dsp_worker *w, bool hold, struct dsp_error *err);
 
 /* Sends a request of the control socket's, such as {"cmd":"checkpoint"}, and waits for the reply, which is
- * valid until the next call. It may return DSP_UNANSWERED. */
+ * valid until the next call. It may return DSP_UNANSWERED. With the update on the workers, a checkpoint or a
+ * stop needs the caller to go on, so it is not waited for. */
 enum dsp_status dsp_worker_request(struct dsp_worker *w, const char *request, const char **reply,
                                    struct dsp_error *err);
 

@@ -4,6 +4,7 @@
 
 #include "common/build_info.h"
 #include "worker/lib/join.h"
+#include "worker/lib/report.h"
 #include "worker/lib/sized.h"
 #include "worker/lib/step.h"
 
@@ -89,6 +90,10 @@ void dsp_worker_close(struct dsp_worker *w)
     dsp_local_states_free(&w->states);
     dsp_flow_reset(&w->flow);
     dsp_declaration_free(&w->declaration);
+    dsp_follower_free(&w->follower);
+    dsp_window_reset(&w->window, false, false);
+    dsp_metrics_clear(&w->sum.metrics);
+    dsp_message_free(w->job_layout);
     dsp_message_free(w->routes);
     dsp_message_free(w->join_reply);
     dsp_message_free(w->session.job);
@@ -143,11 +148,13 @@ enum dsp_status dsp_worker_connect(const struct dsp_worker_options *options, str
         .session = {&w->progress, .wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), .log = o.log,
                     .log_context = o.log_context},
         .vectors.session = s,
-        .exchange = {s, .vectors = &w->vectors},
+        .window = {s, .vectors = &w->vectors},
+        .exchange = {s, &w->vectors, .window = &w->window},
+        .follower.session = s,
         .stream = {s, &w->leases, .guess = DSP__CLAIM__INIT},
         .flow = {s, .can_be_main = o.watches},
         .states.session = s,
-        .sum = {&w->exchange, &w->leases, .states = &w->states},
+        .sum = {&w->exchange, &w->leases, .states = &w->states, .metrics = DSP__METRICS__INIT},
     };
     if ((s->wake_fd < 0 ? dsp_fail(err, DSP_ERR_SYSTEM, "cannot make an eventfd: %m")
                         : dsp_progress_start(&w->progress, err)) != DSP_OK) {
@@ -195,6 +202,7 @@ enum dsp_status dsp_worker_declare(struct dsp_worker *w, const struct dsp_model 
     DSP_TRY(dsp_declare_model(&w->declaration, &ours, w->job.reproducible, err));
 
     bool share = w->session.job->share;
+    w->vectors.update_on_workers = ours.update_on_workers;
     dsp_progress_leave(&w->progress);
     enum dsp_status status = dsp_vectors_open(&w->vectors, &w->declaration.layout, ours.gpu, share, err);
     if (status == DSP_OK)
@@ -211,17 +219,30 @@ static float *tensor_in(const struct dsp_worker *w, float *vector, size_t tensor
 {
     const struct dsp_layout *layout = &w->declaration.layout;
     bool declared = w->session.ucx; /* That is the last thing that declaring opens. */
-    return declared && tensor < layout->tensor_count ? vector + layout->tensors[tensor].offset : NULL;
+    return declared && tensor < layout->tensor_count &&
+                   !dsp_manifest_is_frozen(w->declaration.manifest, tensor)
+               ? vector + layout->tensors[tensor].offset
+               : NULL;
 }
 
 float *dsp_worker_parameters(const struct dsp_worker *w, size_t tensor)
 {
-    return tensor_in(w, w->vectors.params, tensor);
+    return w->vectors.update_on_workers ? NULL : tensor_in(w, w->vectors.params, tensor);
 }
 
 float *dsp_worker_gradient(const struct dsp_worker *w, size_t tensor)
 {
     return tensor_in(w, w->vectors.gradient, tensor);
+}
+
+enum dsp_status dsp_worker_unfreeze(struct dsp_worker *w, size_t tensor, struct dsp_error *err)
+{
+    LOCK(w);
+    if (!w->vectors.update_on_workers || tensor >= w->declaration.layout.tensor_count)
+        return dsp_fail(err, DSP_ERR_INPUT,
+                        "dsp_worker_unfreeze() is for a tensor of a model whose update is on the workers");
+    w->declaration.unfrozen[tensor] = true;
+    return DSP_OK;
 }
 
 enum dsp_status dsp_worker_join(struct dsp_worker *w, const struct dsp_data *data, struct dsp_error *err)
@@ -236,6 +257,7 @@ enum dsp_status dsp_worker_join(struct dsp_worker *w, const struct dsp_data *dat
     enum dsp_status status = dsp_declare_data(&w->declaration, &ours, err);
     dsp_progress_enter(&w->progress);
     DSP_TRY(status);
+    w->follower.state = ours.follows ? DSP_FOLLOWER_BETWEEN : DSP_FOLLOWER_OFF;
     DSP_TRY(dsp_join(w, err));
     free(w->name);
     w->name = dsp_strdup(w->join_reply->name);
@@ -319,6 +341,16 @@ enum dsp_status dsp_worker_out_of_memory(struct dsp_worker *w, struct dsp_error 
     return LOCKED(w, dsp_step_out_of_memory(w, err));
 }
 
+enum dsp_status dsp_worker_save(struct dsp_worker *w, const void *bytes, size_t size, struct dsp_error *err)
+{
+    return LOCKED(w, dsp_window_save(&w->window, bytes, size, err));
+}
+
+enum dsp_status dsp_worker_load(struct dsp_worker *w, void *bytes, size_t size, struct dsp_error *err)
+{
+    return LOCKED(w, dsp_window_load(&w->window, bytes, size, err));
+}
+
 /* Streams. */
 
 enum dsp_status dsp_worker_claim(struct dsp_worker *w, uint32_t samples, uint64_t tokens,
@@ -360,8 +392,13 @@ enum dsp_status dsp_worker_standing(struct dsp_worker *w, struct dsp_standing *s
 {
     LOCK(w);
     dsp_local_states_take_handover(&w->states);
-    struct dsp_standing now = {sizeof now,    w->committed.step,     w->committed.updates,
-                               w->flow.epoch, w->session.job->index, w->flow.main};
+    const Dsp__StepEnd *news = w->follower.news;
+    struct dsp_standing now = {sizeof now,
+                               dsp_step_committed(w),
+                               w->committed.updates,
+                               news ? news->epoch : w->flow.epoch,
+                               w->session.job->index,
+                               w->flow.main};
     return dsp_write_sized(standing, &now, "dsp_standing", err);
 }
 

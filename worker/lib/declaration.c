@@ -11,6 +11,8 @@ void dsp_declaration_free(struct dsp_declaration *d)
     dsp_message_free(d->join);
     free(d->layout.tensors);
     free(d->config_offer);
+    free(d->config_defaults);
+    free(d->unfrozen);
     free(d->lengths);
 }
 
@@ -31,6 +33,9 @@ static enum dsp_status check_model(const struct dsp_model *model, struct dsp_err
     for (size_t i = 0; i < model->group_count; i++)
         if (!model->groups || !model->groups[i])
             return dsp_fail(err, DSP_ERR_INPUT, "parameter group %zu is NULL", i);
+    if (model->frozen && !model->update_on_workers)
+        return dsp_fail(err, DSP_ERR_INPUT,
+                        "`frozen` goes with `update_on_workers`; otherwise, leave frozen tensors out");
     return DSP_OK;
 }
 
@@ -48,7 +53,12 @@ enum dsp_status dsp_declare_model(struct dsp_declaration *d, const struct dsp_mo
                               .groups = (char **)(model->group_count ? model->groups : one_group),
                               .export_config = (char *)model->export_config,
                               .frozen_fingerprint = model->frozen_fingerprint};
+    DSP_AUTOFREE uint8_t *frozen = dsp_alloc(model->tensor_count, 1);
+    borrowed.update_on_workers = model->update_on_workers;
+    borrowed.frozen = (ProtobufCBinaryData){model->update_on_workers ? model->tensor_count : 0, frozen};
+    borrowed.device = (char *)model->device;
     for (size_t i = 0; i < model->tensor_count; i++) {
+        frozen[i] = model->frozen && model->frozen[i];
         const struct dsp_tensor *t = &model->tensors[i];
         tensors[i] =
             (Dsp__Tensor){DSP_MESSAGE(tensor), (char *)t->name, t->rank, (uint64_t *)t->shape, t->group};
@@ -58,8 +68,34 @@ enum dsp_status dsp_declare_model(struct dsp_declaration *d, const struct dsp_mo
     DSP_TRY(dsp_layout_make(&d->layout, &borrowed, err));
     d->manifest = dsp_message_copy(&borrowed);
     d->config_offer = dsp_strdup(model->config_offer ? model->config_offer : "");
+    d->config_defaults = dsp_strdup(model->config_defaults ? model->config_defaults : "");
+    d->unfrozen = dsp_alloc(model->tensor_count, sizeof *d->unfrozen);
     if (reproducible)
         dsp_layout_cut_norm_blocks(&d->layout);
+    return DSP_OK;
+}
+
+bool dsp_declaration_outgrows_layout(const struct dsp_declaration *d)
+{
+    for (size_t i = 0; i < d->manifest->frozen.len; i++)
+        if (d->unfrozen[i] && d->manifest->frozen.data[i])
+            return true;
+    return false;
+}
+
+enum dsp_status dsp_declaration_lay_out(struct dsp_declaration *d, const Dsp__Layout *job,
+                                        struct dsp_error *err)
+{
+    ProtobufCBinaryData frozen = d->manifest->frozen;
+    if (job && job->frozen.len != frozen.len)
+        return dsp_fail(err, DSP_ERR_PROTOCOL, "the head sent a layout that does not fit the model");
+    for (size_t i = 0; i < frozen.len; i++)
+        frozen.data[i] = job ? job->frozen.data[i] : frozen.data[i] && !d->unfrozen[i];
+    struct dsp_layout old = d->layout;
+    DSP_TRY(dsp_layout_make(&d->layout, d->manifest, err));
+    if (old.norm_block)
+        dsp_layout_cut_norm_blocks(&d->layout);
+    free(old.tensors);
     return DSP_OK;
 }
 
@@ -86,6 +122,8 @@ static enum dsp_status keep_data(struct dsp_declaration *d, const struct dsp_dat
                                  struct dsp_error *err)
 {
     size_t count, training = data->sample_count;
+    if (d->manifest->update_on_workers && !data->follows)
+        return dsp_fail(err, DSP_ERR_INPUT, "a worker that makes the update must join with `follows`");
     DSP_TRY(dsp_data_check(message, &count, err));
     DSP_TRY(hash_lengths("sample", data->lengths, training, &message->lengths_hash, err));
     DSP_TRY(hash_lengths("validation sample", data->validation_lengths, count - training,
@@ -101,7 +139,9 @@ static enum dsp_status keep_data(struct dsp_declaration *d, const struct dsp_dat
                       .data = message,
                       .max_tokens = data->max_tokens,
                       .micro_batch = data->micro_batch,
-                      .padded = data->padded};
+                      .padded = data->padded,
+                      .follows = data->follows,
+                      .config_defaults = d->config_defaults};
     if (dsp__join__get_packed_size(&join) > DSP_FRAME_LIMIT / 2)
         return dsp_fail(err, DSP_ERR_INPUT, "the model's names and configs take more than %d bytes",
                         DSP_FRAME_LIMIT / 2);
@@ -112,6 +152,7 @@ static enum dsp_status keep_data(struct dsp_declaration *d, const struct dsp_dat
         d->lengths[d->length_count] = d->length_count < training
                                           ? data->lengths[d->length_count]
                                           : data->validation_lengths[d->length_count - training];
+    join.manifest = NULL;
     d->join = dsp_message_copy(&join);
     return DSP_OK;
 }

@@ -8,9 +8,10 @@
 struct dsp_declaration {
     Dsp__Manifest *manifest;
     struct dsp_layout layout;
-    char *config_offer;
+    char *config_offer, *config_defaults;
+    bool *unfrozen; /* Per tensor: the caller has asked to train it. */
 
-    Dsp__Join *join;   /* All of a Join that does not depend on the session. */
+    Dsp__Join *join;   /* All of a Join that does not depend on the session, but for the manifest. */
     uint32_t *lengths; /* Of the training samples, then of the validation samples. */
     size_t length_count;
 };
@@ -21,6 +22,13 @@ enum dsp_status dsp_declare_model(struct dsp_declaration *d, const struct dsp_mo
                                   struct dsp_error *err);
 enum dsp_status dsp_declare_data(struct dsp_declaration *d, const struct dsp_data *data,
                                  struct dsp_error *err);
+
+/* Whether the caller trains a tensor that has no place in the layout. */
+bool dsp_declaration_outgrows_layout(const struct dsp_declaration *d);
+
+/* Makes the layout anew: the job's, or if that is NULL, with a place for all that the caller trains. */
+enum dsp_status dsp_declaration_lay_out(struct dsp_declaration *d, const Dsp__Layout *job,
+                                        struct dsp_error *err);
 
 /* Lowers the caps so that the worker gets about half of a lease that did not fit in its memory. */
 void dsp_declaration_shrink_caps(struct dsp_declaration *d, const Dsp__Lease *lease,

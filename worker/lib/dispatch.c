@@ -45,6 +45,17 @@ static enum dsp_status take_step_frame(struct dsp_worker *w, const Dsp__Frame *f
         w->committed.seen_any |= stamp.step > 0;
         w->flow.record_due = frame->commit->record_follows;
         return dsp_sum_on_commit(&w->sum, stamp.step, err);
+    case DSP__FRAME__BODY_STEP_BEGIN:
+        w->follower.open_step = stamp.step;
+        return DSP_OK;
+    case DSP__FRAME__BODY_STEP_END:
+        if (frame->step_end->used.len != w->declaration.manifest->frozen.len)
+            return out_of_turn(frame, err);
+        return dsp_follower_on_step_end(&w->follower, stamp.step, frame->step_end, err);
+    case DSP__FRAME__BODY_SAVE:
+        return dsp_window_on_order(&w->window, frame->save, false, err);
+    case DSP__FRAME__BODY_LOAD:
+        return dsp_window_on_order(&w->window, frame->load, true, err);
     case DSP__FRAME__BODY_LINK_DOWN:
         dsp_session_close(s, DSP_ERROR(DSP_RELEASED, "%s", frame->link_down->text));
         return DSP_OK;
@@ -107,8 +118,24 @@ static enum dsp_status on_join_reply(struct dsp_worker *w, const Dsp__Frame *fra
     w->join_reply = dsp_message_copy(frame->join_reply);
     if (!w->join_reply->send_parameters)
         DSP_TRY(dsp_local_states_match(&w->states, err));
+    if (w->join_reply->send_own_states)
+        dsp_local_states_send_own(&w->states);
     dsp_local_states_take_arrived(&w->states);
+
+    bool is_newcomer = w->vectors.update_on_workers && !w->join_reply->position;
+    dsp_follower_on_joined(&w->follower, w->committed.step, is_newcomer);
+    dsp_follower_set_position(&w->follower, w->join_reply->position);
+    dsp_window_reset(&w->window, is_newcomer, w->routes->routes[0]->data_path != DSP__DATA_PATH__MESSAGES);
+    w->layout_requested = false;
+    w->stream.is_muted = is_newcomer;
     return DSP_OK;
+}
+
+static void on_layout(struct dsp_worker *w, const Dsp__Layout *layout)
+{
+    dsp_session_move(&w->session, DSP_SESSION_CONNECTED);
+    dsp_message_free(w->job_layout);
+    w->job_layout = dsp_message_copy(layout);
 }
 
 /* The frames that are named here may come before the worker has joined. */
@@ -122,6 +149,11 @@ static enum dsp_status take_frame(struct dsp_worker *w, const Dsp__Frame *frame,
         return DSP_OK;
     case DSP__FRAME__BODY_DELAYED:
         dsp_session_log(&w->session, DSP_ERROR(DSP_ERR_LOST, "%s", frame->delayed->text)->text);
+        return DSP_OK;
+    case DSP__FRAME__BODY_LAYOUT:
+        if (w->session.state != DSP_SESSION_JOINING)
+            return out_of_turn(frame, err);
+        on_layout(w, frame->layout);
         return DSP_OK;
     case DSP__FRAME__BODY_ROUTES:
         return w->session.state == DSP_SESSION_JOINING ? on_routes(w, frame, err) : out_of_turn(frame, err);

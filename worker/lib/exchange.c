@@ -200,7 +200,7 @@ static uint64_t usable_version(const struct dsp_route *r, bool exact)
 
 bool dsp_exchange_has(const struct dsp_exchange *x, uint64_t version, bool exact)
 {
-    for (size_t i = 0; i < x->route_count; i++)
+    for (size_t i = 0; i < x->route_count && version != DSP_NO_VERSION; i++)
         if (x->routes[i].pull.unanswered || usable_version(&x->routes[i], exact) != version)
             return false;
     return true;
@@ -278,6 +278,8 @@ static void on_packet(void *exchange, const struct dsp_packet *packet, struct ds
     x->moves += is_ours;
     if (is_ours && packet->kind == DSP_PACKET_ECHO) {
         dsp_echo_on_packet(&r->echo, packet, payload);
+    } else if (is_ours && (packet->kind == DSP_PACKET_PUT || packet->kind == DSP_PACKET_GET)) {
+        dsp_window_on_packet(x->window, packet, payload);
     } else if (!is_ours || packet->kind != DSP_PACKET_VALUES || !r->pull.unanswered ||
                packet->serial != r->pull.packet.serial) {
         dsp_transport_decline(s->transport, payload);
@@ -334,8 +336,8 @@ Dsp__TransferTimes dsp_exchange_times(const struct dsp_exchange *x)
 enum dsp_status dsp_exchange_open(struct dsp_exchange *x, struct dsp_error *err)
 {
     struct dsp_session *s = x->session;
-    DSP_ASSERT(!s->transport);
-    return dsp_transport_open(&s->progress->loop, s->ucx, on_packet, x, &s->transport, err);
+    return s->transport ? DSP_OK
+                        : dsp_transport_open(&s->progress->loop, s->ucx, on_packet, x, &s->transport, err);
 }
 
 enum dsp_status dsp_exchange_connect(struct dsp_exchange *x, const struct dsp_layout *layout,
@@ -382,7 +384,8 @@ bool dsp_exchange_close(struct dsp_exchange *x)
     x->session->transport = NULL;
     bool exposed = false;
     for (size_t i = 0; i < x->route_count; i++) {
-        exposed |= x->routes[i].path != DSP__DATA_PATH__MESSAGES && x->routes[i].pull.unanswered;
+        exposed |= x->routes[i].path != DSP__DATA_PATH__MESSAGES &&
+                   (x->routes[i].pull.unanswered || x->window->waiting);
         dsp_ucx_deregister(x->session->ucx, x->routes[i].echo.bytes);
     }
     free(x->routes);

@@ -5,11 +5,12 @@
  * vectors are always fp32. */
 #pragma once
 
-#include "worker/lib/vectors.h"
+#include "worker/lib/window.h"
 
 struct dsp_exchange {
     struct dsp_session *session;
     struct dsp_vectors *vectors;
+    struct dsp_window *window; /* It is given its packets. */
     enum dsp_dtype push_type, broadcast_type;
     struct dsp_route *routes; /* By shard. They outlast the session's links, until the transport is closed. */
     size_t route_count;
@@ -17,7 +18,7 @@ struct dsp_exchange {
     struct dsp_halves *spare_halves; /* Registered buffers for 16-bit chunks. Closing UCX frees them. */
 };
 
-/* Opens the session's transport, which a Join needs. */
+/* Opens the session's transport, which a Join needs, unless it is open. */
 enum dsp_status dsp_exchange_open(struct dsp_exchange *x, struct dsp_error *err);
 
 /* Makes a route and a link to each shard, and begins to prove them. */
@@ -44,7 +45,7 @@ void dsp_exchange_push_parameters(struct dsp_exchange *x);
 void dsp_exchange_push_gradient(struct dsp_exchange *x, struct dsp_stamp stamp, double weight);
 
 /* Whether the parameters are of `version`, and no shard will write to them. Unless they must
- * be `exact`, values that were rounded to the job's broadcast type will do. */
+ * be `exact`, values that were rounded to the job's broadcast type will do. Any are of DSP_NO_VERSION. */
 bool dsp_exchange_has(const struct dsp_exchange *x, uint64_t version, bool exact);
 
 /* Asks each shard for that version, unless it has been asked. A shard may answer with a later one, whose

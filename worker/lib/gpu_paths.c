@@ -7,8 +7,8 @@ static enum dsp_status share(struct dsp_gpu_handles *h, struct dsp_vectors *v, s
     struct dsp_device *d = v->gpu;
     DSP_TRY(dsp_vectors_make_staging(v, err));
     h->message.probe = dsp_secret_number();
-    d->ops->upload(d, v->staging + v->region.count, &h->message.probe, sizeof h->message.probe);
-    d->ops->upload(d, v->gradient + v->region.count, &h->message.probe, sizeof h->message.probe);
+    d->ops->upload(d, v->staging + v->region.shape.count, &h->message.probe, sizeof h->message.probe);
+    d->ops->upload(d, v->gradient + v->region.shape.count, &h->message.probe, sizeof h->message.probe);
     DSP_TRY(d->ops->sync(d, err));
     DSP_TRY(d->sharing->share(d, v->staging, &h->staging, err));
     DSP_TRY(d->sharing->share(d, v->gradient, &h->gradient, err));
@@ -36,7 +36,7 @@ static bool uses(const Dsp__Routes *reply, Dsp__DataPath path)
 static enum dsp_status register_on_gpu(struct dsp_vectors *v, struct dsp_error *err)
 {
     struct dsp_ucx *ucx = v->session->ucx;
-    size_t bytes = v->region.count * sizeof(float);
+    size_t bytes = v->region.shape.count * sizeof(float);
     DSP_TRY(dsp_gpu_probe_ucx(v->session, v->gpu, err));
     DSP_TRY(dsp_ucx_register(ucx, v->params, bytes, UCS_MEMORY_TYPE_CUDA, err));
     enum dsp_status status = dsp_ucx_register(ucx, v->gradient, bytes, UCS_MEMORY_TYPE_CUDA, err);
@@ -62,8 +62,8 @@ static void pin_region(struct dsp_vectors *v)
 {
     struct dsp_error why;
     dsp_progress_leave(v->session->progress);
-    v->pinned = v->gpu->sharing->pin(v->gpu, v->region.params,
-                                     dsp_region_size(v->region.count, v->region.bins), &why) == DSP_OK;
+    v->pinned =
+        v->gpu->sharing->pin(v->gpu, v->region.base, dsp_region_size(v->region.shape), &why) == DSP_OK;
     dsp_progress_enter(v->session->progress);
     if (!v->pinned) {
         dsp_error_prefix(&why, "copies to and from the GPU will be slower");

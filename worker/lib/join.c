@@ -86,20 +86,37 @@ static enum dsp_status reconnect(struct dsp_worker *w, struct dsp_error *err)
     DSP_TRY(dsp_join_leave_shards(w, err));
     dsp_leases_clear(&w->leases);
     dsp_sum_drop(&w->sum);
+    dsp_message_free(w->job_layout);
+    w->job_layout = NULL;
     return dsp_join_connect(w, w->session.job->reconnect_s, err);
 }
 
 /* Joining. */
 
+/* A worker first offers a layout for all that it trains. If the job has another, it takes that. */
+static enum dsp_status lay_out(struct dsp_worker *w, struct dsp_error *err)
+{
+    if (!w->job_layout && !dsp_declaration_outgrows_layout(&w->declaration))
+        return DSP_OK;
+    DSP_TRY(dsp_declaration_lay_out(&w->declaration, w->job_layout, err));
+    dsp_message_free(w->job_layout);
+    w->job_layout = NULL;
+    return dsp_vectors_reopen(&w->vectors, &w->declaration.layout, w->session.job->share, err);
+}
+
 static enum dsp_status ask_to_join(struct dsp_worker *w, struct dsp_error *err)
 {
     struct dsp_session *s = &w->session;
+    DSP_TRY(lay_out(w, err));
+    if (!s->channel)
+        return DSP_OK;
     DSP_TRY(dsp_exchange_open(&w->exchange, err));
     Dsp__Join join = *w->declaration.join;
     Dsp__FlowControl flow = dsp_flow_message(&w->flow);
     Dsp__Region region = w->vectors.region.handle;
     struct dsp_gpu_handles gpu;
     join.name = w->name;
+    join.manifest = w->declaration.manifest;
     join.ucx_address = dsp_transport_address(s->transport);
     join.flow_control = &flow;
     join.rewinds = w->states.has_own;
@@ -109,7 +126,9 @@ static enum dsp_status ask_to_join(struct dsp_worker *w, struct dsp_error *err)
         dsp_gpu_handles_make(&gpu, &w->vectors);
         region.gpu = &gpu.message;
     }
+    dsp_follower_fill_join(&w->follower, &join);
     dsp_channel_send(s->channel, DSP_FRAME(JOIN, join, &join), NULL);
+    free(join.records);
     dsp_session_move(s, DSP_SESSION_JOINING);
     await_move(s, DSP_SESSION_JOINING, INFINITY);
     return DSP_OK;
@@ -149,10 +168,11 @@ static enum dsp_status send_what_is_asked(struct dsp_worker *w, struct dsp_error
         return dsp_fail(err, DSP_ERR_MISMATCH,
                         "the head at %s has started a new job, not resumed this worker's", s->head.text);
     if (w->join_reply->send_parameters) {
-        dsp_exchange_push_parameters(&w->exchange);
+        if (!w->vectors.update_on_workers)
+            dsp_exchange_push_parameters(&w->exchange);
         DSP_TRY(dsp_session_outcome(s, err));
         dsp_local_states_send_initial(&w->states);
-        dsp_session_send(s, DSP_EMPTY_FRAME(PUSH_SENT, push_sent), 0);
+        dsp_session_send(s, DSP_FRAME(PUSH_SENT, push_sent, &(Dsp__Metrics)DSP__METRICS__INIT), 0);
     }
     for (size_t sent = 0; w->join_reply->send_lengths && sent < d->length_count && s->channel;
          sent += LENGTHS_PER_FRAME) {

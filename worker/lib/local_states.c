@@ -22,6 +22,10 @@ static bool same_kind(const Dsp__UserState *a, const Dsp__UserState *b)
 enum dsp_status dsp_local_states_declare(struct dsp_local_states *s, const Dsp__UserState *item,
                                          const Dsp__Manifest *manifest, struct dsp_error *err)
 {
+    if (dsp_user_state_is_buffer(item) && manifest->update_on_workers)
+        return dsp_fail(err, DSP_ERR_INPUT,
+                        "with the update on the workers, the buffer '%s' belongs in the training state",
+                        item->name);
     for (size_t i = 0; dsp_user_state_is_buffer(item) && i < manifest->n_tensors; i++)
         if (strcmp(manifest->tensors[i]->name, item->name) == 0)
             return dsp_fail(err, DSP_ERR_INPUT, "the buffer '%s' has the name of a tensor", item->name);
@@ -109,6 +113,17 @@ enum dsp_status dsp_local_states_match(const struct dsp_local_states *s, struct 
 {
     DSP_TRY(match_buffers(&s->arriving, &s->initial, "the worker", err));
     return match_buffers(&s->initial, &s->arriving, "the job", err);
+}
+
+void dsp_local_states_send_own(struct dsp_local_states *s)
+{
+    for (size_t i = 0; i < s->committed.count; i++) {
+        Dsp__UserState item = *s->committed.items[i];
+        item.at_once = true;
+        if (item.own)
+            dsp_user_state_send(s->session->channel, dsp_user_states_put(&s->arriving, &item),
+                                &s->session->stamp);
+    }
 }
 
 bool dsp_local_states_take_after_drop(struct dsp_local_states *s)

@@ -44,7 +44,7 @@ bool dsp_own_stream_confirm(struct dsp_own_stream *s)
 
 void dsp_own_stream_send_claim(struct dsp_own_stream *s)
 {
-    if (s->state == DSP_STREAM_CLAIMED || s->state == DSP_STREAM_ENDED)
+    if (!s->is_muted && (s->state == DSP_STREAM_CLAIMED || s->state == DSP_STREAM_ENDED))
         dsp_session_send(s->session, DSP_FRAME(CLAIM, claim, s->claim), 0);
 }
 

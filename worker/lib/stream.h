@@ -16,6 +16,7 @@ struct dsp_own_stream {
     struct dsp_session *session;
     struct dsp_leases *leases;
     enum dsp_stream_state state;
+    bool is_muted;     /* The worker is a newcomer, and the head takes no claims from it yet. */
     Dsp__Claim *claim; /* The last. */
     Dsp__Claim guess;  /* The size of the last batch that was reported. */
     uv_timer_t expiry; /* Of a guess that has not been confirmed. */

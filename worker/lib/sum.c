@@ -6,7 +6,7 @@
 
 /* After a void attempt, a sum that was pushed may get more micro-batches, and is pushed again. */
 static const struct dsp_fsm_state states[] = {
-    [DSP_SUM_EMPTY] = {"empty", TO(ACCUMULATING) | TO(DROPPED)},
+    [DSP_SUM_EMPTY] = {"empty", TO(EMPTY) | TO(ACCUMULATING) | TO(DROPPED)},
     [DSP_SUM_ACCUMULATING] = {"accumulating", TO(ACCUMULATING) | TO(PUSHED) | TO(DROPPED)},
     [DSP_SUM_PUSHED] = {"pushed", TO(COMMITTED) | TO(ACCUMULATING) | TO(PUSHED) | TO(DROPPED)},
     [DSP_SUM_COMMITTED] = {"committed", TO(EMPTY) | TO(DROPPED)},
@@ -40,7 +40,7 @@ void dsp_sum_push_if_due(struct dsp_sum *s)
     if (!session->channel) /* The GPU has failed. */
         return;
     dsp_local_states_send_changed(s->states, s->requested, s->buffers_requested);
-    dsp_channel_send(session->channel, DSP_EMPTY_FRAME(PUSH_SENT, push_sent), &s->requested);
+    dsp_channel_send(session->channel, DSP_FRAME(PUSH_SENT, push_sent, &s->metrics), &s->requested);
     DSP_FSM_MOVE(states, s->state, DSP_SUM_PUSHED);
     s->requested.step = 0;
 }
@@ -81,8 +81,9 @@ void dsp_sum_clear(struct dsp_sum *s)
     DSP_FSM_MOVE(states, s->state, DSP_SUM_EMPTY);
     s->step = 0;
     s->weight = 0;
+    dsp_metrics_clear(&s->metrics);
     if (committed)
         dsp_local_states_on_commit(s->states);
-    if (!(committed && v->region.bins))
+    if (!(committed && v->region.bins) || v->update_on_workers)
         dsp_vectors_clear_gradient(v);
 }

@@ -5,6 +5,7 @@
  * another push, and no computing. */
 #pragma once
 
+#include "proto/metrics.h"
 #include "worker/lib/exchange.h"
 #include "worker/lib/leases.h"
 #include "worker/lib/local_states.h"
@@ -25,6 +26,7 @@ struct dsp_sum {
     enum dsp_sum_state state;
     uint64_t step; /* 0 if it is empty or dropped. */
     double weight;
+    Dsp__Metrics metrics;
 
     struct dsp_stamp requested; /* Of the push that the head waits for. Its step is 0 if there is none. */
     bool buffers_requested;
@@ -48,5 +50,6 @@ static inline bool dsp_sum_needs_clearing(const struct dsp_sum *s)
     return s->state == DSP_SUM_COMMITTED || s->state == DSP_SUM_DROPPED;
 }
 
-/* Zeroes the gradient. Frames may be handled meanwhile, so that heartbeats go on. */
+/* Zeroes the gradient, whatever has been written there since the sum was pushed. Frames may be handled
+ * meanwhile, so that heartbeats go on. */
 void dsp_sum_clear(struct dsp_sum *s);

@@ -17,7 +17,7 @@ static enum dsp_status allocate_to_share(struct dsp_device *d, size_t count, flo
 
 enum dsp_status dsp_vectors_make_staging(struct dsp_vectors *v, struct dsp_error *err)
 {
-    return v->staging ? DSP_OK : allocate_to_share(v->gpu, v->region.count, &v->staging, err);
+    return v->staging ? DSP_OK : allocate_to_share(v->gpu, v->region.shape.count, &v->staging, err);
 }
 
 void dsp_vectors_drop_staging(struct dsp_vectors *v)
@@ -34,11 +34,14 @@ static enum dsp_status open_on_gpu(struct dsp_vectors *v, const struct dsp_layou
     DSP_TRY(dsp_device_open_gpu(index, &v->gpu, err));
     struct dsp_device *d = v->gpu;
     size_t count = layout->count;
-    if (d->ops->alloc(d, count * sizeof(float), (void **)&v->params, err) != DSP_OK ||
+    if ((!v->update_on_workers &&
+         d->ops->alloc(d, count * sizeof(float), (void **)&v->params, err) != DSP_OK) ||
         (layout->norm_block &&
          d->ops->alloc(d, count * sizeof *v->gpu_bins, (void **)&v->gpu_bins, err) != DSP_OK) ||
         allocate_to_share(d, count, &v->gradient, err) != DSP_OK)
         return dsp_wrap(err, "making room for the parameters and their gradient");
+    if (v->update_on_workers)
+        v->params = v->gradient;
     if (share && !v->gpu_bins)
         allocate_to_share(d, count, &v->staging, &(struct dsp_error){0});
     return d->ops->sync(d, err);
@@ -49,7 +52,8 @@ enum dsp_status dsp_vectors_open(struct dsp_vectors *v, const struct dsp_layout 
 {
     if (gpu)
         DSP_TRY(open_on_gpu(v, layout, gpu - 1, share, err));
-    DSP_TRY(dsp_region_create(&v->region, layout->count, layout->norm_block, share, err));
+    struct dsp_region_shape shape = {layout->count, layout->norm_block, v->update_on_workers};
+    DSP_TRY(dsp_region_create(&v->region, shape, share, err));
     if (!gpu) {
         v->params = v->region.params;
         v->gradient = v->region.gradient;
@@ -61,18 +65,18 @@ static void withdraw_gpu(struct dsp_vectors *v)
 {
     dsp_vectors_drop_staging(v);
     if (v->pinned)
-        v->gpu->sharing->unpin(v->gpu, v->region.params);
+        v->gpu->sharing->unpin(v->gpu, v->region.base);
     v->pinned = false;
 }
 
 enum dsp_status dsp_vectors_register(struct dsp_vectors *v, struct dsp_error *err)
 {
     const struct dsp_region *r = &v->region;
-    if (v->messages == DSP_UCX_DIRECT && !r->bins)
+    if (v->messages == DSP_UCX_DIRECT && !r->bins && !v->update_on_workers)
         return DSP_OK;
     dsp_progress_leave(v->session->progress);
-    enum dsp_status status = dsp_ucx_register(v->session->ucx, r->params, dsp_region_size(r->count, r->bins),
-                                              UCS_MEMORY_TYPE_HOST, err);
+    enum dsp_status status =
+        dsp_ucx_register(v->session->ucx, r->base, dsp_region_size(r->shape), UCS_MEMORY_TYPE_HOST, err);
     dsp_progress_enter(v->session->progress);
     return status;
 }
@@ -80,7 +84,7 @@ enum dsp_status dsp_vectors_register(struct dsp_vectors *v, struct dsp_error *er
 /* RDMA would go on using the old pages under a registration that outlived them. */
 enum dsp_status dsp_vectors_renew(struct dsp_vectors *v, struct dsp_error *err)
 {
-    dsp_ucx_deregister(v->session->ucx, v->region.params);
+    dsp_ucx_deregister(v->session->ucx, v->region.base);
     if (v->gpu)
         withdraw_gpu(v);
     return dsp_region_renew(&v->region, err);
@@ -93,10 +97,29 @@ void dsp_vectors_close(struct dsp_vectors *v)
         withdraw_gpu(v);
         d->ops->release(d, v->gpu_bins);
         d->ops->release(d, v->gradient);
-        d->ops->release(d, v->params);
+        if (v->params != v->gradient)
+            d->ops->release(d, v->params);
         d->ops->close(d);
     }
     dsp_region_destroy(&v->region);
+}
+
+enum dsp_status dsp_vectors_reopen(struct dsp_vectors *v, const struct dsp_layout *layout, bool share,
+                                   struct dsp_error *err)
+{
+    struct dsp_session *s = v->session;
+    uint32_t gpu = v->gpu ? v->gpu->gpu : 0;
+    dsp_ucx_deregister(s->ucx, v->region.base);
+    if (v->messages == DSP_UCX_DIRECT)
+        dsp_ucx_deregister(s->ucx, v->gradient);
+    s->progress->gpu = NULL;
+    dsp_progress_leave(s->progress);
+    dsp_vectors_close(v);
+    *v = (struct dsp_vectors){s, v->update_on_workers, .openings = v->openings + 1};
+    enum dsp_status status = dsp_vectors_open(v, layout, gpu, share, err);
+    dsp_progress_enter(s->progress);
+    s->progress->gpu = dsp_ucx_supports_cuda(s->ucx) ? v->gpu : NULL;
+    return status;
 }
 
 /* Copies. */
@@ -153,11 +176,11 @@ void dsp_vectors_import_parameters(struct dsp_vectors *v, Dsp__DataPath path, st
 double dsp_vectors_squared_norm(struct dsp_vectors *v)
 {
     if (v->region.bins)
-        return dsp_squared_norm(v->region.bins, DSP_BINNED, v->region.count);
+        return dsp_squared_norm(v->region.bins, DSP_BINNED, v->region.shape.count);
     if (!v->gpu)
-        return dsp_squared_norm(v->gradient, DSP_F32, v->region.count);
+        return dsp_squared_norm(v->gradient, DSP_F32, v->region.shape.count);
     double squared_norm = 0;
-    v->gpu->ops->reduce(v->gpu, &(struct dsp_reduce){v->gradient, v->region.count, .accumulate = true,
+    v->gpu->ops->reduce(v->gpu, &(struct dsp_reduce){v->gradient, v->region.shape.count, .accumulate = true,
                                                      .squared_norm = &squared_norm});
     sync_gpu(v);
     return squared_norm;
@@ -165,7 +188,8 @@ double dsp_vectors_squared_norm(struct dsp_vectors *v)
 
 static void clear_on_gpu(struct dsp_vectors *v)
 {
-    v->gpu->ops->reduce(v->gpu, &(struct dsp_reduce){v->gradient, v->region.count, .accumulate = false});
+    v->gpu->ops->reduce(v->gpu,
+                        &(struct dsp_reduce){v->gradient, v->region.shape.count, .accumulate = false});
     sync_gpu(v);
 }
 
@@ -175,9 +199,9 @@ void dsp_vectors_clear_gradient(struct dsp_vectors *v)
         clear_on_gpu(v);
         return;
     }
-    for (size_t at = 0; at < v->region.count; at += CLEAR_SLICE) {
-        size_t count = DSP_MIN(CLEAR_SLICE, v->region.count - at);
-        if (v->region.count > CLEAR_SLICE)
+    for (size_t at = 0; at < v->region.shape.count; at += CLEAR_SLICE) {
+        size_t count = DSP_MIN(CLEAR_SLICE, v->region.shape.count - at);
+        if (v->region.shape.count > CLEAR_SLICE)
             dsp_clear(v->gradient + at, count);
         else /* The next backward pass may find a small gradient in the cache. */
             memset(v->gradient + at, 0, count * sizeof(float));
@@ -189,13 +213,13 @@ void dsp_vectors_fold_gradient(struct dsp_vectors *v, bool accumulate)
 {
     if (v->gpu) {
         struct dsp_part gradient = {v->gradient, DSP_F32, 1};
-        v->gpu->ops->merge(v->gpu, &(struct dsp_merge){v->gpu_bins, v->region.count, accumulate, &gradient,
-                                                       .part_count = 1});
+        v->gpu->ops->merge(v->gpu, &(struct dsp_merge){v->gpu_bins, v->region.shape.count, accumulate,
+                                                       &gradient, .part_count = 1});
         clear_on_gpu(v);
         return;
     }
-    for (size_t at = 0; at < v->region.count; at += FOLD_SLICE) {
-        size_t count = DSP_MIN(FOLD_SLICE, v->region.count - at);
+    for (size_t at = 0; at < v->region.shape.count; at += FOLD_SLICE) {
+        size_t count = DSP_MIN(FOLD_SLICE, v->region.shape.count - at);
         dsp_fold(v->region.bins + at, accumulate, v->gradient + at, count);
         memset(v->gradient + at, 0, count * sizeof(float));
     }

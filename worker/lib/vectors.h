@@ -14,6 +14,8 @@
 
 struct dsp_vectors {
     struct dsp_session *session;
+    bool update_on_workers; /* Pulls bring the mean gradient, so `params` is `gradient`. */
+    uint64_t openings;      /* How often they have been opened again. */
     struct dsp_region region;
     float *params, *gradient; /* The caller's: the GPU's if there is one, and otherwise the region's. */
 
@@ -33,6 +35,11 @@ struct dsp_vectors {
 enum dsp_status dsp_vectors_open(struct dsp_vectors *v, const struct dsp_layout *layout, uint32_t gpu,
                                  bool share, struct dsp_error *err);
 void dsp_vectors_close(struct dsp_vectors *v);
+
+/* Replaces them by zeroed ones of another layout. No transfer may be using them, and the progress thread has
+ * the loop meanwhile. */
+enum dsp_status dsp_vectors_reopen(struct dsp_vectors *v, const struct dsp_layout *layout, bool share,
+                                   struct dsp_error *err);
 
 /* Makes `staging` if it is missing, with room after it for the value by which a shard checks its mapping. */
 enum dsp_status dsp_vectors_make_staging(struct dsp_vectors *v, struct dsp_error *err);

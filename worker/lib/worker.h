@@ -1,5 +1,5 @@
 /* A worker: the library's modules put together. The progress lock guards all of it. Only the files at the top
- * see this struct: api.c, step.c, join.c and dispatch.c. */
+ * see this struct: api.c, report.c, step.c, next.c, join.c and dispatch.c. */
 #pragma once
 
 #include <stdatomic.h>
@@ -7,6 +7,7 @@
 #include "proto/locator.h"
 #include "worker/lib/declaration.h"
 #include "worker/lib/flow_control.h"
+#include "worker/lib/follower.h"
 #include "worker/lib/stream.h"
 #include "worker/lib/sum.h"
 
@@ -23,10 +24,12 @@ struct dsp_worker {
     struct dsp_session session;
     struct dsp_declaration declaration;
     struct dsp_vectors vectors;
+    struct dsp_window window;
     struct dsp_exchange exchange;
     struct dsp_leases leases;
     struct dsp_own_stream stream;
     struct dsp_flow flow;
+    struct dsp_follower follower;
     struct dsp_local_states states;
     struct dsp_sum sum;
 
@@ -37,13 +40,15 @@ struct dsp_worker {
     } committed;
     Dsp__Routes *routes;
     Dsp__JoinReply *join_reply;
+    Dsp__Layout *job_layout; /* What the head has answered the last Join with, or NULL. */
+    bool layout_requested;   /* In this session. */
 
     struct {
         uv_timer_t timer;
         Dsp__Transfer__Kind kind; /* As the head was last told, */
         uint64_t moves;           /* and the exchange's count then. */
     } transfer_news;
-    unsigned idle_sessions; /* How many in a row have ended before the worker ran a micro-batch. */
+    unsigned idle_sessions; /* How many in a row have ended before the worker had any part in a step. */
 
     uv_async_t leave; /* Raised from any thread, to drain or to cancel. */
     atomic_bool cancelled;

@@ -31,55 +31,53 @@ static struct backing *backing_of(const Dsp__Region *handle)
     return backing;
 }
 
-/* Puts new memory at `r->params`, or anywhere if that is NULL. */
-static void back(struct dsp_region *r, bool binned)
+/* Puts new memory at `r->base`, or anywhere if that is NULL. */
+static void back(struct dsp_region *r)
 {
-    int flags = MAP_SHARED | MAP_ANONYMOUS | (r->params ? MAP_FIXED : 0);
-    size_t size = dsp_region_size(r->count, binned);
-    r->params = mmap(r->params, size, PROT_READ | PROT_WRITE, flags, -1, 0);
-    r->gradient = r->params + r->count;
-    r->bins = binned ? (void *)(r->gradient + r->count) : NULL;
+    int flags = MAP_SHARED | MAP_ANONYMOUS | (r->base ? MAP_FIXED : 0);
+    size_t size = dsp_region_size(r->shape);
+    *r = dsp_region_at(mmap(r->base, size, PROT_READ | PROT_WRITE, flags, -1, 0), r->shape);
     struct backing *b = DSP_NEW(struct backing);
-    *b = (struct backing){sim_self(), mremap(r->params, 0, size, MREMAP_MAYMOVE)};
-    DSP_ASSERT(r->params != MAP_FAILED && b->alias != MAP_FAILED);
+    *b = (struct backing){sim_self(), mremap(r->base, 0, size, MREMAP_MAYMOVE)};
+    DSP_ASSERT(r->base != MAP_FAILED && b->alias != MAP_FAILED);
     r->handle.secret = (uintptr_t)b;
 }
 
-enum dsp_status dsp_region_create(struct dsp_region *r, size_t count, bool binned, DSP_UNUSED bool share,
+enum dsp_status dsp_region_create(struct dsp_region *r, struct dsp_region_shape shape, DSP_UNUSED bool share,
                                   DSP_UNUSED struct dsp_error *err)
 {
-    *r = (struct dsp_region){.count = count, .handle = DSP__REGION__INIT};
-    back(r, binned);
+    *r = (struct dsp_region){.shape = shape};
+    back(r);
     return DSP_OK;
 }
 
 enum dsp_status dsp_region_renew(struct dsp_region *r, DSP_UNUSED struct dsp_error *err)
 {
-    SIM_CHECK(!sim_ucx_is_registered(r->params, 1), "it replaced memory that was registered");
+    SIM_CHECK(!sim_ucx_is_registered(r->base, 1), "it replaced memory that was registered");
     struct backing *old = backing_of(&r->handle);
-    back(r, r->bins);
-    memcpy(r->params, old->alias, r->count * sizeof(float));
+    back(r);
+    memcpy(r->base, old->alias, dsp_region_front(r->shape) * sizeof(float));
     old->alias = NULL;
     return DSP_OK;
 }
 
 void dsp_region_destroy(struct dsp_region *r)
 {
-    if (r->params) {
+    if (r->base) {
         backing_of(&r->handle)->alias = NULL;
-        munmap(r->params, dsp_region_size(r->count, r->bins));
+        munmap(r->base, dsp_region_size(r->shape));
     }
     *r = (struct dsp_region){0};
 }
 
-enum dsp_status dsp_mapping_open(struct dsp_mapping *m, const Dsp__Region *handle, size_t count, bool binned,
-                                 size_t offset, struct dsp_error *err)
+enum dsp_status dsp_mapping_open(struct dsp_mapping *m, const Dsp__Region *handle,
+                                 struct dsp_region_shape shape, size_t offset, struct dsp_error *err)
 {
     struct backing *b = backing_of(handle);
     SIM_CHECK(b->owner->machine == sim_self()->machine, "it mapped memory on another machine");
     if (!b->alias || !b->owner->alive || sim_one_in(16))
         return dsp_fail(err, DSP_ERR_SYSTEM, "the daemon cannot map the worker's memory");
-    *m = dsp_mapping_at(b->alias, count, binned, offset);
+    *m = dsp_mapping_at(b->alias, shape, offset);
     return DSP_OK;
 }
 

@@ -1,0 +1,126 @@
+#include "server/head/followers.h"
+
+#include "common/log.h"
+#include "server/io/json.h"
+#include "server/ledger/following.h"
+
+#define SHARE_OF_TIME 0.01 /* For digests, and for mending what is only rounding. */
+#define ROUNDING 1e-4
+
+static bool follows(const struct dsp_worker_entry *w)
+{
+    return w->state == DSP_ENTRY_WORKING && w->join->follows;
+}
+
+/* Positions. */
+
+Dsp__Position *dsp_followers_position(const struct dsp_followers *f)
+{
+    struct dsp_checkpoint c = {dsp_ledger_position(f->ledger), f->log->tokens, .samples = f->log->samples};
+    DSP_AUTOFREE char *text = dsp_checkpoint_encode_position(&c);
+    return dsp_message_copy(&(Dsp__Position){DSP_MESSAGE(position), f->origin, c.position.step,
+                                             (uint32_t)f->ledger->live_count, text});
+}
+
+bool dsp_followers_is_current(const struct dsp_followers *f, const struct dsp_worker_entry *w)
+{
+    const Dsp__Position *p = w->join->position;
+    return p && p->origin == f->origin && p->step == f->ledger->committed;
+}
+
+bool dsp_followers_are_returning(const struct dsp_followers *f)
+{
+    DSP_EACH_WORKER(w, f->workers)
+        if (w->is_returning && w->state < DSP_ENTRY_NEWCOMER)
+            return true;
+    return false;
+}
+
+/* Steps. */
+
+void dsp_followers_send_begin(const struct dsp_followers *f, const struct dsp_worker_entry *only)
+{
+    DSP_EACH_WORKER(w, f->workers)
+        if (follows(w) && (!only || w == only))
+            dsp_worker_entry_send(w, DSP_EMPTY_FRAME(STEP_BEGIN, step_begin), f->ledger->committed + 1, 0);
+}
+
+static bool comparison_is_due(const struct dsp_followers *f)
+{
+    const struct dsp_ledger *l = f->ledger;
+    uint64_t every = (uint64_t)l->config->compare_every;
+    bool was_last = l->open.plan.ready && l->open.plan.step == 0;
+    return l->live_count > 1 &&
+           (was_last || (every > 0 ? l->committed % every == 0 : dsp_now_s() >= f->next_comparison_s));
+}
+
+void dsp_followers_send_end(struct dsp_followers *f, uint64_t incarnation)
+{
+    const struct dsp_ledger *l = f->ledger;
+    DSP_AUTOFREE uint8_t *unused = dsp_alloc(l->setup.tensor_count, 1);
+    Dsp__StepEnd news = {DSP_MESSAGE(step_end), .epoch = l->commit.plan.epoch};
+    if (l->config->update_on_workers) {
+        f->origin = incarnation;
+        f->comparing = comparison_is_due(f);
+        news.send_digest = f->comparing;
+        f->comparison_s = 0;
+        news.position = dsp_followers_position(f);
+        news.used = (ProtobufCBinaryData){l->setup.tensor_count,
+                                          l->commit.verdict == DSP_VERDICT_APPLY ? l->commit.used : unused};
+    }
+    DSP_EACH_WORKER(w, f->workers) {
+        if (follows(w)) {
+            news.record = news.record ? news.record : dsp_json_line(f->log->record);
+            dsp_worker_entry_send(w, DSP_FRAME(STEP_END, step_end, &news), l->committed, 0);
+        }
+    }
+    free(news.record);
+    dsp_message_free(news.position);
+}
+
+/* Drift. */
+
+void dsp_followers_take_digest(struct dsp_followers *f, struct dsp_worker_entry *w, uint64_t step,
+                               const Dsp__StepDone *done)
+{
+    w->digest = done->digest;
+    w->digest_step = step;
+    f->comparison_s = fmax(f->comparison_s, fmin(done->digest_s, 60));
+}
+
+void dsp_followers_compare(struct dsp_followers *f)
+{
+    const struct dsp_ledger *l = f->ledger;
+    if (!f->comparing || !dsp_following_all_done(l))
+        return;
+    f->comparing = false;
+    f->next_comparison_s = dsp_now_s() + f->comparison_s / SHARE_OF_TIME;
+    const struct dsp_ledger_worker *first = dsp_following_leader(l);
+    const struct dsp_worker_entry *leader = first ? f->workers->by_number[first - l->workers] : NULL;
+    DSP_EACH_WORKER(w, f->workers)
+        if (leader && leader->digest_step == l->committed && w->digest_step == l->committed &&
+            w->digest != leader->digest)
+            w->load = DSP_LOAD_DUE;
+}
+
+void dsp_followers_on_mended(struct dsp_followers *f, struct dsp_worker_entry *w, const Dsp__Loaded *loaded,
+                             double seconds)
+{
+    uint64_t step = f->ledger->committed;
+    if (loaded->drift <= ROUNDING) {
+        f->next_comparison_s = fmax(f->next_comparison_s, dsp_now_s() + seconds / SHARE_OF_TIME);
+        if (!w->has_drifted)
+            dsp_log("worker %s rounds unlike the main worker, so it reloads that one's state now and then",
+                    w->name);
+        w->has_drifted = true;
+        return;
+    }
+    const struct dsp_error *what = DSP_ERROR(
+        DSP_ERR_TRAINING, "its '%.200s' differed from the main worker's by %.2g of the largest value",
+        loaded->tensor, loaded->drift);
+    dsp_faults_add(&f->workers->faults, w->name, step, what->text);
+    dsp_warn("worker %s had drifted by step %" PRIu64
+             ": %s, and it has reloaded that one's state; the script must "
+             "change the model alike on every worker, and register all else that the update depends on",
+             w->name, step, what->text);
+}
