@@ -272,6 +272,10 @@ struct dsp_result {
     /* For a schedule of the caller's own: each group's learning rate at the batch's `update`, and perhaps its
      * momentum or first beta. Every worker must give the same. */
     const double *rates, *momenta;
+    /* Options that hold from this batch's step on: a JSON list with an object for each group, such as
+     * [{"lr": 0.1}, {}]. There are lr, weight_decay, momentum, dampening, nesterov, beta1, beta2, eps and
+     * lr_decay. The head refuses a worker that contradicts another report of the step. */
+    const char *group_options;
 };
 
 /* Says that the gradient of `loss_sum` has been added to the buffers. Does not wait. */
@@ -283,6 +287,10 @@ enum dsp_status dsp_worker_report(struct dsp_worker *w, const struct dsp_result 
  * its own batches smaller, and loses what it had not committed. A lone sample that keeps failing ends the
  * job, with its id. */
 enum dsp_status dsp_worker_out_of_memory(struct dsp_worker *w, struct dsp_error *err);
+
+/* Likewise for a batch that has failed in any other way, and has left part of its gradient in the buffers.
+ * The caps stay as they are, and no sample is blamed. */
+enum dsp_status dsp_worker_drop_sum(struct dsp_worker *w, struct dsp_error *err);
 
 /* From now on, takes no lease past this epoch, and gives DSP_BATCH_EPOCH_END after it. While the main worker
  * has not entered the job's epoch, nothing is committed. UINT64_MAX lifts the limit. */

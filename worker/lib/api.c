@@ -319,6 +319,11 @@ enum dsp_status dsp_worker_out_of_memory(struct dsp_worker *w, struct dsp_error 
     return LOCKED(w, dsp_step_out_of_memory(w, err));
 }
 
+enum dsp_status dsp_worker_drop_sum(struct dsp_worker *w, struct dsp_error *err)
+{
+    return LOCKED(w, dsp_step_drop_sum(w, err));
+}
+
 /* Streams. */
 
 enum dsp_status dsp_worker_claim(struct dsp_worker *w, uint32_t samples, uint64_t tokens,

@@ -166,6 +166,8 @@ enum dsp_status dsp_step_report(struct dsp_worker *w, const struct dsp_result *r
                           .rates = (double *)result->rates,
                           .momenta = (double *)result->momenta,
                           .n_rates = result->rates ? w->declaration.manifest->n_groups : 0};
+    if (result->group_options)
+        report.group_options = (char *)result->group_options;
     report.n_momenta = result->momenta ? report.n_rates : 0;
     dsp_session_send(&w->session, DSP_FRAME(REPORT, report, &report), running->step);
     w->stream.guess.samples = result->samples;
@@ -193,6 +195,17 @@ enum dsp_status dsp_step_out_of_memory(struct dsp_worker *w, struct dsp_error *e
                       lease->n_samples == 1
                           ? &(struct dsp_error){DSP_ERR_MEMORY, "it ran out of memory on one sample"}
                           : &(struct dsp_error){DSP_RELEASED, "it ran out of memory"});
+    finish_lease(w);
+    return DSP_OK;
+}
+
+enum dsp_status dsp_step_drop_sum(struct dsp_worker *w, struct dsp_error *err)
+{
+    DSP_TRY(dsp_session_outcome(&w->session, err));
+    if (!w->leases.running.lease)
+        return dsp_fail(err, DSP_ERR_INPUT, "dsp_worker_drop_sum() comes in place of dsp_worker_report()");
+    dsp_session_close(&w->session,
+                      &(struct dsp_error){DSP_RELEASED, "a micro-batch failed halfway, and spoilt its sum"});
     finish_lease(w);
     return DSP_OK;
 }

@@ -11,6 +11,7 @@ struct dsp_batch dsp_step_describe(const struct dsp_worker *w, const struct dsp_
 
 enum dsp_status dsp_step_report(struct dsp_worker *w, const struct dsp_result *result, struct dsp_error *err);
 enum dsp_status dsp_step_out_of_memory(struct dsp_worker *w, struct dsp_error *err);
+enum dsp_status dsp_step_drop_sum(struct dsp_worker *w, struct dsp_error *err);
 
 enum dsp_status dsp_step_hold(struct dsp_worker *w, bool hold, struct dsp_error *err);
 enum dsp_status dsp_step_attend(struct dsp_worker *w, struct dsp_error *err);
