@@ -5,6 +5,7 @@
 #include "common/bounds.h"
 #include "proto/data.h"
 #include "proto/layout.h"
+#include "server/config/group_options.h"
 
 #define BASE64 sodium_base64_VARIANT_ORIGINAL
 
@@ -13,6 +14,7 @@ void dsp_checkpoint_free(struct dsp_checkpoint *c)
     dsp_message_free(c->spec);
     json_decref(c->settings);
     json_decref(c->rates);
+    json_decref(c->group_options);
     json_decref(c->unacked);
     free(c->tensor_steps);
     dsp_user_states_clear(&c->states);
@@ -81,6 +83,8 @@ char *dsp_checkpoint_encode(const struct dsp_checkpoint *c)
         "rates", c->rates,
         "unseen", c->unacked);
     /* clang-format on */
+    if (c->group_options)
+        json_object_set(root, "group_options", c->group_options);
     char *text = json_dumps(root, JSON_INDENT(1));
     DSP_ASSERT(text);
     return text;
@@ -160,6 +164,10 @@ static enum dsp_status decode(struct dsp_checkpoint *c, json_t *root, struct dsp
         c->rates = json_incref(json_object_get(root, "rates"));
     if (c->rates && !dsp_rates_fit(c->rates, c->spec->manifest->n_groups))
         dsp_settings_refuse(&s, "rates", "does not fit the parameter groups");
+    c->group_options = json_incref(json_object_get(root, "group_options"));
+    if (c->group_options && dsp_group_options_check(c->group_options, c->spec->manifest->n_groups,
+                                                    &(struct dsp_error){0}) != DSP_OK)
+        dsp_settings_refuse(&s, "group_options", "does not fit the parameter groups");
     c->unacked = json_incref(json_object_get(root, "unseen"));
     if (c->unacked)
         read_count(&s, "unseen.step", DSP_MAX((int64_t)c->position.step, 1), (int64_t)c->position.step);

@@ -16,6 +16,7 @@ struct dsp_checkpoint {
     Dsp__Join *spec;        /* The model's manifest, the data's description and the config offer. */
     json_t *settings;       /* Dotted key -> value, of those that a resumed job may not change. */
     json_t *rates;          /* Each group's learning rate, if it has been set by hand; or NULL. */
+    json_t *group_options;  /* Likewise their other options, as in group_options.h. */
     json_t *unacked;        /* The step's record, if the main worker had not acknowledged it; or NULL. */
     uint64_t *tensor_steps; /* Each tensor's own count of updates. */
     struct dsp_user_states states; /* The workers'. It has a file of its own. */

@@ -4,6 +4,7 @@ config = declare_dependency(
     'batch.c',
     'config.c',
     'curriculum.c',
+    'group_options.c',
     'hjson.c',
     'loss_scale.c',
     'offer.c',
