@@ -78,7 +78,7 @@ static void close_job(struct dsp_head_job *j)
     dsp_logs_close(&j->logs);
     dsp_shards_close(&j->shards);
     dsp_steps_drop_ledger(&j->steps);
-    dsp_rates_set(&j->steps.rates, NULL);
+    dsp_rates_restore(&j->steps.rates, NULL, NULL);
     dsp_step_log_reset(&j->steps.log, NULL);
     json_decref(j->steps.main_role.unacked);
     json_decref(j->steps.main_role.rates_before);

@@ -87,6 +87,8 @@ enum dsp_status dsp_set(struct dsp_head_job *j, const char *key, json_t *value, 
         return dsp_fail(err, DSP_ERR_TRAINING, "the job has ended");
     if (!dsp_ledger_is_loaded(l) && !(by_worker && j->life.state == DSP_HEAD_LOADING))
         return dsp_fail(err, DSP_ERR_TRAINING, "nothing can be set until a worker has supplied the model");
+    if (by_worker && strcmp(key, DSP_GROUP_OPTIONS_KEY) == 0)
+        return dsp_rates_set_options(&j->steps.rates, &j->spec, value, err);
     struct dsp_change c;
     DSP_TRY(dsp_change_read(&c, key, value, j->spec.config.boundary, j->spec.manifest->n_groups, err));
     if (c.kind == DSP_CHANGE_PAUSE)

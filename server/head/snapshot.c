@@ -20,6 +20,7 @@ struct dsp_checkpoint dsp_snapshot_take(const struct dsp_steps *s)
     if (json_array_size(m->unacked) > 0 && m->finished_step != c.position.step)
         c.unacked = json_deep_copy(json_array_get(m->unacked, json_array_size(m->unacked) - 1));
     c.rates = json_deep_copy(c.unacked ? m->rates_before : s->rates.by_hand);
+    c.group_options = json_deep_copy(c.unacked ? s->rates.committed_options : s->rates.options);
     for (size_t i = 0; i < spec->layout.tensor_count; i++)
         c.tensor_steps[i] = spec->tensors[i].steps;
     dsp_user_states_share(&c.states, &s->workers->user_states);
@@ -34,7 +35,7 @@ enum dsp_status dsp_snapshot_restore(struct dsp_steps *s, const struct dsp_check
     dsp_spec_clear(spec);
     dsp_user_states_clear(&s->workers->user_states);
     dsp_step_log_reset(&s->log, c);
-    dsp_rates_set(&s->rates, c ? c->rates : NULL);
+    dsp_rates_restore(&s->rates, c ? c->rates : NULL, c ? c->group_options : NULL);
     m->finished_step = 0;
     m->last_step = s->log.step;
     if (!c)

@@ -336,6 +336,7 @@ json_t *dsp_status_encode(const struct dsp_status_view *v, bool ended, bool with
         "checkpoint_error", checkpoint_error->code ? checkpoint_error->text : NULL);
     /* clang-format on */
     json_object_update_new(status, describe_trouble(v));
+    json_object_set(status, "group_options", s->rates.options ? s->rates.options : json_null());
     json_object_set_new(status, "worker_timeout_s", json_real(s->spec->setup->config->worker_timeout_s));
     double period_s = dsp_checkpointer_period_s(v->checkpointer);
     json_object_set_new(status, "checkpoint_every_s", dsp_json_rounded(period_s > 0 ? period_s : NAN, 1e3));

@@ -88,7 +88,11 @@ enum dsp_status dsp_steps_on_report(struct dsp_steps *s, const struct dsp_worker
     if (report->used.len != 0 && report->used.len != tensor_count)
         return dsp_fail(err, DSP_ERR_PROTOCOL, "it reported on %zu tensors of %zu", report->used.len,
                         tensor_count);
-    DSP_TRY(dsp_rates_take_report(&s->rates, report, s->spec->manifest->n_groups, err));
+    /* Only streams that each give a step the same number of micro-batches have them in an order. */
+    bool ordered = s->spec->config.streamed && s->spec->config.boundary == DSP_BOUNDARY_MICRO_STEPS &&
+                   w->number < s->ledger.worker_count;
+    DSP_TRY(dsp_rates_take_report(&s->rates, s->spec, report,
+                                  ordered ? s->ledger.workers[w->number].share.micro_steps : 0, err));
     const uint8_t *used = report->used.len ? report->used.data : NULL;
     struct dsp_report facts = {report->lease,
                                report->weight,
@@ -201,6 +205,7 @@ static void take_rate_change(struct dsp_steps *s, uint64_t step)
 static void commit(struct dsp_steps *s, const struct dsp_commit *c)
 {
     const struct dsp_config *config = &s->spec->config;
+    dsp_rates_commit(&s->rates, s->spec);
     take_rate_change(s, c->plan.step);
     dsp_update_begin(s->spec, s->shards, &s->rates, c);
     dsp_step_log_begin_record(&s->log, &s->ledger, s->workers,

@@ -94,6 +94,7 @@ void fuzz(struct fuzz_input in)
         .life.state = (DSP_HEAD_TRAINING + fuzz_choose(&in, DSP_HEAD_EXITING)) % DSP_HEAD_EXITING,
         .spec = {.manifest = &(Dsp__Manifest){.n_groups = GROUPS},
                  .data = &(Dsp__Data){.sample_count = 100},
+                 .groups = (struct dsp_optimizer[GROUPS]){0},
                  .longest = 5},
         .changes.file.fd = -1,
         .checkpointer = {&job.steps, .saved_step = DSP_NO_VERSION},
@@ -119,7 +120,7 @@ void fuzz(struct fuzz_input in)
     json_auto_t *body = json_loadb((const char *)in.bytes, in.size, 0, NULL);
     const char *command = json_string_value(json_object_get(body, "cmd"));
     DSP_ASSERT(!carried_out || (command && strcmp(command, carried_out) == 0));
-    dsp_rates_set(&job.steps.rates, NULL);
+    dsp_rates_restore(&job.steps.rates, NULL, NULL);
     json_decref(job.changes.writing);
     free(job.spec.config.set_quotas.items);
     dsp_change_log_close(&job.changes);

@@ -16,7 +16,7 @@ fuzz_server = declare_dependency(
     dependencies: proto,
     build_by_default: false,
   ),
-  dependencies: proto,
+  dependencies: [proto, config],
 )
 fuzz_targets = {
   'address': declare_dependency(dependencies: proto, link_args: '-Wl,--wrap=getaddrinfo'),
