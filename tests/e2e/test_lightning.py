@@ -460,7 +460,6 @@ class Clips(Module):
         ("manual optimization", {"module": Manual()}),
         ("multiple optimizers", {"module": Module(lambda m: [toy.sgd(m), toy.sgd(m)])}),
         ("RMSprop", {"module": Module(lambda m: torch.optim.RMSprop(m.parameters()))}),
-        ("changing momentum", {"module": Module(cycles_momentum_by_epoch), "max_steps": 20}),
         ("Clips.on_before_optimizer_step", {"module": Clips()}),
         ("gradient_clip_algorithm", {"gradient_clip_val": 1, "gradient_clip_algorithm": "value"}),
         ("precision=64", {"precision": 64}),

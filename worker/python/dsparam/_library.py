@@ -131,6 +131,7 @@ Result = _sized_struct(
     samples=u32,
     rates=pointer(real),
     momenta=pointer(real),
+    group_options=text,
 )
 Budget = _sized_struct(max_tokens=u64, max_sentences=u64, required_batch_size_multiple=u64)
 

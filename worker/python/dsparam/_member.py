@@ -8,21 +8,31 @@ thread. Others read its fields, and only its methods write them.
 
 import contextlib
 import ctypes as c
+import json
 from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from typing import Any
 
+from torch import Tensor
+from torch.cuda import OutOfMemoryError
+
 from . import _library as lib
 from . import _rng
 from ._connection import exit_if_ended
+from ._guard import Guard
+from ._leftovers import Leftovers
 from ._library import DsparamError, Kind, Status, array
 from ._micro_batch import MicroBatch
-from ._optimizer import LearningRates
+from ._param_groups import ParamGroups
 from ._tensors import Tensors
 from ._user_state import UserState
 from ._worker import Batch, Worker, log
 
 Record = dict[str, Any]
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 
 
 class MemberState(Enum):
@@ -51,12 +61,15 @@ class Source(Enum):
 
 
 class Member:
-    def __init__(self, worker: Worker, tensors: Tensors, rates: LearningRates, caps: dict[str, Any]) -> None:
-        self.worker, self.tensors, self.rates, self.caps = worker, tensors, rates, caps
+    def __init__(self, worker: Worker, tensors: Tensors, groups: ParamGroups, caps: dict[str, Any]) -> None:
+        self.worker, self.tensors, self.groups, self.caps = worker, tensors, groups, caps
         self.user_state, self.micro_batch = UserState(worker), MicroBatch()
+        self.guard = Guard(tensors, groups.optimizer, self.user_state.addresses)
+        self._leftovers = Leftovers(tensors.trained.values(), clipping=True)
         self.state = _S.DECLARED
         self.source: Source | None = None
         self.restores = 0  # This counts the times that the worker has rejoined and reloaded its user state.
+        self.drops = 0  # This counts the times that it has dropped its sum.
         self.in_epoch_loop = self.in_callback = False
         self.last_rate = 0.0
         self.has_main_role = False  # It is the main worker, and has loaded its predecessor's user state.
@@ -65,7 +78,10 @@ class Member:
         self._holds = 0
         self._epoch_limit: int | None = None
         self._loaded_step: int | None = None
+        self._recorded_step = 0
         self._unanswered: list[tuple[int, Record]] = []
+        self._summed_step: int | None = None  # The sum has a gradient of this step.
+        self._sum_is_spoilt = self._stages_gradients = False
 
     # Joining and leaving.
 
@@ -82,7 +98,10 @@ class Member:
     def streams(self) -> bool:
         return self.source is Source.STREAM
 
-    def join(self, source: Source, **data: Any) -> None:
+    def join(self, source: Source, in_loop: bool = False, **data: Any) -> None:
+        """With `in_loop`, the script has begun its first micro-batch."""
+        if not in_loop and not self.in_epoch_loop:
+            self.groups.take_writes_as_defaults()
         self.tensors.write_initial_values()
         fields = lib.Data(**self.caps, **data, stream=source is Source.STREAM)
         with exit_if_ended():
@@ -91,6 +110,7 @@ class Member:
         if self.state is _S.DECLARED:  # A stop that came before the join still applies.
             self._move(_S.JOINED)
         self._restore()
+        self.guard.start()
 
     def _restore(self) -> None:
         self._loaded_step = None
@@ -98,7 +118,7 @@ class Member:
         self.tensors.load_buffers()
         self.user_state.load(per_worker=True)
         self.user_state.load(per_worker=False)
-        self._load_rates()
+        self._load_groups()
 
     def _end(self, why: DsparamError) -> None:
         if self.done:  # A signal handler may have closed the engine during the call that failed.
@@ -112,7 +132,9 @@ class Member:
                 self.user_state.load(per_worker=False)
         else:
             log.warning("dsparam: leaving the job: %s", why)
-        self.tensors.release()
+        self.tensors.gradients.release()
+        self.guard.release()
+        self._leftovers.release()
 
     def leave(self, why: str) -> None:
         if not self.done:
@@ -156,6 +178,11 @@ class Member:
         if step != self._loaded_step:
             self._loaded_step = step
             self.tensors.load_parameters()
+        self.guard.mark(step)
+
+    def _check_model(self) -> None:
+        if self.state is _S.JOINED and self.guard.is_marked:  # After a stop, nothing more is trained.
+            self.guard.check(self.worker.standing().step)
 
     def _step_seed(self) -> int | None:
         """A reproducible job seeds the code between steps too, since a validation may decide the rate."""
@@ -167,6 +194,7 @@ class Member:
         if self._epoch_limit is not None and not self.in_epoch_loop:
             self.enter_epoch(None)
         while not self.done and not self.micro_batch.batch:
+            self._check_model()
             self.tensors.synchronize()  # The library may be about to write the parameters.
             batch: Batch | None = self.try_call(self.worker.next)
             if not batch:
@@ -183,24 +211,63 @@ class Member:
                 self._run_callbacks(batch.record)
             else:
                 self.micro_batch.assign(batch)
-                self.tensors.clear_used()
-                self.rates.follow_schedule(batch.update)
+                self.tensors.gradients.clear_used()
+                self.groups.follow_schedule(batch.update)
             if self._unanswered:
                 self.resend_requests(self.worker.standing().step)
+
+    def backward(self, loss: Tensor, **options: Any) -> None:
+        """Adds the loss's gradient to the sum. If the pass raises, none of its gradient will be committed."""
+        gradients, batch = self.tensors.gradients, self.micro_batch.batch
+        assert batch
+        self.guard.before_backward()
+        try:
+            gradients.backward(loss, self._stages_gradients, **options)
+        except BaseException as error:
+            if gradients.is_spoilt and self._summed_step != batch.step:
+                gradients.clear_sum()
+            elif gradients.is_spoilt:
+                self._on_spoilt_sum(error)
+            raise
+        self._summed_step = batch.step
+        self.guard.after_backward()
+
+    def _on_spoilt_sum(self, error: BaseException) -> None:
+        """The failed pass is mixed with earlier ones, so all must go. A lease waits for its report, so that
+        the head blames its samples if the error ends the script. They may come back and fail again, so later
+        passes are kept apart from the sum until they have succeeded, unless memory is what is lacking."""
+        self._sum_is_spoilt = True
+        self._stages_gradients |= not is_out_of_memory(error)
+        if self.streams:
+            self._drop_sum("drop_sum")
+
+    def _drop_sum(self, verb: str) -> None:
+        self.tensors.gradients.unbind()
+        self.tensors.synchronize()
+        self.try_call(self.worker.call, verb)
+        self._sum_is_spoilt, self._summed_step = False, None
+        self.drops += 1
+        (self.micro_batch.clear if self.streams else self.micro_batch.drop)()
 
     def report(self) -> None:
         current = self.micro_batch
         assert current.batch
+        self._check_model()
+        if self._sum_is_spoilt:
+            self._drop_sum("drop_sum")
+            return
         result = lib.Result(
             weight=current.weight,
             loss_sum=float(current.loss_sum),
-            used=c.addressof(self.tensors.used),
+            used=c.addressof(self.tensors.gradients.used),
             samples=current.samples,
             tokens=current.tokens,
         )
-        if schedule := self.rates.schedule:
-            result.rates, result.momenta = (array(lib.real, one) for one in schedule.at(current.batch.update))
-        self.tensors.unbind_grads()
+        rates, options = self.groups.take_for_report(current.batch.step, current.batch.update)
+        if rates:
+            result.rates = array(lib.real, rates)
+        if options:
+            result.group_options = json.dumps(options).encode()
         self.tensors.synchronize()
         self.try_call(self.tensors.send_buffers)
         self.try_call(self.user_state.save, per_worker=True)
@@ -208,10 +275,7 @@ class Member:
         current.clear()
 
     def report_out_of_memory(self) -> None:
-        self.tensors.unbind_grads()
-        self.tensors.synchronize()
-        self.try_call(self.worker.call, "out_of_memory")
-        (self.micro_batch.clear if self.streams else self.micro_batch.drop)()
+        self._drop_sum("out_of_memory")
 
     # Epoch limits and holds, which keep the job from committing.
 
@@ -233,7 +297,7 @@ class Member:
     def _take_hold(self) -> None:
         """If the head does not answer, the library's parameters are of no one step, and are not loaded."""
         self.worker.call_blocking("hold", c.c_bool(True))
-        if self.source and not self.micro_batch.batch:
+        if self.source and not self.micro_batch.batch and self.worker.standing().step != self._loaded_step:
             self._load_parameters()
 
     @contextlib.contextmanager
@@ -241,9 +305,11 @@ class Member:
         self._holds += 1
         try:
             self.try_call(self._take_hold)
+            if self.source:
+                self.groups.collect()
             with _rng.fork(self._step_seed(), self.tensors.device):
                 yield
-            self.publish()
+            self.defer_to_main()
         finally:
             self._holds -= 1
             if self._holds == 0:
@@ -259,7 +325,7 @@ class Member:
         elif request["cmd"] == "stop" and not self.done:
             self._move(_S.STOPPING)
         elif request["cmd"] == "set":
-            self.rates.load(status["rates"])
+            self.groups.load(status)
 
     def resend_requests(self, step: float) -> None:
         due = [request for at, request in self._unanswered if at <= step]
@@ -268,11 +334,12 @@ class Member:
             self.request(**request)
 
     def set_rates(self, rates: float | list[float]) -> None:
+        self.groups.forget_rates()
         self.request(cmd="set", key="optimizer.params.lr", value=rates)
 
-    def _load_rates(self) -> None:
-        if self.rates.optimizer and (status := self.try_call(self.worker.request, cmd="status")):
-            self.rates.load(status["rates"])
+    def _load_groups(self) -> None:
+        if self.groups.optimizer and (status := self.try_call(self.worker.request, cmd="status")):
+            self.groups.load(status)
 
     # The main role.
 
@@ -283,12 +350,14 @@ class Member:
         if not self.has_main_role and self.worker.standing().main:
             self.has_main_role = True
             self.user_state.load(per_worker=False)
-            self._load_rates()
+            self._load_groups()
 
     def _run_callbacks(self, record: Record) -> None:
-        # A scheduler that the user steps goes on from an operator's rate, as it would after a resume.
-        if not self.worker.config.get("scheduler") and self.rates.changed_by_operator(record["lr"]):
-            self._load_rates()
+        # A scheduler that the user steps goes on from the job's values after a rollback, and from an
+        # operator's rate, as it would after a resume.
+        if record["step"] <= self._recorded_step or self.groups.changed_elsewhere(record["lr"]):
+            self._load_groups()
+        self._recorded_step = record["step"]
         self.in_callback, self.last_rate = True, record["lr"]
         try:
             for callback in self._callbacks:
@@ -298,8 +367,21 @@ class Member:
         self.publish()
 
     def publish(self) -> None:
-        """On the main worker, sends the job any change to the shared user state or the optimizer's rates."""
-        if self.has_main_role:
+        """On the main worker, sends the job any change to the shared user state or the optimizer's groups."""
+        if self.has_main_role and not self.done:
             self.try_call(self.user_state.save, per_worker=False)
-            if rates := self.rates.changed_by_user():
+            rates, options = self.groups.take_for_request()
+            if options:
+                self.request(cmd="set", key="optimizer.groups", value=options)
+            if rates:
                 self.set_rates(rates)
+
+    def defer_to_main(self) -> None:
+        """Ends a hold or the code between epochs. Other workers may run that too, but one that joined late
+        may then set other values, as its scheduler has counted fewer epochs."""
+        if self.has_main_role:
+            self.publish()
+        elif not self.source:
+            self.groups.take_writes_as_defaults()
+        elif not self.done:
+            self.groups.ignore_writes()

@@ -15,7 +15,7 @@ class BatchState(Enum):
     ASSIGNED = auto()  # The worker has a lease or a claim, and the user's loop is not running it.
     FORWARD = auto()  # The loop has begun it, and has not called backward().
     BACKWARD = auto()  # The loop has called backward(), and step() is due.
-    FORWARD_AGAIN = auto()  # A stream's model has run since backward(), so the next loss has new samples.
+    FORWARD_AGAIN = auto()  # A stream's model has run since backward(), perhaps on new samples.
     STALE = auto()  # A stream was rewound after the loop read this batch, so backward() and step() skip it.
     DROPPED = auto()  # The lease ran out of memory and has gone back to the job, and step() is still due.
 
@@ -67,12 +67,10 @@ class MicroBatch:
         if self.state is _S.BACKWARD:
             self._move(_S.FORWARD_AGAIN, self.batch)
 
-    def on_backward(self, samples: int, tokens: int) -> None:
+    def on_backward(self, samples: int, tokens: int, weight: float, loss_sum: Any) -> None:
         self._move(_S.BACKWARD, self.batch)
         self.samples += samples
         self.tokens += tokens
-
-    def add_loss(self, weight: float, loss_sum: Any) -> None:
         self.weight += weight
         self.loss_sum += loss_sum
 

@@ -1,11 +1,10 @@
 """Translates a torch optimizer and its scheduler into the daemon's terms.
 
-The daemon makes every update, so the optimizer never takes a step. It only supplies its type and options, and
-carries the learning rates between the user's code and the job.
+The daemon makes every update, so the optimizer never takes a step. It only supplies its type and options.
 """
 
+import contextlib
 import copy
-import math
 import warnings
 from typing import Any
 
@@ -20,12 +19,26 @@ _OPTIONS: dict[type, tuple[str, ...]] = {
     torch.optim.AdamW: _ADAM,
     torch.optim.Adagrad: ("eps", "lr_decay", "initial_accumulator_value", "weight_decay"),
 }
+_CHANGEABLE = ("lr", "weight_decay", "momentum", "dampening", "nesterov", "eps", "lr_decay")
+UNSUPPORTED = ("amsgrad", "maximize", "differentiable")
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     return value if isinstance(value, bool) else float(value)
+
+
+def options_of(group: dict[str, Any]) -> dict[str, Any]:
+    """Returns the very objects that the group has for the options that can change, under the job's names."""
+    options = {key: group[key] for key in _CHANGEABLE if key in group}
+    if "betas" in group:
+        options["beta1"], options["beta2"] = group["betas"]
+    return options
+
+
+def plain_options_of(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: plain(value) for key, value in options_of(group).items()}
 
 
 def rates_of(optimizer: Optimizer) -> list[float]:
@@ -38,16 +51,16 @@ def describe(optimizer: Optimizer, scheduled: bool) -> tuple[str, list[dict[str,
     if kind not in _OPTIONS:
         raise ValueError(
             f"the optimizer {kind.__name__} is not supported: pass torch's SGD, Adam, AdamW or Adagrad, "
-            "or name Lamb or Lion in the config"
+            'name Lamb or Lion in the config, or pass update="workers", with which any optimizer works'
         )
     if any(float(state.get("step", 1)) > 0 for state in optimizer.state.values() if state):
         raise ValueError("the optimizer has already taken steps; the daemon keeps its state, and resumes it")
     groups = []
     for index, group in enumerate(optimizer.param_groups):
-        for option in ("amsgrad", "maximize", "differentiable"):
+        for option in UNSUPPORTED:
             if group.get(option):
                 raise ValueError(f"{option}=True, in the optimizer's group {index}, is not supported")
-        params = {key: _plain(group[key]) for key in _OPTIONS[kind]}
+        params = {key: plain(group[key]) for key in _OPTIONS[kind]}
         params["lr"] = float(group.get("initial_lr", group["lr"]) if scheduled else group["lr"])
         if kind is torch.optim.Adam:  # To DeepSpeed, "Adam" is AdamW unless told otherwise.
             params["adam_w_mode"] = bool(group.get("decoupled_weight_decay"))
@@ -68,58 +81,44 @@ class Schedule:
             raise ValueError("lr_scheduler must be of the optimizer that is given with it")
         self._first = self._copy(scheduler)
         self._now, self._update = self._copy(scheduler), 1
+        self._original, self._original_position = scheduler, self._position_of(scheduler)
+        self._initial = [plain_options_of(group) for group in optimizer.param_groups]
+        self.keys = {"lr"}  # These are the options that it is known to set.
+        if "max_momentum" in optimizer.param_groups[0]:  # torch's cyclic schedulers leave this mark.
+            self.keys |= {"momentum", "beta1"}
+        with contextlib.suppress(Exception):  # It may have no second step.
+            self._step(self._copy(scheduler))
 
     @staticmethod
     def _copy(scheduler: Any) -> Any:
         shared = {id(p): p for group in scheduler.optimizer.param_groups for p in group["params"]}
         return copy.deepcopy(scheduler, shared)
 
-    def at(self, update: int) -> tuple[list[float], list[float]]:
-        """Returns each group's rate, and its momentum or first beta."""
+    @staticmethod
+    def _position_of(scheduler: Any) -> list[Any]:
+        parts = (scheduler, *getattr(scheduler, "_schedulers", ()))
+        return [value for part in parts for value in vars(part).values() if isinstance(value, int)]
+
+    def _step(self, scheduler: Any) -> None:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r".*`optimizer\.step\(\)`")
+            scheduler.step()
+        for group, initial in zip(scheduler.optimizer.param_groups, self._initial, strict=True):
+            self.keys.update(key for key, _ in plain_options_of(group).items() - initial.items())
+
+    def was_stepped(self) -> bool:
+        """Whether the script has stepped the original since the last call, which is harmless."""
+        before, self._original_position = self._original_position, self._position_of(self._original)
+        return before != self._original_position
+
+    def at(self, update: int) -> list[dict[str, Any]]:
+        """Returns each group's values for `keys`."""
         if update < self._update:
             self._now, self._update = self._copy(self._first), 1
-        if update > self._update:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", r".*`optimizer\.step\(\)`")
-                for _ in range(update - self._update):
-                    self._now.step()
-            self._update = update
-        groups = self._now.optimizer.param_groups
-        return rates_of(self._now.optimizer), [
-            float(g["betas"][0] if "betas" in g else g.get("momentum", 0)) for g in groups
+        for _ in range(update - self._update):
+            self._step(self._now)
+        self._update = update
+        return [
+            {key: plain(value) for key, value in options_of(group).items() if key in self.keys}
+            for group in self._now.optimizer.param_groups
         ]
-
-
-class LearningRates:
-    """Keeps the optimizer's rates equal to the job's, and notices when either side has changed them."""
-
-    def __init__(self, optimizer: Optimizer | None, schedule: Schedule | None) -> None:
-        self.optimizer, self.schedule = optimizer, schedule
-        self._initial = self._known = rates_of(optimizer) if optimizer else []
-        self._overridden = False  # A `set` request has replaced the schedule.
-
-    def _write(self, rates: list[float]) -> None:
-        self._known = rates
-        for group, rate in zip(self.optimizer.param_groups if self.optimizer else [], rates, strict=False):
-            group["lr"] = rate
-
-    def load(self, override: list[float] | None) -> None:
-        """Takes the `rates` of the job's status."""
-        self._overridden = bool(override)
-        self._write(override or self._initial)
-
-    def follow_schedule(self, update: int) -> None:
-        if self.schedule and not self._overridden:
-            self._write(self.schedule.at(update)[0])
-
-    def changed_by_user(self) -> list[float] | None:
-        """Returns the optimizer's rates if there is no schedule and the user's code has changed them."""
-        if self.optimizer and not self.schedule and rates_of(self.optimizer) != self._known:
-            return rates_of(self.optimizer)
-        return None
-
-    def changed_by_operator(self, rate: float) -> bool:
-        """Whether a step's `rate` shows a change that came from neither a schedule nor the user's code."""
-        if not self.optimizer or self.schedule or self.changed_by_user():
-            return False
-        return not math.isclose(rate, self._known[0])

@@ -1,16 +1,14 @@
 """Binds a model's tensors to the library's buffers.
 
-An fp32 parameter becomes a view of the buffer that the daemon updates, and during a backward pass its `grad`
-is a view of the worker's gradient sum, so neither is copied. Parameters of other types are copied to and from
-those fp32 buffers. The model's own buffers, such as BatchNorm's statistics, travel as user state.
+A contiguous fp32 parameter becomes a view of the buffer that the daemon updates, so it is never copied.
+Parameters of other types or strides, such as channels_last, are copied to and from those buffers, which are
+always fp32 and row-major. The model's own buffers, such as BatchNorm's statistics, travel as user state.
 """
 
 import ctypes as c
 import json
 import os
-import threading
 import zlib
-from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,7 +17,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from . import _library as lib
-from ._library import DsparamError, array
+from ._gradients import Entry, Gradients, can_be_view
+from ._library import array
 from ._worker import Worker
 
 _TYPES = {
@@ -67,18 +66,9 @@ def _export_config(model: nn.Module) -> bytes | None:
     return json.dumps(config, indent=2, sort_keys=True).encode()
 
 
-@dataclass
-class _Trained:
-    """In fp32, a parameter and its gradient are the views. In any other type, they are copied to and from
-    them."""
-
-    name: str
-    parameter: nn.Parameter
-    values: Tensor
-    gradient: Tensor
-
-
 class Tensors:
+    gradients: Gradients  # declare() makes it.
+
     def __init__(self, model: nn.Module, optimizer: Optimizer | None) -> None:
         self._model: nn.Module = getattr(model, "_orig_mod", model)  # This unwraps torch.compile.
         named = dict(self._model.named_parameters())
@@ -92,6 +82,8 @@ class Tensors:
             if p.requires_grad and id(p) in self._group_of and p.numel() > 0
         }
         self._frozen = [p for name, p in named.items() if name not in self._named]
+        self.model, self.trained = self._model, self._named
+        self.frozen = {name: p for name, p in named.items() if name not in self._named}
 
         devices = {p.device for p in self._named.values()}
         if len(devices) != 1 or not all(p.is_floating_point() for p in self._named.values()):
@@ -104,10 +96,8 @@ class Tensors:
 
         saved = self._model.state_dict(keep_vars=True).keys()
         self._buffers = {name: (0, -1) for name, _ in self._model.named_buffers() if name in saved}
-        self._trained: list[_Trained] = []
-        self._hooks: list[Any] = []
-        self.in_backward = threading.Event()
-        self.used = (c.c_bool * len(self._named))()
+        self._views: dict[str, int] = {}  # These parameters are views, at these addresses.
+        self._copies: list[tuple[nn.Parameter, Tensor]] = []
 
     def declare(self, worker: Worker, groups: list[dict[str, Any]], offer: dict[str, Any]) -> None:
         self._worker = worker
@@ -132,50 +122,38 @@ class Tensors:
             gpu=self.device.index + 1 if self.device.type == "cuda" else 0,
         )
         worker.call("declare", c.byref(model))
-        for index, (name, p) in enumerate(self._named.items()):
-            self._bind(index, name, p)
+        entries = [self._bind(index, name, p) for index, (name, p) in enumerate(self._named.items())]
+        self.gradients = Gradients(entries, len(entries))
 
-    def _bind(self, index: int, name: str, p: nn.Parameter) -> None:
+    def _bind(self, index: int, name: str, p: nn.Parameter) -> Entry:
         values, gradient = (
             _view(self._worker, self._worker.call_unchecked(which, lib.size_t(index)), p)
             for which in ("parameters", "gradient")
         )
-        if p.dtype == torch.float32:
-            p.data = values.copy_(p.detach())
-        p.grad = None
-        self._trained.append(_Trained(name, p, values, gradient))
-        used, in_backward = self.used, self.in_backward
+        if can_be_view(p):
+            # Dimensions of size 1 keep their strides, from which a convolution chooses its memory format.
+            p.data = values.copy_(p.detach()).as_strided(p.shape, p.stride())
+            self._views[name] = p.data_ptr()
+        else:
+            self._copies.append((p, values))
+        return Entry(index, name, p, gradient)
 
-        def on_gradient(parameter: Tensor) -> None:
-            if not in_backward.is_set() or parameter.grad is None:
-                return
-            used[index] = True
-            if parameter.dtype != torch.float32:
-                gradient.add_(parameter.grad)
-                parameter.grad = None
-
-        self._hooks.append(p.register_post_accumulate_grad_hook(on_gradient))  # type: ignore[no-untyped-call]
-
-    def release(self) -> None:
-        """Makes the model an ordinary one again, with the values that it has."""
-        self.unbind_grads()
-        while self._hooks:
-            self._hooks.pop().remove()
+    def find_moved(self) -> str | None:
+        """Returns the name of a parameter that is no longer the view that it was made."""
+        return next((name for name, at in self._views.items() if self._named[name].data_ptr() != at), None)
 
     # Between the model and the job.
 
     def write_initial_values(self) -> None:
         """Comes before joining, since the first worker's values become the job's."""
-        for t in self._trained:
-            if t.parameter.dtype != torch.float32:
-                t.values.copy_(t.parameter.detach())
+        for p, values in self._copies:
+            values.copy_(p.detach())
         self.send_buffers()
         self.synchronize()
 
     def load_parameters(self) -> None:
-        for t in self._trained:
-            if t.parameter.dtype != torch.float32:
-                t.parameter.data.copy_(t.values)
+        for p, values in self._copies:
+            p.data.copy_(values)
 
     def send_buffers(self) -> None:
         for name, last in self._buffers.items():
@@ -203,38 +181,4 @@ class Tensors:
 
     def checksums(self) -> list[float]:
         """Returns each parameter's sum, which is enough to show whether they have changed."""
-        return [float(t.parameter.detach().sum(dtype=torch.float64)) for t in self._trained]
-
-    # Gradients. `p.grad` is the sum only during a backward pass, so that zero_grad() cannot spoil it.
-
-    def _bind_grads(self) -> None:
-        for t in self._trained:
-            if t.parameter.dtype != torch.float32:
-                t.parameter.grad = None
-                continue
-            if t.parameter.data_ptr() != t.values.data_ptr():
-                raise DsparamError(
-                    f"{t.name} has been moved or replaced; do that before dsparam.initialize()"
-                )
-            t.parameter.grad = t.gradient
-
-    def unbind_grads(self) -> None:
-        for t in self._trained:
-            t.parameter.grad = None
-        for p in self._frozen:
-            p.grad = None
-
-    def backward(self, loss: Tensor, **options: Any) -> None:
-        self._bind_grads()
-        self.in_backward.set()
-        try:
-            loss.backward(**options)  # type: ignore[no-untyped-call]
-        finally:
-            self.in_backward.clear()
-            self.unbind_grads()
-
-    def has_stray_gradient(self) -> bool:
-        return any(t.parameter.grad is not None for t in self._trained)
-
-    def clear_used(self) -> None:
-        c.memset(self.used, 0, len(self.used))
+        return [float(p.detach().sum(dtype=torch.float64)) for p in self._named.values()]

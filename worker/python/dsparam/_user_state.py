@@ -6,6 +6,7 @@ a stream's position, and is committed with that worker's batches.
 
 import ctypes as c
 import io
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -25,6 +26,13 @@ def _dump(obj: Stateful) -> bytes:
     return file.getvalue()
 
 
+def _addresses_in(state: Any) -> set[int]:
+    if isinstance(state, torch.Tensor):
+        return {state.data_ptr()} if state.layout is torch.strided else set()
+    items = state.values() if isinstance(state, Mapping) else state if isinstance(state, list | tuple) else ()
+    return {address for item in items for address in _addresses_in(item)}
+
+
 @dataclass
 class _Entry:
     obj: Stateful
@@ -40,6 +48,10 @@ class UserState:
     @property
     def has_per_worker(self) -> bool:
         return any(entry.per_worker for entry in self._entries.values())
+
+    def addresses(self) -> set[int]:
+        """Returns those of all the tensors that it saves."""
+        return _addresses_in([entry.obj.state_dict() for entry in self._entries.values()])
 
     def add(self, name: str, obj: Stateful, per_worker: bool, joined: bool) -> None:
         if name in self._entries:

@@ -25,6 +25,7 @@ class Batch:
 
     def __init__(self, b: Any) -> None:
         self.kind = Kind(b.kind)
+        self.step: int = b.step
         self.samples: list[int] = b.samples[: b.sample_count]
         self.max_length: int | None = None if b.max_length == 2**32 - 1 else b.max_length
         self.loss_scale: float = b.loss_scale

@@ -1,8 +1,8 @@
 """The API that a training loop calls: initialize() and Engine. docs/python.md is the manual.
 
 Engine checks the user's arguments and sequences the calls. Leases and Stream run the two kinds of loop,
-Member talks to the job, MicroBatch records how far the current micro-batch has got, and Tensors binds the
-model to the library's buffers.
+Member talks to the job, MicroBatch records how far the current micro-batch has got, Tensors binds the model
+to the library's buffers, and Guard refuses changes to the model that the job would lose.
 """
 
 import atexit
@@ -10,7 +10,6 @@ import contextlib
 import itertools
 import math
 import os
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -18,14 +17,17 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from . import _optimizer, _rng
+from . import _exit, _optimizer, _rng
 from ._connection import Connection as Connection
 from ._connection import exit_if_ended
 from ._leases import Leases, Passes
+from ._leftovers import DefaultClipping
 from ._library import DsparamError, OptionalPath, whole
 from ._loader import Collate, Prefetcher, fetch
-from ._member import Member, MemberState, Record
+from ._losses import Losses
+from ._member import Member, MemberState, Record, is_out_of_memory
 from ._micro_batch import BatchState
+from ._param_groups import ParamGroups
 from ._stream import Stream
 from ._tensors import Tensors
 from ._user_state import Stateful
@@ -76,7 +78,9 @@ def initialize(
         if optimizer:
             offered["optimizer"] = {"type": kind, "params": groups[0]}
         tensors.declare(worker, groups, offered)
-    member = Member(worker, tensors, _optimizer.LearningRates(optimizer, schedule), caps)
+    param_groups = ParamGroups(optimizer, schedule, bool(worker.config.get("scheduler")))
+    member = Member(worker, tensors, param_groups, caps)
+    member.add_callback(DefaultClipping(worker.config, offered))
     return Engine(model, member, offered, stream)
 
 
@@ -95,18 +99,12 @@ def _precision(*configs: Mapping[str, Any]) -> torch.dtype | None:
     return None
 
 
-def _is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.cuda.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(
-        error
-    )
-
-
 class Engine:
     """Made by `initialize`. One thread at a time may use it. Attributes that it lacks are the model's."""
 
     def __init__(self, model: nn.Module, member: Member, offer: Mapping[str, Any], stream: bool) -> None:
         self.module = model
-        self.optimizer = member.rates.optimizer
+        self.optimizer = member.groups.optimizer
         self.device: torch.device = member.tensors.device
         self.config: dict[str, Any] = member.worker.config
         self.micro_steps = 0
@@ -114,7 +112,9 @@ class Engine:
         self._dtype = _precision(self.config, offer)
         self._leases, self._stream = Leases(member), Stream(member, model)
         self._last_rows: int | None = None  # `engine(...)` notes its input's leading dimension here.
+        self._losses = Losses()
         self._at_boundary = False
+        _exit.watch()
         atexit.register(self._on_exit, os.getpid())
         if stream:
             self._stream.join()
@@ -226,7 +226,7 @@ class Engine:
         stream_epochs = float(ours.get("epochs") or (math.inf if ours.get("max_steps") else 1))
         with self._member.epoch_loop():
             for passes in itertools.count():
-                self._member.publish()
+                self._member.defer_to_main()
                 if self.done or (self._member.streams and passes >= stream_epochs):
                     return
                 epoch, micro_steps = self.epoch, self.micro_steps
@@ -273,28 +273,28 @@ class Engine:
         if self.done or not (batch := current.batch) or current.state is BatchState.STALE:
             return loss
 
-        # A second loss of the same samples adds to their gradient, and not to their count.
-        again = current.state is BatchState.BACKWARD and samples is None
         cap = member.caps["micro_batch"] or self._worker.micro_batch
-        default = len(self.indices) or self._last_rows or cap or 1
-        samples = whole("samples", default if samples is None else int(samples))
-        counted = weight is not None or not again
-        weight = float(samples if weight is None else weight)
-        if not 0 <= weight < math.inf:
-            raise ValueError(f"weight counts the terms of the loss, so it cannot be {weight}")
-        if again:
-            samples = tokens = 0
-        current.on_backward(samples, whole("tokens", samples if tokens is None else int(tokens), 2**64))
-        if weight > 0:  # The mean of nothing is NaN.
-            with contextlib.nullcontext() if member.streams else self.survive_out_of_memory():
-                member.tensors.backward(loss.float() * (weight * batch.loss_scale), **options)
-                current.add_loss(weight if counted else 0, loss.detach().double() * weight)
+        share = self._losses.read(
+            current.state,
+            weight,
+            samples,
+            tokens,
+            default_samples=len(self.indices) or self._last_rows or cap or 1,
+            rows=self._last_rows,
+            keeps_graph=bool(options.get("retain_graph") or options.get("create_graph")),
+        )
+        with contextlib.nullcontext() if member.streams else self.survive_out_of_memory():
+            loss_sum: Tensor | float = 0.0
+            if share.weight > 0:  # The mean of nothing is NaN.
+                member.backward(loss.float() * (share.weight * batch.loss_scale), **options)
+                loss_sum = loss.detach().double() * share.weight
+            current.on_backward(share.samples, share.tokens, share.terms, loss_sum)
         return loss
 
     def step(self) -> None:
         """Ends a micro-batch. At the end of a global step, it waits for the new parameters."""
         member, current, before = self._member, self._current, self.global_steps
-        if not current.has_gradient and not self.done and member.tensors.has_stray_gradient():
+        if not current.has_gradient and not self.done and member.tensors.gradients.has_stray():
             raise DsparamError("a gradient has come from loss.backward(); call engine.backward(loss)")
         counts = current.started and current.state is not BatchState.STALE
         current.stop()
@@ -311,14 +311,16 @@ class Engine:
     def survive_out_of_memory(self) -> Iterator[None]:
         """Around a forward pass and its `backward`. If memory runs out, the block is left, this worker's
         uncommitted work goes back to the job, and its caps are halved. A stream's work is lost."""
+        drops = self._member.drops
         try:
             yield
             return
         except (RuntimeError, MemoryError) as error:
-            if not _is_out_of_memory(error) or not self._current.batch:
+            if not is_out_of_memory(error) or not (self._current.batch or self._member.drops != drops):
                 raise
         self._leases.parts.clear()
-        self._member.report_out_of_memory()
+        if self._current.batch:
+            self._member.report_out_of_memory()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 
@@ -403,5 +405,5 @@ class Engine:
 
     def _on_exit(self, pid: int) -> None:
         """A DeepSpeed script never calls finish(), and without one its last step would be lost."""
-        if os.getpid() == pid and self._member.streams and not hasattr(sys, "last_value"):
+        if os.getpid() == pid and self._member.streams and not _exit.has_failed():
             self.finish()

@@ -18,6 +18,7 @@ from transformers.trainer_utils import TrainOutput, speed_metrics
 
 from .._member import Record
 from ..engine import Engine
+from ._main_only import MainOnlyCheck
 from ._plan import Plan
 
 
@@ -57,6 +58,9 @@ class CallbackDriver:
         self._trainer, self._engine, self._plan, self._ignore_keys = trainer, engine, plan, ignore_keys
         self._progress = _Progress()
         self._saved = False
+        self._workers = plan.workers
+        check = MainOnlyCheck(trainer, lambda: self._workers > 1 and not engine.done)
+        trainer.callback_handler.call_event = check  # type: ignore[method-assign]
         self._flos_per_token = trainer.floating_point_ops({"input_ids": torch.empty(1)})
         callbacks = trainer.callback_handler.callbacks
         self._stateful: list[Any] = [c for c in callbacks if isinstance(c, ExportableState)]
@@ -126,6 +130,7 @@ class CallbackDriver:
             self.end_epoch()
 
     def _on_step(self, record: Record) -> None:
+        self._workers = max(self._workers, len(record["workers"]))
         self._begin_training()
         if self._progress.open_epoch != record["epoch"]:
             if self._progress.open_epoch is not None:  # A predecessor was lost before it could end that one.

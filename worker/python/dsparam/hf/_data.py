@@ -12,6 +12,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from .._loader import Collate, unchanged
 
 IGNORED_LABEL = -100
+_PEEKED = 4
 
 
 def _config_has(model: nn.Module, key: str) -> bool:
@@ -79,6 +80,22 @@ class StreamSplit:
         self._number, self._count = number, count
         self._max_samples, self._max_tokens = max_samples, max_tokens
         self._passes = self._taken = 0
+        self._first_pass: Iterator[Any] | None = None
+
+    def _begin_pass(self) -> Iterator[Any]:
+        begun, self._first_pass = self._first_pass, None
+        if begun and self._passes == 0:
+            return begun
+        if hasattr(self._dataset, "set_epoch"):
+            self._dataset.set_epoch(self._passes)
+        return iter(self._samples)
+
+    def peek(self) -> list[Any]:
+        """Returns the data set's first few samples, of any split. The first pass still has them."""
+        samples = self._begin_pass()
+        first = list(itertools.islice(samples, _PEEKED))
+        self._first_pass = itertools.chain(first, samples)
+        return first
 
     def state_dict(self) -> tuple[int, int, int]:
         return self._number, self._passes, self._taken
@@ -89,10 +106,8 @@ class StreamSplit:
     def __iter__(self) -> Iterator[tuple[Any, list[int]]]:
         """Yields collated micro-batches, each with its samples' lengths."""
         while True:
-            if hasattr(self._dataset, "set_epoch"):
-                self._dataset.set_epoch(self._passes)
             first = self._number + self._taken * self._count
-            for samples, lengths in self._cut(itertools.islice(self._samples, first, None, self._count)):
+            for samples, lengths in self._cut(itertools.islice(self._begin_pass(), first, None, self._count)):
                 self._taken += len(samples)
                 yield self._collate(samples), lengths
             if self._taken == 0:

@@ -16,6 +16,8 @@ from transformers.trainer_utils import TrainOutput, get_last_checkpoint
 from .._library import whole
 from .._loader import Collate
 from .._rng import derive_seed
+from .._sharding import FirstData
+from .._worker import log
 from ..engine import Connection, Engine, initialize
 from . import _plan
 from ._callbacks import CallbackDriver
@@ -230,7 +232,14 @@ class Trainer(transformers.Trainer):
             max_tokens=plan.max_tokens or math.inf,
             loader_options=self._loader_options(),
         )
+        first = FirstData(engine._worker, split.peek() if plan.workers > 1 else None)
         engine.register_state("trainer.share", split)  # Checkpoints have it under this name.
+        if first.is_as_first_workers() is False and engine.global_steps == 0:
+            log.warning(
+                "dsparam: warning: the iterable data set begins with other samples here than on the first "
+                "worker. Each worker takes every Nth sample, so unless they differ only by augmentation, "
+                "some are repeated and others never seen. Give all workers the same order, not split by rank"
+            )
         self._driver.start()
         for inputs, lengths in engine.stream(split):
             self._backward(engine, inputs, samples=len(lengths), tokens=sum(lengths))

@@ -20,6 +20,7 @@ from torch.utils.data import RandomSampler
 
 from .._leases import Passes
 from .._member import Record
+from .._rng import reseed
 from ..engine import Connection, Engine, initialize
 from ._checks import is_leased, refuse
 from ._package import MisconfigurationException, call, is_overridden, pl
@@ -38,15 +39,6 @@ def _is_given(value: object) -> bool:
 
 def _batch_keys(config: dict[str, Any]) -> dict[str, Any]:
     return {**config, **(config.get("batch") or {}), **(config.get("dsparam") or {})}
-
-
-def _options_of(optimizer: torch.optim.Optimizer) -> dict[tuple[int, str], Any]:
-    return {
-        (index, key): value
-        for index, group in enumerate(optimizer.param_groups)
-        for key, value in group.items()
-        if key not in ("params", "lr", "initial_lr")
-    }
 
 
 class _MutedLogger(pl.loggers.logger.DummyLogger):
@@ -164,7 +156,7 @@ class JobLoop(pl.loops.fit_loop._FitLoop):
         optimizer = trainer.optimizers[0] if trainer.optimizers else None
         if not isinstance(optimizer, torch.optim.Optimizer) or not optimizer.param_groups:
             optimizer = None  # It is Lightning's placeholder, so the config names the optimizer.
-        self._optimizer, self._options = optimizer, _options_of(optimizer) if optimizer else {}
+        self._optimizer = optimizer
 
         # The engine confirms a stream's claim when any of the model's modules is called. Calling
         # this one brings the parameters up to date before training_step, which may use them in any way.
@@ -281,8 +273,8 @@ class JobLoop(pl.loops.fit_loop._FitLoop):
             self._join()
             self._set_rank(self._runs_main_hooks)
             self._set_counters(engine.global_steps, engine.epoch if self._leased else self._shared.epochs)
-            # A script's one seed would give all workers the same dropout, and a resumed job the same again.
-            torch.manual_seed((torch.initial_seed() + engine.seed + engine.global_steps) % 2**63)
+            # A script's one seed would give all workers the same random draws, and a resumed job too.
+            reseed((torch.initial_seed() + engine.seed + engine.global_steps) % 2**63)
             trainer._last_val_time = time.monotonic()  # type: ignore[attr-defined]
             self.reset()
             self.on_run_start()
@@ -502,12 +494,8 @@ class JobLoop(pl.loops.fit_loop._FitLoop):
             self._has_new_metrics = False
 
     def _step_schedulers(self, interval: str, plateau: bool) -> None:
-        if not self._steps_schedulers or not self._optimizer:
-            return
-        self.epoch_loop.update_lr_schedulers(interval, plateau)
-        for key, value in _options_of(self._optimizer).items():
-            if value != self._options.get(key):
-                raise refuse(f"changing {key[1]}", "only a lone scheduler with interval='step' may do that")
+        if self._steps_schedulers and self._optimizer:
+            self.epoch_loop.update_lr_schedulers(interval, plateau)
 
     def _validate_if_due(self) -> None:
         trainer, logs = self.trainer, self.trainer._logger_connector

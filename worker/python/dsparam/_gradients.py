@@ -1,0 +1,109 @@
+"""Adds the gradients of backward passes to the worker's sum, which is in the library's buffers.
+
+During a pass, the `grad` of a contiguous fp32 parameter is its view of the sum, and torch adds to it in
+place. Any other gradient is added to its view as soon as torch has it, and then freed. Outside a pass every
+`grad` is None, so that a leftover zero_grad() cannot spoil the sum.
+"""
+
+import ctypes as c
+import functools
+import threading
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+
+class Entry(NamedTuple):
+    """`number` is the tensor's index in the declared model. `gradient` is a contiguous fp32 view."""
+
+    number: int
+    name: str
+    parameter: nn.Parameter
+    gradient: Tensor
+
+
+def can_be_view(parameter: Tensor) -> bool:
+    """Whether it has the type and the order of the library's buffers."""
+    return parameter.dtype == torch.float32 and parameter.is_contiguous()
+
+
+class Gradients:
+    """`count` is the number of declared tensors. For other entries, release this one and make another."""
+
+    def __init__(self, entries: Iterable[Entry], count: int) -> None:
+        self.entries = list(entries)
+        self.used = (c.c_bool * count)()
+        self.in_backward = threading.Event()
+        self.is_spoilt = False  # The last pass raised, and left part of its gradient in the sum.
+        self._in_place = [can_be_view(entry.parameter) for entry in self.entries]
+        self._staging = False
+        self._hooks = [
+            entry.parameter.register_post_accumulate_grad_hook(  # type: ignore[no-untyped-call]
+                functools.partial(self._on_gradient, entry, in_place)
+            )
+            for entry, in_place in zip(self.entries, self._in_place, strict=True)
+        ]
+        self.unbind()
+
+    def release(self) -> None:
+        self.unbind()
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def _add(self, entry: Entry) -> None:
+        if (gradient := entry.parameter.grad) is not None:
+            entry.gradient.add_(gradient.detach().float() if gradient.is_sparse else gradient.detach())
+            entry.parameter.grad = None
+            self.used[entry.number] = True
+
+    def _on_gradient(self, entry: Entry, in_place: bool, parameter: Tensor) -> None:
+        if not self.in_backward.is_set() or self._staging or parameter.grad is None:
+            return
+        if not in_place:
+            self._add(entry)
+            return
+        self.used[entry.number] = True
+        if parameter.grad is not entry.gradient:  # torch or a hook has made a new tensor from the sum.
+            entry.gradient.copy_(parameter.grad.detach())
+            parameter.grad = entry.gradient
+
+    def backward(self, loss: Tensor, staged: bool = False, **options: Any) -> None:
+        """With `staged`, the gradient is added only once the pass has succeeded, which takes memory for a
+        copy of it. `options` are those of Tensor.backward()."""
+        # With create_graph, torch would not add in place.
+        self._staging = staged or bool(options.get("create_graph"))
+        for entry, in_place in zip(self.entries, self._in_place, strict=True):
+            entry.parameter.grad = entry.gradient if in_place and not self._staging else None
+        self.is_spoilt, versions = False, self._versions()
+        self.in_backward.set()
+        try:
+            loss.backward(**options)  # type: ignore[no-untyped-call]
+            for entry in self.entries if self._staging else ():
+                self._add(entry)
+        except BaseException:
+            self.is_spoilt = self._versions() != versions
+            raise
+        finally:
+            self.in_backward.clear()
+            self.unbind()
+
+    def _versions(self) -> list[int]:
+        return [entry.gradient._version for entry in self.entries]
+
+    def unbind(self) -> None:
+        for entry in self.entries:
+            entry.parameter.grad = None
+
+    def has_stray(self) -> bool:
+        """Whether a gradient has come from a pass that was not ours."""
+        return any(entry.parameter.grad is not None for entry in self.entries)
+
+    def clear_used(self) -> None:
+        c.memset(self.used, 0, len(self.used))
+
+    def clear_sum(self) -> None:
+        for entry in self.entries:
+            entry.gradient.zero_()
+        self.clear_used()

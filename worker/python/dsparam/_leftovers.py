@@ -1,0 +1,141 @@
+"""Notices a GradScaler or a call that clips gradients, left over from the script's days without dsparam.
+
+torch has no hook for either, so their functions are wrapped, once. The wrappers act only on what concerns the
+parameters of a live engine.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
+from torch.nn.utils import clip_grad
+
+from ._worker import log
+
+_live: "weakref.WeakSet[Leftovers]" = weakref.WeakSet()
+_unrelated: "weakref.WeakSet[GradScaler]" = weakref.WeakSet()
+
+
+class Leftovers:
+    """Until it is released, a GradScaler that is used with these parameters is switched off. With `clipping`,
+    an attempt to clip their gradients gets a warning."""
+
+    def __init__(self, parameters: Iterable[Tensor], clipping: bool) -> None:
+        self._parameters = {id(p): p for p in parameters}
+        self.warns_of_clipping = clipping
+        _wrap_torch()
+        _live.add(self)
+
+    def release(self) -> None:
+        _live.discard(self)
+
+    def has_any(self, tensors: Iterable[Tensor]) -> bool:
+        return any(id(t) in self._parameters for t in tensors)
+
+
+# Clipping.
+
+
+def _wrap_clipping(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def clip(parameters: Any, *args: Any, **options: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+            for one in list(_live):
+                if one.warns_of_clipping and one.has_any(parameters):
+                    one.warns_of_clipping = False
+                    log.warning(
+                        "dsparam: warning: %s does nothing here, since only the daemons have the step's "
+                        'gradient. They clip its norm at the config\'s "gradient_clipping"; or pass '
+                        'update="workers" to dsparam.initialize()',
+                        name,
+                    )
+        return function(parameters, *args, **options)
+
+    return clip
+
+
+# Loss scaling.
+
+
+def _leaves_of(outputs: Any) -> list[Tensor]:
+    losses = outputs if isinstance(outputs, list | tuple) else [outputs]
+    pending = [loss.grad_fn for loss in losses if isinstance(loss, Tensor) and loss.grad_fn]
+    seen = set(pending)
+    while pending:
+        for node, _ in pending.pop().next_functions:
+            if node and node not in seen:
+                seen.add(node)
+                pending.append(node)
+    return [node.variable for node in seen if hasattr(node, "variable")]
+
+
+def _is_for_a_job(scaler: GradScaler, method: str, subject: Any) -> bool:
+    if method == "update":  # This worker may have had no micro-batch, and so no loss to scale.
+        return scaler._scale is None
+    if method != "scale":
+        tensors = [p for group in subject.param_groups for p in group["params"]]
+    elif scaler in _unrelated:
+        return False
+    else:
+        tensors = _leaves_of(subject)
+    found = any(one.has_any(tensors) for one in list(_live))
+    if tensors and not found:
+        _unrelated.add(scaler)
+    return found
+
+
+def _wrap_scaler(method: str) -> None:
+    function = getattr(GradScaler, method)
+
+    @functools.wraps(function)
+    def call(scaler: GradScaler, *args: Any, **options: Any) -> Any:
+        subject = args[0] if args else options.get("outputs", options.get("optimizer"))
+        if scaler._enabled and _live and _is_for_a_job(scaler, method, subject):
+            scaler._enabled = False
+            log.warning(
+                "dsparam: warning: the script's GradScaler is switched off, since all workers must have one "
+                'loss scale. Put "fp16": {"enabled": true} in the config, and the job scales the loss and '
+                "skips steps that overflow"
+            )
+        return function(scaler, *args, **options)
+
+    setattr(GradScaler, method, call)
+
+
+@functools.cache
+def _wrap_torch() -> None:
+    for method in ("scale", "unscale_", "step", "update"):
+        _wrap_scaler(method)
+    # A script may have imported clip_grad_norm_ by name already. From torch 2.6 on, that calls this function.
+    inner = "_clip_grads_with_norm_"
+    norm = (clip_grad, inner) if hasattr(clip_grad, inner) else (torch.nn.utils, "clip_grad_norm_")
+    for (module, attribute), name in (
+        (norm, "clip_grad_norm_"),
+        ((torch.nn.utils, "clip_grad_value_"), "clip_grad_value_"),
+    ):
+        setattr(module, attribute, _wrap_clipping(getattr(module, attribute), name))
+
+
+class DefaultClipping:
+    """A step's callback that warns the first time that the job clips a gradient without being told to."""
+
+    def __init__(self, *configs: Mapping[str, Any]) -> None:
+        halves = [config.get("fp16") for config in configs]
+        given = [config.get("gradient_clipping") for config in configs]
+        given += [half.get("clip") for half in halves if isinstance(half, Mapping)]
+        self._due = all(value in (None, "auto") for value in given)
+
+    def __call__(self, record: Mapping[str, Any]) -> None:
+        if self._due and not record["skipped"] and (record["grad_norm"] or 0) > 1:
+            self._due = False
+            log.warning(
+                "dsparam: warning: the gradient of step %d had a norm of %.3g, and was clipped to 1, which "
+                'is DeepSpeed\'s default. Set "gradient_clipping" in the config; 0 turns it off',
+                record["step"],
+                record["grad_norm"],
+            )
