@@ -352,6 +352,7 @@ json_t *dsp_status_encode(const struct dsp_status_view *v, bool ended, bool with
         "checkpoint_error", checkpoint_error->code ? checkpoint_error->text : NULL);
     /* clang-format on */
     json_object_update_new(status, describe_trouble(v));
+    json_object_set(status, "group_options", s->rates.options ? s->rates.options : json_null());
     json_object_set_new(status, "worker_timeout_s", json_real(s->spec->setup->config->worker_timeout_s));
     json_object_set_new(status, "update", json_string(config->update_on_workers ? "workers" : "daemons"));
     double period_s = dsp_checkpointer_period_s(v->checkpointer);

@@ -154,7 +154,7 @@ def frames():
 def packet():
     """A header ends with its kind and its type. Here is every pair, and some past the end of each range."""
     start = bytes([1]) * (defined("proto/packet.h", "DSP_PACKET_SIZE") - 2)
-    return [start + bytes([kind, dtype]) for kind in range(8) for dtype in range(6)], [b"\xff" * 4]
+    return [start + bytes([kind, dtype]) for kind in range(10) for dtype in range(6)], [b"\xff" * 4]
 
 
 def address():

@@ -341,6 +341,11 @@ enum dsp_status dsp_worker_out_of_memory(struct dsp_worker *w, struct dsp_error 
     return LOCKED(w, dsp_step_out_of_memory(w, err));
 }
 
+enum dsp_status dsp_worker_drop_sum(struct dsp_worker *w, struct dsp_error *err)
+{
+    return LOCKED(w, dsp_step_drop_sum(w, err));
+}
+
 enum dsp_status dsp_worker_save(struct dsp_worker *w, const void *bytes, size_t size, struct dsp_error *err)
 {
     return LOCKED(w, dsp_window_save(&w->window, bytes, size, err));

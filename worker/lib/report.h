@@ -6,3 +6,4 @@
 
 enum dsp_status dsp_step_report(struct dsp_worker *w, const struct dsp_result *result, struct dsp_error *err);
 enum dsp_status dsp_step_out_of_memory(struct dsp_worker *w, struct dsp_error *err);
+enum dsp_status dsp_step_drop_sum(struct dsp_worker *w, struct dsp_error *err);
