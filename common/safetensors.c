@@ -78,7 +78,7 @@ void dsp_safetensors_append_bytes(struct dsp_safetensors_writer *w, const void *
 
 enum dsp_status dsp_safetensors_publish(struct dsp_safetensors_writer *w, struct dsp_error *err)
 {
-    DSP_ASSERT(w->bytes_left == 0);
+    DSP_ASSERT(w->bytes_left == 0 || w->draft.fault);
     return dsp_draft_publish(&w->draft, err);
 }
 

@@ -30,7 +30,8 @@ enum dsp_status dsp_safetensors_create(struct dsp_safetensors_writer *w, const c
 /* Takes the tensors' bytes in order, in pieces of any size. A failure is kept for publish(). */
 void dsp_safetensors_append_bytes(struct dsp_safetensors_writer *w, const void *bytes, size_t size);
 
-/* Needs every value to have been appended. Either call ends the writer, whatever the outcome. */
+/* Needs every value to have been appended, unless a write has failed. Either call ends the writer, whatever
+ * the outcome. */
 enum dsp_status dsp_safetensors_publish(struct dsp_safetensors_writer *w, struct dsp_error *err);
 void dsp_safetensors_discard(struct dsp_safetensors_writer *w);
 

@@ -13,6 +13,7 @@ proto = declare_dependency(
     'address.c',
     'channel.c',
     'data.c',
+    'export_plan.c',
     'frame.c',
     'handshake.c',
     'job_state.c',

@@ -56,6 +56,7 @@ daemon_sources = files(
   'head/job.c',
   'head/lifecycle.c',
   'head/main_role.c',
+  'head/model_dir.c',
   'head/rates.c',
   'head/set.c',
   'head/shards.c',

@@ -1,14 +1,20 @@
 #include "server/head/export.h"
 
 #include "server/checkpoint/directory.h"
+#include "server/head/model_dir.h"
 
-/* The export of one vector. */
+#define SCRATCH_FILE ".unconverted.safetensors"
+
+/* The export of one vector. Tensors that need no converting are copied straight into the file. Others are
+ * read where they lie in the checkpoint; if there is none, they are first copied into a scratch file. */
 struct export_file {
     struct dsp_export_request request;
     enum dsp_vector vector;
     struct dsp_user_states user_states;
-    char *directory, *weights, *config;
-    bool has_file;
+    char *directory;
+    char *saved; /* The checkpoint's vectors, or NULL. */
+    char *copy;  /* The file that a transfer fills. */
+    bool converts, has_file;
     struct dsp_safetensors_writer file;
     struct dsp_error error;
 };
@@ -23,14 +29,40 @@ static void on_closed(void *context)
                            (struct dsp_head_event){DSP_HEAD_MODEL_EXPORTED, .error = &x->error});
     dsp_user_states_clear(&x->user_states);
     free(x->directory);
-    free(x->weights);
-    free(x->config);
+    free(x->saved);
+    free(x->copy);
     free(x);
 }
 
-static void open_file(void *context)
+static enum dsp_status convert(struct export_file *x, const struct dsp_stored_tensor *tensors, size_t count)
 {
-    struct export_file *x = context;
+    return dsp_model_dir_write(x->directory, x->request.spec->manifest, tensors, count, &x->user_states,
+                               x->request.transfers->disk, &x->error);
+}
+
+static enum dsp_status convert_checkpoint(struct export_file *x)
+{
+    const struct dsp_spec *spec = x->request.spec;
+    DSP_SCOPED(dsp_safetensors_close) struct dsp_safetensors file = {0};
+    const struct dsp_stored_tensor *vector;
+    DSP_TRY(dsp_safetensors_open(&file, x->saved, &x->error));
+    DSP_TRY(dsp_vector_find(&file, x->vector, spec->layout.count, &vector, &x->error));
+    DSP_AUTOFREE struct dsp_stored_tensor *tensors = dsp_manifest_sources(spec->manifest);
+    for (size_t i = 0; i < spec->layout.tensor_count; i++)
+        tensors[i].bytes = vector->bytes + spec->layout.tensors[i].offset * sizeof(float);
+    return convert(x, tensors, spec->layout.tensor_count);
+}
+
+static enum dsp_status convert_copy(struct export_file *x)
+{
+    DSP_SCOPED(dsp_safetensors_close) struct dsp_safetensors file = {0};
+    enum dsp_status status = dsp_safetensors_open(&file, x->copy, &x->error);
+    unlink(x->copy);
+    return status == DSP_OK ? convert(x, file.tensors, file.tensor_count) : status;
+}
+
+static void open_copy(struct export_file *x)
+{
     const Dsp__Manifest *manifest = x->request.spec->manifest;
     const struct dsp_user_states *states = &x->user_states;
     DSP_AUTOFREE struct dsp_named_shape *shapes =
@@ -46,14 +78,24 @@ static void open_file(void *context)
             (struct dsp_named_shape){item->name, item->shape, (uint32_t)item->n_shape, item->type};
         count += dsp_user_state_is_buffer(item);
     }
+    x->copy = dsp_format("%s/%s", x->directory, x->converts ? SCRATCH_FILE : DSP_WEIGHTS_FILE);
     x->has_file = dsp_directory_make(x->directory, &x->error) == DSP_OK &&
-                  dsp_safetensors_create(&x->file, x->weights, shapes, count, &x->error) == DSP_OK;
+                  dsp_safetensors_create(&x->file, x->copy, shapes, count, &x->error) == DSP_OK;
+}
+
+static void open_file(void *context)
+{
+    struct export_file *x = context;
+    x->converts = dsp_export_plan_converts(x->request.spec->manifest);
+    if (x->converts && x->saved)
+        convert_checkpoint(x);
+    else
+        open_copy(x);
 }
 
 static void close_file(void *context)
 {
     struct export_file *x = context;
-    const char *config = x->request.spec->manifest->export_config;
     const struct dsp_user_states *states = &x->user_states;
     if (x->error.code != DSP_OK) {
         dsp_safetensors_discard(&x->file);
@@ -62,8 +104,12 @@ static void close_file(void *context)
     for (size_t i = 0; i < states->count; i++)
         if (dsp_user_state_is_buffer(states->items[i]))
             dsp_safetensors_append_bytes(&x->file, states->items[i]->bytes.data, states->items[i]->bytes.len);
-    if (dsp_safetensors_publish(&x->file, &x->error) == DSP_OK && config[0])
-        dsp_file_write(x->config, 0666, config, &x->error);
+    if (dsp_safetensors_publish(&x->file, &x->error) != DSP_OK)
+        return;
+    if (x->converts)
+        convert_copy(x);
+    else
+        dsp_model_dir_write_configs(x->directory, x->request.spec->manifest, &x->error);
 }
 
 static void on_copied(void *context, const struct dsp_error *error)
@@ -72,7 +118,7 @@ static void on_copied(void *context, const struct dsp_error *error)
     if (error->code == DSP_ERR_SYSTEM)
         x->error = *error;
     else if (error->code != DSP_OK)
-        dsp_error_set(&x->error, DSP_ERR_TRAINING, "cannot write %s: %s", x->weights, error->text);
+        dsp_error_set(&x->error, DSP_ERR_TRAINING, "cannot write %s: %s", x->copy, error->text);
     dsp_work_queue_submit(x->request.transfers->disk, close_file, on_closed, x);
 }
 
@@ -88,9 +134,7 @@ static void on_opened(void *context)
     DSP_AUTOFREE struct dsp_range *ranges = dsp_alloc(layout->tensor_count, sizeof *ranges);
     for (size_t i = 0; i < layout->tensor_count; i++)
         ranges[i] = (struct dsp_range){x->vector, layout->tensors[i]};
-    char *saved = r->checkpoint != DSP_NO_VERSION
-                      ? dsp_checkpoint_dir_vectors_path(r->spec->setup->dir->checkpoints, r->checkpoint)
-                      : NULL;
+    char *saved = x->saved ? dsp_strdup(x->saved) : NULL;
     dsp_transfer_start(r->transfers, &(struct dsp_transfer_request){ranges, layout->tensor_count, saved,
                                                                     &x->file, on_copied, x});
 }
@@ -99,9 +143,7 @@ static void on_opened(void *context)
 static void remove_files(void *context)
 {
     struct export_file *x = context;
-    unlink(x->weights);
-    unlink(x->config);
-    rmdir(x->directory);
+    dsp_model_dir_remove(x->directory);
 }
 
 void dsp_export_begin(const struct dsp_export_request *request, enum dsp_vector vector)
@@ -111,8 +153,9 @@ void dsp_export_begin(const struct dsp_export_request *request, enum dsp_vector 
     dsp_user_states_share(&x->user_states, request->user_states);
     x->directory = dsp_job_dir_file(request->spec->setup->dir,
                                     vector == DSP_VECTOR_AVERAGE ? DSP_MODEL_DIR "/ema" : DSP_MODEL_DIR);
-    x->weights = dsp_format("%s/model.safetensors", x->directory);
-    x->config = dsp_format("%s/config.json", x->directory);
+    if (request->checkpoint != DSP_NO_VERSION)
+        x->saved =
+            dsp_checkpoint_dir_vectors_path(request->spec->setup->dir->checkpoints, request->checkpoint);
     if (dsp_store_has(request->spec->shape, vector))
         dsp_work_queue_submit(request->transfers->disk, open_file, on_opened, x);
     else

@@ -73,19 +73,29 @@ void dsp_transfer_abort(struct dsp_transfers *all, const char *why)
 
 /* The file's side. */
 
-/* A moment that the file lacks stays zero, and an average starts at the parameters. */
+enum dsp_status dsp_vector_find(const struct dsp_safetensors *file, enum dsp_vector vector, size_t count,
+                                const struct dsp_stored_tensor **out, struct dsp_error *err)
+{
+    *out = dsp_safetensors_find(file, dsp_vector_names[vector]);
+    if (!*out && vector == DSP_VECTOR_AVERAGE)
+        *out = dsp_safetensors_find(file, dsp_vector_names[DSP_VECTOR_PARAMETERS]);
+    if (!*out || (*out)->count < count || strcmp((*out)->type, "F32") != 0)
+        return dsp_fail(err, DSP_ERR_INPUT, "%s has no '%s' of the model's size", file->path,
+                        dsp_vector_names[vector]);
+    return DSP_OK;
+}
+
+/* A moment that the file lacks stays zero. */
 static enum dsp_status read_values(struct dsp_transfer *t, struct dsp_range r, float *values,
                                    struct dsp_error *err)
 {
     if (!t->file.path)
         DSP_TRY(dsp_safetensors_open(&t->file, t->request.from, err));
-    const struct dsp_stored_tensor *stored = dsp_safetensors_find(&t->file, dsp_vector_names[r.vector]);
-    if (!stored && (r.vector == DSP_VECTOR_MOMENT1 || r.vector == DSP_VECTOR_MOMENT2))
+    bool is_moment = r.vector == DSP_VECTOR_MOMENT1 || r.vector == DSP_VECTOR_MOMENT2;
+    if (is_moment && !dsp_safetensors_find(&t->file, dsp_vector_names[r.vector]))
         return DSP_OK;
-    stored = stored ? stored : dsp_safetensors_find(&t->file, dsp_vector_names[DSP_VECTOR_PARAMETERS]);
-    if (!stored || stored->count < r.extent.offset + r.extent.count)
-        return dsp_fail(err, DSP_ERR_INPUT, "%s has no '%s' of the model's size", t->file.path,
-                        dsp_vector_names[r.vector]);
+    const struct dsp_stored_tensor *stored;
+    DSP_TRY(dsp_vector_find(&t->file, r.vector, r.extent.offset + r.extent.count, &stored, err));
     return dsp_safetensors_read(&t->file, stored, r.extent.offset, r.extent.count, values, err);
 }
 

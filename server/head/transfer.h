@@ -18,6 +18,11 @@ struct dsp_range {
 /* Fills `out` with the whole of each vector that a store of that shape has, and returns their number. */
 size_t dsp_ranges_of_store(struct dsp_store_shape shape, struct dsp_range out[DSP_VECTOR_COUNT]);
 
+/* Finds a vector of at least `count` floats in a checkpoint's file. An average that the file lacks starts at
+ * the parameters. */
+enum dsp_status dsp_vector_find(const struct dsp_safetensors *file, enum dsp_vector vector, size_t count,
+                                const struct dsp_stored_tensor **out, struct dsp_error *err);
+
 struct dsp_transfer_request {
     const struct dsp_range *ranges; /* They are copied. */
     size_t range_count;
