@@ -95,6 +95,7 @@ enum dsp_status dsp_bootstrap_begin(struct dsp_bootstrap *b, struct dsp_worker_e
         DSP_TRY(dsp_spec_build(spec, w->join, config_at_fault, err));
     else if (dsp_spec_match(spec, w->join, err) != DSP_OK)
         return dsp_wrap(err, "resuming from the checkpoint of step %" PRIu64, b->from->position.step);
+    dsp_spec_adopt_export_plan(spec, w->join->manifest, &b->steps->workers->user_states);
     spec->lengths_in = spec->epoch_tokens = 0;
     open_ledger(b);
     if (!b->from)

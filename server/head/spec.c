@@ -3,6 +3,7 @@
 #include "common/bounds.h"
 #include "common/log.h"
 #include "proto/data.h"
+#include "proto/export_plan.h"
 
 void dsp_spec_clear(struct dsp_spec *s)
 {
@@ -108,6 +109,7 @@ static enum dsp_status read_groups(struct dsp_spec *s, struct dsp_error *err)
 static enum dsp_status take_model(struct dsp_spec *s, const Dsp__Manifest *manifest, struct dsp_error *err)
 {
     DSP_TRY(dsp_layout_make(&s->layout, manifest, err));
+    DSP_TRY(dsp_export_plan_check(manifest, err));
     s->manifest = dsp_message_copy(manifest);
     DSP_TRY(read_groups(s, err));
     if (s->config.reproducible)
@@ -124,6 +126,25 @@ static enum dsp_status take_model(struct dsp_spec *s, const Dsp__Manifest *manif
         s->shape.moments = DSP_MAX(s->shape.moments, dsp_optimizer_moments(s->tensors[i].group));
     }
     return DSP_OK;
+}
+
+void dsp_spec_adopt_export_plan(struct dsp_spec *s, const Dsp__Manifest *offered,
+                                const struct dsp_user_states *states)
+{
+    if (s->manifest->export_plan[0] || !offered->export_plan[0])
+        return;
+    DSP_SCOPED(dsp_export_plan_free) struct dsp_export_plan plan = {0};
+    DSP_AUTOFREE struct dsp_stored_tensor *tensors = dsp_manifest_sources(offered);
+    struct dsp_error err;
+    if (dsp_export_plan_make(&plan, offered, tensors, offered->n_tensors, states, &err) != DSP_OK) {
+        dsp_warn("the job began without an export plan, and cannot take this worker's, so from_pretrained() "
+                 "may not "
+                 "load its export; call save_pretrained() in the script (%s)",
+                 err.text);
+        return;
+    }
+    dsp_message_free(s->manifest);
+    s->manifest = dsp_message_copy(offered);
 }
 
 /* The whole. */

@@ -3,6 +3,7 @@
  * must match it. There is no I/O here. */
 #pragma once
 
+#include "proto/user_state.h"
 #include "server/head/setup.h"
 #include "server/shard/store.h"
 
@@ -50,6 +51,10 @@ enum dsp_status dsp_spec_match(const struct dsp_spec *s, const Dsp__Join *join, 
 
 /* Returns what dsp_spec_build() needs to build it again. Release that with dsp_message_free(). */
 Dsp__Join *dsp_spec_encode(const struct dsp_spec *s);
+
+/* Gives a job that was saved without an export plan that of a manifest which matches its own. */
+void dsp_spec_adopt_export_plan(struct dsp_spec *s, const Dsp__Manifest *offered,
+                                const struct dsp_user_states *states);
 
 /* The config as far as it is known. */
 static inline const struct dsp_config *dsp_spec_config(const struct dsp_spec *s)

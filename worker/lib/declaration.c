@@ -4,6 +4,7 @@
 
 #include "common/bounds.h"
 #include "proto/data.h"
+#include "proto/export_plan.h"
 
 void dsp_declaration_free(struct dsp_declaration *d)
 {
@@ -47,6 +48,7 @@ enum dsp_status dsp_declare_model(struct dsp_declaration *d, const struct dsp_mo
                               .n_groups = model->group_count ? model->group_count : 1,
                               .groups = (char **)(model->group_count ? model->groups : one_group),
                               .export_config = (char *)model->export_config,
+                              .export_plan = (char *)(model->export_plan ? model->export_plan : ""),
                               .frozen_fingerprint = model->frozen_fingerprint};
     for (size_t i = 0; i < model->tensor_count; i++) {
         const struct dsp_tensor *t = &model->tensors[i];
@@ -56,6 +58,11 @@ enum dsp_status dsp_declare_model(struct dsp_declaration *d, const struct dsp_mo
     }
 
     DSP_TRY(dsp_layout_make(&d->layout, &borrowed, err));
+    if (dsp_export_plan_check(&borrowed, err) != DSP_OK) {
+        free(d->layout.tensors);
+        d->layout = (struct dsp_layout){0};
+        return dsp_error_code(err);
+    }
     d->manifest = dsp_message_copy(&borrowed);
     d->config_offer = dsp_strdup(model->config_offer ? model->config_offer : "");
     if (reproducible)
