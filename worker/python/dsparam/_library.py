@@ -90,6 +90,7 @@ Model = _sized_struct(
     export_config=text,
     frozen_fingerprint=u64,
     gpu=u32,
+    export_plan=text,
 )
 State = _sized_struct(
     name=text,

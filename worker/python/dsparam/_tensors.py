@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from . import _library as lib
+from ._export import Export
 from ._library import DsparamError, array
 from ._worker import Worker
 
@@ -54,17 +55,6 @@ def _view(worker: Worker, address: int, like: Tensor) -> Tensor:
     memory = (c.c_float * like.numel()).from_address(address)
     memory.worker = worker  # type: ignore[attr-defined]
     return torch.frombuffer(memory, dtype=torch.float32).view(like.shape)
-
-
-def _export_config(model: nn.Module) -> bytes | None:
-    """Returns a Hugging Face model's config, so that from_pretrained() can load the export."""
-    to_json = getattr(getattr(model, "config", None), "to_json_string", None)
-    if not to_json:
-        return None
-    config = json.loads(to_json()) | {"architectures": [type(model).__name__]}
-    for local in ("_name_or_path", "transformers_version"):  # Workers may differ in these.
-        config.pop(local, None)
-    return json.dumps(config, indent=2, sort_keys=True).encode()
 
 
 @dataclass
@@ -120,6 +110,7 @@ class Tensors:
             lib.Tensor(name.encode(), array(lib.u64, p.shape), p.dim(), self._group_of[id(p)])
             for name, p in self._named.items()
         ]
+        export = Export(self._model, self._named)
         model = lib.Model(
             tensors=array(lib.Tensor, tensors),
             tensor_count=len(tensors),
@@ -127,11 +118,13 @@ class Tensors:
             groups=array(lib.text, [json.dumps(group).encode() for group in groups]),
             group_count=len(groups),
             config_offer=json.dumps(offer).encode(),
-            export_config=None if self._frozen else _export_config(self._model),
+            export_config=export.config,
+            export_plan=export.plan,
             frozen_fingerprint=fingerprint,
             gpu=self.device.index + 1 if self.device.type == "cuda" else 0,
         )
         worker.call("declare", c.byref(model))
+        export.send_frozen(worker)
         for index, (name, p) in enumerate(self._named.items()):
             self._bind(index, name, p)
 
