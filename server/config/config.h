@@ -31,6 +31,8 @@ struct dsp_batch_keys {
     int64_t size, micro_batch, accumulation;
 };
 
+#define DSP_WHOLE_MICRO_BATCHES_KEY "dsparam.whole_micro_batches"
+
 /* A feature whose fields are zero is off. */
 struct dsp_config {
     bool streamed; /* Workers bring their own streams, instead of leasing samples. */
@@ -42,6 +44,7 @@ struct dsp_config {
     struct dsp_piecewise set_quotas;     /* An operator's, which the head adds. They win, except where 0. */
     int64_t max_tokens;                  /* The default caps of a micro-batch; 0 for none. */
     int64_t micro_batch;
+    bool whole_micro_batches; /* Each has exactly `micro_batch` samples, but for one at an epoch's end. */
     struct dsp_batch_keys batch_keys; /* The first quota in DeepSpeed's terms, for showing to people. */
 
     /* Which samples, for how long. At least one of the two limits is set; 0 is no limit. */

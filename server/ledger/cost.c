@@ -81,7 +81,10 @@ void dsp_cost_assess(struct dsp_ledger *l, const struct dsp_step *step)
     if (samples->count == 0 || l->config->boundary == DSP_BOUNDARY_MICRO_STEPS)
         return;
     double tokens = (double)samples->tokens;
-    double least_tokens = tokens / (double)(l->config->reproducible ? step->batch_count : samples->count);
+    size_t least_samples = l->config->whole_micro_batches ? (size_t)l->config->micro_batch : 1;
+    double least_tokens =
+        tokens /
+        (double)(l->config->reproducible ? step->batch_count : dsp_ceil_div(samples->count, least_samples));
 
     /* Leaving out the slowest workers shortens the step, which may make others too slow. */
     double step_s = INFINITY;

@@ -128,7 +128,8 @@ static void on_joined(struct dsp_ledger *l, const struct dsp_event *e)
     l->workers[e->worker] = (struct dsp_ledger_worker){
         .live = true,
         .own_caps = e->caps,
-        .caps = l->config->reproducible ? e->caps : limited(e->caps, e->limit),
+        .caps =
+            l->config->reproducible || l->config->whole_micro_batches ? e->caps : limited(e->caps, e->limit),
         .stream.rewinds = e->rewinds,
         .health.probation_until = e->on_probation ? l->committed + DSP_PROBATION_STEPS : 0};
     dsp_cost_begin(&l->workers[e->worker], e->transfers);
