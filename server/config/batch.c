@@ -223,6 +223,21 @@ static void drop_micro_batch(struct dsp_config *config, struct dsp_settings *s)
     config->micro_batch = config->batch_keys.micro_batch = config->batch_keys.accumulation = 0;
 }
 
+/* What depends on the workers is checked as they join. */
+static void read_whole_micro_batches(struct dsp_config *config, struct dsp_settings *s)
+{
+    const char *key = DSP_WHOLE_MICRO_BATCHES_KEY;
+    if (!dsp_settings_bool(s, key, &config->whole_micro_batches) || !config->whole_micro_batches)
+        return;
+    if (config->streamed)
+        dsp_settings_refuse(s, key, "cannot go with streams, since each worker cuts its own micro-batches");
+    else if (config->reproducible)
+        dsp_settings_refuse(s, key, "cannot go with dsparam.reproducible, which cuts by dsparam.max_tokens");
+    else if (config->boundary == DSP_BOUNDARY_TOKENS)
+        dsp_settings_refuse(
+            s, key, "cannot go with " TOKENS_KEY ", under which a step may have any number of samples");
+}
+
 /* A key that is "auto" will have a value by the time that the job runs. */
 static enum dsp_boundary default_boundary(const struct dsp_settings *s, bool has_tokens, bool has_size,
                                           bool streamed)
@@ -262,6 +277,7 @@ void dsp_batch_read(struct dsp_config *config, struct dsp_settings *s, uint32_t 
     if (config->reproducible)
         drop_micro_batch(config, s);
 
+    read_whole_micro_batches(config, s);
     read_schedule(config, s);
     if (config->batch_schedule.count > 0 && config->boundary == DSP_BOUNDARY_MICRO_STEPS && !chosen)
         dsp_settings_warn(s, SCHEDULE_KEY " counts micro-steps per worker here, not samples");

@@ -52,7 +52,8 @@ static struct dsp_forecast make_forecast(const struct dsp_ledger *l, const struc
     return (struct dsp_forecast){speeds > 0 ? tokens / speeds : INFINITY, typical};
 }
 
-/* An idle worker gets one sample however slow it seems, since the step must end. */
+/* An idle worker gets one sample, or one micro-batch if they cannot be split, however slow it seems, since
+ * the step must end. */
 static double budget_of(const struct dsp_ledger *l, const struct dsp_ledger_worker *w,
                         const struct dsp_step *step, const struct dsp_samples *list)
 {
@@ -60,7 +61,18 @@ static double budget_of(const struct dsp_ledger *l, const struct dsp_ledger_work
     double budget = speed * (step->forecast.seconds - backlog_s(l, w, step, speed));
     if (dsp_ledger_leases_in(w, step->plan.step) > 0)
         return budget;
-    return l->config->reproducible ? INFINITY : fmax(budget, list->items[0].length);
+    return l->config->reproducible || l->config->whole_micro_batches ? INFINITY
+                                                                     : fmax(budget, list->items[0].length);
+}
+
+/* Rounds a budget to the list's next micro-batch, or to nothing. Since only whole ones leave a list or come
+ * back to it, a step never has more than the one short micro-batch that its size calls for. */
+static double all_or_nothing(const struct dsp_samples *list, const struct dsp_caps *caps, double budget)
+{
+    double tokens = 0;
+    for (size_t i = list->count - DSP_MIN(list->count, caps->samples); i < list->count; i++)
+        tokens += list->items[i].length;
+    return 0.5 * tokens <= budget ? INFINITY : 0;
 }
 
 /* Under a `micro_steps` boundary, what others left behind comes on top of a worker's own micro-steps. */
@@ -75,6 +87,8 @@ static struct dsp_samples cut_share(const struct dsp_ledger *l, struct dsp_ledge
 
     const struct dsp_caps *caps = dsp_ledger_caps_in(w, step->plan.step);
     double budget = l->config->boundary == DSP_BOUNDARY_MICRO_STEPS ? INFINITY : budget_of(l, w, step, list);
+    if (l->config->whole_micro_batches)
+        budget = all_or_nothing(list, caps, budget);
     struct dsp_samples batch = l->config->reproducible ? dsp_reproducible_take(list, caps, budget)
                                : of_suspects           ? dsp_blame_cut(l, w, DSP_LEASE_SAMPLES, list, budget)
                                                        : dsp_pending_cut(list, caps, budget);

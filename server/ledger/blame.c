@@ -35,6 +35,11 @@ static bool is_witness(const struct dsp_ledger *l, const struct dsp_ledger_worke
                                 dsp_ledger_leases_in(w, l->open.plan.step) + (w->validation.id != 0) == 1);
 }
 
+static bool may_split(const struct dsp_ledger *l, enum dsp_lease_kind kind)
+{
+    return kind == DSP_LEASE_VALIDATION || !(l->config->reproducible || l->config->whole_micro_batches);
+}
+
 void dsp_blame_crash(struct dsp_ledger *l, struct dsp_ledger_worker *w)
 {
     struct dsp_lease *lease = running_lease(l, w);
@@ -50,17 +55,22 @@ void dsp_blame_crash(struct dsp_ledger *l, struct dsp_ledger_worker *w)
         uint8_t *count = dsp_ledger_crash_count(l, lease->kind, batch->items[i]);
         *count += counts || *count == 0;
     }
-    int crashes = *dsp_ledger_crash_count(l, lease->kind, batch->items[0]);
-    bool validation = lease->kind == DSP_LEASE_VALIDATION;
+    struct dsp_sample worst = batch->items[0];
+    for (size_t i = 1; i < batch->count; i++)
+        if (*dsp_ledger_crash_count(l, lease->kind, batch->items[i]) >
+            *dsp_ledger_crash_count(l, lease->kind, worst))
+            worst = batch->items[i];
+    int crashes = *dsp_ledger_crash_count(l, lease->kind, worst);
 
-    /* A reproducible job's micro-batch cannot be split, so it is blamed as a whole. */
-    if (crashes >= DSP_CRASHES_TO_FAIL && (batch->count == 1 || (l->config->reproducible && !validation)))
+    /* A micro-batch that cannot be split is blamed as a whole. */
+    if (crashes >= DSP_CRASHES_TO_FAIL && (batch->count == 1 || !may_split(l, lease->kind)))
         dsp_error_set(&l->failure, DSP_ERR_TRAINING,
                       "%ssample %u has brought down a worker each of the %d times that it was run",
-                      validation         ? "validation "
-                      : batch->count > 1 ? "the micro-batch that starts with "
-                                         : "",
-                      batch->items[0].id, crashes);
+                      lease->kind == DSP_LEASE_VALIDATION ? "validation "
+                      : batch->count == 1                 ? ""
+                      : l->config->reproducible           ? "the micro-batch that starts with "
+                                                          : "the micro-batch with ",
+                      worst.id, crashes);
 }
 
 void dsp_blame_clear(struct dsp_ledger *l, struct dsp_ledger_worker *w, const struct dsp_lease *lease)
@@ -82,20 +92,25 @@ static void keep_only(struct dsp_samples *batch, size_t index, struct dsp_sample
     dsp_samples_append(batch, &kept, 1);
 }
 
-/* A worker that has run nothing yet gets one sample to prove itself with, and another one the next time. */
+/* A worker that has run nothing yet gets as few samples as it can to prove itself with, and others the next
+ * time. */
 struct dsp_samples dsp_blame_cut(const struct dsp_ledger *l, const struct dsp_ledger_worker *w,
                                  enum dsp_lease_kind kind, struct dsp_samples *suspects, double budget)
 {
     const struct dsp_caps *caps = dsp_ledger_caps_in(w, l->committed + 1);
     struct dsp_samples batch = {0};
-    size_t pick = dsp_mix(l->serial) % suspects->count;
-    if (!w->health.proven && suspects->items[pick].length <= caps->tokens) {
+    size_t least = may_split(l, kind) ? 1 : DSP_MIN(suspects->count, caps->samples);
+    while (!w->health.proven && batch.count < least) {
+        size_t pick = dsp_mix(l->serial + ((uint64_t)batch.count << 40)) % suspects->count;
+        if (suspects->items[pick].length > caps->tokens)
+            break;
         dsp_samples_append(&batch, &suspects->items[pick], 1);
         dsp_pending_remove(suspects, pick);
-        return batch;
     }
+    if (batch.count > 0)
+        return batch;
     batch = dsp_pending_cut(suspects, caps, budget);
-    for (size_t i = 0; l->crash_counts && i < batch.count; i++)
+    for (size_t i = 0; l->crash_counts && may_split(l, kind) && i < batch.count; i++)
         if (*dsp_ledger_crash_count(l, kind, batch.items[i]) >= DSP_CRASHES_TO_ISOLATE)
             keep_only(&batch, i, suspects);
     return batch;

@@ -153,6 +153,24 @@ TEST(micro_steps_have_no_short_step_to_drop)
     dsp_config_free(&c);
 }
 
+TEST(whole_micro_batches_go_only_with_steps_of_leased_samples)
+{
+#define WHOLE "{dsparam: {whole_micro_batches: true}, optimizer: {type: SGD, params: {lr: 1}}}"
+    struct dsp_config c = config_of(SIZE ": 32", WHOLE);
+    assert_true(c.whole_micro_batches);
+    dsp_config_free(&c);
+    assert_refused("dsparam: {train_batch_tokens: 9}", WHOLE,
+                   "whole_micro_batches: cannot go with dsparam.train_batch_tokens");
+    assert_refused(SIZE ": 32, dsparam: {reproducible: true, max_tokens: 9}", WHOLE,
+                   "whole_micro_batches: cannot go with dsparam.reproducible");
+
+    struct dsp_config_source source = source_of(WHOLE);
+    struct dsp_error err;
+    assert_int_equal(dsp_config_read(&c, &source, DSP_CONFIG_STREAMED, NULL, 2, &err), DSP_ERR_INPUT);
+    assert_contains(err.text, "whole_micro_batches: cannot go with streams");
+    dsp_config_source_free(&source);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -163,6 +181,7 @@ int main(void)
         cmocka_unit_test(a_schedule_changes_the_quota_from_its_steps_on),
         cmocka_unit_test(streams_count_micro_steps_unless_told_otherwise),
         cmocka_unit_test(micro_steps_have_no_short_step_to_drop),
+        cmocka_unit_test(whole_micro_batches_go_only_with_steps_of_leased_samples),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

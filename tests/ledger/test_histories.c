@@ -87,6 +87,14 @@ static void check_commit(struct world *w)
         w->workers[i].sum = 0;
 }
 
+static bool is_rest_of_epoch(const struct world *w, const struct dsp_lease *lease)
+{
+    const struct dsp_ledger *l = &w->ledger;
+    struct dsp_cursor end = (lease->step == l->open.plan.step ? &l->open : &l->next)->plan.end;
+    return end.position == SAMPLES && end.window_left == 0 &&
+           (int64_t)lease->samples.count == SAMPLES % w->config.micro_batch;
+}
+
 static void take_lease(struct world *w, struct worker *worker, const struct dsp_lease *lease)
 {
     uint64_t samples = mask_of(&lease->samples);
@@ -95,6 +103,8 @@ static void take_lease(struct world *w, struct worker *worker, const struct dsp_
         worker->claim = 0;
     }
     expect(w, worker->live && samples != 0);
+    if (w->config.whole_micro_batches && lease->kind == DSP_LEASE_SAMPLES)
+        expect(w, (int64_t)lease->samples.count == w->config.micro_batch || is_rest_of_epoch(w, lease));
     worker->leases[worker->lease_count++] =
         (struct lease){lease->id, lease->step, samples, lease->kind == DSP_LEASE_VALIDATION};
 }
@@ -199,15 +209,17 @@ static void do_something(struct world *w)
     struct worker *worker = &w->workers[index];
     if (below(w, w->ledger.paused ? 20 : 200) == 0) {
         send_event(w, (struct dsp_event){.kind = w->ledger.paused ? DSP_EVENT_UNPAUSE : DSP_EVENT_PAUSE});
-    } else if (worker->live && below(w, 100) == 0) {
+    } else if (worker->live && below(w, 100) == 0 && !w->config.whole_micro_batches) {
         send_event(w, (struct dsp_event){DSP_EVENT_LIMITED, .worker = index,
                                          .limit = {below(w, 3 * LONGEST), below(w, 4)}});
     } else if (!worker->live && dice < 10) {
         /* The first can hold any sample. Later ones may not, and the job must then wait for one that can. */
         uint32_t tokens = w->ledger.max_token_cap ? 1 + below(w, 3 * LONGEST) : LONGEST;
+        struct dsp_caps caps = {tokens, 1 + below(w, 6), dice % 2};
+        if (w->config.whole_micro_batches)
+            caps = (struct dsp_caps){w->config.micro_batch * LONGEST, w->config.micro_batch, caps.padded};
         *worker = (struct worker){.live = true};
-        send_event(w, (struct dsp_event){DSP_EVENT_JOINED, .worker = index,
-                                         .caps = {tokens, 1 + below(w, 6), dice % 2}});
+        send_event(w, (struct dsp_event){DSP_EVENT_JOINED, .worker = index, .caps = caps});
     } else if (worker->live && dice < 2) {
         leave(w, index);
     } else if (worker->live && dice < 3) {
@@ -246,6 +258,12 @@ static void play(uint64_t seed)
     for (size_t i = 0; i < SAMPLES + CHECKS; i++)
         w->lengths[i] = 1 + below(w, LONGEST);
     w->config.streamed = below(w, 3) == 0;
+    if (!w->config.streamed && w->config.boundary != DSP_BOUNDARY_TOKENS && below(w, 3) == 0) {
+        w->config.whole_micro_batches = true;
+        w->config.micro_batch = 2 + below(w, 5);
+        if (w->config.boundary == DSP_BOUNDARY_SAMPLES)
+            w->config.quota = w->config.micro_batch * (1 + below(w, 6));
+    }
     w->config.group_by_length = below(w, 2);
     w->config.eval_every = below(w, 4);
     w->config.stream_timeout_s = 1; /* The clock stands still, so nothing is given up on. */
