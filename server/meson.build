@@ -69,6 +69,7 @@ daemon_sources = files(
   'head/update.c',
   'head/waits.c',
   'head/watch.c',
+  'head/whole_batches.c',
   'head/workers.c',
   'io/disk_watch.c',
   'io/job_dir.c',

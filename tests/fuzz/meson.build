@@ -11,6 +11,7 @@ fuzz_server = declare_dependency(
     '../../server/head/events.c',
     '../../server/head/rates.c',
     '../../server/head/set.c',
+    '../../server/head/whole_batches.c',
     '../../server/io/control_socket.c',
     '../../server/io/record_file.c',
     dependencies: proto,
