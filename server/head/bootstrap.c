@@ -4,6 +4,7 @@
 #include "common/text.h"
 #include "server/checkpoint/directory.h"
 #include "server/head/snapshot.h"
+#include "server/head/whole_batches.h"
 
 static void open_ledger(struct dsp_bootstrap *b)
 {
@@ -126,6 +127,11 @@ bool dsp_bootstrap_finish(struct dsp_bootstrap *b)
     if (b->worker->state != DSP_ENTRY_WORKING || b->parts_due > 0 ||
         s->spec->lengths_in < s->spec->length_count)
         return false;
+    struct dsp_error err;
+    if (dsp_whole_batches_begin(s->spec, b->worker->join, s->ledger.committed + 1, &err) != DSP_OK) {
+        dsp_conn_close(b->worker->conn, &err);
+        return false;
+    }
     log_spec(s->spec, s->ledger.committed + 1);
     dsp_step_log_begin_tensorboard(&s->log, s->spec);
     dsp_user_states_move(&s->workers->user_states, &b->worker->pushed, NULL);

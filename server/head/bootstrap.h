@@ -35,7 +35,8 @@ void dsp_bootstrap_restore_shards(struct dsp_bootstrap *b);
 enum dsp_status dsp_bootstrap_begin(struct dsp_bootstrap *b, struct dsp_worker_entry *w,
                                     bool *config_at_fault, struct dsp_error *err);
 
-/* Starts the ledger and returns true, if the first worker has sent everything. */
+/* Starts the ledger and returns true, if the first worker has sent everything. A worker that has
+ * thereby proved unfit is sent away. */
 bool dsp_bootstrap_finish(struct dsp_bootstrap *b);
 
 /* Forgets the first worker and all that it has brought. */

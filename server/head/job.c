@@ -6,6 +6,7 @@
 #include "server/exit.h"
 #include "server/head/admission.h"
 #include "server/head/ending.h"
+#include "server/head/whole_batches.h"
 #include "server/signals.h"
 
 #define RETRY_S 1
@@ -397,7 +398,8 @@ static bool admit_next_worker(struct dsp_head_job *j)
     struct dsp_error err;
     bool is_first = j->life.state == DSP_HEAD_AWAIT_FIRST_WORKER, config_at_fault = false;
     if ((is_first ? dsp_bootstrap_begin(&j->bootstrap, w, &config_at_fault, &err)
-                  : dsp_spec_match(&j->spec, w->join, &err)) == DSP_OK) {
+                  : dsp_spec_match(&j->spec, w->join, &err)) == DSP_OK &&
+        (is_first || dsp_whole_batches_check_worker(&j->spec, w->join, &err) == DSP_OK)) {
         if (is_first)
             enter(j, DSP_HEAD_LOADING);
         dsp_admission_begin(&j->steps, w);

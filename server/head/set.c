@@ -2,6 +2,7 @@
 
 #include "common/bounds.h"
 #include "common/log.h"
+#include "server/head/whole_batches.h"
 
 void dsp_set_paused(struct dsp_head_job *j, bool paused)
 {
@@ -37,6 +38,7 @@ static enum dsp_status set_quota(struct dsp_head_job *j, const struct dsp_change
         return dsp_fail(err, DSP_ERR_INPUT,
                         "an epoch has only %" PRIu64 " %s, so dsparam.drop_last would drop them all", epoch,
                         dsp_boundary_names[boundary]);
+    DSP_TRY(dsp_whole_batches_check_quota(&spec->config, "that quota", c->number, err));
     dsp_change_log_add(&j->changes, c);
     dsp_change_log_apply_quotas(&j->changes, &spec->config);
     return DSP_OK;
@@ -56,6 +58,9 @@ static enum dsp_status set_cap(struct dsp_head_job *j, const struct dsp_change *
     if (j->spec.config.reproducible)
         return dsp_fail(err, DSP_ERR_INPUT,
                         "in a reproducible job, every worker's cap is dsparam.max_tokens");
+    if (j->spec.config.whole_micro_batches)
+        return dsp_fail(err, DSP_ERR_INPUT,
+                        "under " DSP_WHOLE_MICRO_BATCHES_KEY ", a worker's caps cannot change");
     if (j->spec.config.streamed)
         return dsp_fail(err, DSP_ERR_INPUT, "a worker with a stream cuts its own micro-batches");
     if (!w || w->state != DSP_ENTRY_WORKING)
