@@ -87,11 +87,14 @@ def _leading_dimension(value: Any) -> int | None:
     return next((size for item in items if (size := _leading_dimension(item)) is not None), None)
 
 
+def _is_on(section: str, key: str, *configs: Mapping[str, Any]) -> bool:
+    return any(str((c.get(section) or {}).get(key)).lower() in ("true", "yes", "on", "1") for c in configs)
+
+
 def _precision(*configs: Mapping[str, Any]) -> torch.dtype | None:
     for section, dtype in (("fp16", torch.float16), ("bf16", torch.bfloat16), ("bfloat16", torch.bfloat16)):
-        for config in configs:
-            if str((config.get(section) or {}).get("enabled")).lower() in ("true", "yes", "on", "1"):
-                return dtype
+        if _is_on(section, "enabled", *configs):
+            return dtype
     return None
 
 
@@ -112,6 +115,7 @@ class Engine:
         self.micro_steps = 0
         self._member, self._worker, self._current = member, member.worker, member.micro_batch
         self._dtype = _precision(self.config, offer)
+        self._whole_micro_batches = _is_on("dsparam", "whole_micro_batches", self.config, offer)
         self._leases, self._stream = Leases(member), Stream(member, model)
         self._last_rows: int | None = None  # `engine(...)` notes its input's leading dimension here.
         self._at_boundary = False
@@ -190,6 +194,10 @@ class Engine:
         `lengths` has each sample's length, or is their number. Samples of different `groups` never share a
         micro-batch. `fingerprint` is any 64-bit hash of the data, which all workers must then have.
         """
+        if groups is not None and self._whole_micro_batches:
+            raise ValueError(
+                "`groups` would split the micro-batches that dsparam.whole_micro_batches keeps whole"
+            )
         self._leases.join(lengths, groups, fingerprint)
         self._stream.remove_hooks()
         return Passes(lambda: self._leases.iterate(groups, self.step))
