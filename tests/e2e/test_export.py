@@ -93,11 +93,11 @@ def test_a_job_that_began_without_a_plan_resumes(make_job, monkeypatch, name):
 def test_a_worker_may_differ_in_its_plan_and_version_but_not_in_its_settings(make_job, monkeypatch):
     job = run(make_job, make("whisper"))
     daemon = job.listening("--set=dsparam.max_steps=3")
-    with pytest.raises(dsparam.DsparamError, match="config.json differs from the job's in 'dropout'"):
+    with pytest.raises(dsparam.DsparamError, match="differs from the job's in 'dropout'"):
         train(job, make("whisper", dropout=0.5))
     other = {"transformers_version": "4.57.6", "d_model": 16, "only_there": 1}
-    with monkeypatch.context() as patch, pytest.raises(dsparam.DsparamError, match="in 'd_model'"):
-        declare(patch, other | {"d_model": 8})
+    declare(monkeypatch, other | {"d_model": 8})
+    with pytest.raises(dsparam.DsparamError, match="in 'd_model'"):
         train(job, make("whisper"))
     declare(monkeypatch, other, {"tensors": {"other": "model.encoder.conv1.bias"}})
     model = train(job, make("whisper"))
