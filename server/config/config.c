@@ -42,7 +42,7 @@ static void read_samples(struct dsp_config *c, struct dsp_settings *s)
     const char *why_not = c->streamed ? OWN_STREAMS : NULL;
     c->shuffle = read_flag(s, "dsparam.shuffle", true, why_not);
     c->group_by_length = read_flag(s, "dsparam.group_by_length", false, why_not);
-    if (!why_not && c->boundary == DSP_BOUNDARY_MICRO_STEPS)
+    if (!why_not && c->boundary == DSP_BOUNDARY_MICRO_STEPS && !c->boundary_is_open)
         why_not = "under the boundary \"micro_steps\", a step has no size to fall short of";
     c->drop_last = read_flag(s, dsp_settings_spelling(s, drop_last_keys), false, why_not);
 
@@ -163,7 +163,7 @@ enum dsp_status dsp_config_read(struct dsp_config *config, const struct dsp_conf
         dsp_offer_apply(&s, offer);
 
     dsp_settings_bool(&s, REPRODUCIBLE_KEY, &c.reproducible);
-    dsp_batch_read(&c, &s, workers, purpose == DSP_CONFIG_PREVIEW);
+    dsp_batch_read(&c, &s, workers, purpose == DSP_CONFIG_PREVIEW, offer != NULL);
     read_duration(&c, &s);
     read_samples(&c, &s);
     dsp_curriculum_read(&c.curriculum, &s);

@@ -18,7 +18,8 @@ struct dsp_config_source {
     char *directory; /* Absolute; paths in the config are relative to it. */
 };
 
-/* `overrides` are KEY=VALUE, with a dotted key and an Hjson value. */
+/* `overrides` are KEY=VALUE, with a dotted key and an Hjson value. A NULL `path` stands for an empty config
+ * in the current directory. */
 enum dsp_status dsp_config_load(struct dsp_config_source *source, const char *path,
                                 const char *const *overrides, size_t override_count, struct dsp_error *err);
 void dsp_config_source_free(struct dsp_config_source *source);
@@ -39,6 +40,7 @@ struct dsp_config {
 
     /* What a step is. */
     enum dsp_boundary boundary;
+    bool boundary_is_open; /* It is `micro_steps` only for want of a size, which an offer may yet give. */
     int64_t quota; /* Tokens or samples per step, or micro-steps per worker; see dsp_config_quota(). */
     struct dsp_piecewise batch_schedule; /* Later quotas. */
     struct dsp_piecewise set_quotas;     /* An operator's, which the head adds. They win, except where 0. */
