@@ -1,6 +1,7 @@
 /* The input's parts are two packed Frames, each with a Join: the first worker's, and a later one's. */
 #include "common/bounds.h"
 #include "proto/data.h"
+#include "proto/export_plan.h"
 #include "proto/layout.h"
 #include "tests/fuzz/receive.h"
 
@@ -31,6 +32,40 @@ static void check_slices(const struct dsp_layout *layout, size_t shard_count)
     DSP_ASSERT(end == layout->count);
 }
 
+/* The sums are in doubles, which cannot wrap around. */
+static void check_exported(const struct dsp_exported_tensor *t)
+{
+    double left = 1;
+    for (size_t axis = 0; axis < t->rank; axis++)
+        left *= (double)t->shape[axis];
+    for (const struct dsp_view *view = t->views; view < t->views + t->view_count; view++) {
+        double count = 1, last = (double)view->offset;
+        for (size_t axis = 0; axis < view->rank; axis++) {
+            count *= (double)view->shape[axis];
+            last += ((double)view->shape[axis] - 1) * (double)view->strides[axis];
+        }
+        DSP_ASSERT(count == 0 || last < (double)view->source->count);
+        DSP_ASSERT(strcmp(view->source->type, t->type) == 0);
+        left -= count;
+    }
+    DSP_ASSERT(left == 0 && dsp_safetensors_type_size(t->type) > 0);
+}
+
+static void check_export_plan(const Dsp__Manifest *manifest)
+{
+    DSP_SCOPED(dsp_export_plan_free) struct dsp_export_plan plan = {0};
+    struct dsp_error err = {0};
+    if (!fuzz_ok(dsp_export_plan_preview(&plan, manifest, &err), &err))
+        return;
+    json_auto_t *names = json_object();
+    for (size_t i = 0; i < plan.tensor_count; i++) {
+        check_exported(&plan.tensors[i]);
+        json_object_set(names, plan.tensors[i].name, json_true());
+    }
+    DSP_ASSERT(json_object_size(names) == plan.tensor_count);
+    free(dsp_export_plan_generation_config(manifest));
+}
+
 struct candidate {
     Dsp__Join *join;
     struct dsp_layout layout;
@@ -48,6 +83,7 @@ static struct candidate examine(struct fuzz_input part)
     if (!c.join || !fuzz_ok(dsp_layout_make(&c.layout, c.join->manifest, &err), &err))
         return c;
     check_layout(&c.layout, c.join->manifest);
+    check_export_plan(c.join->manifest);
     c.sound = fuzz_ok(dsp_data_check(c.join->data, &c.length_count, &err), &err);
     DSP_ASSERT(c.length_count <= UINT32_MAX);
     return c;

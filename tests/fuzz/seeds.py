@@ -120,6 +120,24 @@ def defined(header, name):
     return int(re.search(rf"#define {name} (\d+)", (ROOT / header).read_text())[1])
 
 
+def planned(data):
+    """A Join whose manifest has an export plan, and a config from transformers."""
+    views = [["a", 0, [3, 2], [1, 3]], ["frozen", 1, [2], [2]]]
+    plan = {
+        "sources": {
+            "frozen": {"dtype": "F32", "shape": [4], "blob": "f"},
+            "n": {"dtype": "I64", "shape": []},
+        },
+        "tensors": {"renamed": "a", "joined": {"shape": [4, 2], "views": views}},
+        "generation_config": {"top_p": 0.9},
+    }
+    config = b'{"transformers_version": "5.0", "size": 1, "act": "gelu"}'
+    tensor = message((1, b"a"), (2, 2), (2, 3))
+    return message(
+        (4, message((1, tensor), (2, b"{}"), (3, config), (15, json.dumps(plan).encode()))), (6, data)
+    )
+
+
 def joins():
     tensors = [
         message((1, b"scalar")),
@@ -129,7 +147,7 @@ def joins():
     model = message(*((1, tensor) for tensor in tensors), (2, b"{}"), (2, b'{"lr": 1}'), (3, b"{}"))
     data = message((2, 10**9), (3, message((1, b"held out"), (2, 10**9))))
     saved = [base64.b64decode(json.loads(text)["founding"]) for text in manifest()[0]]
-    return [*saved, message((4, model), (6, data)), message((4, model), (6, message((1, 1))))]
+    return [*saved, message((4, model), (6, data)), message((4, model), (6, message((1, 1)))), planned(data)]
 
 
 def join():
