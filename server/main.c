@@ -27,7 +27,8 @@ static enum dsp_status parse(struct arguments *a, int argc, char **argv, struct 
 {
     const struct dsp_option options[] = {
         {"job-dir", "DIR", "where the job keeps its files (or DSPARAM_JOB_DIR)", .text = &a->job.job_dir},
-        {"config", "FILE", "a DeepSpeed config, with our keys under \"dsparam\"", .text = &a->config},
+        {"config", "FILE", "a DeepSpeed config, with our keys under \"dsparam\" (default: an empty one)",
+         .text = &a->config},
         {"set", "KEY=VALUE", "override a dotted key of the config; may be repeated", .each = &a->overrides},
         {"listen", "HOST:PORT", "where workers connect (default: loopback, a free port)", .text = &a->listen},
         {"control", "PATH", "the control socket (default: DIR/" DSP_CONTROL_FILE ")", .text = &a->control},
@@ -51,7 +52,7 @@ static enum dsp_status parse(struct arguments *a, int argc, char **argv, struct 
     const struct dsp_program program = {
         .name = "dsparamd",
         .usage =
-            "Usage: dsparamd --job-dir DIR --config FILE [OPTION]...\n"
+            "Usage: dsparamd --job-dir DIR [OPTION]...\n"
             "       dsparamd (--job-dir DIR | --server HOST:PORT --key-file FILE) --shard I [OPTION]...\n\n"
             "Runs a training job: hands out its samples, sums the workers' gradients and updates the model.",
         .options = options,
@@ -70,8 +71,8 @@ static enum dsp_status parse(struct arguments *a, int argc, char **argv, struct 
         return dsp_fail(err, DSP_ERR_INPUT,
                         "--server and --key-file go with --shard; the head takes --listen");
     a->job.job_dir = a->job.job_dir ? a->job.job_dir : getenv("DSPARAM_JOB_DIR");
-    if (!a->job.job_dir || !a->job.job_dir[0] || !a->config)
-        return dsp_fail(err, DSP_ERR_INPUT, "--job-dir and --config are both needed; see --help");
+    if (!a->job.job_dir || !a->job.job_dir[0])
+        return dsp_fail(err, DSP_ERR_INPUT, "--job-dir is needed; see --help");
     return DSP_OK;
 }
 
@@ -185,6 +186,9 @@ static enum dsp_status run_head(const struct arguments *a, struct dsp_head_setup
         DSP_TRY(dsp_checkpoint_dir_find(dir.checkpoints, NULL, &checkpoint, err));
         setup.resume = &checkpoint;
         setup.workers = checkpoint.workers;
+        if (!a->config)
+            dsp_log("there is no --config, so the settings are those of --set and of the job's first worker "
+                    "alone");
     }
     dsp_config_free(&config);
     DSP_TRY(dsp_config_read(&config, &source, DSP_CONFIG_LEASED, NULL, setup.workers, err));

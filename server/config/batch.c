@@ -137,7 +137,7 @@ static void close_by_micro_steps(struct dsp_config *config, struct dsp_settings 
         dsp_settings_warn(
             s, "dsparam.max_tokens may cut a stream's micro-batches short, and its steps with them; "
                "to hold train_batch_size, set dsparam.boundary to \"samples\"");
-    if ((expected && !mismatch) || any_open(s))
+    if ((expected && !mismatch) || any_open(s) || config->boundary_is_open)
         return;
     dsp_settings_warn(s,
                       "%s: a step will be %" PRId64 " micro-batch%s from each live worker, so "
@@ -248,7 +248,8 @@ static enum dsp_boundary default_boundary(const struct dsp_settings *s, bool has
     return has_size && !streamed ? DSP_BOUNDARY_SAMPLES : DSP_BOUNDARY_MICRO_STEPS;
 }
 
-void dsp_batch_read(struct dsp_config *config, struct dsp_settings *s, uint32_t workers, bool preview)
+void dsp_batch_read(struct dsp_config *config, struct dsp_settings *s, uint32_t workers, bool preview,
+                    bool has_offer)
 {
     struct dsp_batch_keys keys = dsp_batch_resolve(s, workers);
     int64_t tokens = 0;
@@ -259,6 +260,8 @@ void dsp_batch_read(struct dsp_config *config, struct dsp_settings *s, uint32_t 
     int boundary = default_boundary(s, tokens > 0, keys.size > 0, config->streamed);
     bool chosen = dsp_settings_choice(s, "dsparam.boundary", dsp_boundary_names, &boundary);
     config->boundary = boundary;
+    config->boundary_is_open =
+        boundary == DSP_BOUNDARY_MICRO_STEPS && !chosen && !config->streamed && !has_offer && !preview;
     switch (config->boundary) {
     case DSP_BOUNDARY_TOKENS:
         close_by_tokens(config, s, tokens);
@@ -279,6 +282,7 @@ void dsp_batch_read(struct dsp_config *config, struct dsp_settings *s, uint32_t 
 
     read_whole_micro_batches(config, s);
     read_schedule(config, s);
-    if (config->batch_schedule.count > 0 && config->boundary == DSP_BOUNDARY_MICRO_STEPS && !chosen)
+    if (config->batch_schedule.count > 0 && config->boundary == DSP_BOUNDARY_MICRO_STEPS && !chosen &&
+        !config->boundary_is_open)
         dsp_settings_warn(s, SCHEDULE_KEY " counts micro-steps per worker here, not samples");
 }

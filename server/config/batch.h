@@ -9,5 +9,6 @@ struct dsp_batch_keys dsp_batch_resolve(struct dsp_settings *s, uint32_t workers
 
 /* Sets the config's boundary, quotas, caps and batch keys. Its
  * `streamed` and `reproducible` must be set. A step past DSP_MAX_STEP_SAMPLES is a fault, or in a `preview` a
- * warning. */
-void dsp_batch_read(struct dsp_config *config, struct dsp_settings *s, uint32_t workers, bool preview);
+ * warning. A job is not warned of a missing size before it has its offer. */
+void dsp_batch_read(struct dsp_config *config, struct dsp_settings *s, uint32_t workers, bool preview,
+                    bool has_offer);

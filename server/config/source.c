@@ -70,25 +70,31 @@ static enum dsp_status apply_override(json_t *values, json_t *places, const char
     return DSP_OK;
 }
 
-/* A config from a pipe has no directory, so its paths start from the current one. */
+/* A config that is no regular file, such as a pipe, has no directory, so its paths start from the current
+ * one. */
 static enum dsp_status find_directory(const char *path, char **out, struct dsp_error *err)
 {
     struct stat about;
-    bool piped = stat(path, &about) != 0 || !S_ISREG(about.st_mode) || strcmp(path, "/dev/stdin") == 0;
-    DSP_AUTOFREE char *copy = dsp_strdup(path);
-    *out = realpath(piped ? "." : dirname(copy), NULL);
-    return *out ? DSP_OK : dsp_fail(err, DSP_ERR_INPUT, "cannot find the directory of %s: %m", path);
+    bool is_file =
+        path && stat(path, &about) == 0 && S_ISREG(about.st_mode) && strcmp(path, "/dev/stdin") != 0;
+    DSP_AUTOFREE char *copy = dsp_strdup(is_file ? path : ".");
+    const char *directory = dirname(copy);
+    *out = realpath(directory, NULL);
+    return *out ? DSP_OK
+                : dsp_fail(err, DSP_ERR_INPUT, "cannot find the config's directory, %s: %m", directory);
 }
 
 enum dsp_status dsp_config_load(struct dsp_config_source *source, const char *path,
                                 const char *const *overrides, size_t override_count, struct dsp_error *err)
 {
-    DSP_AUTOFREE char *text = NULL;
-    size_t size;
-    DSP_TRY(dsp_file_read(path, DSP_MAX_CONFIG_BYTES, &text, &size, err));
-    json_auto_t *values = NULL;
-    json_auto_t *places = NULL;
-    DSP_TRY(dsp_hjson_read(path, text, size, &values, &places, err));
+    json_auto_t *values = path ? NULL : json_object();
+    json_auto_t *places = path ? NULL : json_object();
+    if (path) {
+        DSP_AUTOFREE char *text = NULL;
+        size_t size;
+        DSP_TRY(dsp_file_read(path, DSP_MAX_CONFIG_BYTES, &text, &size, err));
+        DSP_TRY(dsp_hjson_read(path, text, size, &values, &places, err));
+    }
     for (size_t i = 0; i < override_count; i++)
         DSP_TRY(apply_override(values, places, overrides[i], err));
     char *directory;

@@ -204,7 +204,8 @@ enum dsp_status dsp_launch_parse(struct dsp_launch *l, int argc, char **argv, st
     *l = (struct dsp_launch){.restarts = 3, .node = NOT_GIVEN};
     const struct dsp_option options[] = {
         {"job-dir", "DIR", "where the job keeps its files (or DSPARAM_JOB_DIR)", .text = &job_dir},
-        {"config", "FILE", "a DeepSpeed config, with our keys under \"dsparam\"", .text = &l->config},
+        {"config", "FILE", "a DeepSpeed config, with our keys under \"dsparam\" (default: an empty one)",
+         .text = &l->config},
         {"set", "KEY=VALUE", "override a dotted key of the config; may be repeated", .each = &l->overrides},
         {"workers", "N", "how many to start here (default: one per GPU, or 1)", .number = &l->workers,
          .min = 1, .max = DSP_MAX_WORKERS},
@@ -234,7 +235,7 @@ enum dsp_status dsp_launch_parse(struct dsp_launch *l, int argc, char **argv, st
     };
     const struct dsp_program program = {
         .name = "dsrun",
-        .usage = "Usage: dsrun --job-dir DIR --config FILE [OPTION]... [-- COMMAND...]\n"
+        .usage = "Usage: dsrun --job-dir DIR [OPTION]... [-- COMMAND...]\n"
                  "       dsrun --job-dir DIR --join [OPTION]... [-- COMMAND...]\n\n"
                  "Runs a whole job on this machine: a dsparamd, and as each worker dsworker or COMMAND.\n"
                  "With --nodes or --join, runs this machine's part of one.",
@@ -244,9 +245,8 @@ enum dsp_status dsp_launch_parse(struct dsp_launch *l, int argc, char **argv, st
     };
     DSP_TRY(dsp_cli_parse(&program, argc, argv, err));
     DSP_TRY(resolve_role(l, err));
-    if (!job_dir || !job_dir[0] || (!l->config && !l->joins))
-        return dsp_fail(err, DSP_ERR_INPUT, "%s; see --help",
-                        l->joins ? "--join needs --job-dir" : "--job-dir and --config are both needed");
+    if (!job_dir || !job_dir[0])
+        return dsp_fail(err, DSP_ERR_INPUT, "--job-dir is needed; see --help");
     DSP_AUTOFREE char *here = job_dir[0] == '/' ? NULL : getcwd(NULL, 0);
     l->job_dir = here ? dsp_format("%s/%s", here, job_dir) : dsp_strdup(job_dir);
     return resolve_defaults(l, err);

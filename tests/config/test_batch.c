@@ -25,6 +25,8 @@ TEST(strict_batch_resolves_and_refuses_as_deepspeed_does)
 #define SIZE "train_batch_size"
 #define MICRO "train_micro_batch_size_per_gpu"
 #define STEPS "gradient_accumulation_steps"
+#define OPTIMIZER "optimizer: {type: SGD, params: {lr: 1}}"
+#define WHOLE OPTIMIZER ", dsparam: {whole_micro_batches: true}"
 
 TEST(two_workers_get_a_boundary_from_any_keys)
 {
@@ -41,8 +43,8 @@ TEST(two_workers_get_a_boundary_from_any_keys)
         {SIZE ": 1", DSP_BOUNDARY_SAMPLES, 1, 1, "train_batch_size decides each step"},
         {SIZE ": 33, " STEPS ": 2", DSP_BOUNDARY_SAMPLES, 33, 9, "in micro-batches of at most 9"},
         {SIZE ": 32, " MICRO ": 8, " STEPS ": 1", DSP_BOUNDARY_SAMPLES, 32, 8, "x 2 workers = 16"},
-        {"{}", DSP_BOUNDARY_MICRO_STEPS, 1, 0, "no batch size is given"},
-        {STEPS ": 4", DSP_BOUNDARY_MICRO_STEPS, 4, 0, "4 micro-batches from each live worker"},
+        {"{}", DSP_BOUNDARY_MICRO_STEPS, 1, 0, NULL},
+        {STEPS ": 4", DSP_BOUNDARY_MICRO_STEPS, 4, 0, NULL},
         {SIZE ": 32, " MICRO ": 4, dsparam: {boundary: micro_steps}", DSP_BOUNDARY_MICRO_STEPS, 4, 4, NULL},
         {SIZE ": 32, dsparam: {train_batch_tokens: 99}", DSP_BOUNDARY_TOKENS, 99, 0, NULL},
         {MICRO ": 4, dsparam: {train_batch_tokens: 99}", DSP_BOUNDARY_TOKENS, 99, 4, NULL},
@@ -153,9 +155,23 @@ TEST(micro_steps_have_no_short_step_to_drop)
     dsp_config_free(&c);
 }
 
+TEST(a_missing_size_is_a_warning_only_once_the_offer_lacks_it_too)
+{
+    static const char *const rows[][3] = {
+        {"dsparam: {drop_last: true, batch_schedule: [[5, 64]]}", NULL, NULL},
+        {"dsparam: {drop_last: true, batch_schedule: [[5, 64]]}", OPTIMIZER ", " SIZE ": 32", NULL},
+        {"{}", OPTIMIZER, "no batch size is given"},
+        {STEPS ": 4", OPTIMIZER, "4 micro-batches from each live worker"},
+    };
+    for (size_t i = 0; i < DSP_COUNT_OF(rows); i++) {
+        struct dsp_config c = config_of(rows[i][0], rows[i][1]);
+        assert_warned(&c, rows[i][2]);
+        dsp_config_free(&c);
+    }
+}
+
 TEST(whole_micro_batches_go_only_with_steps_of_leased_samples)
 {
-#define WHOLE "{dsparam: {whole_micro_batches: true}, optimizer: {type: SGD, params: {lr: 1}}}"
     struct dsp_config c = config_of(SIZE ": 32", WHOLE);
     assert_true(c.whole_micro_batches);
     dsp_config_free(&c);
@@ -181,6 +197,7 @@ int main(void)
         cmocka_unit_test(a_schedule_changes_the_quota_from_its_steps_on),
         cmocka_unit_test(streams_count_micro_steps_unless_told_otherwise),
         cmocka_unit_test(micro_steps_have_no_short_step_to_drop),
+        cmocka_unit_test(a_missing_size_is_a_warning_only_once_the_offer_lacks_it_too),
         cmocka_unit_test(whole_micro_batches_go_only_with_steps_of_leased_samples),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
