@@ -98,7 +98,7 @@ struct dsp_model {
      * dsp_worker_out_of_memory(); the library's has when dsp_worker_next() or dsp_worker_hold() returns. A
      * call may make that device the thread's current one. */
     uint32_t gpu;
-    /* JSON that renames, splits or joins tensors for the export, as docs/protocol.md describes. Workers may
+    /* JSON that renames, splits or joins tensors for the export, as docs/export.md describes. Workers may
      * differ in it. Default: every tensor and buffer is exported as it is. */
     const char *export_plan;
 };
