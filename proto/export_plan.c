@@ -20,8 +20,8 @@ static enum dsp_status parse(const Dsp__Manifest *manifest, json_t **root, struc
     json_error_t fault;
     *root =
         json_loads(manifest->export_plan[0] ? manifest->export_plan : "{}", JSON_REJECT_DUPLICATES, &fault);
-    if (!*root || json_unpack_ex(*root, &fault, JSON_VALIDATE_ONLY, "{s?{} s?{} s?{} !}", "sources",
-                                 "tensors", "generation_config") != 0)
+    if (!*root || json_unpack_ex(*root, &fault, JSON_VALIDATE_ONLY, "{s?{} s?{} s?s !}", "sources", "tensors",
+                                 "generation_config") != 0)
         return dsp_fail(err, DSP_ERR_INPUT, "%s", fault.text);
     return DSP_OK;
 }
@@ -37,8 +37,8 @@ bool dsp_export_plan_converts(const Dsp__Manifest *manifest)
 char *dsp_export_plan_generation_config(const Dsp__Manifest *manifest)
 {
     json_auto_t *root = json_loads(manifest->export_plan, 0, NULL);
-    const json_t *config = json_object_get(root, "generation_config");
-    return config ? json_dumps(config, JSON_INDENT(2) | JSON_REAL_PRECISION(15)) : NULL;
+    const char *text = json_string_value(json_object_get(root, "generation_config"));
+    return text ? dsp_strdup(text) : NULL;
 }
 
 static bool read_number(const json_t *value, uint64_t *out)

@@ -1,5 +1,5 @@
 /* A manifest's export plan, which says how the tensors of the exported model are made from those of the job.
- * The head exports with no worker present, so a worker declares this beforehand. docs/protocol.md has the
+ * The head exports with no worker present, so a worker declares this beforehand. docs/export.md has the
  * format. */
 #pragma once
 

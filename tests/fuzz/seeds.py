@@ -129,7 +129,7 @@ def planned(data):
             "n": {"dtype": "I64", "shape": []},
         },
         "tensors": {"renamed": "a", "joined": {"shape": [4, 2], "views": views}},
-        "generation_config": {"top_p": 0.9},
+        "generation_config": "{}",
     }
     config = b'{"transformers_version": "5.0", "size": 1, "act": "gelu"}'
     tensor = message((1, b"a"), (2, 2), (2, 3))

@@ -2,7 +2,7 @@
 
 transformers renames and fuses a checkpoint's tensors on loading, and save_pretrained() undoes that. The head
 exports with no worker present, so the worker traces that conversion beforehand, and declares it as the export
-plan of docs/protocol.md.
+plan of docs/export.md.
 """
 
 import json
@@ -198,7 +198,7 @@ class Export:
             blob = plan["sources"][name]["blob"] = f"dsparam.frozen.{index}"
             self._frozen[blob] = tensor
         if model.can_generate() and getattr(model, "generation_config", None):
-            plan["generation_config"] = json.loads(model.generation_config.to_json_string())
+            plan["generation_config"] = model.generation_config.to_json_string()
         return plan
 
     def send_frozen(self, worker: Worker) -> None:
