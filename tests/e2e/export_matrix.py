@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import subprocess
 import sys
 
@@ -62,7 +63,8 @@ def test_every_type_is_exported_as_save_pretrained_writes_it(make_job, tmp_path,
         assert_same(load(job.dir / "model").state_dict(), model.state_dict())
         pytest.xfail(caplog.text)
     assert_is_as_saved(job.dir / "model", model, tmp_path / "saved")
-    subprocess.run(["rm", "-r", job.dir, tmp_path / "saved"], check=True)
+    shutil.rmtree(job.dir)  # All of them together would take gigabytes.
+    shutil.rmtree(tmp_path / "saved")
 
 
 def in_old_version(script, *args):

@@ -39,7 +39,8 @@ MODELS = {
         DECODER | {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 12},
     ),
     "gpt-neox": ("GPTNeoXForCausalLM", TEXT),
-    "whisper": ("WhisperForConditionalGeneration", PAIR | {"max_source_positions": 10}),
+    # Its frozen table is as large as the largest Whisper's.
+    "whisper": ("WhisperForConditionalGeneration", PAIR | {"max_source_positions": 120_000}),
     "marian": ("MarianMTModel", PAIR),
     "llama": ("LlamaForCausalLM", DECODER),
     "llama-tied": ("LlamaForCausalLM", DECODER | {"tie_word_embeddings": True}),

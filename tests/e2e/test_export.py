@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import dsparam
 import pretrained
@@ -44,6 +45,28 @@ def test_frozen_tensors_and_the_average_are_exported_after_resuming_with_no_work
     daemon.exits(0)
     assert_is_as_saved(job.dir / "model", model, job.home / "saved")
     assert_same(load(job.dir / "model/ema").state_dict(), average)
+
+
+def test_it_is_converted_from_the_shards_if_the_last_checkpoint_cannot_be_saved(make_job):
+    job, model = make_job(CONFIG), make("mixtral")
+    daemon, _ = job.sharded(2)
+    engine = dsparam.initialize(model, job_dir=job.dir)
+
+    @engine.on_step
+    def block_checkpoints(record):
+        if record["step"] == 1:
+            (job.dir / "checkpoints").rename(job.dir / "aside")
+            (job.dir / "checkpoints").touch()
+
+    with ThreadPoolExecutor() as pool:
+        training = pool.submit(pretrained.train_with, engine)
+        daemon.says("exported the model")
+        (job.dir / "checkpoints").unlink()
+        assert [path.name for path in (job.dir / "aside").iterdir()] == ["step-0"]
+        (job.dir / "aside").rename(job.dir / "checkpoints")
+        training.result()
+    assert daemon.exits(0).log.count("exported the model") == 1
+    assert_is_as_saved(job.dir / "model", model, job.home / "saved")
 
 
 def test_a_large_frozen_part_costs_no_bytes_and_is_announced_at_once(make_job, caplog):
