@@ -18,7 +18,8 @@ struct dsp_config_source {
     char *directory; /* Absolute; paths in the config are relative to it. */
 };
 
-/* `overrides` are KEY=VALUE, with a dotted key and an Hjson value. */
+/* `overrides` are KEY=VALUE, with a dotted key and an Hjson value. A NULL `path` stands for an empty config
+ * in the current directory. */
 enum dsp_status dsp_config_load(struct dsp_config_source *source, const char *path,
                                 const char *const *overrides, size_t override_count, struct dsp_error *err);
 void dsp_config_source_free(struct dsp_config_source *source);
@@ -31,17 +32,21 @@ struct dsp_batch_keys {
     int64_t size, micro_batch, accumulation;
 };
 
+#define DSP_WHOLE_MICRO_BATCHES_KEY "dsparam.whole_micro_batches"
+
 /* A feature whose fields are zero is off. */
 struct dsp_config {
     bool streamed; /* Workers bring their own streams, instead of leasing samples. */
 
     /* What a step is. */
     enum dsp_boundary boundary;
+    bool boundary_is_open; /* It is `micro_steps` only for want of a size, which an offer may yet give. */
     int64_t quota; /* Tokens or samples per step, or micro-steps per worker; see dsp_config_quota(). */
     struct dsp_piecewise batch_schedule; /* Later quotas. */
     struct dsp_piecewise set_quotas;     /* An operator's, which the head adds. They win, except where 0. */
     int64_t max_tokens;                  /* The default caps of a micro-batch; 0 for none. */
     int64_t micro_batch;
+    bool whole_micro_batches; /* Each has exactly `micro_batch` samples, but for one at an epoch's end. */
     struct dsp_batch_keys batch_keys; /* The first quota in DeepSpeed's terms, for showing to people. */
 
     /* Which samples, for how long. At least one of the two limits is set; 0 is no limit. */

@@ -4,6 +4,7 @@
 #include "common/text.h"
 #include "server/checkpoint/directory.h"
 #include "server/head/snapshot.h"
+#include "server/head/whole_batches.h"
 
 static void open_ledger(struct dsp_bootstrap *b, const struct dsp_checkpoint *at)
 {
@@ -147,6 +148,7 @@ enum dsp_status dsp_bootstrap_begin(struct dsp_bootstrap *b, struct dsp_worker_e
         DSP_TRY(begin_new_job(b, w, config_at_fault, err));
     else if (begin_resumed_job(b, w, err) != DSP_OK)
         return dsp_wrap(err, "resuming from the checkpoint of step %" PRIu64, b->from->position.step);
+    dsp_spec_adopt_export_plan(s->spec, w->join->manifest, &s->workers->user_states);
     bool on_workers = s->spec->config.update_on_workers;
     s->spec->lengths_in = s->spec->epoch_tokens = 0;
     if (!b->from || on_workers)
@@ -208,6 +210,11 @@ bool dsp_bootstrap_finish(struct dsp_bootstrap *b)
     if (b->worker->state < DSP_ENTRY_NEWCOMER || b->parts_due > 0 ||
         s->spec->lengths_in < s->spec->length_count)
         return false;
+    struct dsp_error err;
+    if (dsp_whole_batches_begin(s->spec, b->worker->join, s->ledger.committed + 1, &err) != DSP_OK) {
+        dsp_conn_close(b->worker->conn, &err);
+        return false;
+    }
     if (b->from && s->spec->config.update_on_workers)
         continue_logs(b);
     dsp_user_states_clear(&b->later_states);

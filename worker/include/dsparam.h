@@ -101,6 +101,9 @@ struct dsp_model {
      * dsp_worker_out_of_memory(); the library's has when dsp_worker_next() or dsp_worker_hold() returns. A
      * call may make that device the thread's current one. */
     uint32_t gpu;
+    /* JSON that renames, splits or joins tensors for the export, as docs/export.md describes. Workers may
+     * differ in it. Default: every tensor and buffer is exported as it is. */
+    const char *export_plan;
 
     /* The caller keeps the parameters and makes the update, and the library has only gradient buffers. It
      * must then join as a follower. `groups` mean nothing. */
