@@ -6,7 +6,8 @@
 #define SCRATCH_FILE ".unconverted.safetensors"
 
 /* The export of one vector. Tensors that need no converting are copied straight into the file. Others are
- * read where they lie in the checkpoint; if there is none, they are first copied into a scratch file. */
+ * read where they lie in the checkpoint; if there is none, they are first copied into a scratch file. A
+ * training state is always in a checkpoint. */
 struct export_file {
     struct dsp_export_request request;
     enum dsp_vector vector;
@@ -53,6 +54,18 @@ static enum dsp_status convert_checkpoint(struct export_file *x)
     return convert(x, tensors, spec->layout.tensor_count);
 }
 
+static enum dsp_status convert_training_state(struct export_file *x)
+{
+    DSP_SCOPED(dsp_safetensors_close) struct dsp_safetensors file = {0};
+    DSP_TRY(dsp_safetensors_open(&file, x->saved, &x->error));
+    DSP_AUTOFREE struct dsp_stored_tensor *model = dsp_alloc(file.tensor_count, sizeof *model);
+    size_t count = 0;
+    for (size_t i = 0; i < file.tensor_count; i++)
+        if (file.tensors[i].name[0] != '@')
+            model[count++] = file.tensors[i];
+    return convert(x, model, count);
+}
+
 static enum dsp_status convert_copy(struct export_file *x)
 {
     DSP_SCOPED(dsp_safetensors_close) struct dsp_safetensors file = {0};
@@ -87,7 +100,9 @@ static void open_file(void *context)
 {
     struct export_file *x = context;
     x->converts = dsp_export_plan_converts(x->request.spec->manifest);
-    if (x->converts && x->saved)
+    if (x->request.spec->manifest->update_on_workers)
+        convert_training_state(x);
+    else if (x->converts && x->saved)
         convert_checkpoint(x);
     else
         open_copy(x);
