@@ -8,6 +8,7 @@ Member calls `start` on joining, `mark` whenever the library has had the chance 
 """
 
 import itertools
+import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ._library import DsparamError
+from ._live import Live
 from ._tensors import Tensors
 from ._watch import Watch
 from ._worker import log
@@ -28,7 +30,7 @@ from ._worker import log
 _THOROUGH_SHARE = 0.004
 _THOROUGH_START_S = 0.02
 
-_guards: "weakref.WeakSet[Guard]" = weakref.WeakSet()
+_guards: "Live[Guard]" = Live()
 
 
 def _refuse(what: str) -> DsparamError:
@@ -42,7 +44,7 @@ def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
 def _on_any_optimizer_step(optimizer: Optimizer, *_: Any) -> None:
     if torch.compiler.is_compiling():
         return
-    guards = list(_guards)
+    guards = _guards.now()
     if all(optimizer is not guard.optimizer for guard in guards):
         for guard in guards:
             guard.on_other_optimizer(optimizer)
@@ -64,6 +66,7 @@ class Guard:
         self._marked_step: int | None = None
         self._thorough, self._thorough_at = False, 0.0
         self._warned = False
+        self._thread: int | None = None  # It has called backward().
         # Other optimizers, each with those of its parameters that engine.backward() has reached.
         self._others: weakref.WeakKeyDictionary[Optimizer, list[Tensor]] = weakref.WeakKeyDictionary()
         _guards.add(self)
@@ -72,12 +75,14 @@ class Guard:
         _guards.discard(self)
         self._marked_step = None
 
-    def start(self) -> None:
+    def start(self, step: int) -> None:
         """Until the worker joins, the script may still load the model's values."""
         self._check_modules()
         self._trained_watch = Watch(self._trained)
         self._watch_frozen()
         self._thorough_at = time.monotonic() - _THOROUGH_START_S / _THOROUGH_SHARE
+        self._marked_step = step
+        self._trained_watch.mark(thorough=False)
 
     # Values.
 
@@ -104,6 +109,8 @@ class Guard:
 
     def mark(self, step: int) -> None:
         """The model has the job's parameters, as of this step."""
+        if self not in _guards:
+            return
         now = time.monotonic()
         self._marked_step, self._thorough = step, now >= self._thorough_at
         self._thorough_at = max(self._thorough_at, now - _THOROUGH_START_S / _THOROUGH_SHARE)
@@ -197,6 +204,7 @@ class Guard:
         self._groups = groups  # `after_backward` refuses a newcomer when it gets a gradient.
 
     def before_backward(self) -> None:
+        self._thread = threading.get_ident()
         if name := self._tensors.find_moved():
             raise _refuse(f"{name} has been moved or replaced since dsparam.initialize(); do that before")
 
@@ -220,10 +228,12 @@ class Guard:
         parameters = _parameters_of(other)
         if not self.optimizer and {id(p) for p in parameters} >= {id(p) for p in self._trained.values()}:
             return  # The config's optimizer has taken this one's place, and its step finds no gradients.
-        if other not in self._others:
+        if other not in self._others and threading.get_ident() == self._thread:
             self._others[other] = self._note_gradients(parameters)
         names = [self._names[id(p)] for p in parameters if id(p) in self._names and p.requires_grad]
-        names += [f"a parameter of shape {list(p.shape)} outside the model" for p in self._others[other]]
+        names += [
+            f"a parameter of shape {list(p.shape)} outside the model" for p in self._others.get(other, ())
+        ]
         if names:
             raise _refuse(
                 f"a second optimizer, {type(other).__name__}, steps {names[0]}, but the daemons run only the "

@@ -14,9 +14,10 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.nn.utils import clip_grad
 
+from ._live import Live
 from ._worker import log
 
-_live: "weakref.WeakSet[Leftovers]" = weakref.WeakSet()
+_live: "Live[Leftovers]" = Live()
 _unrelated: "weakref.WeakSet[GradScaler]" = weakref.WeakSet()
 
 
@@ -45,7 +46,7 @@ def _wrap_clipping(function: Callable[..., Any], name: str) -> Callable[..., Any
     def clip(parameters: Any, *args: Any, **options: Any) -> Any:
         if not torch.compiler.is_compiling():
             parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-            for one in list(_live):
+            for one in _live.now():
                 if one.warns_of_clipping and one.has_any(parameters):
                     one.warns_of_clipping = False
                     log.warning(
@@ -83,7 +84,7 @@ def _is_for_a_job(scaler: GradScaler, method: str, subject: Any) -> bool:
         return False
     else:
         tensors = _leaves_of(subject)
-    found = any(one.has_any(tensors) for one in list(_live))
+    found = any(one.has_any(tensors) for one in _live.now())
     if tensors and not found:
         _unrelated.add(scaler)
     return found
@@ -95,7 +96,7 @@ def _wrap_scaler(method: str) -> None:
     @functools.wraps(function)
     def call(scaler: GradScaler, *args: Any, **options: Any) -> Any:
         subject = args[0] if args else options.get("outputs", options.get("optimizer"))
-        if scaler._enabled and _live and _is_for_a_job(scaler, method, subject):
+        if scaler._enabled and _live.now() and _is_for_a_job(scaler, method, subject):
             scaler._enabled = False
             log.warning(
                 "dsparam: warning: the script's GradScaler is switched off, since all workers must have one "

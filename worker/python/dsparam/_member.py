@@ -110,7 +110,7 @@ class Member:
         if self.state is _S.DECLARED:  # A stop that came before the join still applies.
             self._move(_S.JOINED)
         self._restore()
-        self.guard.start()
+        self.guard.start(self.worker.standing().step)
 
     def _restore(self) -> None:
         self._loaded_step = None
@@ -296,6 +296,8 @@ class Member:
 
     def _take_hold(self) -> None:
         """If the head does not answer, the library's parameters are of no one step, and are not loaded."""
+        if self._loaded_step is None:  # The library is about to write the parameters for the first time.
+            self._check_model()
         self.worker.call_blocking("hold", c.c_bool(True))
         if self.source and not self.micro_batch.batch and self.worker.standing().step != self._loaded_step:
             self._load_parameters()

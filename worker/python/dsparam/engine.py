@@ -378,6 +378,7 @@ class Engine:
         self._stream.join()
         if member.streams and self._current.has_gradient:
             self.step()
+        member.guard.release()  # It trains no more, so the script may have merged or moved the model by now.
         if not member.streams:
             member.enter_epoch(None)
             member.wait_for_batch()
