@@ -328,6 +328,53 @@ def test_workers_share_an_iterable_data_set_and_start_it_over(make_job):
     assert_same_logs(trainers[0].state.log_history, expected.state.log_history, "loss")
 
 
+def test_an_iterable_data_set_whose_order_differs_between_workers_is_named(make_job, caplog):
+    class Shuffled(IterableDataset):
+        starts = itertools.count()
+
+        def __iter__(self):
+            return iter(TEXTS[next(self.starts) :])
+
+    for data, count in ((Stream(), 0), (Shuffled(), 1)):
+        run(make_job({}), SGD | {"max_steps": 1}, caps=(None, None), data=data)
+        assert caplog.text.count("begins with other samples") == count
+
+
+class Changes(hf.TrainerCallback):
+    def __init__(self, change):
+        self.change = change
+
+    def on_step_end(self, *_, model, **__):
+        self.change(model)
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        (lambda model: model.lm_head.weight.data.mul_(0.5), "lm_head.weight has been written to"),
+        (
+            lambda model: model.lm_head.requires_grad_(False),
+            "model.lm_head.weight.requires_grad in on_step_end",
+        ),
+        (lambda model: setattr(model.model.norm, "variance_epsilon", 1), "norm.variance_epsilon"),
+        (lambda model: model.references[0].weight.data.mul_(0.5), "Changes has changed ref_model.weight"),
+    ],
+    ids=["write", "freeze", "setting", "reference"],
+)
+def test_a_callback_that_changes_a_model_on_the_main_worker_only_is_refused(make_job, change, message):
+    job = make_job({})
+    job.daemon("--workers=2")
+    main, other = (trainer(job.dir, SGD | {"max_steps": 3}, callbacks=[Changes(c)]) for c in (change, id))
+    main.ref_model = torch.nn.Linear(2, 2)
+    main.model.references = [main.ref_model]
+
+    def refused():
+        with pytest.raises(DsparamError, match=message):
+            main.train()
+
+    together([(refused,), (other.train,)])
+
+
 def test_a_stream_is_cut_by_tokens_and_resumes_at_its_place(make_job):
     job = make_job({})
     options = SGD | {"max_steps": 9, "save_strategy": "steps", "save_steps": 5}

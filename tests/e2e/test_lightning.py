@@ -3,10 +3,12 @@
 import importlib
 import json
 import os
+import random
 import signal
 import sys
 
 import lightning.pytorch as pl
+import numpy as np
 import pytest
 import torch
 import toy
@@ -40,6 +42,11 @@ def adamw_one_cycle(module):
 def sgd_by_epoch(module):
     optimizer = toy.sgd(module)
     return [optimizer], [lr_scheduler.LinearLR(optimizer, 0.25, total_iters=3)]
+
+
+def cycles_momentum_by_epoch(module):
+    optimizer = toy.sgd(module)
+    return [optimizer], [lr_scheduler.OneCycleLR(optimizer, 0.1, 9)]
 
 
 def sgd_on_plateau(module):
@@ -153,7 +160,7 @@ def test_two_unequal_workers_equal_one_stock_process(make_job, optimize, clip, r
         assert distance(module, want) < 1e-5 and trainer.global_step == 18 and module.epochs == want.epochs
 
 
-@pytest.mark.parametrize("optimize", [sgd_by_epoch, adamw_one_cycle])
+@pytest.mark.parametrize("optimize", [sgd_by_epoch, cycles_momentum_by_epoch, adamw_one_cycle])
 def test_with_an_empty_config_the_strategy_changes_nothing(make_job, optimize):
     job, data = make_job({}), [tokens[:2] for tokens in toy.DATA[:20]]
     job.daemon()
@@ -174,6 +181,21 @@ def test_by_default_a_step_is_as_large_as_under_ddp_and_the_estimate_knows(make_
     together([(t.fit, m, loader(3, drop_last=drop_last)) for t, m in zip(trainers, modules, strict=True)])
     assert job.steps[0]["samples"] == 12 and len(job.steps) == steps == trainers[0].estimated_stepping_batches
     assert [step for module in modules for step, _ in module.validations] == [steps // 2, steps]
+
+
+def test_workers_with_one_seed_draw_different_numbers(make_job):
+    class Draws(Module):
+        def on_train_start(self):
+            draws.append((random.random(), np.random.random(), torch.rand(1).item()))
+
+    job, draws = make_job(STEPS_OF_8), []
+    for steps in (1, 2):  # The second takes the first one's place, as a replacement would.
+        daemon = job.listening(f"--set=dsparam.max_steps={steps}")
+        for seed in (random.seed, np.random.seed, torch.manual_seed):
+            seed(0)
+        worker(job).fit(Draws(), loader(8))
+        daemon.exits(0)
+    assert all(first != second for first, second in zip(*draws, strict=True))
 
 
 def is_killed(job_dir):
@@ -442,11 +464,6 @@ def test_a_conflict_with_the_config_fails_by_name(make_job, config, options, key
 
 class Manual(Module):
     automatic_optimization = False
-
-
-def cycles_momentum_by_epoch(module):
-    optimizer = toy.sgd(module)
-    return [optimizer], [lr_scheduler.OneCycleLR(optimizer, 0.1, 9)]
 
 
 class Clips(Module):
