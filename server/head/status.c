@@ -219,7 +219,8 @@ static json_t *describe_joining(const struct dsp_steps *s, const struct dsp_work
         return json_string(
             "kept out, since it would need longer to pull a step's gradient than a step takes");
     if (w->state == DSP_ENTRY_NEWCOMER)
-        return json_string("waiting for the training state");
+        return json_string(w->load == DSP_LOAD_NONE ? "not ready to load the training state"
+                                                    : "waiting for the training state");
     if (w->state != DSP_ENTRY_QUEUED)
         return json_string("proving its data path");
     return delay_s > 0 ? json_sprintf("kept out for up to %s more, after its faults",

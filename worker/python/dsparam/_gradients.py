@@ -8,7 +8,7 @@ place. Any other gradient is added to its view as soon as torch has it, and then
 import ctypes as c
 import functools
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +29,14 @@ def can_be_view(parameter: Tensor) -> bool:
     return parameter.dtype == torch.float32 and parameter.is_contiguous()
 
 
+def _add_hook(parameter: Tensor, hook: Callable[[Tensor], None]) -> Any:
+    """torch takes a hook only on a tensor that is being trained, and then keeps it."""
+    was_trained = parameter.requires_grad
+    handle = parameter.requires_grad_().register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
+    parameter.requires_grad_(was_trained)
+    return handle
+
+
 class Gradients:
     """`count` is the number of declared tensors. For other entries, release this one and make another."""
 
@@ -40,9 +48,7 @@ class Gradients:
         self._in_place = [can_be_view(entry.parameter) for entry in self.entries]
         self._staging = False
         self._hooks = [
-            entry.parameter.register_post_accumulate_grad_hook(  # type: ignore[no-untyped-call]
-                functools.partial(self._on_gradient, entry, in_place)
-            )
+            _add_hook(entry.parameter, functools.partial(self._on_gradient, entry, in_place))
             for entry, in_place in zip(self.entries, self._in_place, strict=True)
         ]
         self.unbind()

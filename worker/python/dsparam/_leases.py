@@ -54,7 +54,7 @@ class Leases:
         seeded = self._member.worker.reproducible
         return [Part(tuple(ids), batch.seed + i if seeded else None) for i, ids in enumerate(parts.values())]
 
-    def join(self, given: Any, groups: Groups, fingerprint: int) -> None:
+    def join(self, given: Any, groups: Groups, fingerprint: int, follows: bool = False) -> None:
         member = self._member
         lengths = np.ones(given, np.uint32) if isinstance(given, int | np.integer) else as_lengths(given)
         if groups is not None and len(groups) != len(lengths):
@@ -71,6 +71,7 @@ class Leases:
                 lengths=lengths.ctypes.data,
                 sample_count=len(lengths),
                 fingerprint=whole("fingerprint", fingerprint, 2**64),
+                follows=follows,
             )
             self._lengths_crc = crc
         elif crc != self._lengths_crc:
@@ -97,8 +98,12 @@ class Leases:
             if current.started:  # The loop has not called step(). Without a backward(), it has no targets.
                 step()
 
+    def list_parts(self, groups: Groups) -> list[Part]:
+        """Returns the present one, and then those that are likely to follow."""
+        later = [part for one in self._member.worker.upcoming() for part in self._split(one, groups)]
+        return [self.part, *self.parts, *later]
+
     def load_ahead(self, batches: Iterator[list[int]], groups: Groups, ahead: Prefetcher) -> Iterator[Any]:
         with contextlib.closing(ahead):
             for _ in batches:
-                later = [part for one in self._member.worker.upcoming() for part in self._split(one, groups)]
-                yield ahead.get([self.part, *self.parts, *later])
+                yield ahead.get(self.list_parts(groups))

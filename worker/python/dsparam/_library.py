@@ -37,6 +37,10 @@ class Kind(IntEnum):
     VALIDATION = 2
     RECORD = 3
     EPOCH_END = 4
+    STEP_BEGIN = 5
+    STEP_END = 6
+    SAVE = 7
+    LOAD = 8
 
 
 class DsparamError(RuntimeError):
@@ -91,6 +95,10 @@ Model = _sized_struct(
     frozen_fingerprint=u64,
     gpu=u32,
     export_plan=text,
+    update_on_workers=flag,
+    frozen=pointer(flag),
+    device=text,
+    config_defaults=text,
 )
 State = _sized_struct(
     name=text,
@@ -110,6 +118,10 @@ Data = _sized_struct(
     micro_batch=u32,
     padded=flag,
     stream=flag,
+    validation_sets=address,
+    validation_set_count=size_t,
+    validation_lengths=address,
+    follows=flag,
 )
 Standing = _sized_struct(step=u64, updates=u64, epoch=u64, index=u32, main=flag)
 Batch = _sized_struct(
@@ -122,7 +134,11 @@ Batch = _sized_struct(
     update=u64,
     record=text,
     seed=u64,
+    layout=u64,
+    used=pointer(flag),
+    wants_digest=flag,
 )
+Metric = _struct(name=text, sum=real)
 Result = _sized_struct(
     weight=real,
     loss_sum=real,
@@ -133,6 +149,12 @@ Result = _sized_struct(
     rates=pointer(real),
     momenta=pointer(real),
     group_options=text,
+    metrics=pointer(Metric),
+    metric_count=size_t,
+    digest=u64,
+    digest_s=real,
+    drift=real,
+    drifted_tensor=text,
 )
 Budget = _sized_struct(max_tokens=u64, max_sentences=u64, required_batch_size_multiple=u64)
 

@@ -18,11 +18,13 @@ from torch.cuda import OutOfMemoryError
 
 from . import _library as lib
 from . import _rng
+from ._binding import Binding
 from ._connection import exit_if_ended
 from ._guard import Guard
 from ._leftovers import Leftovers
 from ._library import DsparamError, Kind, Status, array
 from ._micro_batch import MicroBatch
+from ._own_update import OwnUpdate
 from ._param_groups import ParamGroups
 from ._tensors import Tensors
 from ._user_state import UserState
@@ -61,13 +63,31 @@ class Source(Enum):
 
 
 class Member:
-    def __init__(self, worker: Worker, tensors: Tensors, groups: ParamGroups, caps: dict[str, Any]) -> None:
+    """`update` is None unless the update is on the workers. There is then no guard, and `groups` are
+    empty."""
+
+    def __init__(
+        self,
+        worker: Worker,
+        tensors: Binding,
+        groups: ParamGroups,
+        caps: dict[str, Any],
+        update: OwnUpdate | None = None,
+    ) -> None:
         self.worker, self.tensors, self.groups, self.caps = worker, tensors, groups, caps
+        self.update = update
         self.user_state, self.micro_batch = UserState(worker), MicroBatch()
-        self.guard = Guard(tensors, groups.optimizer, self.user_state.addresses)
-        self._leftovers = Leftovers(tensors.trained.values(), clipping=True)
+        self.guard = (
+            Guard(tensors, groups.optimizer, self.user_state.addresses)
+            if isinstance(tensors, Tensors)
+            else None
+        )
+        self._leftovers = Leftovers(tensors.trained.values(), clipping=not update)
         self.state = _S.DECLARED
         self.source: Source | None = None
+        self.follows = False  # It runs engine.steps().
+        self.news: Batch | None = None  # A step's beginning or end, which that has yet to take.
+        self.has_claim = False  # Its stream has claimed a place, or has ended.
         self.restores = 0  # This counts the times that the worker has rejoined and reloaded its user state.
         self.drops = 0  # This counts the times that it has dropped its sum.
         self.in_epoch_loop = self.in_callback = False
@@ -98,19 +118,27 @@ class Member:
     def streams(self) -> bool:
         return self.source is Source.STREAM
 
-    def join(self, source: Source, in_loop: bool = False, **data: Any) -> None:
+    def join(self, source: Source, in_loop: bool = False, follows: bool = False, **data: Any) -> None:
         """With `in_loop`, the script has begun its first micro-batch."""
+        if self.update and not follows:
+            raise DsparamError(
+                'with update="workers" the loop is `for step in engine.steps(data): for batch in step:`, '
+                "since every worker must run the update once for each step"
+            )
         if not in_loop and not self.in_epoch_loop:
             self.groups.take_writes_as_defaults()
         self.tensors.write_initial_values()
-        fields = lib.Data(**self.caps, **data, stream=source is Source.STREAM)
+        fields = lib.Data(**self.caps, **data, stream=source is Source.STREAM, follows=follows)
         with exit_if_ended():
             self.worker.call_blocking("join", c.byref(fields))
-        self.source = source
+        self.source, self.follows = source, follows
         if self.state is _S.DECLARED:  # A stop that came before the join still applies.
             self._move(_S.JOINED)
         self._restore()
-        self.guard.start(self.worker.standing().step)
+        if self.guard:
+            self.guard.start(self.worker.standing().step)
+        if self.update:
+            self.update.start()
 
     def _restore(self) -> None:
         self._loaded_step = None
@@ -133,7 +161,11 @@ class Member:
         else:
             log.warning("dsparam: leaving the job: %s", why)
         self.tensors.gradients.release()
-        self.guard.release()
+        self.news = None
+        if self.guard:
+            self.guard.release()
+        if self.update:
+            self.update.release()
         self._leftovers.release()
 
     def leave(self, why: str) -> None:
@@ -153,6 +185,7 @@ class Member:
                 self._end(error)
             elif error.code == Status.RESTORED:
                 self.restores += 1
+                self.has_claim &= not self.user_state.has_per_worker
                 self._restore()
                 if self.user_state.has_per_worker and not self._loader_restarts:
                     log.warning(
@@ -178,10 +211,11 @@ class Member:
         if step != self._loaded_step:
             self._loaded_step = step
             self.tensors.load_parameters()
-        self.guard.mark(step)
+        if self.guard:
+            self.guard.mark(step)
 
     def _check_model(self) -> None:
-        if self.state is _S.JOINED and self.guard.is_marked:  # After a stop, nothing more is trained.
+        if self.state is _S.JOINED and self.guard and self.guard.is_marked:  # After a stop, none is trained.
             self.guard.check(self.worker.standing().step)
 
     def _step_seed(self) -> int | None:
@@ -189,11 +223,15 @@ class Member:
         worker = self.worker
         return _rng.derive_seed(worker.seed, worker.standing().step) if worker.reproducible else None
 
+    def seed_step(self) -> None:
+        _rng.reseed(self._step_seed())
+
     def wait_for_batch(self) -> None:
-        """Returns without one at the end of the epoch or of the job, and after a stream has been rewound."""
+        """Returns without one at the end of the epoch or of the job, after a stream has been rewound, and
+        with `news`."""
         if self._epoch_limit is not None and not self.in_epoch_loop:
             self.enter_epoch(None)
-        while not self.done and not self.micro_batch.batch:
+        while not self.done and not self.micro_batch.batch and not self.news:
             self._check_model()
             self.tensors.synchronize()  # The library may be about to write the parameters.
             batch: Batch | None = self.try_call(self.worker.next)
@@ -203,24 +241,49 @@ class Member:
                 continue
             self._load_parameters()
             if batch.kind in (Kind.EPOCH_END, Kind.RECORD):
-                _rng.reseed(self._step_seed())
+                self.seed_step()
+            if batch.kind in (Kind.EPOCH_END, Kind.RECORD, Kind.STEP_BEGIN):
                 self._take_main_role_if_elected()
             if batch.kind == Kind.EPOCH_END:
                 return
             if batch.kind == Kind.RECORD:
-                self._run_callbacks(batch.record)
+                self._on_record(batch.record)
+            elif batch.kind in (Kind.STEP_BEGIN, Kind.STEP_END):
+                self.news = batch
+            elif batch.kind in (Kind.SAVE, Kind.LOAD):
+                assert self.update
+                self.report_on_news(self.try_call(self.update.hand_over, batch))
             else:
+                self.has_claim = False
+                if self.update:
+                    self.update.tensors.follow_layout(batch.layout)
                 self.micro_batch.assign(batch)
                 self.tensors.gradients.clear_used()
                 self.groups.follow_schedule(batch.update)
             if self._unanswered:
                 self.resend_requests(self.worker.standing().step)
 
+    def take_news(self) -> Batch | None:
+        news, self.news = self.news, None
+        return news
+
+    def report_on_news(self, result: Any) -> None:
+        if not self.done:
+            self.try_call(self.worker.call, "report", c.byref(result))
+
+    def claim(self, ends: bool) -> None:
+        """Says that a follower's stream has a batch in hand, or has no more."""
+        self.try_call(self.worker.call, *(("end_stream", None) if ends else ("guess",)))
+        self.has_claim = True
+
     def backward(self, loss: Tensor, **options: Any) -> None:
         """Adds the loss's gradient to the sum. If the pass raises, none of its gradient will be committed."""
         gradients, batch = self.tensors.gradients, self.micro_batch.batch
         assert batch
-        self.guard.before_backward()
+        if self.guard:
+            self.guard.before_backward()
+        if self.update:
+            self.update.tensors.note_uncleared()
         try:
             gradients.backward(loss, self._stages_gradients, **options)
         except BaseException as error:
@@ -230,7 +293,10 @@ class Member:
                 self._on_spoilt_sum(error)
             raise
         self._summed_step = batch.step
-        self.guard.after_backward()
+        if self.guard:
+            self.guard.after_backward()
+        if self.update:
+            self.update.tensors.check_frozen()
 
     def _on_spoilt_sum(self, error: BaseException) -> None:
         """The failed pass is mixed with earlier ones, so all must go. A lease waits for its report, so that
@@ -262,6 +328,10 @@ class Member:
             used=c.addressof(self.tensors.gradients.used),
             samples=current.samples,
             tokens=current.tokens,
+            metrics=array(
+                lib.Metric, [lib.Metric(name.encode(), float(sum)) for name, sum in current.metrics.items()]
+            ),
+            metric_count=len(current.metrics),
         )
         rates, options = self.groups.take_for_report(current.batch.step, current.batch.update)
         if rates:
@@ -354,19 +424,25 @@ class Member:
             self.user_state.load(per_worker=False)
             self._load_groups()
 
-    def _run_callbacks(self, record: Record) -> None:
+    def _on_record(self, record: Record) -> None:
+        if self.update:  # Steps has run the callbacks, on every worker.
+            return
         # A scheduler that the user steps goes on from the job's values after a rollback, and from an
         # operator's rate, as it would after a resume.
         if record["step"] <= self._recorded_step or self.groups.changed_elsewhere(record["lr"]):
             self._load_groups()
         self._recorded_step = record["step"]
-        self.in_callback, self.last_rate = True, record["lr"]
+        self.last_rate = record["lr"]
+        self.run_callbacks(record)
+        self.publish()
+
+    def run_callbacks(self, record: Record) -> None:
+        self.in_callback = True
         try:
             for callback in self._callbacks:
                 callback(record)
         finally:
             self.in_callback = False
-        self.publish()
 
     def publish(self) -> None:
         """On the main worker, sends the job any change to the shared user state or the optimizer's groups."""

@@ -4,8 +4,11 @@ The user's loop drives it with a forward pass, backward() and step(), in an orde
 dictate, and the job can take it away at any wait. So every change of state is checked against a table.
 """
 
+from collections.abc import Mapping
 from enum import Enum, auto
 from typing import Any
+
+from torch import Tensor
 
 from ._worker import Batch
 
@@ -41,6 +44,7 @@ class MicroBatch:
         self.samples = self.tokens = 0
         self.weight = 0.0
         self.loss_sum: Any = 0.0
+        self.metrics: dict[str, Any] = {}
 
     def _move(self, state: BatchState, batch: Batch | None) -> None:
         assert state in _MOVES[self.state], f"a micro-batch cannot go from {self.state.name} to {state.name}"
@@ -59,6 +63,7 @@ class MicroBatch:
     def assign(self, batch: Batch) -> None:
         self._move(_S.ASSIGNED, batch)
         self.samples, self.tokens, self.weight, self.loss_sum = 0, 0, 0.0, 0.0
+        self.metrics = {}
 
     def start(self, stale: bool = False) -> None:
         self._move(_S.STALE if stale else _S.FORWARD, self.batch)
@@ -73,6 +78,15 @@ class MicroBatch:
         self.tokens += tokens
         self.weight += weight
         self.loss_sum += loss_sum
+
+    def add_metrics(self, metrics: Mapping[str, Any]) -> None:
+        for name, value in metrics.items():
+            if not isinstance(name, str) or "\0" in name:
+                raise ValueError(f"a metric's name is text, not {name!r}")
+            if isinstance(value, Tensor) and value.numel() != 1:
+                raise ValueError(f"the metric {name!r} has the shape {list(value.shape)}; give its sum")
+            value = value.detach().double() if isinstance(value, Tensor) else float(value)
+            self.metrics[name] = self.metrics.get(name, 0.0) + value
 
     def stop(self) -> None:
         """Ends the loop's part. The lease or claim stays, to be reported or to be started again."""

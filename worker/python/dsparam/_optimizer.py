@@ -59,7 +59,10 @@ def describe(optimizer: Optimizer, scheduled: bool) -> tuple[str, list[dict[str,
     for index, group in enumerate(optimizer.param_groups):
         for option in UNSUPPORTED:
             if group.get(option):
-                raise ValueError(f"{option}=True, in the optimizer's group {index}, is not supported")
+                raise ValueError(
+                    f"{option}=True, in the optimizer's group {index}, is not supported "
+                    'by the daemons; pass update="workers"'
+                )
         params = {key: plain(group[key]) for key in _OPTIONS[kind]}
         params["lr"] = float(group.get("initial_lr", group["lr"]) if scheduled else group["lr"])
         if kind is torch.optim.Adam:  # To DeepSpeed, "Adam" is AdamW unless told otherwise.

@@ -104,6 +104,16 @@ class ParamGroups:
                 'pass update="workers" to dsparam.initialize()'
             )
 
+    def find_change(self) -> str | None:
+        """Names a value that the script has changed since it was last read, unless a scheduler sets it."""
+        for index, group in enumerate(self._groups):
+            for name, held in options_of(group).items():
+                if plain(held) != self._known[index, name][1] and not (
+                    self.schedule and name in self.schedule.keys
+                ):
+                    return f"{name} of the optimizer's group {index}"
+        return None
+
     def collect(self) -> None:
         """Notes the script's writes, to be sent."""
         self._unsent |= self._read_writes()

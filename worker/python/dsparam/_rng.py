@@ -1,12 +1,14 @@
-"""Seeding for a reproducible job, in which a micro-batch must give the same gradient on any worker.
+"""The random generators of Python, NumPy and torch.
 
-A seed of None means that the job is not reproducible, and leaves the generators alone.
+In a reproducible job a micro-batch must give the same gradient on any worker, so they are seeded for it. A
+seed of None means that the job is not reproducible, and leaves the generators alone.
 """
 
 import contextlib
 import os
 import random
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -45,3 +47,49 @@ def fork(seed: int | None, device: torch.device) -> Iterator[None]:
         finally:
             random.setstate(python_rng)
             np.random.set_state(numpy_rng)
+
+
+class SharedGenerators:
+    """A second state for each generator, which is part of the training state. The script's update draws from
+    those, so that noise in it is the same on every worker. Micro-batches draw from the worker's own."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._shared: dict[str, Any] = {}
+        self._own: dict[str, Any] = {}  # It is empty unless the shared states are in use.
+        self._seed = 0
+
+    def _get(self) -> dict[str, Any]:
+        states = {"python": random.getstate(), "numpy": np.random.get_state(), "cpu": torch.get_rng_state()}
+        return states | (
+            {"cuda": torch.cuda.get_rng_state(self._device)} if self._device.type == "cuda" else {}
+        )
+
+    def _set(self, states: dict[str, Any]) -> None:
+        random.setstate(states["python"])
+        np.random.set_state(states["numpy"])
+        torch.set_rng_state(states["cpu"])
+        if self._device.type == "cuda" and "cuda" in states:
+            torch.cuda.set_rng_state(states["cuda"], self._device)
+
+    def start(self) -> None:
+        self._shared = self._shared or self._get()
+
+    def use_shared(self) -> None:
+        self._own = self._get()
+        self._set(self._shared)
+        self._seed = torch.initial_seed()
+
+    def use_own(self) -> None:
+        """If the script has seeded torch meanwhile, that holds for its micro-batches too."""
+        if self._own:
+            self._shared = self._get()
+            if torch.initial_seed() == self._seed:
+                self._set(self._own)
+            self._own = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._shared
+
+    def load_state_dict(self, states: dict[str, Any]) -> None:
+        self._shared = states

@@ -23,7 +23,7 @@ log = logging.getLogger("dsparam")
 class Batch:
     """A copy of a struct dsp_batch, which stays valid after the library's next call."""
 
-    def __init__(self, b: Any) -> None:
+    def __init__(self, b: Any, tensor_count: int = 0) -> None:
         self.kind = Kind(b.kind)
         self.step: int = b.step
         self.samples: list[int] = b.samples[: b.sample_count]
@@ -32,6 +32,9 @@ class Batch:
         self.update: int = b.update
         self.record: dict[str, Any] = json.loads(b.record or "{}")
         self.seed: int = b.seed
+        self.layout: int = b.layout
+        self.used: list[bool] = b.used[:tensor_count] if b.used else []
+        self.wants_digest: bool = b.wants_digest
 
 
 class _CallThread:
@@ -111,6 +114,7 @@ class Worker:
         timeout_s: float | None,
     ) -> None:
         self.handle, self._thread = c.c_void_p(), _CallThread()
+        self._tensor_count = 0
         options = lib.Options(
             job_dir=_path(job_dir),
             server=_path(server),
@@ -140,6 +144,10 @@ class Worker:
         """Makes a call that cannot fail, and returns its result."""
         return getattr(lib.load(), f"dsp_worker_{verb}")(self.handle, *args)
 
+    def declare(self, model: Any) -> None:
+        self.call("declare", c.byref(model))
+        self._tensor_count = model.tensor_count
+
     def standing(self) -> Any:
         standing = lib.Standing()
         self.call("standing", c.byref(standing))
@@ -148,7 +156,7 @@ class Worker:
     def next(self) -> Batch:
         batch = lib.Batch()
         (self.call if self.call_unchecked("is_ready") else self.call_blocking)("next", c.byref(batch))
-        return Batch(batch)
+        return Batch(batch, self._tensor_count)
 
     def upcoming(self) -> Iterator[Batch]:
         batch, nth = lib.Batch(), 0

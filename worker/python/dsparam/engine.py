@@ -1,8 +1,9 @@
 """The API that a training loop calls: initialize() and Engine. docs/python.md is the manual.
 
-Engine checks the user's arguments and sequences the calls. Leases and Stream run the two kinds of loop,
-Member talks to the job, MicroBatch records how far the current micro-batch has got, Tensors binds the model
-to the library's buffers, and Guard refuses changes to the model that the job would lose.
+Engine checks the user's arguments and sequences the calls. Steps, Leases and Stream run the kinds of loop,
+Member talks to the job, and MicroBatch records how far the current micro-batch has got. With the update on
+the daemons, Tensors binds the model to the library's buffers, and Guard refuses changes that the job would
+lose. With it on the workers, OwnTensors and OwnUpdate take their places.
 """
 
 import atexit
@@ -11,35 +12,59 @@ import itertools
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.data import IterableDataset
 
-from . import _exit, _optimizer, _rng
+from . import _declaration, _exit, _optimizer, _rng, _settings
+from ._binding import unwrap
 from ._connection import Connection as Connection
 from ._connection import exit_if_ended
+from ._feeds import LeasedFeed, StreamFeed
 from ._leases import Leases, Passes
-from ._leftovers import DefaultClipping
 from ._library import DsparamError, OptionalPath, whole
 from ._loader import Collate, Prefetcher, fetch
 from ._losses import Losses
 from ._member import Member, MemberState, Record, is_out_of_memory
 from ._micro_batch import BatchState
-from ._param_groups import ParamGroups
+from ._steps import Step, Steps
 from ._stream import Stream
-from ._tensors import Tensors
 from ._user_state import Stateful
 
 T = TypeVar("T")
 
 
+def _leading_dimension(value: Any) -> int | None:
+    if isinstance(value, Tensor):
+        return len(value) if value.dim() > 0 else None
+    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+    return next((size for item in items if (size := _leading_dimension(item)) is not None), None)
+
+
+def _lengths_of(dataset: Any, lengths: Any) -> Any:
+    if lengths is not None and len(lengths) != len(dataset):
+        raise ValueError(f"there are {len(lengths)} lengths for {len(dataset)} samples")
+    return len(dataset) if lengths is None else lengths
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
 def initialize(
     model: nn.Module,
-    optimizer: Optimizer | None = None,
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
     lr_scheduler: Any = None,
     *,
+    update: str | None = None,
+    batch_size: int | None = None,
+    batch_tokens: int | None = None,
+    epochs: int | None = None,
+    max_steps: int | None = None,
+    whole_micro_batches: bool | None = None,
     job_dir: OptionalPath = None,
     server: str | None = None,
     key_file: OptionalPath = None,
@@ -52,69 +77,64 @@ def initialize(
     connect_timeout_s: float | None = None,
     connection: Connection | None = None,
 ) -> "Engine":
-    """Connects to a job, and moves the model's parameters into the buffers that the daemon updates.
+    """Connects to a job, and makes the model one of its workers.
 
-    `optimizer` gives the daemon its type and groups, and `lr_scheduler` its rates; neither is ever stepped.
+    With `update="daemons"`, the default, `optimizer` gives the daemons its type and groups, and
+    `lr_scheduler` its rates; neither is ever stepped. With "workers", the script steps any of them itself,
+    and each may be a list.
+
+    `batch_size`, `batch_tokens`, `epochs`, `max_steps` and `whole_micro_batches` stand in for keys that the
+    config lacks. `offer` fills its other "auto" and absent keys, and may be a function of the config.
     `max_tokens` and `micro_batch` cap this worker's micro-batches, whose cost is count x longest length if
-    `padded`. `offer` fills the config's "auto" and absent keys; it may be a function of the config. The
-    worker joins at its first batch; with `stream`, at once.
+    `padded`. The worker joins at its first batch; with `stream`, at once.
     """
-    optimizer = optimizer or getattr(lr_scheduler, "optimizer", None)
-    kind, groups = _optimizer.describe(optimizer, bool(lr_scheduler)) if optimizer else ("", [])
-    schedule = _optimizer.Schedule(lr_scheduler, optimizer) if optimizer and lr_scheduler else None
+    schedulers = _as_list(lr_scheduler)
+    optimizers = _as_list(optimizer) or [one.optimizer for one in schedulers if hasattr(one, "optimizer")]
     caps = {
         "max_tokens": whole("max_tokens", max_tokens),
         "micro_batch": whole("micro_batch", micro_batch),
         "padded": padded,
     }
-    tensors = Tensors(model, optimizer)
     worker = (connection or Connection(job_dir, server, key_file, name, connect_timeout_s)).worker
+    try:
+        with exit_if_ended():
+            offered = dict((offer(worker.config) if callable(offer) else offer) or {})
+            configs: list[Mapping[str, Any]] = [worker.config, offered]
+            defaults = _settings.make_defaults(
+                configs, batch_size, batch_tokens, whole_micro_batches, epochs=epochs, max_steps=max_steps
+            )
+            on_workers = _declaration.updates_on_workers(update, worker.config)
+            declare = _declaration.for_workers if on_workers else _declaration.for_daemons
+            member = declare(worker, unwrap(model), optimizers, schedulers, caps, offered, defaults)
+    except ValueError:
+        if not connection:  # The traceback would keep it open, with its number and perhaps the main role.
+            worker.call_unchecked("abandon", b"its arguments were refused")
+        raise
     if worker.reproducible:
-        _rng.make_deterministic(tensors.device)
-    with exit_if_ended():
-        if schedule and worker.config.get("scheduler"):
-            raise ValueError('there is an lr_scheduler, and a "scheduler" in the config: keep one')
-        offered = dict((offer(worker.config) if callable(offer) else offer) or {})
-        if optimizer:
-            offered["optimizer"] = {"type": kind, "params": groups[0]}
-        tensors.declare(worker, groups, offered)
-    param_groups = ParamGroups(optimizer, schedule, bool(worker.config.get("scheduler")))
-    member = Member(worker, tensors, param_groups, caps)
-    member.add_callback(DefaultClipping(worker.config, offered))
-    return Engine(model, member, offered, stream)
-
-
-def _leading_dimension(value: Any) -> int | None:
-    if isinstance(value, Tensor):
-        return len(value) if value.dim() > 0 else None
-    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
-    return next((size for item in items if (size := _leading_dimension(item)) is not None), None)
-
-
-def _is_on(section: str, key: str, *configs: Mapping[str, Any]) -> bool:
-    return any(str((c.get(section) or {}).get(key)).lower() in ("true", "yes", "on", "1") for c in configs)
-
-
-def _precision(*configs: Mapping[str, Any]) -> torch.dtype | None:
-    for section, dtype in (("fp16", torch.float16), ("bf16", torch.bfloat16), ("bfloat16", torch.bfloat16)):
-        if _is_on(section, "enabled", *configs):
-            return dtype
-    return None
+        _rng.make_deterministic(member.tensors.device)
+    engine = Engine(model, member, [*configs, defaults], stream and not member.update)
+    engine.optimizer = optimizer if member.update else engine.optimizer
+    return engine
 
 
 class Engine:
     """Made by `initialize`. One thread at a time may use it. Attributes that it lacks are the model's."""
 
-    def __init__(self, model: nn.Module, member: Member, offer: Mapping[str, Any], stream: bool) -> None:
+    def __init__(
+        self, model: nn.Module, member: Member, configs: list[Mapping[str, Any]], stream: bool
+    ) -> None:
         self.module = model
-        self.optimizer = member.groups.optimizer
+        self.optimizer: Any = member.groups.optimizer
         self.device: torch.device = member.tensors.device
         self.config: dict[str, Any] = member.worker.config
         self.micro_steps = 0
         self._member, self._worker, self._current = member, member.worker, member.micro_batch
-        self._dtype = _precision(self.config, offer)
-        self._whole_micro_batches = _is_on("dsparam", "whole_micro_batches", self.config, offer)
+        self._configs, self._dtype = configs, _settings.precision(*configs)
         self._leases, self._stream = Leases(member), Stream(member, model)
+        self._steps = Steps(member)
+        self._stream_feed: StreamFeed | None = None
+        if member.update:
+            self._stream.remove_hooks()
         self._last_rows: int | None = None  # `engine(...)` notes its input's leading dimension here.
         self._losses = Losses()
         self._at_boundary = False
@@ -180,11 +200,95 @@ class Engine:
 
     def get_lr(self) -> list[float]:
         """Each group's rate. If the config decides it, only the last step's, and only on the main worker."""
+        if update := self._member.update:
+            return [rate for optimizer in update.optimizers for rate in _optimizer.rates_of(optimizer)]
         if self.optimizer and not self.config.get("scheduler"):
             return _optimizer.rates_of(self.optimizer)
         return [self._member.last_rate]
 
     # Data.
+
+    def steps(self, data: Any, lengths: Any = None, **options: Any) -> Iterator[Step]:
+        """Yields every global step, to the job's end or, inside `epochs`, the epoch's. Iterate over each for
+        this worker's micro-batches.
+
+        `data` is a data set, which is leased, and `lengths` and `options` are then as for `loader`. Any other
+        iterable is this worker's stream.
+        """
+        member = self._member
+        if member.source and not member.follows:
+            raise DsparamError(
+                "engine.steps() must be what joins the job. Do not call it after another loop, with "
+                "stream=True, or after running the model with gradients; and leave its loader's state for it "
+                "to register"
+            )
+        self._stream.remove_hooks()
+        if (
+            hasattr(data, "__getitem__")
+            and hasattr(data, "__len__")
+            and not isinstance(data, IterableDataset)
+        ):
+            return self._steps.iterate(self._feed_leases(data, lengths, **options))
+        if lengths is not None or options:
+            raise ValueError(f"{min(options, default='lengths')} is for a data set, and this is a stream")
+        return self._steps.iterate(self._feed_stream(data))
+
+    def _feed_leases(
+        self,
+        dataset: Any,
+        lengths: Any,
+        collate_fn: Collate | None = None,
+        groups: Sequence[Any] | None = None,
+        fingerprint: int = 0,
+        num_workers: int = 0,
+        **options: Any,
+    ) -> LeasedFeed:
+        self._join_leases(_lengths_of(dataset, lengths), groups, fingerprint, follows=True)
+        ahead = self._prefetch(dataset, collate_fn, num_workers, options) if num_workers else None
+        return LeasedFeed(self._member, self._leases, self.step, dataset, collate_fn, groups, ahead)
+
+    def _feed_stream(self, loader: Iterable[Any]) -> StreamFeed:
+        member = self._member
+        if member.in_epoch_loop:
+            raise DsparamError(
+                "a stream's epochs are not the job's: call engine.steps() once, and give epochs="
+            )
+        if self._stream_feed and self._stream_feed.loader is loader:
+            return self._stream_feed
+        if member.source:
+            raise ValueError("this is not the data that the worker joined with; chain the streams into one")
+        if hasattr(loader, "load_state_dict") and not member.user_state.has_per_worker:
+            member.user_state.add("dsparam.stream", cast(Stateful, loader), per_worker=True, joined=False)
+        self._stream_feed = StreamFeed(member, self.step, self._note_rows, loader, self._count_passes())
+        self._stream_feed.join()
+        return self._stream_feed
+
+    def _note_rows(self, inputs: Any) -> None:
+        self._last_rows = _leading_dimension(inputs)
+
+    def _count_passes(self) -> float:
+        """Returns how often a stream is to be read."""
+        endless = _settings.get("dsparam.max_steps", *self._configs)
+        return float(_settings.get("dsparam.epochs", *self._configs) or (math.inf if endless else 1))
+
+    def _join_leases(
+        self, lengths: Any, groups: Sequence[Any] | None, fingerprint: int, follows: bool
+    ) -> None:
+        if groups is not None and _settings.is_on("dsparam.whole_micro_batches", *self._configs):
+            raise ValueError(
+                "`groups` would split the micro-batches that dsparam.whole_micro_batches keeps whole"
+            )
+        if self._member.follows and not follows:
+            raise DsparamError(
+                "this worker has joined with engine.steps(), and can have no other kind of loop"
+            )
+        self._leases.join(lengths, groups, fingerprint, follows)
+        self._stream.remove_hooks()
+
+    def _prefetch(
+        self, dataset: Any, collate_fn: Collate | None, count: int, options: dict[str, Any]
+    ) -> Prefetcher:
+        return Prefetcher(dataset, collate_fn, count, self.seed + self.global_steps, **options)
 
     def batches(
         self, lengths: Any, groups: Sequence[Any] | None = None, fingerprint: int = 0
@@ -194,12 +298,7 @@ class Engine:
         `lengths` has each sample's length, or is their number. Samples of different `groups` never share a
         micro-batch. `fingerprint` is any 64-bit hash of the data, which all workers must then have.
         """
-        if groups is not None and self._whole_micro_batches:
-            raise ValueError(
-                "`groups` would split the micro-batches that dsparam.whole_micro_batches keeps whole"
-            )
-        self._leases.join(lengths, groups, fingerprint)
-        self._stream.remove_hooks()
+        self._join_leases(lengths, groups, fingerprint, follows=False)
         return Passes(lambda: self._leases.iterate(groups, self.step))
 
     def loader(
@@ -215,14 +314,12 @@ class Engine:
     ) -> Iterator[Any]:
         """As `batches`, but yields the samples, collated. `options` are a DataLoader's, such as
         `pin_memory`."""
-        if lengths is not None and len(lengths) != len(dataset):
-            raise ValueError(f"there are {len(lengths)} lengths for {len(dataset)} samples")
-        batches = self.batches(len(dataset) if lengths is None else lengths, groups, fingerprint)
+        batches = self.batches(_lengths_of(dataset, lengths), groups, fingerprint)
 
         def load() -> Iterator[Any]:
             if num_workers == 0:
                 return (fetch(dataset, self._leases.part, collate_fn) for _ in batches)
-            ahead = Prefetcher(dataset, collate_fn, num_workers, self.seed + self.global_steps, **options)
+            ahead = self._prefetch(dataset, collate_fn, num_workers, options)
             return self._leases.load_ahead(batches, groups, ahead)
 
         return Passes(load)
@@ -230,8 +327,7 @@ class Engine:
     def epochs(self) -> Iterator[int]:
         """Yields the job's epochs, from the one that it is in. No step of the next is committed until the
         main worker has gone on to it. With a stream, these are only this worker's passes."""
-        ours = self.config.get("dsparam") or {}
-        stream_epochs = float(ours.get("epochs") or (math.inf if ours.get("max_steps") else 1))
+        stream_epochs = self._count_passes()
         with self._member.epoch_loop():
             for passes in itertools.count():
                 self._member.defer_to_main()
@@ -256,7 +352,7 @@ class Engine:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled():
-            self._last_rows = _leading_dimension((args, kwargs))
+            self._note_rows((args, kwargs))
         with self.autocast():
             return self.module(*args, **kwargs)
 
@@ -268,13 +364,16 @@ class Engine:
         weight: float | Tensor | None = None,
         samples: int | None = None,
         tokens: int | Tensor | None = None,
+        metrics: Any = None,
         **options: Any,
     ) -> Tensor:
         """Adds the gradient of `loss`, which is a mean over `weight` terms, such as target tokens. `weight`
-        defaults to `samples`. Only a stream need give `samples` and `tokens`. `options` are those of
-        Tensor.backward()."""
+        defaults to `samples`. Only a stream need give `samples` and `tokens`. `metrics` maps names to
+        numbers, which are summed over the step. `options` are those of Tensor.backward()."""
         member, current = self._member, self._current
         if not current.started and not self.done:
+            if member.follows:
+                raise DsparamError("backward() comes inside a step's inner loop")
             if member.source and not member.streams:
                 raise DsparamError("backward() comes between taking a micro-batch and step()")
             self._stream.start_after_forward()
@@ -297,12 +396,17 @@ class Engine:
                 member.backward(loss.float() * (share.weight * batch.loss_scale), **options)
                 loss_sum = loss.detach().double() * share.weight
             current.on_backward(share.samples, share.tokens, share.terms, loss_sum)
+            current.add_metrics(metrics or {})
         return loss
 
     def step(self) -> None:
         """Ends a micro-batch. At the end of a global step, it waits for the new parameters."""
         member, current, before = self._member, self._current, self.global_steps
-        if not current.has_gradient and not self.done and member.tensors.gradients.has_stray():
+        if member.update and not current.started and not self.done:
+            raise DsparamError(
+                "with update=\"workers\", the script calls its optimizer's step(), not the engine's"
+            )
+        if not current.has_gradient and not self.done and member.tensors.has_stray_gradient():
             raise DsparamError("a gradient has come from loss.backward(); call engine.backward(loss)")
         counts = current.started and current.state is not BatchState.STALE
         current.stop()
@@ -312,7 +416,8 @@ class Engine:
         self.micro_steps += 1
         if current.batch and not self._leases.parts:
             member.report()
-        (self._stream.claim if member.streams else member.wait_for_batch)()
+        if not member.follows:
+            (self._stream.claim if member.streams else member.wait_for_batch)()
         self._at_boundary = self.global_steps != before
 
     @contextlib.contextmanager
@@ -335,8 +440,9 @@ class Engine:
     # Callbacks and requests.
 
     def on_step(self, callback: Callable[[Record], T]) -> Callable[[Record], T]:
-        """On the main worker, `callback` gets every committed step's line of steps.jsonl. The model has
-        that step's parameters, and the next is not committed until it returns."""
+        """On the main worker, `callback` gets every committed step's line of steps.jsonl. The model has that
+        step's parameters, and the next is not committed until it returns. With the update on the workers, it
+        runs on all of them."""
         self._member.add_callback(callback)
         return callback
 
@@ -349,24 +455,35 @@ class Engine:
         if per_worker is None:
             per_worker = isinstance(holder, Iterable) and not isinstance(holder, nn.Module)
         member = self._member
+        if member.update and not per_worker:
+            member.update.register(name, holder)
+            return
         member.try_call(member.user_state.add, name, holder, per_worker, joined=member.source is not None)
-        if per_worker:
+        if per_worker and not member.update:
             self._stream.join()
 
     def set_lr(self, lr: float | Sequence[float]) -> None:
         """Replaces any schedule from the next commit on, with one rate or one for each parameter group."""
+        if self._member.update:
+            raise DsparamError(
+                'with update="workers" the script decides the rate: set it in optimizer.param_groups'
+            )
         self._member.set_rates([float(rate) for rate in lr] if isinstance(lr, Sequence) else float(lr))
 
     def checkpoint(self) -> None:
-        """Returns once the last committed step is on disk."""
+        """Returns once the last committed step is on disk. With the update on the workers it returns at once,
+        and the step is saved when the outer loop's body has ended."""
         self._member.publish()
         self._member.request(cmd="checkpoint")
 
     def stop(self) -> None:
-        """Ends the job at its last committed step, and returns once the model is exported."""
+        """Ends the job at its last committed step, and returns once the model is exported. Inside `steps`, it
+        is the loop that ends then."""
         self._member.publish()
         self._member.request(cmd="stop")
-        if self._member.state is MemberState.STOPPING and not self._member.in_callback:
+        if self._member.state is MemberState.STOPPING and not (
+            self._member.in_callback or self._steps.is_in_body
+        ):
             self.finish()
 
     def hold(self) -> contextlib.AbstractContextManager[None]:
@@ -383,10 +500,13 @@ class Engine:
     def finish(self) -> None:
         """Ends this worker's stream, if it has one, and waits for the job's end and the final parameters."""
         member = self._member
+        if member.follows or member.update:
+            self._steps.finish()
         self._stream.join()
         if member.streams and self._current.has_gradient:
             self.step()
-        member.guard.release()  # It trains no more, so the script may have merged or moved the model by now.
+        if member.guard:  # It trains no more, so the script may have merged or moved the model by now.
+            member.guard.release()
         if not member.streams:
             member.enter_epoch(None)
             member.wait_for_batch()
@@ -414,5 +534,5 @@ class Engine:
 
     def _on_exit(self, pid: int) -> None:
         """A DeepSpeed script never calls finish(), and without one its last step would be lost."""
-        if os.getpid() == pid and self._member.streams and not _exit.has_failed():
+        if os.getpid() == pid and (self._member.streams or self._member.follows) and not _exit.has_failed():
             self.finish()

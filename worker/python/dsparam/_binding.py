@@ -1,0 +1,117 @@
+"""What both places of the update need of a model: declaring it, and views of the library's buffers."""
+
+import ctypes as c
+import json
+import os
+import zlib
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import _library as lib
+from ._export import Export
+from ._gradients import Gradients
+from ._library import array
+from ._worker import Worker
+
+
+def bytes_of(tensor: Tensor) -> Tensor:
+    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
+
+
+class Binding:
+    """`trained` and `frozen` are the parameters by name, as they are at first."""
+
+    gradients: Gradients  # These two come with declaring.
+    _worker: Worker
+
+    def __init__(self, model: nn.Module, trained: Mapping[str, nn.Parameter]) -> None:
+        self.model, self.trained = model, dict(trained)
+        self.frozen = {name: p for name, p in model.named_parameters() if name not in trained}
+        devices = {p.device for p in trained.values()}
+        if len(devices) != 1 or not all(p.is_floating_point() for p in trained.values()):
+            raise ValueError(
+                f"a model needs real parameters to train, on one device, not on {sorted(map(str, devices))}"
+            )
+        self.device = devices.pop()
+        if self.device.type not in ("cpu", "cuda"):
+            raise ValueError(f"the model is on {self.device}, and must be on the CPU or a CUDA device")
+
+    def _declare(
+        self,
+        worker: Worker,
+        tensors: list[tuple[str, Tensor, int]],
+        offer: dict[str, Any],
+        defaults: dict[str, Any],
+        **fields: Any,
+    ) -> None:
+        """`tensors` have their groups. `fields` are the rest of a struct dsp_model."""
+        self._worker = worker
+        fingerprint = 0
+        for p in self.frozen.values():
+            fingerprint = zlib.crc32(bytes_of(p).numpy().data, fingerprint)
+        if self.device.type == "cuda" and (module := lib.NATIVE / "cuda/libdsparam-cuda.so").exists():
+            os.environ.setdefault("DSPARAM_CUDA_MODULE", str(module))
+        declared = [lib.Tensor(name.encode(), array(lib.u64, p.shape), p.dim(), i) for name, p, i in tensors]
+        export = Export(self.model, self.trained)
+        worker.declare(
+            lib.Model(
+                tensors=array(lib.Tensor, declared),
+                tensor_count=len(declared),
+                tensor_size=c.sizeof(lib.Tensor),
+                config_offer=json.dumps(offer).encode(),
+                config_defaults=json.dumps(defaults).encode() if defaults else None,
+                export_config=export.config,
+                export_plan=export.plan,
+                frozen_fingerprint=fingerprint,
+                gpu=self.device.index + 1 if self.device.type == "cuda" else 0,
+                **fields,
+            )
+        )
+        export.send_frozen(worker)
+
+    def _view(self, buffer: str, index: int, like: Tensor) -> Tensor | None:
+        """Returns a tensor's "parameters" or "gradient". It refers to the worker, which keeps that mapped."""
+        address = self._worker.call_unchecked(buffer, lib.size_t(index))
+        if not address:
+            return None
+        if self.device.type == "cuda":
+            interface = {"shape": (like.numel(),), "typestr": "<f4", "data": (address, False), "version": 2}
+            owner = SimpleNamespace(worker=self._worker, __cuda_array_interface__=interface)
+            return torch.as_tensor(owner, device=self.device).view(like.shape)
+        memory = (c.c_float * like.numel()).from_address(address)
+        memory.worker = self._worker  # type: ignore[attr-defined]
+        return torch.frombuffer(memory, dtype=torch.float32).view(like.shape)
+
+    def synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
+
+    def has_stray_gradient(self) -> bool:
+        return self.gradients.has_stray()
+
+    def checksums(self) -> list[float]:
+        """Returns each parameter's sum, which is enough to show whether they have changed."""
+        return [float(p.detach().sum(dtype=torch.float64)) for p in self.trained.values()]
+
+    # Between the model and the job. These do nothing if the worker keeps the model itself.
+
+    def write_initial_values(self) -> None:
+        """Comes before joining, since the first worker's values become the job's."""
+
+    def load_parameters(self) -> None:
+        pass
+
+    def send_buffers(self) -> None:
+        pass
+
+    def load_buffers(self) -> None:
+        pass
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """Returns the module that torch.compile was given."""
+    return getattr(model, "_orig_mod", model)

@@ -1,0 +1,182 @@
+"""Binds a model whose update is on the workers. Its parameters stay the script's own.
+
+The library has a buffer only for the gradient of each tensor that has ever been trained. During a step that
+holds the worker's sum. After the step it holds the mean over all workers, and is lent to the script as
+`p.grad`.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import _library as lib
+from ._binding import Binding
+from ._gradients import Entry, Gradients, can_be_view
+from ._library import DsparamError, array
+from ._worker import Worker, log
+
+
+def _describe_device(device: torch.device) -> str:
+    kind = (
+        torch.cuda.get_device_name(device)
+        if device.type == "cuda"
+        else torch.backends.cpu.get_cpu_capability()
+    )
+    return f"{device.type} ({kind}) with torch {torch.__version__}"
+
+
+def _users_of(tensor: Tensor) -> int:
+    """Counts the tensors that share its memory."""
+    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata))
+
+
+class OwnTensors(Binding):
+    def __init__(self, model: nn.Module) -> None:
+        named = {name: p for name, p in model.named_parameters() if p.numel() > 0}
+        super().__init__(model, {name: p for name, p in named.items() if p.requires_grad})
+        self.parameters = named  # In the declared order.
+        self.ever_trained = set(self.trained)
+        self._shapes = {name: p.shape for name, p in named.items()}
+        self._layout = 0
+        self._forms: list[tuple[int, bool]] = []
+        self._unbuffered: list[tuple[str, nn.Parameter]] = []
+        self._lent: list[tuple[Entry, weakref.ref[Tensor], int]] = []
+        self._stand_ins: dict[str, tuple[Tensor, int]] = {}
+        self.uncleared: set[int] = set()  # These parameters had a gradient left when this step's first came.
+        self._warned = False
+
+    def declare(self, worker: Worker, offer: dict[str, Any], defaults: dict[str, Any]) -> None:
+        self._declare(
+            worker,
+            [(name, p, 0) for name, p in self.parameters.items()],
+            offer,
+            defaults,
+            update_on_workers=True,
+            frozen=array(lib.flag, [name not in self.trained for name in self.parameters]),
+            device=_describe_device(self.device).encode(),
+        )
+        self._bind()
+
+    # Which tensors are trained.
+
+    def _bind(self) -> None:
+        views = [
+            (i, name, p, self._view("gradient", i, p)) for i, (name, p) in enumerate(self.parameters.items())
+        ]
+        self._unbuffered = [(name, p) for _, name, p, view in views if view is None]
+        self.ever_trained |= {name for _, name, _, view in views if view is not None}
+        entries = [Entry(i, name, p, view) for i, name, p, view in views if view is not None]
+        self.gradients = Gradients(entries, len(views))
+        self._forms = self._read_forms()
+
+    def _bind_again(self) -> None:
+        left = [(p, p.grad) for p in self.parameters.values()]
+        self.gradients.release()
+        self._bind()
+        for p, gradient in left:
+            p.grad = gradient
+
+    def _read_forms(self) -> list[tuple[int, bool]]:
+        return [(id(p), can_be_view(p)) for p in self.parameters.values()]
+
+    def find_parameters(self) -> None:
+        """A parameter may have been replaced with another of the same name and shape."""
+        now = {name: p for name, p in self.model.named_parameters() if p.numel() > 0}
+        shapes = {name: p.shape for name, p in now.items()}
+        if shapes != self._shapes:
+            name = min(name for name, _ in shapes.items() ^ self._shapes.items())
+            raise DsparamError(
+                f"{name} has been added, removed or resized, but a job's tensors are fixed. Build the whole "
+                "model before dsparam.initialize(), and freeze what is not to be trained yet"
+            )
+        self.parameters = {name: now[name] for name in self._shapes}
+
+    def prepare_step(self) -> None:
+        """Asks for buffers for whatever the script has unfrozen."""
+        self.find_parameters()
+        if self._read_forms() != self._forms:
+            self._bind_again()
+        unfrozen = {name for name, p in self._unbuffered if p.requires_grad}
+        for index, (name, p) in enumerate(self.parameters.items() if unfrozen else ()):
+            if name in unfrozen:
+                if p.device != self.device or not p.is_floating_point():
+                    raise DsparamError(
+                        f"{name} is {p.dtype} on {p.device}, and cannot be trained on {self.device}"
+                    )
+                self._worker.call("unfreeze", lib.size_t(index))
+        self.uncleared = set()
+
+    def follow_layout(self, layout: int) -> None:
+        if layout != self._layout:
+            self._layout = layout
+            self._bind_again()
+
+    def check_frozen(self) -> None:
+        """Comes after a backward pass."""
+        for name, p in self._unbuffered:
+            if p.grad is not None:
+                raise DsparamError(
+                    f"{name} has been unfrozen inside the inner loop, which some workers may not run; "
+                    "do it in the outer loop"
+                )
+
+    # The step's mean gradient.
+
+    def lend_gradients(self, used: list[bool], sparse: set[int]) -> None:
+        """`sparse` has the identities of the parameters whose gradients torch would give as rows."""
+        self._stand_ins = {}
+        for entry in self.gradients.entries:
+            p = entry.parameter
+            if not (used and used[entry.number]):
+                p.grad = None
+            elif id(p) in sparse:
+                p.grad = entry.gradient.to_sparse(1).to(p.dtype)
+            elif can_be_view(p):
+                users = _users_of(entry.gradient)
+                p.grad = entry.gradient.detach().as_strided(p.shape, p.stride())
+                self._lent.append((entry, weakref.ref(p.grad), users))
+            else:
+                p.grad = torch.empty_like(p).copy_(entry.gradient)
+
+    def take_gradients_back(self) -> None:
+        """A gradient that the script has not cleared gets a stand-in, on which a later zero_grad() shows."""
+        for entry in self.gradients.entries:
+            p = entry.parameter
+            if p.grad is not None:
+                value = torch.full((), torch.nan, dtype=p.dtype, device=p.device)
+                p.grad = None if _is_zero(p.grad) else value.expand(p.shape)
+                if p.grad is not None:
+                    self._stand_ins[entry.name] = value, value._version
+        for entry, reference, users in self._lent:
+            if (kept := reference()) is not None:
+                kept.data = kept.clone()
+            if _users_of(entry.gradient) > users and not self._warned:
+                self._warned = True
+                log.warning(
+                    "dsparam: warning: the script still has a view of %s.grad, whose memory the next step "
+                    "uses again. If it is to keep its values, clone() it",
+                    entry.name,
+                )
+        self._lent = []
+
+    def has_stray_gradient(self) -> bool:
+        """torch cannot add to a stand-in, and says so itself."""
+        return any(
+            e.parameter.grad is not None and e.name not in self._stand_ins for e in self.gradients.entries
+        )
+
+    def note_uncleared(self) -> None:
+        """Comes before a backward pass."""
+        for name, (value, version) in self._stand_ins.items():
+            p = self.parameters[name]
+            if p.grad is not None and value._version == version:
+                self.uncleared.add(id(p))
+        self._stand_ins = {}
+
+
+def _is_zero(gradient: Tensor) -> bool:
+    """Most that are not show it at once."""
+    flat = (gradient._values() if gradient.is_sparse else gradient).reshape(-1)
+    return not flat[:64].any() and not flat.any()

@@ -1,0 +1,185 @@
+"""Makes the script's own update the same on every worker, or tells it why it cannot be.
+
+Steps calls these methods in the order in which they stand here. The code between two inner loops runs on
+every worker, on the same gradient and with the same random numbers, so it leaves them all with the same
+training state.
+"""
+
+import ctypes as c
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from . import _library as lib
+from ._library import DsparamError, Kind, Status
+from ._own_tensors import OwnTensors
+from ._rng import SharedGenerators
+from ._training_state import Drift, TrainingState
+from ._user_state import Stateful
+from ._worker import Batch, Worker
+
+
+def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [p for group in optimizer.param_groups for p in group["params"]]
+
+
+def _with_parts(holders: Iterable[Any]) -> Iterator[Any]:
+    """A holder may wrap others, as Lookahead does an optimizer, and SequentialLR its schedulers."""
+    for holder in holders:
+        yield holder
+        for value in getattr(holder, "__dict__", {}).values():
+            yield from value if isinstance(value, list | tuple) else [value]
+
+
+class OwnUpdate:
+    def __init__(
+        self, worker: Worker, tensors: OwnTensors, optimizers: list[Optimizer], schedulers: list[Any]
+    ) -> None:
+        self._worker, self.tensors = worker, tensors
+        self._state = TrainingState(tensors)
+        self._generators = SharedGenerators(tensors.device)
+        self.has_state = False  # The worker has, or has had, the job's training state.
+        self._last_step = -1  # That it has ended or loaded.
+        self._in_inner_loop = False
+        self._checked: set[int] = set()
+        self._hook: Any = None
+        self._state.add("dsparam.generators", self._generators)
+        for kind, holders in (("optimizer", optimizers), ("scheduler", schedulers)):
+            for index, holder in enumerate(holders):
+                self.register(f"dsparam.{kind}.{index}", holder)
+
+    def register(self, name: str, holder: Stateful) -> None:
+        if isinstance(holder, Optimizer):
+            self._check_parameters(holder)
+        self._state.add(name, holder)
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return [holder for holder in self._state.holders.values() if isinstance(holder, Optimizer)]
+
+    def start(self) -> None:
+        self._generators.start()
+        self._hook = self._hook or register_optimizer_step_pre_hook(self._on_optimizer_step)
+
+    def release(self) -> None:
+        if self._hook:
+            self._hook.remove()
+
+    # Handovers.
+
+    def hand_over(self, batch: Batch) -> Any:
+        """Saves or loads the training state, and returns the report on that."""
+
+        def move(tensor: Tensor) -> None:
+            verb = "save" if batch.kind == Kind.SAVE else "load"
+            self._worker.call_blocking(verb, c.c_void_p(tensor.data_ptr()), lib.size_t(tensor.nbytes))
+
+        drift = Drift()
+        try:
+            if batch.kind == Kind.SAVE:
+                self._state.save(move)
+            else:
+                drift = self._state.load(move, measure=batch.step == self._last_step)
+            self.has_state = True
+        except DsparamError as error:
+            if error.code != Status.UNANSWERED:
+                raise
+        return lib.Result(drift=drift.size, drifted_tensor=drift.name.encode())
+
+    # A step.
+
+    def begin_step(self) -> None:
+        self.has_state = True
+        self._generators.use_shared()
+
+    def begin_inner_loop(self) -> None:
+        self._generators.use_own()
+        self.tensors.prepare_step()
+        self._in_inner_loop = True
+
+    def end_inner_loop(self, news: Batch | None) -> None:
+        """`news` is the step's end, or None if the worker has left the job."""
+        self._in_inner_loop = False
+        self._generators.use_shared()
+        if news:
+            self.tensors.follow_layout(news.layout)
+            self.tensors.lend_gradients(news.used, self._find_sparse())
+
+    def _find_sparse(self) -> set[int]:
+        modules = [m for m in self.tensors.model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
+        sparse = [
+            p
+            for one in self.optimizers
+            if isinstance(one, torch.optim.SparseAdam)
+            for p in _parameters_of(one)
+        ]
+        return {id(p) for p in sparse} | {id(module.weight) for module in modules if module.sparse}
+
+    def end_step(self, news: Batch) -> Any:
+        """Returns the report on it."""
+        self._generators.use_own()
+        if self.tensors.uncleared and not self.optimizers:
+            self._check_cleared(self.tensors.parameters.values())
+        self.tensors.take_gradients_back()
+        self.tensors.synchronize()
+        self._last_step = news.step if news.record else -1
+        began = time.monotonic()
+        digest = self._state.digest() if news.wants_digest else 0
+        return lib.Result(digest=digest, digest_s=time.monotonic() - began)
+
+    # What cannot be the same on every worker.
+
+    def _name_of(self, p: Tensor) -> str | None:
+        return next((name for name, ours in self.tensors.parameters.items() if ours is p), None)
+
+    def _check_parameters(self, optimizer: Optimizer) -> None:
+        ours = {id(p) for p in self.tensors.model.parameters()}
+        for p in _parameters_of(optimizer):
+            if id(p) not in ours and p.requires_grad:
+                raise ValueError(
+                    f"{type(optimizer).__name__} has a parameter of shape {list(p.shape)} that is not the "
+                    "model's, and would get only this worker's gradient; pass all networks as one nn.ModuleDict"
+                )
+
+    def _check_cleared(self, parameters: Iterable[Tensor]) -> None:
+        for p in parameters:
+            if id(p) in self.tensors.uncleared and p.grad is not None:
+                raise DsparamError(
+                    f"{self._name_of(p)}.grad was not cleared after the last step. PyTorch would add to "
+                    "it, and dsparam cannot: call zero_grad(), and for a larger batch raise batch_size"
+                )
+
+    def _check_registered(self, optimizer: Optimizer) -> None:
+        known, kind = list(_with_parts(self._state.holders.values())), type(optimizer).__name__
+        if all(one is not optimizer for one in known):
+            raise DsparamError(
+                f"{kind} steps the model, but a worker that joins, or a job that resumes, would not get its "
+                "state; give it to dsparam.initialize(), which takes a list of optimizers"
+            )
+        is_scheduled = getattr(optimizer.step, "_wrapped_by_lr_sched", False)
+        if is_scheduled and all(getattr(one, "optimizer", None) is not optimizer for one in known):
+            raise DsparamError(
+                f"{kind} has a scheduler that a worker which joins, or a job that resumes, would start "
+                "from its beginning; give it to dsparam.initialize() as lr_scheduler"
+            )
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _on_optimizer_step(self, optimizer: Optimizer, *_: Any) -> None:
+        parameters = _parameters_of(optimizer)
+        if id(optimizer) not in self._checked:
+            if {id(p) for p in self.tensors.parameters.values()}.isdisjoint(map(id, parameters)):
+                return
+            self._check_registered(optimizer)
+            self._checked.add(id(optimizer))
+        if self._in_inner_loop:
+            raise DsparamError(
+                f"{type(optimizer).__name__}.step() comes after the inner loop has run to its end, since "
+                "only then is there the whole step's gradient"
+            )
+        if self.tensors.uncleared:
+            self._check_cleared(parameters)

@@ -1,0 +1,230 @@
+"""The loop of two levels: once for each global step on the outside, and for each micro-batch on the inside.
+
+The worker is a follower, so the library tells it of every step's beginning and end. The outer loop's body
+runs from the one to a report on the other, and the job waits for that report.
+"""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from enum import Enum, auto
+from typing import Any, Protocol
+
+from torch.optim import Optimizer
+
+from . import _library as lib
+from ._library import DsparamError, JobEnded, Kind
+from ._member import Member, MemberState, Record
+from ._worker import Batch
+
+
+class Feed(Protocol):
+    """Where a step's micro-batches come from."""
+
+    def await_step(self) -> None:
+        """Waits until the member has news, or has left."""
+
+    def micro_batches(self) -> Iterator[Any]:
+        """Yields this worker's share, and ends when the member has news or has left."""
+
+    def close(self) -> None: ...
+
+
+class StepState(Enum):
+    BEGUN = auto()
+    RUNNING = auto()  # The script is in the inner loop.
+    ENDED = auto()
+
+
+class Step:
+    """One global step. Iterate over it for this worker's micro-batches, of which there may be none.
+    Afterwards `loss`, `weight`, `samples`, `metrics` and `skipped` are those of the whole step."""
+
+    def __init__(self, steps: "Steps", number: int, epoch: int) -> None:
+        self.number, self.epoch = number, epoch
+        self._steps, self._state = steps, StepState.BEGUN
+        self._record: Record = {}
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._state is not StepState.BEGUN:
+            raise DsparamError("a step's micro-batches can be iterated only once")
+        self._state = StepState.RUNNING
+        self._record = yield from self._steps.run_inner_loop()
+        self._state = StepState.ENDED
+
+    def _get(self, key: str, default: Any) -> Any:
+        if self._state is not StepState.ENDED:
+            raise DsparamError(f"step.{key} is known only once the inner loop has run to its end")
+        return default if self._record.get(key) is None else self._record[key]
+
+    @property
+    def loss(self) -> float:
+        return float(self._get("loss", "nan"))
+
+    @property
+    def weight(self) -> float:
+        return float(self._get("weight", 0))
+
+    @property
+    def samples(self) -> int:
+        return int(self._get("samples", 0))
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return {name: float("nan" if sum is None else sum) for name, sum in self._get("metrics", {}).items()}
+
+    @property
+    def skipped(self) -> bool:
+        """Its gradient was not finite, it had no targets, or the job has gone on or ended without this
+        worker."""
+        return bool(self._get("skipped", True))
+
+
+class Steps:
+    def __init__(self, member: Member) -> None:
+        self._member = member
+        self._feed: Feed | None = None
+        self._step: Step | None = None  # It outlives a loop that the script has left in its body.
+        self._was_exhausted = self._was_terminated = False
+        if (optimizer := member.groups.optimizer) and not member.update:
+            self._hook = optimizer.register_step_pre_hook(self._on_idle_optimizer_step)
+
+    @property
+    def is_in_body(self) -> bool:
+        return self._step is not None
+
+    # The outer loop.
+
+    def iterate(self, feed: Feed) -> Iterator[Step]:
+        member, self._feed = self._member, feed
+        if self._was_exhausted and member.state is MemberState.FINISHED:
+            raise DsparamError(
+                "engine.steps() runs to the job's end, and has done so. For several passes over the data, "
+                "give epochs= to dsparam.initialize(), and loop over engine.epochs()"
+            )
+        with contextlib.closing(feed), self._draining_on_sigterm():
+            while True:
+                if self._step and self._step._state is not StepState.BEGUN:
+                    self._end_step()
+                if not self._step and not self._begin_step():
+                    break
+                assert self._step
+                yield self._step
+                if self._step and self._step._state is StepState.BEGUN and not member.done:
+                    raise DsparamError("every worker must run every step's inner loop: `for batch in step:`")
+                if member.done:
+                    self._step = None
+        self._was_exhausted = member.done
+        if member.update and member.done and not member.update.has_state:
+            raise JobEnded
+
+    def _begin_step(self) -> bool:
+        member = self._member
+        assert self._feed
+        self._feed.await_step()
+        if not (news := member.take_news()):
+            return False
+        self._step = Step(self, news.step - 1, member.worker.standing().epoch)
+        if member.update:
+            member.update.begin_step()
+        member.seed_step()
+        return True
+
+    def _end_step(self) -> None:
+        member, step, self._step = self._member, self._step, None
+        assert step
+        if step._state is StepState.RUNNING and not member.done:
+            raise DsparamError(
+                "the inner loop was left early, and the job needs all of this worker's micro-batches"
+            )
+        if member.update and member.news and member.news.record:
+            member.run_callbacks(member.news.record)
+        if news := member.take_news():
+            member.report_on_news(member.update.end_step(news) if member.update else lib.Result())
+
+    # The inner loop.
+
+    def run_inner_loop(self) -> Any:
+        """Yields the micro-batches, and returns the step's record."""
+        member, update = self._member, self._member.update
+        assert self._feed
+        if update:
+            update.begin_inner_loop()
+        yield from self._feed.micro_batches()
+        news: Batch | None = member.news
+        if update:
+            update.end_inner_loop(news)
+        elif not member.done:
+            member.groups.collect()
+        member.seed_step()
+        return news.record if news else {}
+
+    def _on_idle_optimizer_step(self, _optimizer: Optimizer, *_: Any) -> None:
+        """The daemons have made the update by the time that the script believes it does."""
+        has_ended = self._step and self._step._state is StepState.ENDED and not self._member.done
+        if has_ended and (change := self._member.groups.find_change()):
+            raise DsparamError(
+                f"{change} was set after the inner loop, when the daemons had already made the step's "
+                'update. Set it before the inner loop, or pass update="workers" to dsparam.initialize()'
+            )
+
+    # Leaving.
+
+    @contextlib.contextmanager
+    def _draining_on_sigterm(self) -> Iterator[None]:
+        """Workers that make the update have the only copies of it. So SIGTERM ends one only once the step is
+        over, and another worker or a checkpoint has its state."""
+        member, pid = self._member, os.getpid()
+        is_ours = threading.current_thread() is threading.main_thread()
+        if not (member.update and is_ours and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL):
+            yield
+            return
+
+        def die() -> None:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            os.kill(os.getpid(), signal.SIGTERM)
+
+        def on_sigterm(*_: object) -> None:
+            self._was_terminated = True
+            if os.getpid() != pid or member.done:
+                die()
+            member.worker.call_unchecked("drain")
+
+        signal.signal(signal.SIGTERM, on_sigterm)
+        try:
+            yield
+        finally:
+            if (
+                threading.current_thread() is threading.main_thread()
+                and signal.getsignal(signal.SIGTERM) is on_sigterm
+            ):
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            if self._was_terminated and member.done:
+                die()
+
+    def finish(self) -> None:
+        """A script that has left the loop has ended its training, so the job stops there."""
+        member = self._member
+        if not member.source:
+            member.leave("it has had no loop")
+        while not member.done:
+            member.publish()
+            member.request(cmd="stop")
+            if member.state is not MemberState.STOPPING:  # The head is lost, and will not get the request.
+                member.leave("its loop has ended")
+            elif self._step and self._step._state is StepState.ENDED:
+                self._end_step()
+            elif member.micro_batch.batch:
+                member.micro_batch.stop()
+                member.report()
+            elif (news := member.take_news()) and news.kind == Kind.STEP_END:
+                if news.record:
+                    member.leave("its loop ended before the job's last step")
+                member.report_on_news(lib.Result())
+            self._step = None
+            member.enter_epoch(None)
+            if member.streams and not member.has_claim:
+                member.claim(ends=True)
+            member.wait_for_batch()
