@@ -68,7 +68,7 @@ class Plain:
     def on_step(self, callback):
         self.callbacks.append(callback)
 
-    def register_state(self, name, holder):
+    def register_state(self, name, holder, per_worker=None):
         pass
 
 
@@ -115,6 +115,10 @@ def usual(start, make_optimizer=with_momentum, model=None):
 
 class Notes(dict):
     """Numbers that a script keeps from step to step."""
+
+    def __init__(self, engine, **numbers):
+        super().__init__(numbers)
+        engine.register_state("notes", self, per_worker=False)
 
     def state_dict(self):
         return dict(self)
@@ -316,7 +320,7 @@ def scheduler_at_each_epochs_end(start):
 @habit('clip_grad_norm_ does nothing.*update="workers"')
 def clip_and_log_the_norm(start):
     engine, model, optimizers = usual(start)
-    engine.register_state("notes", notes := Notes(norms=0.0))
+    notes = Notes(engine, norms=0.0)
 
     def clip(_):
         notes["norms"] += float(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.25))
@@ -535,7 +539,7 @@ def frozen_teacher_that_follows(start):
 @habit()
 def count_steps_and_sum_metrics(start):
     engine, model, optimizers = usual(start)
-    engine.register_state("notes", notes := Notes(evaluations=0, losses=0.0, hits=0.0, samples=0))
+    notes = Notes(engine, evaluations=0, losses=0.0, hits=0.0, samples=0)
 
     def learn(batch):
         out = model(batch[0])

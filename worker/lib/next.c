@@ -44,6 +44,8 @@ static struct dsp_next next_inside_step(const struct dsp_worker *w)
         return w->follower.news ? NEXT(STEP_END, step) : NEXT(NOTHING_YET, step);
     if (w->window.state == DSP_WINDOW_SAVE_DUE)
         return NEXT(HANDOVER, DSP_NO_VERSION);
+    if (w->flow.count > 0) /* It has become the main worker, and the commit waits for these. */
+        return NEXT(RECORD, version_for(w, step - 1));
     if (w->session.state == DSP_SESSION_FINISHING)
         return NEXT(STEP_ABANDONED, DSP_NO_VERSION);
     if (!first || first->step != step)

@@ -143,7 +143,7 @@ class OwnUpdate:
             if id(p) not in ours and p.requires_grad:
                 raise ValueError(
                     f"{type(optimizer).__name__} has a parameter of shape {list(p.shape)} that is not the "
-                    "model's, and would get only this worker's gradient; pass all networks as one nn.ModuleDict"
+                    "model's, and would get only this worker's gradient; pass one nn.ModuleDict of all"
                 )
 
     def _check_cleared(self, parameters: Iterable[Tensor]) -> None:

@@ -454,6 +454,7 @@ class Engine:
         """
         if per_worker is None:
             per_worker = isinstance(holder, Iterable) and not isinstance(holder, nn.Module)
+            per_worker &= not (self._member.update and isinstance(holder, Mapping))
         member = self._member
         if member.update and not per_worker:
             member.update.register(name, holder)
