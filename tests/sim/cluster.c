@@ -16,6 +16,7 @@
 #include "tests/sim/oracle.h"
 #include "tests/sim/sessions.h"
 #include "tests/sim/sickness.h"
+#include "tests/sim/survivors.h"
 
 struct sim_cluster sim_cluster;
 
@@ -225,6 +226,7 @@ static void on_head_started(const struct sim_process *head)
 {
     sim_cluster.has_ended |= read_last_run().finished; /* The new head will remove the file. */
     sim_sessions_on_head_started(head);
+    sim_survivors_on_head_started();
     sim_requests_on_head_started(sim_files_have_checkpoint());
 
     /* The last head may have died after the job's end, and this one may need the others to get there again.

@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <math.h>
+#include <string.h>
 
 #include "server/ledger/ledger.h"
 #include "tests/sim/coverage.h"
@@ -11,9 +12,12 @@
 #include "tests/sim/rates.h"
 #include "tests/sim/requests.h"
 #include "tests/sim/sessions.h"
+#include "tests/sim/survivors.h"
 
 /* At the ledger's last end: a worker that was in the job, and whose stream was not all committed. */
 static const struct sim_session *unfinished;
+
+static enum { GOES_ON, ENDED, CUT_SHORT } ending;
 
 static uint64_t samples_of(const struct dsp_commit *c)
 {
@@ -27,7 +31,7 @@ static void on_commit(uint64_t step, uint64_t samples)
 {
     sim_trace("commits step %" PRIu64, step);
     SIM_CHECK(step <= sim_job.max_steps, "the job should have ended");
-    SIM_CHECK(!sim_job_must_be_paused(), "the job is paused");
+    SIM_CHECK(!sim_job_must_be_paused(step), "the job is paused");
     sim_liveness_excuse(sim_now_s());
     sim_full_disk_on_commit();
     uint64_t last_rate = sim_sessions_on_commit(step, sim_oracle_reference(step - 1)->epoch);
@@ -57,6 +61,43 @@ void sim_commits_check_end(void)
               unfinished->stream);
 }
 
+bool sim_commits_have_ended(void)
+{
+    return ending != GOES_ON;
+}
+
+bool sim_commits_were_cut_short(void)
+{
+    return ending == CUT_SHORT;
+}
+
+__typeof__(dsp_ledger_apply) __wrap_dsp_ledger_apply, __real_dsp_ledger_apply;
+void __wrap_dsp_ledger_apply(struct dsp_ledger *l, const struct dsp_event *e)
+{
+    if (e->kind == DSP_EVENT_LOADED) {
+        sim_survivors_on_loaded(l->committed);
+        sim_oracle_load(l->committed);
+        ending = GOES_ON;
+    }
+    __real_dsp_ledger_apply(l, e);
+    if (dsp_ledger_is_loaded(l))
+        sim_survivors_on_ledger_event();
+    bool has_failed = l->failure.code != DSP_OK && (l->failure.code != DSP_ERR_LOST ||
+                                                    sim_self()->device_will_hang || sim_self()->has_stalled);
+    if (l->state >= DSP_LEDGER_ENDING)
+        ending = has_failed || sim_head_may_be_stopped_by_worker() ? CUT_SHORT : ENDED;
+}
+
+/* The job is better off without a follower that is slow, or blocked on its stream, though that has no fault.
+ */
+static void on_eviction(const char *why)
+{
+    if (!strstr(why, "fallen behind"))
+        return;
+    sim_count(SIM_LAGGARD);
+    sim_coverage.disturbances++;
+}
+
 __typeof__(dsp_ledger_next_action) __wrap_dsp_ledger_next_action, __real_dsp_ledger_next_action;
 const struct dsp_action *__wrap_dsp_ledger_next_action(struct dsp_ledger *l)
 {
@@ -64,6 +105,8 @@ const struct dsp_action *__wrap_dsp_ledger_next_action(struct dsp_ledger *l)
     sim_liveness_note_quorum(l->state == DSP_LEDGER_WAITING);
     if (a && a->kind == DSP_ACTION_COMMIT)
         on_commit(l->commit.plan.step, samples_of(&l->commit));
+    if (a && a->kind == DSP_ACTION_EVICT)
+        on_eviction(a->why);
     if (a && a->kind == DSP_ACTION_END)
         on_end(l->committed);
     if (a && a->kind == DSP_ACTION_BEGIN_ATTEMPT && a->attempt > 0)

@@ -60,6 +60,24 @@ enum sim_kind {
     SIM_READY,
     SIM_PEEKED,
 
+    /* What followers do, and a job whose update is on the workers. */
+    SIM_STEP_END,
+    SIM_STEP_LEFT,
+    SIM_LAGGARD,
+    SIM_WORKER_UPDATE,
+    SIM_UNFREEZE,
+    SIM_NEW_LAYOUT,
+    SIM_SAVE,
+    SIM_SAVE_IN_STEP,
+    SIM_WHOLE_PIECES,
+    SIM_LOAD,
+    SIM_HANDOVER_BROKEN_OFF,
+    SIM_DRIFT_MENDED,
+    SIM_SURVIVED_HEAD,
+    SIM_SURVIVED_RELOAD,
+    SIM_STATE_LOST,
+    SIM_RATE_REFUSED,
+
     /* Requests that were carried out. */
     SIM_WORKER_STATUS,
     SIM_WORKER_CHECKPOINT,

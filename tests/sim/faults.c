@@ -7,6 +7,7 @@
 #include "tests/sim/full_disk.h"
 #include "tests/sim/liveness.h"
 #include "tests/sim/operator.h"
+#include "tests/sim/survivors.h"
 #include "tests/sim/world/network.h"
 
 #define MOST_FAULTS 24
@@ -243,6 +244,7 @@ static void inject(void *busy_slot)
     if (f->kind != COUNTED_LATER)
         sim_count(f->kind);
     sim_liveness_excuse(sim_now_s() + seconds + 2 * sim_job.worker_timeout_s);
+    sim_survivors_excuse(sim_now_s() + (f->lasts ? seconds : 0));
     f->inject(s, sim_now_s() + seconds);
 }
 

@@ -18,12 +18,14 @@
 static unsigned fills_at_end; /* How many more times. */
 
 /* A job that resumes from a checkpoint never writes the lines before it again. */
-static void check_lines_precede_checkpoint(const char *path)
+static void check_checkpoint(const char *path)
 {
     const char *name = strrchr(path, '/');
     if (strncmp(name, "/step-", 6) != 0)
         return;
     uint64_t saved = strtoull(name + 6, NULL, 10);
+    if (sim_job.update_on_workers)
+        sim_files_check_training_state(path, saved);
     DSP_AUTOFREE char *steps = dsp_format("%s/" DSP_STEPS_FILE, sim_job.directory);
     FILE *file = fopen(steps, "re");
     SIM_CHECK(file, "cannot open %s: %m", steps);
@@ -42,9 +44,8 @@ static void count_lost_write(void)
 
 void sim_full_disk_begin(void)
 {
-    sim_disk = (struct sim_disk){.fails_late = sim_one_in(3),
-                                 .on_lost_write = count_lost_write,
-                                 .on_renamed = check_lines_precede_checkpoint};
+    sim_disk = (struct sim_disk){
+        .fails_late = sim_one_in(3), .on_lost_write = count_lost_write, .on_renamed = check_checkpoint};
     fills_at_end = sim_one_in(6) ? sim_between(1, 2) : 0;
 }
 

@@ -15,7 +15,7 @@ static void draw_model(struct sim_job *j)
     j->tensor_count = sim_between(1, SIM_MAX_TENSORS);
     for (size_t t = 0; t < j->tensor_count; t++) {
         unsigned count = sim_between(t == 0 ? 20 : 1, SIM_MAX_PARAMETERS / SIM_MAX_TENSORS);
-        j->tensors[t] = (struct sim_tensor){names[t], j->parameter_count, count};
+        j->tensors[t] = (struct sim_tensor){names[t], j->parameter_count, .count = count};
         j->parameter_count += count;
     }
     for (size_t i = 0; i < j->parameter_count; i++)
@@ -41,11 +41,25 @@ static void draw_data(struct sim_job *j)
     j->order_seed = sim_between(0, 999);
 }
 
+static void draw_followers(struct sim_job *j)
+{
+    j->update_on_workers = sim_one_in(3);
+    j->has_followers = j->update_on_workers || sim_one_in(4);
+    if (!j->update_on_workers)
+        return;
+    j->optimizer = SIM_SGD_WITH_MOMENTUM;
+    j->drifts = sim_one_in(2);
+    j->compare_every = sim_between(0, 3);
+    j->unfreezes = j->tensor_count > 1 && sim_one_in(3);
+    for (size_t t = 1; j->unfreezes && t < j->tensor_count; t++)
+        j->tensors[t].first_step = sim_between(0, j->max_steps + 1);
+}
+
 static void draw_main_role(struct sim_job *j)
 {
     j->has_main = !sim_one_in(4);
     j->by_epochs = !j->streamed && sim_one_in(2);
-    j->main_sets_rates = j->has_main && sim_one_in(2);
+    j->main_sets_rates = j->has_main && !j->update_on_workers && sim_one_in(2);
     for (unsigned step = 1; j->main_sets_rates && step <= j->max_steps; step++)
         j->sets_rate[step] = sim_one_in(2);
 }
@@ -56,24 +70,31 @@ static void write_config(const struct sim_job *j, const char *path)
     static const char *const boundaries[] = {"samples", "tokens", "micro_steps"};
     static const char *const quotas[] = {"train_batch_size", "train_batch_tokens",
                                          "gradient_accumulation_steps"};
-    char quota[64], momentum[32] = "", text[1024];
+    char quota[64], momentum[32] = "", optimizer[128] = "", compare[32] = "", text[1024];
     snprintf(quota, sizeof quota, "%s: %u, ", quotas[j->boundary], j->quota);
     if (j->optimizer == SIM_SGD_WITH_MOMENTUM)
         snprintf(momentum, sizeof momentum, ", momentum: %g", SIM_MOMENTUM);
+    if (!j->update_on_workers)
+        snprintf(optimizer, sizeof optimizer, "optimizer: {type: %s, params: {lr: %g, weight_decay: %g%s}}, ",
+                 optimizers[j->optimizer], SIM_RATE, SIM_DECAY, momentum);
+    if (j->compare_every > 0)
+        snprintf(compare, sizeof compare, ", compare_every: %u", j->compare_every);
     bool ours = j->boundary == SIM_BY_TOKENS;
     snprintf(text, sizeof text,
-             "{%soptimizer: {type: %s, params: {lr: %g, weight_decay: %g%s}}, gradient_clipping: %g, "
+             "{%s%sgradient_clipping: %g, "
              "dsparam: {%sboundary: %s, max_steps: %u, epochs: %u, seed: %u, eval_every: %u, "
              "checkpoint_every: %u, keep_checkpoints: %u, worker_timeout_s: %g, lease_timeout_s: %g, "
-             "stream_timeout_s: %g, log_samples: true%s}}",
-             ours ? "" : quota, optimizers[j->optimizer], SIM_RATE, SIM_DECAY, momentum, j->clip,
-             ours ? quota : "", boundaries[j->boundary], j->max_steps, j->epochs, j->order_seed,
-             j->eval_every, j->checkpoint_every, j->keep_checkpoints, j->worker_timeout_s, j->lease_timeout_s,
-             j->stream_timeout_s, j->reproducible ? ", reproducible: true, max_tokens: 16" : "");
+             "stream_timeout_s: %g, log_samples: true%s%s}}",
+             ours ? "" : quota, optimizer, j->clip, ours ? quota : "", boundaries[j->boundary], j->max_steps,
+             j->epochs, j->order_seed, j->eval_every, j->checkpoint_every, j->keep_checkpoints,
+             j->worker_timeout_s, j->lease_timeout_s, j->stream_timeout_s, compare,
+             j->reproducible ? ", reproducible: true, max_tokens: 16" : "");
     FILE *file = fopen(path, "we");
     SIM_CHECK(file && fputs(text, file) >= 0 && fclose(file) == 0, "cannot write %s: %m", path);
-    sim_trace("%u workers, %u shards, %u samples, %zu parameters in %zu tensors, and %s", j->workers,
-              j->shards, j->sample_count, j->parameter_count, j->tensor_count, text);
+    sim_trace(
+        "%u workers, %u shards, %u samples, %zu parameters in %zu tensors, the update on the %s, and %s",
+        j->workers, j->shards, j->sample_count, j->parameter_count, j->tensor_count,
+        j->update_on_workers ? "workers" : "daemons", text);
 }
 
 void sim_job_draw(const char *directory, const char *config_path)
@@ -94,6 +115,7 @@ void sim_job_draw(const char *directory, const char *config_path)
     j->eval_every = !j->streamed && sim_one_in(3) ? sim_between(1, 3) : 0;
     draw_model(j);
     draw_data(j);
+    draw_followers(j);
     draw_main_role(j);
     /* The smallest model has two norm blocks. */
     j->reproducible = !j->keeps_state && j->boundary != SIM_BY_MICRO_STEPS && j->shards <= 2 && sim_one_in(2);
@@ -110,13 +132,15 @@ void sim_job_compute(struct sim_sum *sum, const float *parameters, uint64_t step
         state = 31 * state + bits;
     }
     uint64_t weight = dsp_random(&state) % 8 + j->streamed;
+    sum->samples += (double)(UINT64_C(1) << sample);
     if (weight == 0)
         return;
     sum->weight += (double)weight;
     sum->loss += (double)(j->streamed ? UINT64_C(1) << sample : dsp_random(&state) % 100);
 
     for (size_t t = 0; t < j->tensor_count; t++) {
-        if (dsp_random(&state) % (1 + t * t) != 0) /* Later tensors often sit out a step. */
+        /* Later tensors often sit out a step. */
+        if (dsp_random(&state) % (1 + t * t) != 0 || step < j->tensors[t].first_step)
             continue;
         sum->used[t] = true;
         for (size_t i = 0; i < j->tensors[t].count; i++)

@@ -13,6 +13,8 @@
 #define SIM_MAX_STEPS 12
 #define SIM_VALIDATION_SAMPLES 5
 
+#define SIM_METRIC "samples"
+
 #define SIM_RATE 0.0625
 #define SIM_RATES 24 /* How many different ones a job can have. */
 #define SIM_DECAY 0.125
@@ -25,6 +27,7 @@ enum sim_optimizer { SIM_SGD, SIM_SGD_WITH_MOMENTUM, SIM_ADAMW, SIM_LAMB };
 struct sim_tensor {
     const char *name;
     uint64_t offset, count;
+    unsigned first_step; /* It is frozen before that one. */
 };
 
 extern struct sim_job {
@@ -41,6 +44,11 @@ extern struct sim_job {
     enum sim_optimizer optimizer;
     double clip; /* 0 for none. */
     bool overflows, reproducible;
+
+    bool update_on_workers;
+    bool has_followers; /* Some of its workers follow; all do, with the update on the workers. */
+    bool unfreezes, drifts;
+    unsigned compare_every;
 
     bool has_main;                     /* Most of its workers can be the main worker. */
     bool by_epochs;                    /* Most of them enter one epoch at a time. */
@@ -73,6 +81,7 @@ static inline uint32_t sim_stream_sample(unsigned stream, uint32_t position)
 struct sim_sum {
     float gradient[SIM_MAX_PARAMETERS];
     double weight, loss;
+    double samples; /* A bit for each, so that a sum of these is a set. Workers report it as a metric. */
     bool used[SIM_MAX_TENSORS];
 };
 

@@ -9,7 +9,9 @@
 
 #include "common/safetensors.h"
 #include "proto/locator.h"
+#include "server/checkpoint/directory.h"
 #include "tests/sim/oracle.h"
+#include "tests/sim/replica.h"
 #include "tests/sim/user_state.h"
 #include "tests/sim/world/kernel.h"
 
@@ -30,7 +32,10 @@ static void check_export(void)
     uint64_t step = sim_oracle_committed();
     sim_oracle_see_final(step, parameters);
     const struct dsp_stored_tensor *buffer = dsp_safetensors_find(&file, SIM_BUFFER_NAME);
-    SIM_CHECK(!sim_job.keeps_state || (buffer && memcmp(buffer->bytes, &step, sizeof(int64_t)) == 0),
+    SIM_CHECK(file.tensor_count == sim_job.tensor_count + (buffer != NULL),
+              "the export has more than the model");
+    SIM_CHECK(!sim_job.keeps_state || sim_job.update_on_workers ||
+                  (buffer && memcmp(buffer->bytes, &step, sizeof(int64_t)) == 0),
               "the export lacks the buffer of the last step");
     dsp_safetensors_close(&file);
     free(path);
@@ -46,6 +51,11 @@ static void expect_field(const json_t *line, const char *key, double want)
     SIM_CHECK(agrees, "\"%s\" should be %.15g in %s", key, want, json_dumps(line, 0));
 }
 
+uint64_t sim_files_samples_of(const json_t *record)
+{
+    return (uint64_t)json_number_value(json_object_get(json_object_get(record, "metrics"), SIM_METRIC));
+}
+
 void sim_files_check_record(const json_t *record, uint64_t step)
 {
     const struct sim_reference *want = sim_oracle_reference(step);
@@ -56,7 +66,11 @@ void sim_files_check_record(const json_t *record, uint64_t step)
     double boundary_s = json_number_value(json_object_get(record, "boundary_seconds"));
     SIM_CHECK(boundary_s >= 0 && boundary_s <= json_number_value(json_object_get(record, "seconds")),
               "the boundary is not a part of the step in %s", json_dumps(record, 0));
-    SIM_CHECK(sim_oracle_allows_rate(step, json_number_value(json_object_get(record, "lr"))),
+    SIM_CHECK(sim_files_samples_of(record) == want->samples, "the metric should be %" PRIu64 " in %s",
+              want->samples, json_dumps(record, 0));
+    SIM_CHECK(sim_job.update_on_workers
+                  ? json_is_null(json_object_get(record, "lr"))
+                  : sim_oracle_allows_rate(step, json_number_value(json_object_get(record, "lr"))),
               "\"lr\" should be %g in %s", want->rate, json_dumps(record, 0));
 }
 
@@ -66,7 +80,9 @@ static bool check_step(const struct sim_reference *want, FILE *file)
     if (!line)
         return false;
     sim_files_check_record(line, want->step);
-    uint64_t set = sim_job.streamed ? want->samples : 0; /* Their loss has shown that. */
+    /* A stream's line has no ids, nor has one that a survivor has brought. The metric has shown the set. */
+    bool lacks_ids = sim_job.streamed || (sim_job.update_on_workers && !json_object_get(line, "sample_ids"));
+    uint64_t set = lacks_ids ? want->samples : 0;
     size_t i;
     json_array_foreach(json_object_get(line, "sample_ids"), i, id)
         set += UINT64_C(1) << json_integer_value(id);
@@ -119,12 +135,51 @@ void sim_files_check_scores(void)
         check_lines(DSP_SCORES_FILE, check_score);
 }
 
+void sim_files_check_training_state(const char *checkpoint, uint64_t step)
+{
+    DSP_AUTOFREE char *path = dsp_format("%s/" DSP_VECTORS_FILE, checkpoint);
+    FILE *file = fopen(path, "re");
+    SIM_CHECK(file, "cannot open %s: %m", path);
+    uint8_t bytes[SIM_REPLICA_BYTES];
+    struct sim_replica saved;
+    sim_replica_decode(&saved, bytes, fread(bytes, 1, sizeof bytes, file));
+    fclose(file);
+    SIM_CHECK(saved.tag.step == step, "%s has the state of step %" PRIu64, path, saved.tag.step);
+    sim_replica_show(&saved, true);
+}
+
+/* Returns -1 if there is none. */
+static int64_t find_newest_checkpoint(void)
+{
+    DSP_AUTOFREE char *pattern = dsp_format("%s/" DSP_CHECKPOINTS_DIR "/step-*", sim_job.directory);
+    glob_t found = {0};
+    int64_t newest = -1;
+    glob(pattern, 0, NULL, &found);
+    for (size_t i = 0; i < found.gl_pathc; i++)
+        newest = DSP_MAX(newest, strtoll(strrchr(found.gl_pathv[i], '-') + 1, NULL, 10));
+    globfree(&found);
+    return newest;
+}
+
 bool sim_files_have_checkpoint(void)
 {
-    char *pattern = dsp_format("%s/" DSP_CHECKPOINTS_DIR "/step-*", sim_job.directory);
-    glob_t found;
-    bool any = glob(pattern, 0, NULL, &found) == 0;
-    globfree(&found);
-    free(pattern);
-    return any;
+    return find_newest_checkpoint() >= 0;
+}
+
+uint64_t sim_files_newest_checkpoint(void)
+{
+    int64_t newest = find_newest_checkpoint();
+    return newest < 0 ? 0 : (uint64_t)newest;
+}
+
+uint64_t sim_files_last_logged_step(void)
+{
+    DSP_AUTOFREE char *path = dsp_format("%s/" DSP_STEPS_FILE, sim_job.directory);
+    FILE *file = fopen(path, "re");
+    uint64_t step = 0;
+    for (json_t *line; file && (line = json_loadf(file, JSON_DISABLE_EOF_CHECK, NULL)); json_decref(line))
+        step = fgetc(file) == '\n' ? (uint64_t)json_integer_value(json_object_get(line, "step")) : step;
+    if (file)
+        fclose(file);
+    return step;
 }

@@ -8,10 +8,20 @@
 /* Checks a step's record, or its line of steps.jsonl, against the step's last commit. */
 void sim_files_check_record(const json_t *record, uint64_t step);
 
+/* The set of samples that a record's metric shows. */
+uint64_t sim_files_samples_of(const json_t *record);
+
 /* For a run that has finished: checks the export and steps.jsonl. */
 void sim_files_check_run(void);
 
 /* For a job that has trained all that it has: checks eval.jsonl. */
 void sim_files_check_scores(void);
 
+/* Checks the training state in a checkpoint that has just been made. */
+void sim_files_check_training_state(const char *checkpoint, uint64_t step);
+
 bool sim_files_have_checkpoint(void);
+
+/* Each is 0 if there is none. */
+uint64_t sim_files_newest_checkpoint(void);
+uint64_t sim_files_last_logged_step(void);

@@ -17,7 +17,7 @@ struct blob {
 /* The buffers have the record's parameters, unless the job was free to go on and records have queued. */
 static void check_parameters(const struct sim_worker *w, uint64_t record, uint64_t heard, uint64_t committed)
 {
-    uint64_t step = DSP_MAX(record, heard);
+    uint64_t step = sim_job.update_on_workers ? committed : DSP_MAX(record, heard);
     while (step < committed && !sim_oracle_accepts(step, w->parameters, sim_session_is_open(w->session)))
         step++;
     if (step > record)
@@ -70,7 +70,8 @@ void sim_main_on_epoch_end(struct sim_worker *w, const struct dsp_batch *batch, 
     sim_trace("is at an epoch's end, after step %" PRIu64, batch->step);
     sim_count(SIM_EPOCH_END);
     SIM_CHECK(w->epoch_limit != SIM_NO_LIMIT, "it has entered no epoch");
-    sim_worker_show_parameters(w, batch->step);
+    if (!w->session->is_newcomer)
+        sim_worker_show_parameters(w, batch->step);
     if (!sim_session_is_open(w->session))
         return;
     SIM_CHECK(sim_oracle_reference(batch->step)->epoch > limit, "epoch %" PRIu64 " has not ended", limit);

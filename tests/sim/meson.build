@@ -12,7 +12,7 @@ endforeach
 
 wrapped = []
 foreach name : [
-  'dsp_cli_exit', '_Exit', 'dsp_ledger_next_action', 'dsp_now_s', 'dsp_store_add',
+  'dsp_cli_exit', '_Exit', 'dsp_ledger_apply', 'dsp_ledger_next_action', 'dsp_now_s', 'dsp_store_add',
   'flock', 'fsync', 'main', 'poll', 'randombytes_buf', 'rename',
   'close', 'mkdir', 'write',
 ]
@@ -28,6 +28,7 @@ simulate = executable(
   'commits.c',
   'coverage.c',
   'faults.c',
+  'follower.c',
   'full_disk.c',
   'job.c',
   'job_files.c',
@@ -39,11 +40,13 @@ simulate = executable(
   'oracle.c',
   'rates.c',
   'reference.c',
+  'replica.c',
   'requests.c',
   'run.c',
   'sessions.c',
   'sickness.c',
   'stream.c',
+  'survivors.c',
   'trainer.c',
   'user_state.c',
   'worker.c',

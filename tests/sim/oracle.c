@@ -11,7 +11,8 @@
 
 struct version {
     SLIST_ENTRY(version) next;
-    const struct version *parent;
+    uint64_t number; /* The first, of step 0, has 0. */
+    struct version *parent;
     struct sim_reference want;
     bool current; /* It may be the outcome of its step's last commit. Seeing the parameters narrows that down.
                    */
@@ -22,7 +23,8 @@ struct version {
 static struct {
     SLIST_HEAD(, version) versions[SIM_MAX_STEPS + 1];
     bool ended_a_run[SIM_MAX_STEPS + 1];
-    uint64_t committed, furthest, saved, samples;
+    uint64_t committed, furthest, saved, samples, version_count;
+    bool may_switch; /* The job has been loaded, and nobody has shown yet with which version. */
 } oracle;
 
 void sim_oracle_begin(void)
@@ -34,9 +36,9 @@ void sim_oracle_begin(void)
     SLIST_INSERT_HEAD(&oracle.versions[0], v, next);
 }
 
-static const struct version *current_version(uint64_t step)
+static struct version *current_version(uint64_t step)
 {
-    const struct version *v = step <= SIM_MAX_STEPS ? SLIST_FIRST(&oracle.versions[step]) : NULL;
+    struct version *v = step <= SIM_MAX_STEPS ? SLIST_FIRST(&oracle.versions[step]) : NULL;
     while (v && !v->current)
         v = SLIST_NEXT(v, next);
     SIM_CHECK(v, "step %" PRIu64 " was never committed", step);
@@ -78,7 +80,7 @@ bool sim_oracle_allows_rate(uint64_t step, double rate)
 
 /* Commits. */
 
-static struct version *successor(const struct version *parent, uint64_t samples, double rate)
+static struct version *successor(struct version *parent, uint64_t samples, double rate)
 {
     struct sim_reference want = parent->want;
     sim_reference_step(&want, parent->parameters, samples, rate);
@@ -88,16 +90,16 @@ static struct version *successor(const struct version *parent, uint64_t samples,
         if (v->parent == parent && v->want.samples == samples && v->want.rate == rate)
             return v;
     struct version *v = DSP_NEW(struct version);
-    *v = (struct version){.parent = parent, .want = want};
+    *v = (struct version){.number = ++oracle.version_count, .parent = parent, .want = want};
     SLIST_INSERT_HEAD(&oracle.versions[want.step], v, next);
     return v;
 }
 
 void sim_oracle_commit(uint64_t step, uint64_t samples, uint32_t rates)
 {
-    SIM_CHECK(step <= oracle.committed + 1, "the step before was never committed");
+    SIM_CHECK(step == oracle.committed + 1, "the job stands at step %" PRIu64, oracle.committed);
     SIM_CHECK(step > oracle.saved, "step %" PRIu64 " was said to be saved", oracle.saved);
-    const struct version *parent = current_version(step - 1);
+    struct version *parent = current_version(step - 1);
     SIM_CHECK(!sim_reference_has_ended(&parent->want), "the job should have ended");
     SIM_CHECK(parent->seen, "no worker has computed with the parameters of the step before");
 
@@ -107,11 +109,19 @@ void sim_oracle_commit(uint64_t step, uint64_t samples, uint32_t rates)
         if (rates >> rate & 1)
             successor(parent, samples, sim_rate(rate))->current = true;
     sim_count(SIM_COMMIT);
-    if (step <= oracle.committed)
-        sim_count(SIM_ROLLBACK);
     oracle.samples += (uint64_t)__builtin_popcountll(samples);
     oracle.committed = step;
     oracle.furthest = DSP_MAX(oracle.furthest, step);
+}
+
+void sim_oracle_load(uint64_t step)
+{
+    SIM_CHECK(step >= oracle.saved, "it goes on after step %" PRIu64 ", with %" PRIu64 " saved", step,
+              oracle.saved);
+    if (step < oracle.committed)
+        sim_count(SIM_ROLLBACK);
+    oracle.committed = step;
+    oracle.may_switch = true;
 }
 
 void sim_oracle_end_run(uint64_t step)
@@ -182,4 +192,60 @@ void sim_oracle_see_final(uint64_t step, const float *parameters)
               step);
     sim_oracle_see(step, parameters, true);
     sim_oracle_saved(step);
+}
+
+/* Versions by number. */
+
+static struct version *find_version(uint64_t step, uint64_t number)
+{
+    struct version *v = step <= SIM_MAX_STEPS ? SLIST_FIRST(&oracle.versions[step]) : NULL;
+    while (v && v->number != number)
+        v = SLIST_NEXT(v, next);
+    SIM_CHECK(v, "it has a training state that the job has never had");
+    return v;
+}
+
+bool sim_oracle_is_current(uint64_t step, uint64_t version)
+{
+    return step <= oracle.committed && find_version(step, version)->current;
+}
+
+const struct sim_reference *sim_oracle_follow(uint64_t step, uint64_t *version, uint64_t samples)
+{
+    const struct version *parent = find_version(step - 1, *version);
+    const struct version *v = step <= SIM_MAX_STEPS ? SLIST_FIRST(&oracle.versions[step]) : NULL;
+    while (v && (v->parent != parent || v->want.samples != samples))
+        v = SLIST_NEXT(v, next);
+    SIM_CHECK(v, "no step with the samples %#" PRIx64 " has followed its training state", samples);
+    *version = v->number;
+    return &v->want;
+}
+
+/* A survivor may bring back steps that the job had given up, in place of those that it has taken since. */
+static void switch_to(struct version *v)
+{
+    for (; v; v = v->parent) {
+        if (v->current)
+            continue;
+        SIM_CHECK(oracle.may_switch, "its state of step %" PRIu64 " is not the job's", v->want.step);
+        SIM_CHECK(v->want.step > oracle.saved, "it has undone step %" PRIu64 ", which was saved",
+                  v->want.step);
+        current_version(v->want.step)->current = false;
+        v->current = true;
+    }
+    oracle.may_switch = false;
+}
+
+const struct sim_reference *sim_oracle_see_version(uint64_t step, uint64_t version, const float *parameters,
+                                                   bool current)
+{
+    struct version *v = find_version(step, version);
+    size_t i = first_difference(v, parameters);
+    SIM_CHECK(i == sim_job.parameter_count, "after step %" PRIu64 ", parameter %zu is %.9g, not %.9g", step,
+              i, parameters[i], expected(v, i));
+    memcpy(v->parameters, parameters, sim_job.parameter_count * sizeof *parameters);
+    v->seen = true;
+    if (current)
+        switch_to(v);
+    return &v->want;
 }

@@ -11,6 +11,9 @@ void sim_oracle_begin(void);
  * there are several if a request to set one was under way, or was lost. */
 void sim_oracle_commit(uint64_t step, uint64_t samples, uint32_t rates);
 
+/* The head has loaded the job, and goes on after this step. */
+void sim_oracle_load(uint64_t step);
+
 /* The head has ended a run after this step. It may have rolled back, and committed nothing since. */
 void sim_oracle_end_run(uint64_t step);
 
@@ -40,3 +43,15 @@ void sim_oracle_see_final(uint64_t step, const float *parameters);
  * rate. */
 const float *sim_oracle_parameters(uint64_t step);
 bool sim_oracle_allows_rate(uint64_t step, double rate);
+
+/* With the update on the workers, a training state carries the number of its version. */
+
+/* Moves `version` on from the step before `step` to the outcome that had those samples, and returns that. */
+const struct sim_reference *sim_oracle_follow(uint64_t step, uint64_t *version, uint64_t samples);
+
+/* As sim_oracle_see(), and returns the version. */
+const struct sim_reference *sim_oracle_see_version(uint64_t step, uint64_t version, const float *parameters,
+                                                   bool current);
+
+/* Whether it is among the steps that the job now stands on. */
+bool sim_oracle_is_current(uint64_t step, uint64_t version);

@@ -61,6 +61,8 @@ static uint32_t operators_rates(uint64_t step)
 
 uint32_t sim_rates_on_commit(uint64_t step, uint64_t last_set)
 {
+    if (sim_job.update_on_workers)
+        return 1;
     if (!sim_job.main_sets_rates)
         return operators_rates(step);
     uint64_t lowest = rates.lowest[step] = DSP_MAX(rates.lowest[step - 1], last_set);

@@ -93,6 +93,7 @@ static void update(struct sim_reference *r, size_t tensor, const float *gradient
     unsigned nth = ++r->updates[tensor];
     double direction[SIM_MAX_PARAMETERS], size = 0, stride = 0, rate = r->rate;
     for (size_t i = first; i < end; i++) {
+        r->mean[i] = (float)scale * gradient[i];
         direction[i] = direction_of(r, i, scale * gradient[i], nth);
         size += r->parameters[i] * r->parameters[i];
         stride += direction[i] * direction[i];
@@ -121,7 +122,9 @@ void sim_reference_step(struct sim_reference *r, const float *parameters, uint64
     r->skipped = sum.weight == 0 || !isfinite(squares);
 
     double clipping = sim_job.clip > 0 ? fmin(1, sim_job.clip / (r->grad_norm + CLIP_EPSILON)) : 1;
-    for (size_t t = 0; t < sim_job.tensor_count; t++)
-        if (!r->skipped && sum.used[t])
+    for (size_t t = 0; t < sim_job.tensor_count; t++) {
+        r->used[t] = !r->skipped && sum.used[t];
+        if (r->used[t])
             update(r, t, sum.gradient, clipping / sum.weight);
+    }
 }

@@ -14,7 +14,8 @@ struct sim_reference {
     /* The last of those steps. */
     uint64_t samples; /* A bit for each. */
     double rate, weight, loss, grad_norm;
-    bool skipped;
+    bool skipped, used[SIM_MAX_TENSORS];
+    float mean[SIM_MAX_PARAMETERS]; /* The gradient, clipped, of the tensors that were used. */
 };
 
 void sim_reference_begin(struct sim_reference *r);

@@ -15,6 +15,7 @@ static struct {
     unsigned serial;
     unsigned last_pause, last_resume; /* The serials of the last that were sent. A stop resumes too. */
     enum { RUNNING, PERHAPS_PAUSED, PAUSED } pause;
+    uint64_t paused_step;             /* The furthest that the job had got by then. */
     bool stop_sent, worker_stop_sent; /* To this head. */
     struct {
         unsigned unanswered;
@@ -46,9 +47,10 @@ void sim_requests_on_head_started(bool resumes)
         sim_count(SIM_RESTART_WITH_RATE);
 }
 
-bool sim_job_must_be_paused(void)
+/* With the update on the workers, a step that they have begun is finished first. */
+bool sim_job_must_be_paused(uint64_t step)
 {
-    return requests.pause == PAUSED;
+    return requests.pause == PAUSED && !(sim_job.update_on_workers && step <= requests.paused_step + 1);
 }
 
 bool sim_job_may_be_paused(void)
@@ -59,6 +61,11 @@ bool sim_job_may_be_paused(void)
 bool sim_head_may_be_stopped(void)
 {
     return requests.stop_sent;
+}
+
+bool sim_head_may_be_stopped_by_worker(void)
+{
+    return requests.worker_stop_sent;
 }
 
 bool sim_worker_may_be_drained(unsigned worker, double since_s)
@@ -129,7 +136,8 @@ static bool is_fair_refusal(const struct sim_request *r, const json_t *reply, co
     case SIM_DRAIN:
         return strstr(error, r->name);
     case SIM_SET:
-        return json_is_false(json_object_get(reply, "bad_input"));
+        return json_is_false(json_object_get(reply, "bad_input")) ||
+               (sim_job.update_on_workers && strstr(error, "its script decides the rate"));
     case SIM_CHECKPOINT:
         return strstr(error, "save");
     case SIM_PAUSE:
@@ -155,6 +163,8 @@ static bool is_fitting_status(const struct sim_request *r, const json_t *status)
         (number(status, "from_step") > 0) != (r->command == SIM_SET && !r->by_worker) ||
         !json_object_get(status, "losses") == (r->command == SIM_STATUS && r->serial % 2))
         return false;
+    if (sim_job.update_on_workers && (r->by_worker || r->command == SIM_SET)) /* A worker cannot wait. */
+        return r->command != SIM_SET;
     switch (r->command) {
     case SIM_CHECKPOINT: /* If the job was ending, the reply may come after a rollback. */
         return number(status, "checkpoint") >= DSP_MIN(r->step, number(status, "step"));
@@ -179,8 +189,10 @@ static void note_effect(const struct sim_request *r, const json_t *status)
     sim_oracle_saved(number(status, "checkpoint"));
     if (r->command == SIM_DRAIN)
         sim_sessions_on_drained(r->name, r->sent_s, number(status, "step"));
-    if (r->command == SIM_PAUSE && r->serial > requests.last_resume && !requests.worker_stop_sent)
+    if (r->command == SIM_PAUSE && r->serial > requests.last_resume && !requests.worker_stop_sent) {
         requests.pause = PAUSED;
+        requests.paused_step = sim_job.update_on_workers ? sim_oracle_furthest() : 0;
+    }
     if (r->command == SIM_RESUME && r->serial > requests.last_pause)
         requests.pause = RUNNING;
 }
@@ -198,6 +210,8 @@ bool sim_request_on_reply(struct sim_request *r, const char *text)
     }
     SIM_CHECK(error ? is_fair_refusal(r, reply, error) : is_fitting_status(r, reply),
               "this is no reply to %s: %s", request, text);
+    if (error && strstr(error, "its script decides the rate"))
+        sim_count(SIM_RATE_REFUSED);
     if (r->command == SIM_SET && !r->by_worker)
         sim_rates_on_reply(r->rate, number(reply, "from_step"));
     if (r->command == SIM_DRAIN) {

@@ -45,7 +45,8 @@ void sim_request_send(struct sim_request *r, char text[SIM_REQUEST_SIZE]);
  * `step`. */
 bool sim_request_on_reply(struct sim_request *r, const char *text);
 
-bool sim_job_must_be_paused(void);
+bool sim_job_must_be_paused(uint64_t step); /* So that it cannot commit that one. */
 bool sim_job_may_be_paused(void);
 bool sim_head_may_be_stopped(void);
+bool sim_head_may_be_stopped_by_worker(void);
 bool sim_worker_may_be_drained(unsigned worker, double since_s);

@@ -14,6 +14,7 @@
 #include "tests/sim/rates.h"
 #include "tests/sim/sessions.h"
 #include "tests/sim/sickness.h"
+#include "tests/sim/survivors.h"
 #include "tests/sim/world/network.h"
 
 #define PATIENCE_S 240 /* After a fault: many times what it and all the timeouts after it can last. */
@@ -69,6 +70,7 @@ struct sim_outcome sim_run(uint64_t seed, const char *scratch, bool tracing)
     sim_coverage = (struct sim_coverage){0};
     sim_oracle_begin();
     sim_sessions_begin();
+    sim_survivors_begin();
     sim_rates_begin();
     sim_requests_begin();
     sim_operator_begin();

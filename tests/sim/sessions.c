@@ -19,6 +19,7 @@ struct commit {
     bool recorded;   /* The head had met a worker that can be the main worker, so it keeps the record. */
     bool waived;     /* A worker may have asked to save it, and that checkpoint need not have the record. */
     bool dealt_with;
+    bool is_compared; /* The workers are to give their digests. */
 };
 
 static struct {
@@ -49,7 +50,16 @@ void sim_sessions_on_candidate(const struct sim_socket *connection)
 
 bool sim_session_is_open(const struct sim_session *s)
 {
-    return sim_tcp_server(s->connection) == all.head;
+    return !s->is_newcomer && sim_tcp_server(s->connection) == all.head;
+}
+
+void sim_session_on_working(struct sim_session *s)
+{
+    if (!s->is_newcomer)
+        return;
+    s->is_newcomer = false;
+    s->began_s = sim_now_s();
+    s->commits_before = s->commits_before_main = all.serial;
 }
 
 static struct sim_session *first_open(struct sim_session *s)
@@ -83,6 +93,7 @@ void sim_session_set_main(struct sim_session *elected)
         SIM_CHECK(!s->main || !sim_session_is_open(elected), "worker%u is the main worker too", s->stream);
     }
     elected->main = true;
+    elected->commits_before_main = all.serial;
 }
 
 void sim_session_ask_to_save(struct sim_session *s, uint64_t step)
@@ -149,6 +160,48 @@ void sim_session_on_record_done(const struct sim_session *s)
     all.commits[s->last_record].dealt_with |= sim_session_is_open(s);
 }
 
+/* Followers. */
+
+/* Returns the main worker, if it follows and has had that role since before the step's last commit. */
+static const struct sim_session *find_leader(uint64_t step)
+{
+    FOR_EACH_OPEN
+    {
+        if (s->main && s->follows && s->commits_before_main < all.commits[step].serial)
+            return s;
+    }
+    return NULL;
+}
+
+void sim_sessions_on_step_begun(const struct sim_session *follower, uint64_t step)
+{
+    const struct sim_session *leader = sim_session_is_open(follower) ? find_leader(step - 1) : NULL;
+    if (!leader)
+        return;
+    SIM_CHECK(leader->done_step >= step - 1, "the main worker has not finished with the step before");
+    if (leader->done_step == step - 1 && follower->done_step == step - 1)
+        SIM_CHECK(follower->digest == leader->digest || follower->has_loaded,
+                  "it has drifted, and has not reloaded");
+}
+
+void sim_session_on_step_done(struct sim_session *s, uint64_t step, uint64_t digest)
+{
+    s->done_step = step;
+    s->digest = digest;
+    s->has_loaded = false;
+    SIM_CHECK(digest || !all.commits[step].is_compared || !sim_is_undisturbed(),
+              "it was not asked for its digest");
+}
+
+void sim_session_on_load(struct sim_session *s)
+{
+    const struct sim_session *leader = sim_session_is_open(s) ? find_leader(s->done_step) : NULL;
+    SIM_CHECK(!leader || leader->digest != s->digest || leader->has_loaded ||
+                  leader->done_step != s->done_step,
+              "it has the main worker's state already");
+    s->has_loaded = true;
+}
+
 /* Commits. */
 
 /* A stream that keeps the job waiting for stream_timeout_s is not waited for until it claims again. */
@@ -175,6 +228,7 @@ uint64_t sim_sessions_on_commit(uint64_t step, uint64_t epoch)
     if (c.awaited)
         sim_count(SIM_AWAITED_RECORD);
 
+    unsigned open_count = 0;
     uint64_t last_rate = c.awaited && sim_job.sets_rate[step - 1] ? step - 1 : 0;
     FOR_EACH_OPEN
     {
@@ -184,7 +238,9 @@ uint64_t sim_sessions_on_commit(uint64_t step, uint64_t epoch)
         SIM_CHECK(s->leave_by == 0 || step < s->leave_by, "%s was drained, and is still there", s->name);
         c.waived |= s->asks_to_save;
         last_rate = DSP_MAX(last_rate, s->last_rate);
+        open_count++;
     }
+    c.is_compared = open_count > 1 && sim_job.compare_every > 0 && step % sim_job.compare_every == 0;
     c.serial = ++all.serial;
     all.commits[step] = c;
     all.last_step = step;

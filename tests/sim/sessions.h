@@ -19,7 +19,16 @@ struct sim_session {
     double began_s;
     uint64_t commits_before; /* How many the job had made by then. */
 
+    /* With the update on the workers, it has not shown that the head counts on its training state. Until it
+     * does, it is owed nothing, and does not count as open. */
+    bool is_newcomer;
+    bool follows;
+    uint64_t done_step; /* The last whose end it has reported, */
+    uint64_t digest;    /* and what it gave then, or 0. */
+    bool has_loaded;    /* Since then. */
+
     bool watches, main;
+    uint64_t commits_before_main;
     bool holds;           /* The head has acknowledged its hold. */
     uint64_t epoch_limit; /* It has entered no later epoch. */
     uint64_t last_record; /* The step of the last one that it was given, or 0. */
@@ -42,6 +51,9 @@ void sim_sessions_on_candidate(const struct sim_socket *connection);
 struct sim_session *sim_session_add(const struct sim_session *s);
 bool sim_session_is_open(const struct sim_session *s);
 
+/* The worker has been given something that a newcomer never is. */
+void sim_session_on_working(struct sim_session *s);
+
 /* The last step that the head has committed in the session, or 0. */
 uint64_t sim_session_last_commit(const struct sim_session *s);
 
@@ -61,6 +73,17 @@ bool sim_session_on_record(struct sim_session *s, uint64_t step);
 
 /* The worker is about to ask for its next batch. */
 void sim_session_on_record_done(const struct sim_session *s);
+
+/* Followers. */
+
+/* Checks that the main worker is done with the step before, and that this one has no drift left to mend. */
+void sim_sessions_on_step_begun(const struct sim_session *follower, uint64_t step);
+
+/* The worker is about to report a step's end. `digest` is 0 if it was not asked for one. */
+void sim_session_on_step_done(struct sim_session *s, uint64_t step, uint64_t digest);
+
+/* Checks that the worker has reason to load a training state. */
+void sim_session_on_load(struct sim_session *s);
 
 /* Commits. */
 

@@ -49,7 +49,7 @@ bool sim_sickness_begin(void)
     sick = (__typeof__(sick)){.from_s = INFINITY};
     if (sim_job.workers < 2 || !sim_one_in(3))
         return false;
-    bool may_return_nan = !sim_job.streamed && sim_job.quorum == sim_job.workers;
+    bool may_return_nan = !sim_job.streamed && !sim_job.unfreezes && sim_job.quorum == sim_job.workers;
     sick.kind = may_return_nan && sim_one_in(3) ? SIM_RETURNS_NAN : sim_between(SIM_HALF_OPEN, SIM_CRASHES);
     sick.worker = sim_between(0, sim_job.workers - 1);
     sick.one_in = sim_between(1, 5);

@@ -4,12 +4,14 @@
 #include <string.h>
 
 #include "tests/sim/coverage.h"
+#include "tests/sim/follower.h"
 #include "tests/sim/liveness.h"
 #include "tests/sim/lookahead.h"
 #include "tests/sim/main_role.h"
 #include "tests/sim/oracle.h"
 #include "tests/sim/sickness.h"
 #include "tests/sim/stream.h"
+#include "tests/sim/survivors.h"
 #include "tests/sim/user_state.h"
 
 /* One process's share of the training. */
@@ -17,6 +19,7 @@ struct program {
     struct sim_trainer *trainer;
     struct sim_worker worker;
     struct sim_stream stream;
+    struct sim_follower follower;
     struct sim_user_state user_state;
     bool just_loaded;
     uint64_t last_step;                   /* That it has trained on. */
@@ -32,6 +35,7 @@ void sim_trainer_draw(struct sim_trainer *t, unsigned number)
         t->max_tokens = t->micro_batch = 0;
     t->padded = sim_one_in(2);
     t->watches = sim_job.has_main && !sim_one_in(4);
+    t->follows = sim_job.update_on_workers || (sim_job.has_followers && !sim_one_in(3));
     t->by_epochs = sim_job.by_epochs && !sim_one_in(6);
     t->guesses = sim_one_in(2);
     t->batch_s = sim_span_s(1e-4, 0.03);
@@ -53,11 +57,11 @@ static enum dsp_status intervene(struct program *p, struct dsp_error *err)
 
 /* A micro-batch. */
 
-static void add_gradient(const struct dsp_worker *w, const float *gradient, float share)
+static void add_gradient(const struct sim_worker *w, uint64_t step, const float *gradient, float share)
 {
     for (size_t t = 0; t < sim_job.tensor_count; t++)
-        for (size_t i = 0; i < sim_job.tensors[t].count; i++)
-            dsp_worker_gradient(w, t)[i] += share * gradient[sim_job.tensors[t].offset + i];
+        for (size_t i = 0; step >= sim_job.tensors[t].first_step && i < sim_job.tensors[t].count; i++)
+            sim_worker_gradient(w, t)[i] += share * gradient[sim_job.tensors[t].offset + i];
 }
 
 static struct sim_sum compute(const struct program *p, const struct dsp_batch *batch, size_t count)
@@ -67,7 +71,7 @@ static struct sim_sum compute(const struct program *p, const struct dsp_batch *b
         uint32_t sample = batch->kind == DSP_BATCH_CLAIMED
                               ? sim_stream_sample(p->trainer->number, p->user_state.own.samples + i)
                               : batch->samples[i];
-        sim_job_compute(&sum, p->worker.parameters, batch->step, sample);
+        sim_job_compute(&sum, sim_worker_parameters(&p->worker), batch->step, sample);
     }
     return sum;
 }
@@ -109,7 +113,7 @@ static enum dsp_status run_batch(struct program *p, const struct dsp_batch *batc
     struct sim_sum sum = compute(p, batch, count);
 
     if (training) {
-        add_gradient(handle, sum.gradient, 0.5F);
+        add_gradient(&p->worker, batch->step, sum.gradient, 0.5F);
         p->user_state = (struct sim_user_state){
             (int64_t)batch->step, {p->user_state.own.batches + 1, p->user_state.own.samples + count}};
         p->trainer->samples_run += count;
@@ -129,9 +133,13 @@ static enum dsp_status run_batch(struct program *p, const struct dsp_batch *batc
         return dsp_worker_out_of_memory(handle, err);
     }
     if (training)
-        add_gradient(handle, sum.gradient, 0.5F);
-    struct dsp_result result = {
-        .size = sizeof result, .weight = sum.weight, .loss_sum = sum.loss, .used = sum.used};
+        add_gradient(&p->worker, batch->step, sum.gradient, 0.5F);
+    struct dsp_result result = {.size = sizeof result,
+                                .weight = sum.weight,
+                                .loss_sum = sum.loss,
+                                .used = sum.used,
+                                .metrics = &(struct dsp_metric){SIM_METRIC, sum.samples},
+                                .metric_count = 1};
     if (batch->kind == DSP_BATCH_CLAIMED && p->stream.guesses) {
         result.samples = p->stream.samples;
         result.tokens = p->stream.tokens;
@@ -159,6 +167,14 @@ static enum dsp_status end_epoch(struct program *p, const struct dsp_batch *batc
     return DSP_OK;
 }
 
+/* Whether only a worker that has the job's training state gets it. */
+static bool needs_state(const struct dsp_batch *batch)
+{
+    return batch->kind == DSP_BATCH_STEP_END
+               ? batch->record != NULL
+               : batch->kind != DSP_BATCH_LOAD && batch->kind != DSP_BATCH_EPOCH_END;
+}
+
 static enum dsp_status take_batch(struct program *p, struct dsp_error *err)
 {
     struct sim_worker *w = &p->worker;
@@ -176,7 +192,18 @@ static enum dsp_status take_batch(struct program *p, struct dsp_error *err)
     sim_worker_note_session(w);
     if (w->session == session)
         sim_lookahead_check(&lookahead, &batch);
+    sim_worker_note_layout(w, &batch);
+    if (needs_state(&batch) && sim_job.update_on_workers) {
+        sim_session_on_working(w->session);
+        sim_replica_show(&w->replica, sim_session_is_open(w->session));
+        sim_survivors_note(w->number, &w->replica);
+    }
 
+    SIM_CHECK(w->follows || batch.kind < DSP_BATCH_STEP_BEGIN, "it does not follow the steps");
+    if (batch.kind >= DSP_BATCH_STEP_BEGIN)
+        return sim_follower_take(&p->follower, w, &batch, err);
+    if (w->follows)
+        sim_follower_check_batch(&p->follower, &batch);
     if (batch.kind == DSP_BATCH_RECORD)
         return sim_main_on_record(w, &batch, w->session == session ? heard : 0, err);
     if (batch.kind == DSP_BATCH_EPOCH_END)
@@ -216,7 +243,11 @@ static enum dsp_status train(struct program *p, struct dsp_error *err)
     if (status != DSP_DONE)
         return status;
     uint64_t step = sim_worker_standing(w).step;
-    sim_oracle_see_final(step, w->parameters);
+    if (w->follows)
+        sim_follower_on_done(&p->follower, w, step);
+    if (sim_job.update_on_workers)
+        sim_replica_show(&w->replica, true);
+    sim_oracle_see_final(step, sim_worker_parameters(w));
     sim_main_on_done(w, step);
     if (sim_job.keeps_state)
         sim_user_state_check_final(w->handle, step);
@@ -228,15 +259,20 @@ static enum dsp_status train(struct program *p, struct dsp_error *err)
 static enum dsp_status declare(struct dsp_worker *w, struct dsp_error *err)
 {
     struct dsp_tensor tensors[SIM_MAX_TENSORS];
-    for (size_t t = 0; t < sim_job.tensor_count; t++)
+    bool frozen[SIM_MAX_TENSORS];
+    for (size_t t = 0; t < sim_job.tensor_count; t++) {
         tensors[t] = (struct dsp_tensor){
             .name = sim_job.tensors[t].name, .shape = &sim_job.tensors[t].count, .rank = 1};
+        frozen[t] = sim_job.tensors[t].first_step > 0;
+    }
     struct dsp_model model = {.size = sizeof model,
                               .tensors = tensors,
                               .tensor_count = sim_job.tensor_count,
-                              .tensor_size = sizeof *tensors};
+                              .tensor_size = sizeof *tensors,
+                              .update_on_workers = sim_job.update_on_workers,
+                              .frozen = sim_job.unfreezes ? frozen : NULL};
     DSP_TRY(dsp_worker_declare(w, &model, err));
-    for (size_t t = 0; t < sim_job.tensor_count; t++)
+    for (size_t t = 0; !sim_job.update_on_workers && t < sim_job.tensor_count; t++)
         memcpy(dsp_worker_parameters(w, t), sim_job.initial + sim_job.tensors[t].offset,
                sim_job.tensors[t].count * sizeof(float));
     return sim_job.keeps_state ? sim_user_state_set(&(struct sim_user_state){0}, w, err) : DSP_OK;
@@ -257,6 +293,7 @@ static enum dsp_status join(struct program *p, struct dsp_error *err)
         .validation_sets = &(struct dsp_validation_set){"held out", SIM_VALIDATION_SAMPLES},
         .validation_set_count = sim_job.eval_every > 0,
         .validation_lengths = sim_job.validation_lengths,
+        .follows = t->follows,
     };
     const struct sim_socket *connection = sim_self()->connection;
     if (t->watches)
@@ -270,6 +307,7 @@ static enum dsp_status join(struct program *p, struct dsp_error *err)
     DSP_TRY(dsp_worker_join(w->handle, &data, err));
     sim_worker_read_parameters(w);
     sim_worker_note_session(w);
+    sim_follower_on_joined(&p->follower, w);
     if (before.main && !w->session->main && w->session->connection == connection)
         sim_count(SIM_SLOW_MAIN);
     return DSP_OK;
@@ -295,9 +333,14 @@ enum dsp_status sim_trainer_run(struct sim_trainer *t, struct dsp_error *err)
                                          .watches = t->watches};
     struct program p = {
         .trainer = t,
-        .worker = {.number = t->number, .watches = t->watches, .epoch_limit = SIM_NO_LIMIT},
+        .worker = {.number = t->number,
+                   .watches = t->watches,
+                   .follows = t->follows,
+                   .epoch_limit = SIM_NO_LIMIT},
         .stream = {.guesses = t->guesses, .micro_batch = t->micro_batch, .read_s = t->batch_s},
+        .follower.step_s = t->batch_s,
     };
+    sim_replica_begin(&p.worker.replica);
     enum dsp_status status = dsp_worker_connect(&options, &p.worker.handle, err);
     if (status == DSP_OK) {
         self->on_sigterm = drain;

@@ -17,7 +17,8 @@ enum dsp_status sim_user_state_set(const struct sim_user_state *k, struct dsp_wo
         {sizeof *states, "shared", &k->step, sizeof k->step, .own = false},
         {sizeof *states, "own", &k->own, sizeof k->own, .own = true},
     };
-    for (size_t i = 0; i < DSP_COUNT_OF(states); i++)
+    /* With the update on the workers, a buffer belongs in the training state. */
+    for (size_t i = sim_job.update_on_workers; i < DSP_COUNT_OF(states); i++)
         DSP_TRY(dsp_worker_set_state(w, &states[i], err));
     return DSP_OK;
 }
@@ -33,7 +34,7 @@ static void get(struct dsp_worker *w, const char *name, void *value, size_t size
 void sim_user_state_load(struct sim_user_state *k, struct dsp_worker *w)
 {
     int64_t shared;
-    get(w, SIM_BUFFER_NAME, &k->step, sizeof k->step);
+    get(w, sim_job.update_on_workers ? "shared" : SIM_BUFFER_NAME, &k->step, sizeof k->step);
     get(w, "shared", &shared, sizeof shared);
     get(w, "own", &k->own, sizeof k->own);
     sim_trace("loads the state after step %" PRId64 ", with %u samples of its own", k->step, k->own.samples);

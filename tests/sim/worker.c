@@ -15,6 +15,8 @@ void sim_worker_note_session(struct sim_worker *w)
 {
     struct sim_session s = {.connection = sim_self()->connection,
                             .stream = w->number,
+                            .is_newcomer = sim_job.update_on_workers,
+                            .follows = w->follows,
                             .watches = w->watches,
                             .epoch_limit = w->epoch_limit};
     if (w->session && w->session->connection == s.connection)
@@ -58,16 +60,21 @@ void sim_worker_enter_epoch(struct sim_worker *w, uint64_t epoch)
 
 /* Parameters. */
 
+const float *sim_worker_parameters(const struct sim_worker *w)
+{
+    return sim_job.update_on_workers ? w->replica.parameters : w->parameters;
+}
+
 void sim_worker_read_parameters(struct sim_worker *w)
 {
-    for (size_t t = 0; t < sim_job.tensor_count; t++)
+    for (size_t t = 0; !sim_job.update_on_workers && t < sim_job.tensor_count; t++)
         memcpy(w->parameters + sim_job.tensors[t].offset, dsp_worker_parameters(w->handle, t),
                sim_job.tensors[t].count * sizeof(float));
 }
 
 void sim_worker_check_parameters(const struct sim_worker *w)
 {
-    for (size_t t = 0; t < sim_job.tensor_count; t++)
+    for (size_t t = 0; !sim_job.update_on_workers && t < sim_job.tensor_count; t++)
         SIM_CHECK(memcmp(w->parameters + sim_job.tensors[t].offset, dsp_worker_parameters(w->handle, t),
                          sim_job.tensors[t].count * sizeof(float)) == 0,
                   "tensor %zu has changed outside dsp_worker_next() and dsp_worker_hold()", t);
@@ -75,7 +82,36 @@ void sim_worker_check_parameters(const struct sim_worker *w)
 
 void sim_worker_show_parameters(const struct sim_worker *w, uint64_t step)
 {
-    sim_oracle_see(step, w->parameters, sim_session_is_open(w->session));
+    if (!sim_job.update_on_workers) {
+        sim_oracle_see(step, w->parameters, sim_session_is_open(w->session));
+        return;
+    }
+    SIM_CHECK(w->replica.tag.step == step,
+              "it needs the training state of step %" PRIu64 ", and has that of %" PRId64, step,
+              (int64_t)w->replica.tag.step);
+    sim_replica_show(&w->replica, sim_session_is_open(w->session));
+}
+
+/* Gradients. */
+
+void sim_worker_note_layout(struct sim_worker *w, const struct dsp_batch *batch)
+{
+    bool is_new = !w->knows_layout || w->layout != batch->layout;
+    for (size_t t = 0; t < sim_job.tensor_count; t++) {
+        float *gradient = dsp_worker_gradient(w->handle, t);
+        SIM_CHECK(is_new || w->gradients[t] == gradient, "the gradient of tensor %zu has moved", t);
+        w->gradients[t] = gradient;
+    }
+    if (is_new && w->knows_layout)
+        sim_count(SIM_NEW_LAYOUT);
+    w->knows_layout = true;
+    w->layout = batch->layout;
+}
+
+float *sim_worker_gradient(const struct sim_worker *w, size_t tensor)
+{
+    SIM_CHECK(w->gradients[tensor], "tensor %zu is trained, and has no gradient buffer", tensor);
+    return w->gradients[tensor];
 }
 
 /* Holds. */
@@ -83,9 +119,9 @@ void sim_worker_show_parameters(const struct sim_worker *w, uint64_t step)
 static void keep_holding(struct sim_worker *w)
 {
     uint64_t step = sim_worker_standing(w).step, last_commit = sim_session_last_commit(w->session);
-    SIM_CHECK(last_commit == 0 || step == last_commit, "it holds the job, and has not heard of step %" PRIu64,
-              last_commit);
-    if (!w->in_batch && sim_tcp_is_open(w->session->connection))
+    SIM_CHECK(last_commit == 0 || step == last_commit || (w->follows && step + 1 == last_commit),
+              "it holds the job, and has not heard of step %" PRIu64, last_commit);
+    if (!w->in_batch && !w->follows && sim_tcp_is_open(w->session->connection))
         sim_worker_show_parameters(w, step);
     bool is_long = sim_one_in(sim_is_undisturbed() ? 3 : 12);
     sim_count(is_long ? SIM_LONG_HOLD : SIM_HOLD);

@@ -55,6 +55,8 @@ struct sim_process {
     struct sim_loop *loop;
     struct sim_socket *control;    /* Its control socket, or NULL. */
     struct sim_socket *connection; /* The last TCP connection that it opened, or NULL. */
+    double connected_s;            /* When it did. */
+    char last_warning[256];
 
     SLIST_HEAD(, sim_thread) threads;
     SLIST_HEAD(, sim_resource) resources;

@@ -109,6 +109,7 @@ int uv_tcp_connect(uv_connect_t *req, uv_tcp_t *handle, const struct sockaddr *a
     req->cb = cb;
     handle->connect_req = req;
     s->process->connection = s;
+    s->process->connected_s = sim_now_s();
     s->source.active = true;
     s->peer_port = port_of(addr);
     s->out = (struct sim_wire){SIM_CONTROL, s->process->node, (listener ? listener : s)->process->node, 0};
