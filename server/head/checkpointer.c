@@ -281,7 +281,7 @@ static void start_next(struct dsp_checkpointer *c)
     const struct dsp_ledger *l = &c->steps->ledger;
     if (c->next->state == AWAIT_MAIN && !dsp_ledger_awaits_main(l))
         DSP_FSM_MOVE(states, c->next->state, QUEUED);
-    if (c->next->state != QUEUED || c->current || l->applying)
+    if (c->next->state != QUEUED || c->current || l->applying || !dsp_ledger_is_loaded(l))
         return;
     bool needs_source = l->live_count > 0 || !dsp_checkpointer_is_up_to_date(c);
     if (c->steps->spec->config.update_on_workers && needs_source &&
