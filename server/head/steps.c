@@ -392,7 +392,8 @@ void dsp_steps_apply_to(struct dsp_steps *s, const struct dsp_worker_entry *w, s
 
 void dsp_steps_add_worker(struct dsp_steps *s, struct dsp_worker_entry *w)
 {
-    bool in_step = w->join->in_step && w->state != DSP_ENTRY_NEWCOMER;
+    /* A job that is new has yet to save step 0, whatever its first worker had begun in an earlier one. */
+    bool in_step = w->join->in_step && w->state != DSP_ENTRY_NEWCOMER && !w->sends_parameters;
     dsp_workers_move(s->workers, w, DSP_ENTRY_WORKING);
     w->joined_step = s->ledger.committed;
     w->flow.epoch_limit =
