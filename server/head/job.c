@@ -142,10 +142,12 @@ static void refuse_stop(struct dsp_head_job *j, const char *result, const char *
     dsp_events_post(&j->events, (struct dsp_head_event){DSP_HEAD_STOP_REFUSED, .error = &j->refusal});
 }
 
+/* If it was a worker that failed, another can give the training state. */
 void dsp_job_on_checkpoint_failed(struct dsp_head_job *j, uint64_t step, const struct dsp_error *error)
 {
     bool goes_on = j->life.state == DSP_HEAD_TRAINING && j->life.stop.code == DSP_OK;
-    if (dsp_job_stop_is_pending(j) && step == j->steps.ledger.committed && goes_on) {
+    if (dsp_job_stop_is_pending(j) && step == j->steps.ledger.committed && goes_on &&
+        error->code != DSP_ERR_LOST) {
         j->checkpointer.holds_commits = false;
         refuse_stop(j, "the job was not stopped, and goes on", error->text);
     }
