@@ -126,6 +126,7 @@ static enum dsp_status on_join_reply(struct dsp_worker *w, const Dsp__Frame *fra
     dsp_follower_on_joined(&w->follower, w->committed.step, is_newcomer);
     dsp_follower_set_position(&w->follower, w->join_reply->position);
     dsp_window_reset(&w->window, is_newcomer, w->routes->routes[0]->data_path != DSP__DATA_PATH__MESSAGES);
+    dsp_flow_follow_rollback(&w->flow);
     w->layout_requested = false;
     w->stream.is_muted = is_newcomer;
     return DSP_OK;
@@ -170,7 +171,9 @@ static enum dsp_status take_frame(struct dsp_worker *w, const Dsp__Frame *frame,
         dsp_flow_on_not_main(&w->flow);
         return DSP_OK;
     case DSP__FRAME__BODY_EPOCH:
-        dsp_flow_on_epoch(&w->flow, frame->epoch->number);
+        w->flow.epoch = frame->epoch->number;
+        if (!w->follower.position) /* Otherwise the job may yet go on from the worker's own state. */
+            dsp_flow_follow_rollback(&w->flow);
         return DSP_OK;
     case DSP__FRAME__BODY_RECORD:
         dsp_flow_on_record(&w->flow, dsp_frame_stamp(frame).step, frame->record->text);

@@ -12,10 +12,9 @@ void dsp_flow_send(struct dsp_flow *f)
     dsp_session_send(f->session, DSP_FRAME(FLOW_CONTROL, flow_control, &message), 0);
 }
 
-void dsp_flow_on_epoch(struct dsp_flow *f, uint64_t epoch)
+void dsp_flow_follow_rollback(struct dsp_flow *f)
 {
-    f->epoch = epoch;
-    f->epoch_limit = DSP_MIN(f->epoch_limit, epoch + 1); /* The job may have rolled back. */
+    f->epoch_limit = DSP_MIN(f->epoch_limit, f->epoch + 1);
 }
 
 /* Records. */

@@ -27,7 +27,8 @@ struct dsp_flow {
 Dsp__FlowControl dsp_flow_message(const struct dsp_flow *f);
 void dsp_flow_send(struct dsp_flow *f);
 
-void dsp_flow_on_epoch(struct dsp_flow *f, uint64_t epoch);
+/* Lowers the limit to the job's epoch, which may have gone back. */
+void dsp_flow_follow_rollback(struct dsp_flow *f);
 void dsp_flow_on_record(struct dsp_flow *f, uint64_t step, const char *text);
 void dsp_flow_on_not_main(struct dsp_flow *f);
 
