@@ -46,6 +46,12 @@ void dsp_follower_set_position(struct dsp_follower *f, const Dsp__Position *posi
     }
 }
 
+void dsp_follower_begin_load(struct dsp_follower *f)
+{
+    dsp_follower_set_position(f, NULL);
+    f->is_half_loaded = true;
+}
+
 void dsp_follower_on_joined(struct dsp_follower *f, uint64_t step, bool is_newcomer)
 {
     if (f->state == DSP_FOLLOWER_INSIDE && (is_newcomer || step != f->step))

@@ -28,6 +28,7 @@ struct dsp_follower {
     Dsp__StepEnd *ended; /* That of `step`, to which the caller may have pointers. */
 
     Dsp__Position *position; /* Of the caller's training state. NULL unless that is the job's, or has been. */
+    bool is_half_loaded;     /* A load has begun to overwrite that state, and has not ended. */
     json_t *records;         /* The last ones, oldest first. */
     size_t record_bytes;
 };
@@ -42,6 +43,8 @@ void dsp_follower_on_joined(struct dsp_follower *f, uint64_t step, bool is_newco
 
 /* Takes a copy. NULL says that the caller's state is no longer any that the job has had. */
 void dsp_follower_set_position(struct dsp_follower *f, const Dsp__Position *position);
+
+void dsp_follower_begin_load(struct dsp_follower *f);
 
 enum dsp_status dsp_follower_on_step_end(struct dsp_follower *f, uint64_t step, const Dsp__StepEnd *news,
                                          struct dsp_error *err);

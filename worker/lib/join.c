@@ -167,6 +167,10 @@ static enum dsp_status send_what_is_asked(struct dsp_worker *w, struct dsp_error
     if (w->join_reply->send_parameters && w->committed.seen_any)
         return dsp_fail(err, DSP_ERR_MISMATCH,
                         "the head at %s has started a new job, not resumed this worker's", s->head.text);
+    if (w->join_reply->send_parameters && w->follower.is_half_loaded)
+        return dsp_fail(err, DSP_ERR_LOST,
+                        "the job has begun anew while this worker was loading its training state, so the "
+                        "worker has none to give it; start the worker again");
     if (w->join_reply->send_parameters) {
         if (!w->vectors.update_on_workers)
             dsp_exchange_push_parameters(&w->exchange);

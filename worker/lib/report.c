@@ -21,6 +21,7 @@ static void finish_handover(struct dsp_worker *w, const struct dsp_result *resul
     if (!dsp_window_finish(&w->window) || !loads)
         return;
     dsp_follower_set_position(&w->follower, w->window.order->position);
+    w->follower.is_half_loaded = false;
     w->committed.step = w->follower.step;
     Dsp__Loaded loaded = {DSP_MESSAGE(loaded), result->drift, (char *)result->drifted_tensor};
     dsp_session_send(&w->session, DSP_FRAME(LOADED, loaded, &loaded), w->follower.step);

@@ -106,7 +106,7 @@ static struct dsp_batch describe_news(struct dsp_worker *w, struct dsp_next next
         batch.kind = w->window.state == DSP_WINDOW_SAVING ? DSP_BATCH_SAVE : DSP_BATCH_LOAD;
         batch.step = batch.kind == DSP_BATCH_SAVE ? f->step : w->window.order->position->step;
         if (batch.kind == DSP_BATCH_LOAD)
-            dsp_follower_set_position(f, NULL);
+            dsp_follower_begin_load(f);
     }
     return batch;
 }
