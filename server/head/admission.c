@@ -280,11 +280,10 @@ void dsp_admission_on_ready(struct dsp_steps *s, struct dsp_worker_entry *w, con
 {
     Dsp__JoinReply reply = {DSP_MESSAGE(join_reply), .name = w->name, .send_lengths = w->sends_lengths,
                             .send_parameters = w->sends_parameters};
-    const Dsp__Position *own = w->join->position;
     bool on_workers = s->spec->config.update_on_workers;
     bool is_newcomer = on_workers && !w->sends_parameters && !dsp_followers_is_current(&s->followers, w);
-    reply.position = on_workers && !is_newcomer ? dsp_followers_position(&s->followers) : NULL;
-    reply.send_own_states = own && own->step > 0 && s->followers.adopted_step - own->step <= 1;
+    reply.position =
+        on_workers && !is_newcomer ? dsp_followers_position(&s->followers, DSP_POSITION_BLOB_BYTES) : NULL;
     dsp_workers_send_user_states(s->workers, w);
     dsp_worker_entry_send(w, DSP_FRAME(JOIN_REPLY, join_reply, &reply), s->ledger.committed, 0);
     dsp_message_free(reply.position);

@@ -28,6 +28,15 @@ static void init_shards(const struct dsp_steps *s)
 
 /* From a checkpoint. */
 
+void dsp_bootstrap_remember(struct dsp_bootstrap *b)
+{
+    const struct dsp_ledger *l = &b->steps->ledger;
+    bool has_position = b->steps->spec->config.update_on_workers && dsp_ledger_is_loaded(l) && !l->applying;
+    b->returning = b->survivors.expected = (uint32_t)l->live_count;
+    dsp_message_free(b->survivors.last);
+    b->survivors.last = has_position ? dsp_followers_position(&b->steps->followers, SIZE_MAX) : NULL;
+}
+
 /* With the update on the workers, it is the first worker that decides where they end. */
 void dsp_bootstrap_rewind_logs(struct dsp_bootstrap *b, const struct dsp_checkpoint *to)
 {
@@ -103,8 +112,32 @@ void dsp_bootstrap_restore_shards(struct dsp_bootstrap *b)
 
 static const Dsp__Position *adopted_position(const struct dsp_bootstrap *b, const struct dsp_worker_entry *w)
 {
-    const Dsp__Position *p = w->join->position;
-    return p && b->from && p->step >= b->from->position.step ? p : NULL;
+    return b->from ? dsp_survivors_position(&b->survivors, w, b->from->position.step) : NULL;
+}
+
+/* Reads a position into `at`, which is the checkpoint that it builds on. */
+static enum dsp_status check_position(const Dsp__Position *p, struct dsp_checkpoint *at,
+                                      struct dsp_error *err)
+{
+    json_auto_t *unacked = json_loads(p->unacked, 0, NULL);
+    bool fits = dsp_checkpoint_decode_position(at, p->text, err) == DSP_OK && at->position.step == p->step &&
+                (!p->unacked[0] || (uint64_t)json_integer_value(json_object_get(unacked, "step")) == p->step);
+    for (size_t i = 0; fits && i < p->n_blobs; i++)
+        fits = dsp_user_state_check(p->blobs[i], err) == DSP_OK && dsp_user_state_is_blob(p->blobs[i]) &&
+               p->blobs[i]->own == (p->blobs[i]->owner[0] != '\0') && !p->blobs[i]->more &&
+               !p->blobs[i]->at_once;
+    return fits ? DSP_OK : dsp_fail(err, DSP_ERR_PROTOCOL, "the worker's position does not fit the job");
+}
+
+static void adopt_position(struct dsp_steps *s, const Dsp__Position *p, const struct dsp_checkpoint *at)
+{
+    json_auto_t *unacked = json_loads(p->unacked, 0, NULL);
+    dsp_step_log_reset(&s->log, at);
+    for (size_t i = 0; i < p->n_blobs; i++)
+        dsp_user_states_put(&s->workers->user_states, p->blobs[i]);
+    dsp_main_role_undo_records(&s->main_role);
+    dsp_main_role_set_epoch(&s->main_role, at->position.epoch);
+    dsp_main_role_resume(&s->main_role, p->step, unacked, NULL);
 }
 
 static enum dsp_status begin_new_job(struct dsp_bootstrap *b, const struct dsp_worker_entry *w,
@@ -122,19 +155,14 @@ static enum dsp_status begin_resumed_job(struct dsp_bootstrap *b, const struct d
     const Dsp__Position *adopted = adopted_position(b, w);
     struct dsp_checkpoint at = *b->from;
     DSP_TRY(dsp_spec_match(s->spec, w->join, err));
-    if (adopted && (dsp_checkpoint_decode_position(&at, adopted->text, err) != DSP_OK ||
-                    at.position.step != adopted->step))
-        return dsp_fail(err, DSP_ERR_PROTOCOL, "the worker's position does not fit the job");
+    if (adopted)
+        DSP_TRY(check_position(adopted, &at, err));
     DSP_TRY(dsp_spec_renew(s->spec, w->join, err));
     b->returning = DSP_MAX(b->returning, at.position.streams);
     open_ledger(b, &at);
     if (!adopted)
         return DSP_OK;
-    dsp_step_log_reset(&s->log, &at);
-    dsp_user_states_share(&s->workers->user_states, &b->later_states);
-    dsp_main_role_undo_records(&s->main_role);
-    s->main_role.last_step = at.position.step;
-    dsp_main_role_set_epoch(&s->main_role, at.position.epoch);
+    adopt_position(s, adopted, &at);
     dsp_survivors_expect(s->workers, w);
     return DSP_OK;
 }
@@ -217,7 +245,8 @@ bool dsp_bootstrap_finish(struct dsp_bootstrap *b)
     }
     if (b->from && s->spec->config.update_on_workers)
         continue_logs(b);
-    dsp_user_states_clear(&b->later_states);
+    dsp_message_free(b->survivors.last);
+    b->survivors.last = NULL;
     log_spec(s->spec, s->ledger.committed + 1);
     dsp_step_log_begin_tensorboard(&s->log, s->spec);
     dsp_user_states_move(&s->workers->user_states, &b->worker->pushed, NULL);
@@ -234,6 +263,7 @@ void dsp_bootstrap_abandon(struct dsp_bootstrap *b)
     if (!b->from) {
         dsp_snapshot_restore(b->steps, NULL, NULL);
     } else if (b->steps->spec->config.update_on_workers) { /* It may have brought a position. */
+        dsp_main_role_undo_records(&b->steps->main_role);
         enum dsp_status status = dsp_bootstrap_restore_head(b, &(struct dsp_error){0});
         DSP_ASSERT(status == DSP_OK);
     }

@@ -21,12 +21,13 @@ struct dsp_bootstrap {
     bool validated;                    /* Its step has all its scores. */
     uint32_t returning;                /* How many workers are likely to come back. */
     struct dsp_survivors survivors;
-    struct dsp_user_states
-        later_states; /* Those from before a rollback, for a job that loses no step to it. */
 
     struct dsp_worker_entry *worker; /* The first one, until it has sent everything. */
     size_t parts_due;                /* Of its initial parameters and user state. */
 };
+
+/* Notes where the job stands, and how many workers it has, before it drops its ledger. */
+void dsp_bootstrap_remember(struct dsp_bootstrap *b);
 
 /* Finds the newest checkpoint and rewinds the logs to it, on the disk queue. It ends in
  * DSP_HEAD_CHECKPOINT_FOUND, with `from` set if that succeeded. */

@@ -105,6 +105,8 @@ static void on_synced(void *context)
     bool is_news = save->error.code != DSP_ERR_TIMEOUT;
     if (is_news)
         note_outcome(c, step, &save->error);
+    if (save->error.code == DSP_OK)
+        dsp_followers_on_saved(&c->steps->followers, &save->checkpoint);
     c->current = NULL;
     dsp_checkpoint_free(&save->checkpoint);
     free(save);

@@ -14,12 +14,42 @@ static bool follows(const struct dsp_worker_entry *w)
 
 /* Positions. */
 
-Dsp__Position *dsp_followers_position(const struct dsp_followers *f)
+void dsp_followers_on_saved(struct dsp_followers *f, const struct dsp_checkpoint *c)
+{
+    dsp_user_states_clear(&f->saved_states);
+    f->saved_step = c ? c->position.step : 0;
+    if (c && c->spec->manifest->update_on_workers)
+        dsp_user_states_share(&f->saved_states, &c->states);
+}
+
+/* A stored item never changes, so one that is not the checkpoint's own has been set since. */
+static void add_blobs(const struct dsp_followers *f, Dsp__Position *p, size_t most_bytes)
+{
+    const struct dsp_user_states *all = &f->workers->user_states;
+    size_t bytes = 0;
+    for (size_t i = 0; i < all->count; i++) {
+        Dsp__UserState *item = all->items[i];
+        if (item != dsp_user_states_find(&f->saved_states, item->name, item->owner)) {
+            p->blobs[p->n_blobs++] = item;
+            bytes += dsp__user_state__get_packed_size(item);
+        }
+    }
+    p->n_blobs = bytes <= most_bytes ? p->n_blobs : 0;
+    p->checkpoint = bytes <= most_bytes ? f->saved_step : p->step;
+}
+
+Dsp__Position *dsp_followers_position(const struct dsp_followers *f, size_t blob_bytes)
 {
     struct dsp_checkpoint c = {dsp_ledger_position(f->ledger), f->log->tokens, .samples = f->log->samples};
+    const json_t *record = dsp_main_role_last_unacked(f->main_role);
     DSP_AUTOFREE char *text = dsp_checkpoint_encode_position(&c);
-    return dsp_message_copy(&(Dsp__Position){DSP_MESSAGE(position), f->origin, c.position.step,
-                                             (uint32_t)f->ledger->live_count, text});
+    DSP_AUTOFREE char *unacked = record ? dsp_json_line(record) : NULL;
+    DSP_AUTOFREE Dsp__UserState **blobs = dsp_alloc(f->workers->user_states.count, sizeof(Dsp__UserState *));
+    Dsp__Position p = {
+        DSP_MESSAGE(position), f->origin,         c.position.step, (uint32_t)f->ledger->live_count, text,
+        .blobs = blobs,        .unacked = unacked};
+    add_blobs(f, &p, blob_bytes);
+    return dsp_message_copy(&p);
 }
 
 bool dsp_followers_is_current(const struct dsp_followers *f, const struct dsp_worker_entry *w)
@@ -64,7 +94,7 @@ void dsp_followers_send_end(struct dsp_followers *f, uint64_t incarnation)
         f->comparing = comparison_is_due(f);
         news.send_digest = f->comparing;
         f->comparison_s = 0;
-        news.position = dsp_followers_position(f);
+        news.position = dsp_followers_position(f, DSP_POSITION_BLOB_BYTES);
         news.used = (ProtobufCBinaryData){l->setup.tensor_count,
                                           l->commit.verdict == DSP_VERDICT_APPLY ? l->commit.used : unused};
     }

@@ -3,12 +3,20 @@
  * their digests. */
 #pragma once
 
+#include "server/head/main_role.h"
 #include "server/head/step_log.h"
+
+/* A position goes to every worker in every step, so it leaves out blobs that come to more than this. */
+#define DSP_POSITION_BLOB_BYTES ((size_t)1 << 20)
 
 struct dsp_followers {
     struct dsp_workers *workers;
     const struct dsp_ledger *ledger;
     const struct dsp_step_log *log;
+    const struct dsp_main_role *main_role;
+
+    uint64_t saved_step;                 /* Of the newest checkpoint, */
+    struct dsp_user_states saved_states; /* and the blobs in it. */
 
     uint64_t origin;       /* As in a Position. */
     uint64_t adopted_step; /* That of the worker from which the job last went on, or 0. */
@@ -19,8 +27,12 @@ struct dsp_followers {
     double next_comparison_s;
 };
 
-/* The job's position. Release it with dsp_message_free(). */
-Dsp__Position *dsp_followers_position(const struct dsp_followers *f);
+/* Takes note of the newest checkpoint. `c` is NULL if there is none. */
+void dsp_followers_on_saved(struct dsp_followers *f, const struct dsp_checkpoint *c);
+
+/* The job's position. If its blobs exceed `blob_bytes` it has none, and needs a checkpoint of its own step.
+ * Release it with dsp_message_free(). */
+Dsp__Position *dsp_followers_position(const struct dsp_followers *f, size_t blob_bytes);
 
 /* Whether a worker that is joining has the job's training state. */
 bool dsp_followers_is_current(const struct dsp_followers *f, const struct dsp_worker_entry *w);

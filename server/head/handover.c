@@ -178,7 +178,8 @@ void dsp_handover_begin_loads(struct dsp_handover *h, uint64_t checkpoint)
 
     DSP_AUTOFREE uint64_t *readers = dsp_alloc(DSP_MAX_WORKERS, sizeof *readers);
     size_t count = 0;
-    Dsp__Handover order = {DSP_MESSAGE(handover), h->serial + 1, dsp_followers_position(&s->followers)};
+    Dsp__Handover order = {DSP_MESSAGE(handover), h->serial + 1,
+                           dsp_followers_position(&s->followers, DSP_POSITION_BLOB_BYTES)};
     DSP_EACH_WORKER(w, s->workers) {
         if (is_to_load(h, w)) {
             readers[count++] = w->stamp.credential;

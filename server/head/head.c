@@ -36,7 +36,8 @@ static enum dsp_status open_job(struct dsp_head_job *j, const struct dsp_head_se
         .transfers.shards = &j->shards,
         .steps = {&j->events, &j->spec, &j->shards, &j->workers, &j->changes,
                   .main_role.workers = &j->workers, .log.logs = &j->logs,
-                  .followers = {&j->workers, &j->steps.ledger, .log = &j->steps.log}},
+                  .followers = {&j->workers, &j->steps.ledger, &j->steps.log,
+                                .main_role = &j->steps.main_role}},
         .handover.steps = &j->steps,
         .checkpointer = {&j->steps, &j->transfers, &j->handover, &j->disk_watch, .last_try_s = dsp_now_s()},
         .bootstrap = {&j->steps, &j->checkpointer, .from = setup->resume},
@@ -86,7 +87,8 @@ static void close_job(struct dsp_head_job *j)
     json_decref(j->steps.main_role.rates_before);
     json_decref(j->status.final_workers);
     dsp_checkpoint_free(&j->bootstrap.found);
-    dsp_user_states_clear(&j->bootstrap.later_states);
+    dsp_message_free(j->bootstrap.survivors.last);
+    dsp_user_states_clear(&j->steps.followers.saved_states);
     dsp_change_log_close(&j->changes);
     dsp_user_states_clear(&j->workers.user_states);
     dsp_faults_free(&j->workers.faults);

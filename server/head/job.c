@@ -277,8 +277,7 @@ static void begin_rollback(struct dsp_head_job *j)
     json_decref(j->status.final_workers);
     j->status.final_workers = NULL;
     enter(j, DSP_HEAD_ROLLBACK_PENDING);
-    j->bootstrap.returning = j->bootstrap.survivors.expected = (uint32_t)j->steps.ledger.live_count;
-    dsp_user_states_share(&j->bootstrap.later_states, &j->workers.user_states);
+    dsp_bootstrap_remember(&j->bootstrap);
     dsp_handover_abort(&j->handover, "the job is being loaded again");
     dsp_shards_lose_model(&j->shards);
     dsp_steps_drop_ledger(&j->steps);

@@ -97,6 +97,22 @@ struct dsp_worker_entry *dsp_main_role_publish(struct dsp_main_role *m, const js
     return best ? dsp_main_role_elect(m) : NULL;
 }
 
+const json_t *dsp_main_role_last_unacked(const struct dsp_main_role *m)
+{
+    size_t count = json_array_size(m->unacked);
+    return count > 0 && m->finished_step != m->last_step ? json_array_get(m->unacked, count - 1) : NULL;
+}
+
+void dsp_main_role_resume(struct dsp_main_role *m, uint64_t step, const json_t *unacked, json_t *rates)
+{
+    m->finished_step = 0;
+    m->last_step = step;
+    if (unacked) {
+        m->unacked = m->unacked ? m->unacked : json_array();
+        dsp_main_role_publish(m, unacked, rates);
+    }
+}
+
 /* A main worker that has not joined yet outlives the rollback, and drops its records by losing the role for a
  * moment. */
 void dsp_main_role_undo_records(struct dsp_main_role *m)

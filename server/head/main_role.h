@@ -39,3 +39,9 @@ struct dsp_flow_control dsp_main_role_flow_of(const struct dsp_main_role *m,
 
 void dsp_main_role_set_epoch(struct dsp_main_role *m, uint64_t epoch);
 void dsp_main_role_send_epoch(const struct dsp_main_role *m, struct dsp_worker_entry *w);
+
+/* The last step's record if the main worker has yet to deal with it, or NULL. */
+const json_t *dsp_main_role_last_unacked(const struct dsp_main_role *m);
+
+/* The job goes on after `step`. `unacked` is what the function above gave then, and is sent again. */
+void dsp_main_role_resume(struct dsp_main_role *m, uint64_t step, const json_t *unacked, json_t *rates);

@@ -17,8 +17,7 @@ struct dsp_checkpoint dsp_snapshot_take(const struct dsp_steps *s)
         .settings = dsp_checkpoint_settings(&spec->config),
         .tensor_steps = dsp_alloc(spec->layout.tensor_count, sizeof *c.tensor_steps),
     };
-    if (json_array_size(m->unacked) > 0 && m->finished_step != c.position.step)
-        c.unacked = json_deep_copy(json_array_get(m->unacked, json_array_size(m->unacked) - 1));
+    c.unacked = json_deep_copy(dsp_main_role_last_unacked(m));
     c.rates = json_deep_copy(c.unacked ? m->rates_before : s->rates.by_hand);
     c.group_options = json_deep_copy(c.unacked ? s->rates.committed_options : s->rates.options);
     for (size_t i = 0; i < spec->layout.tensor_count; i++)
@@ -36,8 +35,8 @@ enum dsp_status dsp_snapshot_restore(struct dsp_steps *s, const struct dsp_check
     dsp_user_states_clear(&s->workers->user_states);
     dsp_step_log_reset(&s->log, c);
     dsp_rates_restore(&s->rates, c ? c->rates : NULL, c ? c->group_options : NULL);
-    m->finished_step = 0;
-    m->last_step = s->log.step;
+    dsp_followers_on_saved(&s->followers, c);
+    dsp_main_role_resume(m, 0, NULL, NULL);
     if (!c)
         return DSP_OK;
 
@@ -47,9 +46,6 @@ enum dsp_status dsp_snapshot_restore(struct dsp_steps *s, const struct dsp_check
         spec->tensors[i].steps = c->tensor_steps[i];
     dsp_user_states_share(&s->workers->user_states, &c->states);
     dsp_main_role_set_epoch(m, c->position.epoch);
-    if (c->unacked) {
-        m->unacked = m->unacked ? m->unacked : json_array();
-        dsp_main_role_publish(m, c->unacked, c->rates);
-    }
+    dsp_main_role_resume(m, c->position.step, c->unacked, c->rates);
     return DSP_OK;
 }

@@ -7,6 +7,19 @@ static const Dsp__Position *position_of(const struct dsp_worker_entry *w)
     return w->state == DSP_ENTRY_QUEUED ? w->join->position : NULL;
 }
 
+static bool is_same_state(const Dsp__Position *a, const Dsp__Position *b)
+{
+    return a && b && a->origin == b->origin && a->step == b->step;
+}
+
+/* The head's own position has all the blobs, and those that were set after the step's end too. */
+const Dsp__Position *dsp_survivors_position(const struct dsp_survivors *s, const struct dsp_worker_entry *w,
+                                            uint64_t checkpoint)
+{
+    const Dsp__Position *p = is_same_state(w->join->position, s->last) ? s->last : w->join->position;
+    return p && p->checkpoint <= checkpoint && checkpoint <= p->step ? p : NULL;
+}
+
 static size_t count_frozen(const struct dsp_worker_entry *w)
 {
     size_t count = 0;
@@ -30,7 +43,7 @@ struct dsp_worker_entry *dsp_survivors_choose(const struct dsp_survivors *s,
     uint32_t count = 0;
     double first_s = INFINITY;
     DSP_EACH_WORKER(w, workers) {
-        if (position_of(w) && position_of(w)->step >= checkpoint) {
+        if (position_of(w) && dsp_survivors_position(s, w, checkpoint)) {
             count++;
             first_s = fmin(first_s, w->since_s);
             best = !best || is_better(w, best) ? w : best;
@@ -45,8 +58,7 @@ struct dsp_worker_entry *dsp_survivors_choose(const struct dsp_survivors *s,
 void dsp_survivors_expect(const struct dsp_workers *workers, const struct dsp_worker_entry *first)
 {
     DSP_EACH_WORKER(w, workers) {
-        const Dsp__Position *p = position_of(w), *ours = position_of(first);
-        w->is_returning = p && p->origin == ours->origin && p->step == ours->step;
+        w->is_returning = is_same_state(position_of(w), position_of(first));
         w->delayed_until_s = w->is_returning ? 0 : w->delayed_until_s;
     }
 }

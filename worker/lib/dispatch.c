@@ -118,8 +118,6 @@ static enum dsp_status on_join_reply(struct dsp_worker *w, const Dsp__Frame *fra
     w->join_reply = dsp_message_copy(frame->join_reply);
     if (!w->join_reply->send_parameters)
         DSP_TRY(dsp_local_states_match(&w->states, err));
-    if (w->join_reply->send_own_states)
-        dsp_local_states_send_own(&w->states);
     dsp_local_states_take_arrived(&w->states);
 
     bool is_newcomer = w->vectors.update_on_workers && !w->join_reply->position;

@@ -115,17 +115,6 @@ enum dsp_status dsp_local_states_match(const struct dsp_local_states *s, struct 
     return match_buffers(&s->initial, &s->arriving, "the job", err);
 }
 
-void dsp_local_states_send_own(struct dsp_local_states *s)
-{
-    for (size_t i = 0; i < s->committed.count; i++) {
-        Dsp__UserState item = *s->committed.items[i];
-        item.at_once = true;
-        if (item.own)
-            dsp_user_state_send(s->session->channel, dsp_user_states_put(&s->arriving, &item),
-                                &s->session->stamp);
-    }
-}
-
 bool dsp_local_states_take_after_drop(struct dsp_local_states *s)
 {
     s->dropped = false;

@@ -40,9 +40,6 @@ void dsp_local_states_on_commit(struct dsp_local_states *s);
 /* Fails unless the buffers that have arrived are of the same model as the worker's. */
 enum dsp_status dsp_local_states_match(const struct dsp_local_states *s, struct dsp_error *err);
 
-/* Sends the worker's own blobs, and has them take the place of those that have arrived. */
-void dsp_local_states_send_own(struct dsp_local_states *s);
-
 /* Puts what has arrived in place of all that was set since joining. */
 void dsp_local_states_take_arrived(struct dsp_local_states *s);
 
