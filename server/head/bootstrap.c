@@ -208,13 +208,13 @@ static void continue_logs(struct dsp_bootstrap *b)
             dsp_curve_add(&log->losses, step, json_number_value(json_object_get(record, "loss")));
     }
     dsp_logs_continue(log->logs, log->step, records);
-    if (adopted)
-        dsp_log("going on after step %" PRIu64 ", whose training state worker %s has", log->step,
-                b->worker->name);
-    else if (b->survivors.logged_step > log->step)
+    if (b->survivors.logged_step > log->step)
         dsp_warn("resuming after step %" PRIu64 ": the job had got to step %" PRIu64
                  ", but no worker has that state",
                  log->step, b->survivors.logged_step);
+    else if (adopted)
+        dsp_log("going on after step %" PRIu64 ", whose training state worker %s has", log->step,
+                b->worker->name);
     else
         dsp_log("resuming after step %" PRIu64, log->step);
 }

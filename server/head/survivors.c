@@ -35,23 +35,31 @@ static bool is_better(const struct dsp_worker_entry *w, const struct dsp_worker_
     return step != best_step ? step > best_step : count_frozen(w) < count_frozen(best);
 }
 
+static bool is_candidate(const struct dsp_survivors *s, const struct dsp_worker_entry *w, uint64_t checkpoint)
+{
+    return position_of(w) && dsp_survivors_position(s, w, checkpoint) && !w->is_unreachable;
+}
+
+/* Workers that were in the job together differ by one step at most. Any other had left it earlier. */
 struct dsp_worker_entry *dsp_survivors_choose(const struct dsp_survivors *s,
                                               const struct dsp_workers *workers, uint64_t checkpoint,
                                               double timeout_s, double *until_s)
 {
     struct dsp_worker_entry *best = NULL;
-    uint32_t count = 0;
-    double first_s = INFINITY;
+    DSP_EACH_WORKER(w, workers)
+        if (is_candidate(s, w, checkpoint) && (!best || is_better(w, best)))
+            best = w;
+    uint64_t step = best ? position_of(best)->step : checkpoint;
+    uint32_t count = 0, expected = !best ? 0 : s->expected ? s->expected : position_of(best)->workers;
+    double first_s = best ? best->since_s : 0;
     DSP_EACH_WORKER(w, workers) {
-        if (position_of(w) && dsp_survivors_position(s, w, checkpoint)) {
+        if (is_candidate(s, w, checkpoint) && position_of(w)->step + 1 >= step) {
             count++;
             first_s = fmin(first_s, w->since_s);
-            best = !best || is_better(w, best) ? w : best;
         }
     }
-    bool more_may_come =
-        best ? count < (s->expected ? s->expected : position_of(best)->workers) : s->logged_step > checkpoint;
-    *until_s = more_may_come ? (best ? first_s : s->since_s) + fmin(timeout_s, LONGEST_WAIT_S) : 0;
+    bool more_may_come = step < s->logged_step || count < expected;
+    *until_s = more_may_come ? fmax(first_s, s->since_s) + fmin(timeout_s, LONGEST_WAIT_S) : 0;
     return best;
 }
 

@@ -257,8 +257,7 @@ void dsp_watch_on_closed(struct dsp_watch *watch, const struct dsp_conn *c)
         w->convicted || (w->on_probation && (w->state != DSP_ENTRY_WORKING ||
                                              s->ledger.committed < w->joined_step + DSP_PROBATION_STEPS));
     dsp_faults_back_off(r, uptime_s, fmin(uptime_s, dsp_ledger_seconds_since_step(&s->ledger, dsp_now_s())));
-    if (w->state == DSP_ENTRY_PROVING) {
-        r->unreachable = true;
+    r->unreachable = w->state == DSP_ENTRY_PROVING;
+    if (r->unreachable)
         lower_quorum(s, w);
-    }
 }

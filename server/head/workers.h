@@ -30,6 +30,7 @@ struct dsp_worker_entry {
     Dsp__Join *join; /* NULL until it is queued. From its admission on, it lacks the model's manifest. */
     double delayed_until_s; /* It has failed too often to be admitted before then, */
     bool on_probation;      /* or, with this, even when the job has no other worker. */
+    bool is_unreachable;    /* The last of those failures was of its data path, as it tried to join. */
 
     /* From its admission on. */
     struct dsp_stamp stamp; /* The incarnation, and its credential. */
