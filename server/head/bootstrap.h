@@ -52,3 +52,6 @@ bool dsp_bootstrap_finish(struct dsp_bootstrap *b);
 
 /* Forgets the first worker and all that it has brought. */
 void dsp_bootstrap_abandon(struct dsp_bootstrap *b);
+
+/* For a job that ends for good before it is loaded: gives up the steps that only survivors have. */
+void dsp_bootstrap_give_up(struct dsp_bootstrap *b);

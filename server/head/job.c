@@ -47,6 +47,8 @@ static void begin_ending(struct dsp_head_job *j, struct dsp_error outcome)
 {
     if (j->life.state == DSP_HEAD_RESTORING)
         dsp_transfer_abort(&j->transfers, "the job has ended");
+    if (!dsp_ledger_is_loaded(&j->steps.ledger) && outcome.code != DSP_ERR_LOST)
+        dsp_bootstrap_give_up(&j->bootstrap);
     j->status.final_workers = dsp_status_workers(&j->status);
     j->life.outcome = outcome.code == DSP_DONE ? (struct dsp_error){0} : outcome;
     j->ending = (struct dsp_ending){0};
