@@ -40,7 +40,7 @@ static void on_asked_to_leave(uv_async_t *leave)
         dsp_session_end(&w->session, &(struct dsp_error){DSP_RELEASED, "it was interrupted"});
     else if (dsp_session_has_joined(&w->session))
         dsp_session_send(&w->session, DSP_EMPTY_FRAME(DRAIN, drain), 0);
-    else
+    else if (!w->session.has_training_state)
         dsp_session_end(&w->session, &(struct dsp_error){DSP_RELEASED, "it was drained"});
 }
 

@@ -127,6 +127,8 @@ static enum dsp_status on_join_reply(struct dsp_worker *w, const Dsp__Frame *fra
     dsp_flow_follow_rollback(&w->flow);
     w->layout_requested = false;
     w->stream.is_muted = is_newcomer;
+    if (w->session.draining)
+        dsp_session_send(&w->session, DSP_EMPTY_FRAME(DRAIN, drain), 0);
     return DSP_OK;
 }
 

@@ -38,6 +38,7 @@ void dsp_follower_set_position(struct dsp_follower *f, const Dsp__Position *posi
 {
     dsp_message_free(f->position);
     f->position = position ? dsp_message_copy(position) : NULL;
+    f->session->has_training_state = position;
     if (position) {
         f->step = position->step;
     } else {

@@ -56,6 +56,8 @@ enum dsp_status dsp_join_connect(struct dsp_worker *w, double timeout_s, struct 
     struct dsp_search search = {&w->locator, timeout_s, s->took_part, .start_s = dsp_now_s()};
     struct dsp_error why;
     while (s->state == DSP_SESSION_DOWN && try_head(w, &search, &why) != DSP_OK) {
+        if (s->draining) /* It stays only for a head that is there. */
+            dsp_session_end(s, &(struct dsp_error){DSP_RELEASED, "it was leaving when the head went"});
         if (s->state == DSP_SESSION_ENDED || !dsp_search_retry(&search, &why)) {
             dsp_session_give_up(s, why);
             break;

@@ -110,7 +110,7 @@ void dsp_session_on_closed(struct dsp_session *s, const struct dsp_error *why)
     s->channel = NULL;
     if (!dsp_is_transient(why->code))
         dsp_session_give_up(s, err);
-    else if (s->draining)
+    else if (s->draining && !s->has_training_state)
         dsp_session_end(s, &(struct dsp_error){DSP_RELEASED, "it was leaving when the head went"});
     else
         dsp_session_close(s, &err);

@@ -26,7 +26,8 @@ struct dsp_session {
     struct dsp_error why; /* Why it is down, or how the worker ended. */
     bool took_part;       /* The caller's dsp_worker_join() has succeeded. */
     bool draining;
-    int wake_fd; /* An eventfd, raised when a session is over or about to be. */
+    bool has_training_state; /* It may be the last copy, so the worker leaves only when the head lets it. */
+    int wake_fd;             /* An eventfd, raised when a session is over or about to be. */
     void (*log)(void *context, const char *line);
     void *log_context;
 
