@@ -47,6 +47,8 @@ static void begin_ending(struct dsp_head_job *j, struct dsp_error outcome)
 {
     if (j->life.state == DSP_HEAD_RESTORING)
         dsp_transfer_abort(&j->transfers, "the job has ended");
+    if (!dsp_ledger_is_loaded(&j->steps.ledger) && outcome.code != DSP_ERR_LOST)
+        dsp_bootstrap_give_up(&j->bootstrap);
     j->status.final_workers = dsp_status_workers(&j->status);
     j->life.outcome = outcome.code == DSP_DONE ? (struct dsp_error){0} : outcome;
     j->ending = (struct dsp_ending){0};
@@ -142,10 +144,12 @@ static void refuse_stop(struct dsp_head_job *j, const char *result, const char *
     dsp_events_post(&j->events, (struct dsp_head_event){DSP_HEAD_STOP_REFUSED, .error = &j->refusal});
 }
 
+/* If it was a worker that failed, another can give the training state. */
 void dsp_job_on_checkpoint_failed(struct dsp_head_job *j, uint64_t step, const struct dsp_error *error)
 {
     bool goes_on = j->life.state == DSP_HEAD_TRAINING && j->life.stop.code == DSP_OK;
-    if (dsp_job_stop_is_pending(j) && step == j->steps.ledger.committed && goes_on) {
+    if (dsp_job_stop_is_pending(j) && step == j->steps.ledger.committed && goes_on &&
+        error->code != DSP_ERR_LOST) {
         j->checkpointer.holds_commits = false;
         refuse_stop(j, "the job was not stopped, and goes on", error->text);
     }
@@ -275,8 +279,7 @@ static void begin_rollback(struct dsp_head_job *j)
     json_decref(j->status.final_workers);
     j->status.final_workers = NULL;
     enter(j, DSP_HEAD_ROLLBACK_PENDING);
-    j->bootstrap.returning = j->bootstrap.survivors.expected = (uint32_t)j->steps.ledger.live_count;
-    dsp_user_states_share(&j->bootstrap.later_states, &j->workers.user_states);
+    dsp_bootstrap_remember(&j->bootstrap);
     dsp_handover_abort(&j->handover, "the job is being loaded again");
     dsp_shards_lose_model(&j->shards);
     dsp_steps_drop_ledger(&j->steps);

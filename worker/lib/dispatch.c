@@ -118,17 +118,17 @@ static enum dsp_status on_join_reply(struct dsp_worker *w, const Dsp__Frame *fra
     w->join_reply = dsp_message_copy(frame->join_reply);
     if (!w->join_reply->send_parameters)
         DSP_TRY(dsp_local_states_match(&w->states, err));
-    if (w->join_reply->send_own_states)
-        dsp_local_states_send_own(&w->states);
     dsp_local_states_take_arrived(&w->states);
 
     bool is_newcomer = w->vectors.update_on_workers && !w->join_reply->position;
     dsp_follower_on_joined(&w->follower, w->committed.step, is_newcomer);
     dsp_follower_set_position(&w->follower, w->join_reply->position);
     dsp_window_reset(&w->window, is_newcomer, w->routes->routes[0]->data_path != DSP__DATA_PATH__MESSAGES);
-    dsp_flow_lower_limit(&w->flow);
+    dsp_flow_follow_rollback(&w->flow);
     w->layout_requested = false;
     w->stream.is_muted = is_newcomer;
+    if (w->session.draining)
+        dsp_session_send(&w->session, DSP_EMPTY_FRAME(DRAIN, drain), 0);
     return DSP_OK;
 }
 
@@ -172,8 +172,8 @@ static enum dsp_status take_frame(struct dsp_worker *w, const Dsp__Frame *frame,
         return DSP_OK;
     case DSP__FRAME__BODY_EPOCH:
         w->flow.epoch = frame->epoch->number;
-        if (!w->follower.position) /* Otherwise the job may yet go on from where this worker is. */
-            dsp_flow_lower_limit(&w->flow);
+        if (!w->follower.position) /* Otherwise the job may yet go on from the worker's own state. */
+            dsp_flow_follow_rollback(&w->flow);
         return DSP_OK;
     case DSP__FRAME__BODY_RECORD:
         dsp_flow_on_record(&w->flow, dsp_frame_stamp(frame).step, frame->record->text);

@@ -12,7 +12,7 @@ void dsp_flow_send(struct dsp_flow *f)
     dsp_session_send(f->session, DSP_FRAME(FLOW_CONTROL, flow_control, &message), 0);
 }
 
-void dsp_flow_lower_limit(struct dsp_flow *f)
+void dsp_flow_follow_rollback(struct dsp_flow *f)
 {
     f->epoch_limit = DSP_MIN(f->epoch_limit, f->epoch + 1);
 }

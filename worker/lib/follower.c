@@ -38,12 +38,19 @@ void dsp_follower_set_position(struct dsp_follower *f, const Dsp__Position *posi
 {
     dsp_message_free(f->position);
     f->position = position ? dsp_message_copy(position) : NULL;
+    f->session->has_training_state = position;
     if (position) {
         f->step = position->step;
     } else {
         json_array_clear(f->records);
         f->record_bytes = 0;
     }
+}
+
+void dsp_follower_begin_load(struct dsp_follower *f)
+{
+    dsp_follower_set_position(f, NULL);
+    f->is_half_loaded = true;
 }
 
 void dsp_follower_on_joined(struct dsp_follower *f, uint64_t step, bool is_newcomer)

@@ -56,6 +56,8 @@ enum dsp_status dsp_join_connect(struct dsp_worker *w, double timeout_s, struct 
     struct dsp_search search = {&w->locator, timeout_s, s->took_part, .start_s = dsp_now_s()};
     struct dsp_error why;
     while (s->state == DSP_SESSION_DOWN && try_head(w, &search, &why) != DSP_OK) {
+        if (s->draining) /* It stays only for a head that is there. */
+            dsp_session_end(s, &(struct dsp_error){DSP_RELEASED, "it was leaving when the head went"});
         if (s->state == DSP_SESSION_ENDED || !dsp_search_retry(&search, &why)) {
             dsp_session_give_up(s, why);
             break;
@@ -167,6 +169,10 @@ static enum dsp_status send_what_is_asked(struct dsp_worker *w, struct dsp_error
     if (w->join_reply->send_parameters && w->committed.seen_any)
         return dsp_fail(err, DSP_ERR_MISMATCH,
                         "the head at %s has started a new job, not resumed this worker's", s->head.text);
+    if (w->join_reply->send_parameters && w->follower.is_half_loaded)
+        return dsp_fail(err, DSP_ERR_LOST,
+                        "the job has begun anew while this worker was loading its training state, so the "
+                        "worker has none to give it; start the worker again");
     if (w->join_reply->send_parameters) {
         if (!w->vectors.update_on_workers)
             dsp_exchange_push_parameters(&w->exchange);
