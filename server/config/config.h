@@ -40,13 +40,13 @@ struct dsp_config {
 
     /* What a step is. */
     enum dsp_boundary boundary;
-    bool boundary_is_open; /* It is `micro_steps` only for want of a size, which an offer may yet give. */
+    bool boundary_is_open;    /* It is `micro_steps` only for want of a size, which an offer may yet give. */
+    bool whole_micro_batches; /* Each has exactly `micro_batch` samples, but for one at an epoch's end. */
     int64_t quota; /* Tokens or samples per step, or micro-steps per worker; see dsp_config_quota(). */
     struct dsp_piecewise batch_schedule; /* Later quotas. */
     struct dsp_piecewise set_quotas;     /* An operator's, which the head adds. They win, except where 0. */
     int64_t max_tokens;                  /* The default caps of a micro-batch; 0 for none. */
     int64_t micro_batch;
-    bool whole_micro_batches; /* Each has exactly `micro_batch` samples, but for one at an epoch's end. */
     struct dsp_batch_keys batch_keys; /* The first quota in DeepSpeed's terms, for showing to people. */
 
     /* Which samples, for how long. At least one of the two limits is set; 0 is no limit. */
