@@ -31,6 +31,15 @@ def test_it_is_what_save_pretrained_writes(make_job, name, caplog):
     assert "dsparam" not in caplog.text
 
 
+@pytest.mark.parametrize("name", ["llava", "mixtral"])
+def test_a_loaded_bf16_model_is_exported_as_its_checkpoint_was(make_job, tmp_path, name):
+    make(name).bfloat16().save_pretrained(tmp_path / "base")
+    job = run(make_job, model := load(tmp_path / "base"))
+    exported = load_file(job.dir / "model/model.safetensors")
+    assert exported.keys() == load_file(tmp_path / "base/model.safetensors").keys()
+    assert_same(load(job.dir / "model").state_dict(), model.state_dict())
+
+
 def test_frozen_tensors_and_the_average_are_exported_after_resuming_with_no_worker(make_job):
     model = make("mixtral")
     model.model.layers[0].requires_grad_(False)

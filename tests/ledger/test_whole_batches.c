@@ -63,7 +63,7 @@ TEST(a_limit_from_an_earlier_run_does_not_shrink_them)
     struct fixture f;
     open_whole(&f, 8, 1);
     assert_contains(
-        send_event(&f, (struct dsp_event){DSP_EVENT_JOINED, .caps = {NO_CAP, SIZE}, .limit = {0, 3}}),
+        send_event(&f, (struct dsp_event){DSP_EVENT_JOINED, .caps = {NO_CAP, SIZE, false}, .limit = {0, 3}}),
         "lease w0 s1 [0 1 2 3]; lease w0 s1 [4 5 6 7]");
     dsp_ledger_free(&f.ledger);
 }
