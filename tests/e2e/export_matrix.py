@@ -80,11 +80,16 @@ def in_old_version(script, *args):
 def test_the_old_version_loads_an_export_of_the_new(make_job, name):
     job = make_job(CONFIG)
     job.listening()
-    train(job, make(name))
-    in_old_version(
-        "load(Path(sys.argv[1])).save_pretrained(sys.argv[2])", job.dir / "model", job.home / "again"
-    )
+    if name == "llava":  # Version 5 keeps a prefix that version 4 needs only if the checkpoint had it.
+        in_old_version("make('llava').save_pretrained(sys.argv[1])", job.home / "base")
+    model = train(job, load(job.home / "base") if name == "llava" else make(name))
+    script = """model = load(Path(sys.argv[1]))
+model.save_pretrained(sys.argv[2])
+torch.save([b for name, b in model.named_buffers() if name.endswith(".inv_freq")], sys.argv[3])"""
+    in_old_version(script, job.dir / "model", job.home / "again", job.home / "frequencies")
     assert_same(load_file(job.home / "again/model.safetensors"), job_tensors(job))
+    frequencies = [buffer for name, buffer in model.named_buffers() if name.endswith(".inv_freq")]
+    torch.testing.assert_close(torch.load(job.home / "frequencies"), frequencies)
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
 TEXT = SIZES | {"vocab_size": 40, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-DECODER = TEXT | {"num_key_value_heads": 2}
+DECODER = TEXT | {"num_key_value_heads": 2, "rope_theta": 777.0}
 VISION = SIZES | {"image_size": 8, "patch_size": 4}
 PAIR = {
     "vocab_size": 40,
@@ -93,7 +93,18 @@ def assert_is_as_saved(export, model, saved):
     )
     assert_same(load_file(export / "model.safetensors"), load_file(saved / "model.safetensors"))
     for path in saved.glob("*.json"):
-        assert json.loads((export / path.name).read_text()) == json.loads(path.read_text()), path.name
+        assert_includes(json.loads((export / path.name).read_text()), json.loads(path.read_text()))
+    ours, theirs = (model.config_class.from_pretrained(folder).to_dict() for folder in (export, saved))
+    assert_includes(ours, theirs)
+
+
+def assert_includes(ours, theirs):
+    """An export's config also has some settings under their former names."""
+    for key, value in theirs.items():
+        if isinstance(value, dict) and "model_type" in value:
+            assert_includes(ours[key], value)
+        else:
+            assert ours[key] == value, key
 
 
 def load(folder):

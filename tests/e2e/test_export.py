@@ -31,6 +31,13 @@ def test_it_is_what_save_pretrained_writes(make_job, name, caplog):
     assert "dsparam" not in caplog.text
 
 
+def test_the_config_has_the_former_names_of_settings_too():
+    scaling = {"rope_type": "linear", "factor": 2.0}
+    config = json.loads(_export.Export(make("qwen3-moe", rope_scaling=scaling), []).config)
+    assert (config["num_experts"], config["rope_theta"], config["rope_scaling"]["factor"]) == (3, 777, 2)
+    assert json.loads(_export.Export(make("llava"), []).config)["text_config"]["rope_theta"] == 777
+
+
 @pytest.mark.parametrize("name", ["llava", "mixtral"])
 def test_a_loaded_bf16_model_is_exported_as_its_checkpoint_was(make_job, tmp_path, name):
     make(name).bfloat16().save_pretrained(tmp_path / "base")

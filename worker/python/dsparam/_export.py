@@ -48,6 +48,23 @@ def _is_pretrained(model: nn.Module) -> bool:
     return module is not None and isinstance(model, module.PreTrainedModel)
 
 
+def _add_former_keys(values: dict[str, Any], config: Any) -> None:
+    """Version 5 has renamed some settings, for which version 4 would silently take its defaults. Version 5
+    reads both spellings."""
+    for former, present in config.attribute_map.items():
+        if former.endswith("_experts") and present in values:
+            values.setdefault(former, values[present])
+    rope = dict(values.get("rope_parameters") or {})
+    if "rope_theta" in rope:  # Otherwise it has a section for each type of layer.
+        for key in rope.keys() & {"rope_theta", "partial_rotary_factor"}:
+            values.setdefault(key, rope.pop(key))
+        if rope != {"rope_type": "default"}:
+            values.setdefault("rope_scaling", values["rope_parameters"])
+    for key in config.sub_configs:
+        if isinstance(values.get(key), dict) and hasattr(getattr(config, key), "sub_configs"):
+            _add_former_keys(values[key], getattr(config, key))
+
+
 def _config_of(model: nn.Module) -> dict[str, Any] | None:
     to_json = getattr(getattr(model, "config", None), "to_json_string", None)
     if not to_json:
@@ -56,6 +73,7 @@ def _config_of(model: nn.Module) -> dict[str, Any] | None:
     config.pop("_name_or_path", None)  # Workers may differ in it.
     if _is_pretrained(model):
         config["dtype"] = str(model.dtype).removeprefix("torch.")
+        _add_former_keys(config, model.config)
     else:
         config.pop("transformers_version", None)
     return config
