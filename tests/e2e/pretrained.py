@@ -53,6 +53,7 @@ MODELS = {
 
 CONFIG = {
     "train_batch_size": 1,
+    "gradient_clipping": 0,
     "optimizer": {"type": "SGD", "params": {"lr": 0.1}},
     "dsparam": {"max_steps": 2},
 }
