@@ -6,6 +6,7 @@ whole tensor. A digest, with a norm for each row, catches the others. It takes a
 is made only when the caller can afford it, and for tensors whose count has just moved.
 """
 
+import io
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ class Changes(NamedTuple):
 
 
 def _can_watch(t: Tensor) -> bool:
-    ordinary = type(t.data) is Tensor and t.layout is torch.strided and not t.is_quantized
+    ordinary = type(t.data) is Tensor and t.layout is torch.strided and not (t.is_quantized or t.is_conj())
     return ordinary and t.numel() > 0 and not (t.is_meta or t.is_inference())
 
 
@@ -33,9 +34,36 @@ def _comparable(t: Tensor) -> Tensor:
 
 
 def _sample_of(t: Tensor) -> Tensor:
-    """Returns a view. The first row would be a poor choice, since an embedding's is often for padding."""
-    t = torch.atleast_1d(_comparable(t).squeeze())
-    return t[tuple(size // 2 for size in t.shape[:-1])][:_SAMPLE]  # type: ignore[no-any-return]
+    """Returns a contiguous view. It is from the middle, since an embedding's first row is often padding."""
+    dims = sorted(zip(t.stride(), t.shape, strict=True), key=lambda dim: (dim[1] == 1, dim[0]))
+    count = min(_SAMPLE, dims[0][1]) if dims and dims[0][0] == 1 else 1
+    offset = sum(stride * (size // 2) for stride, size in dims[1:])
+    return _comparable(t).as_strided((count,), (1,), t.storage_offset() + offset)
+
+
+class _Samples:
+    """Reads a few values of each tensor. On the CPU that takes no call of torch's, which would cost more than
+    the reading, and on a GPU it takes one."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        views = {name: _sample_of(t) for name, t in tensors.items()}
+        devices: dict[torch.device, dict[str, Tensor]] = {}
+        for name, view in views.items():
+            devices.setdefault(view.device, {})[name] = view.view(torch.uint8)
+        on_cpu = devices.pop(torch.device("cpu"), {})
+        self._on_cpu = [view.numpy().data for view in on_cpu.values()]
+        self._on_others = [list(one.values()) for one in devices.values()]
+        self._views = {name: views[name] for one in (on_cpu, *devices.values()) for name in one}
+
+    def read(self) -> bytes:
+        return b"".join(self._on_cpu + [torch.cat(views).cpu().numpy().data for views in self._on_others])
+
+    def split(self, content: bytes) -> dict[str, Tensor]:
+        file = io.BytesIO(content)
+        return {
+            name: torch.frombuffer(bytearray(file.read(view.nbytes)), dtype=view.dtype)
+            for name, view in self._views.items()
+        }
 
 
 def _digest_of(t: Tensor) -> Tensor:
@@ -67,29 +95,14 @@ class Watch:
         self._stamps = self._read_stamps()
         self._written: set[str] = set()
         self._digests: dict[str, Tensor] = {}
-        self._find_samples()
+        self._samples = _Samples(self._tensors)
 
     def _read_stamps(self) -> list[tuple[int, int]]:
         return [(t._version, t.data_ptr()) for t in self._tensors.values()]
 
-    def _find_samples(self) -> None:
-        """Those of one type and device are read together, in one operation."""
-        kinds: dict[tuple[torch.dtype, torch.device], dict[str, Tensor]] = {}
-        for name, t in self._tensors.items():
-            kinds.setdefault((t.dtype, t.device), {})[name] = _sample_of(t)
-        self._names = [list(kind) for kind in kinds.values()]
-        self._views = [list(kind.values()) for kind in kinds.values()]
-
-    def _split(self, samples: list[Tensor]) -> dict[str, Tensor]:
-        return {
-            name: sample
-            for names, views, joined in zip(self._names, self._views, samples, strict=True)
-            for name, sample in zip(names, joined.split([len(view) for view in views]), strict=True)  # type: ignore[no-untyped-call]
-        }
-
     def mark(self, thorough: bool) -> None:
         """Takes the present values as the ones to compare with."""
-        self._samples = [torch.cat(views) for views in self._views]
+        self._marked = self._samples.read()
         names = self._tensors if thorough else self._written
         self._digests = {name: _digest_of(self._tensors[name]) for name in names}
 
@@ -101,16 +114,15 @@ class Watch:
             self._written = {name for name, new, old in pairs if new != old}
             self._stamps = stamps
             if any(new[1] != old[1] for _, new, old in pairs):
-                before = self._split(self._samples)
-                self._find_samples()
+                before = self._samples.split(self._marked)
+                self._samples = _Samples(self._tensors)
 
-        samples = [torch.cat(views) for views in self._views]
-        changed = set()
-        if before or not all(map(torch.equal, samples, self._samples)):
-            old, new = before or self._split(self._samples), self._split(samples)
-            changed = {name for name in old if _differ(old[name], new[name].to(old[name]))}
-            if before:
-                self._samples = samples
+        content, changed = self._samples.read(), set()
+        if before or content != self._marked:
+            old, new = before or self._samples.split(self._marked), self._samples.split(content)
+            changed = {name for name in old if _differ(old[name], new[name].to(old[name].dtype))}
+            if before:  # A tensor has been moved or cast, so the marked bytes may no longer fit.
+                self._marked = content
         for name in self._digests.keys() if thorough else self._digests.keys() & (self._written | suspects):
             digest = self._digests[name]
             if _differ(digest, _digest_of(self._tensors[name].data.to(digest.device)).to(digest.dtype)):
