@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-pytest.register_assert_rewrite("rig", "paper", "pretrained", "scripted", "faulty", "ucx")
+pytest.register_assert_rewrite("rig", "fit", "paper", "pretrained", "scripted", "faulty", "ucx")
 from rig import PREFIX, RIG_SETTINGS, ROOT, Job  # noqa: E402
 
 # The programs must keep to loopback by themselves, so no setting of the user's may reach them. The rig's own

@@ -37,6 +37,20 @@ def _add_hook(parameter: Tensor, hook: Callable[[Tensor], None]) -> Any:
     return handle
 
 
+def note_gradients(parameters: Iterable[Tensor], in_backward: threading.Event) -> list[Tensor]:
+    """Returns a list that will get the first of them to be reached by one of our backward passes."""
+    reached: list[Tensor] = []
+
+    def note(p: Tensor) -> None:
+        if in_backward.is_set() and not reached:
+            reached.append(p)
+
+    for p in parameters:
+        if isinstance(p, nn.Parameter) and p.requires_grad:
+            _add_hook(p, note)
+    return reached
+
+
 class Gradients:
     """`count` is the number of declared tensors. For other entries, release this one and make another."""
 

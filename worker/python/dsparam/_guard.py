@@ -15,10 +15,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from ._gradients import note_gradients
+from ._leftovers import parameters_of
 from ._library import DsparamError
 from ._live import Live
 from ._tensors import Tensors
@@ -35,10 +37,6 @@ _guards: "Live[Guard]" = Live()
 
 def _refuse(what: str) -> DsparamError:
     return DsparamError(f'{what}. Pass update="workers" to dsparam.initialize(), with which this works')
-
-
-def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [p for group in optimizer.param_groups for p in group["params"]]
 
 
 def _on_any_optimizer_step(optimizer: Optimizer, *_: Any) -> None:
@@ -212,7 +210,7 @@ class Guard:
         reached = [(name, p) for name, p in self._frozen.items() if p.grad is not None]
         if not reached:
             return
-        optimized = set(map(id, _parameters_of(self.optimizer))) if self.optimizer else None
+        optimized = set(map(id, parameters_of(self.optimizer))) if self.optimizer else None
         for name, p in reached:
             p.grad = None
             if p.requires_grad and p.numel() > 0 and (optimized is None or id(p) in optimized):
@@ -225,11 +223,12 @@ class Guard:
 
     def on_other_optimizer(self, other: Optimizer) -> None:
         """One that has nothing to do with the model or its loss is the script's own business."""
-        parameters = _parameters_of(other)
+        parameters = parameters_of(other)
         if not self.optimizer and {id(p) for p in parameters} >= {id(p) for p in self._trained.values()}:
             return  # The config's optimizer has taken this one's place, and its step finds no gradients.
         if other not in self._others and threading.get_ident() == self._thread:
-            self._others[other] = self._note_gradients(parameters)
+            outsiders = [p for p in parameters if id(p) not in self._names]
+            self._others[other] = note_gradients(outsiders, self._tensors.gradients.in_backward)
         names = [self._names[id(p)] for p in parameters if id(p) in self._names and p.requires_grad]
         names += [
             f"a parameter of shape {list(p.shape)} outside the model" for p in self._others.get(other, ())
@@ -239,16 +238,3 @@ class Guard:
                 f"a second optimizer, {type(other).__name__}, steps {names[0]}, but the daemons run only the "
                 "one that was given to dsparam.initialize()"
             )
-
-    def _note_gradients(self, parameters: list[Tensor]) -> list[Tensor]:
-        reached: list[Tensor] = []
-        in_backward = self._tensors.gradients.in_backward
-
-        def note(p: Tensor) -> None:
-            if in_backward.is_set() and not reached:
-                reached.append(p)
-
-        for p in parameters:
-            if isinstance(p, nn.Parameter) and p.requires_grad and id(p) not in self._names:
-                p.register_post_accumulate_grad_hook(note)  # type: ignore[no-untyped-call]
-        return reached

@@ -1,7 +1,8 @@
-"""Notices a GradScaler or a call that clips gradients, left over from the script's days without dsparam.
+"""Notices a GradScaler, or a call that clips or clears gradients, left over from the script's days without
+dsparam.
 
-torch has no hook for either, so their functions are wrapped, once. The wrappers act only on what concerns the
-parameters of a live engine.
+torch has no hook for any of them, so their functions are wrapped, once. The wrappers act only on what
+concerns the parameters of a live engine.
 """
 
 import functools
@@ -10,24 +11,34 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.nn.utils import clip_grad
+from torch.optim import Optimizer
 
+from ._library import DsparamError
 from ._live import Live
 from ._worker import log
+
+_MOST_CLEARED = 8  # A script may train other models for long, with no backward pass of ours.
 
 _live: "Live[Leftovers]" = Live()
 _unrelated: "weakref.WeakSet[GradScaler]" = weakref.WeakSet()
 
 
 class Leftovers:
-    """Until it is released, a GradScaler that is used with these parameters is switched off. With `clipping`,
-    an attempt to clip their gradients gets a warning."""
+    """Until it is released, a GradScaler that is used with these parameters is switched off, and
+    `on_clipping` is told the name of any function that clips their gradients."""
 
-    def __init__(self, parameters: Iterable[Tensor], clipping: bool) -> None:
+    def __init__(
+        self, parameters: Iterable[Tensor], on_clipping: Callable[[str], None] | None = None
+    ) -> None:
         self._parameters = {id(p): p for p in parameters}
-        self.warns_of_clipping = clipping
+        self.on_clipping = on_clipping or self._warn_of_clipping
+        self._warned = False
+        self.cleared: list[
+            nn.Module | Optimizer
+        ] = []  # Their zero_grad() has run since the last backward pass.
         _wrap_torch()
         _live.add(self)
 
@@ -36,6 +47,46 @@ class Leftovers:
 
     def has_any(self, tensors: Iterable[Tensor]) -> bool:
         return any(id(t) in self._parameters for t in tensors)
+
+    def _warn_of_clipping(self, name: str) -> None:
+        if not self._warned:
+            self._warned = True
+            log.warning(
+                "dsparam: warning: %s does nothing here, since only the daemons have the step's gradient. "
+                'They clip its norm at the config\'s "gradient_clipping"; or pass update="workers" to '
+                "dsparam.initialize()",
+                name,
+            )
+
+    def check_cleared(self, summed: Iterable[tuple[str, Tensor]]) -> None:
+        """Comes before a backward pass, with the tensors that earlier passes of its micro-batch have
+        reached."""
+        owners, self.cleared = self.cleared, []
+        for name, p in summed if owners else ():
+            if any(p is other for owner in owners for other in parameters_of(owner)):
+                raise DsparamError(
+                    f"zero_grad() cannot take {name}'s gradient back from between two backward passes, "
+                    "since it is in the step's sum by then; keep it out with detach() or backward(inputs=...)"
+                )
+
+
+def parameters_of(owner: nn.Module | Optimizer) -> list[Tensor]:
+    if isinstance(owner, nn.Module):
+        return list(owner.parameters())
+    return [p for group in owner.param_groups for p in group["params"]]
+
+
+# Clearing.
+
+
+def _wrap_clearing(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def zero_grad(owner: nn.Module | Optimizer, *args: Any, **options: Any) -> Any:
+        for one in () if torch.compiler.is_compiling() else _live.now():
+            one.cleared = [*one.cleared[-_MOST_CLEARED:], owner]
+        return function(owner, *args, **options)
+
+    return zero_grad
 
 
 # Clipping.
@@ -47,14 +98,8 @@ def _wrap_clipping(function: Callable[..., Any], name: str) -> Callable[..., Any
         if not torch.compiler.is_compiling():
             parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
             for one in _live.now():
-                if one.warns_of_clipping and one.has_any(parameters):
-                    one.warns_of_clipping = False
-                    log.warning(
-                        "dsparam: warning: %s does nothing here, since only the daemons have the step's "
-                        'gradient. They clip its norm at the config\'s "gradient_clipping"; or pass '
-                        'update="workers" to dsparam.initialize()',
-                        name,
-                    )
+                if one.has_any(parameters):
+                    one.on_clipping(name)
         return function(parameters, *args, **options)
 
     return clip
@@ -79,7 +124,7 @@ def _is_for_a_job(scaler: GradScaler, method: str, subject: Any) -> bool:
     if method == "update":  # This worker may have had no micro-batch, and so no loss to scale.
         return scaler._scale is None
     if method != "scale":
-        tensors = [p for group in subject.param_groups for p in group["params"]]
+        tensors = parameters_of(subject)
     elif scaler in _unrelated:
         return False
     else:
@@ -110,6 +155,8 @@ def _wrap_scaler(method: str) -> None:
 
 @functools.cache
 def _wrap_torch() -> None:
+    for kind in (nn.Module, Optimizer):
+        kind.zero_grad = _wrap_clearing(kind.zero_grad)  # type: ignore[method-assign]
     for method in ("scale", "unscale_", "step", "update"):
         _wrap_scaler(method)
     # A script may have imported clip_grad_norm_ by name already. From torch 2.6 on, that calls this function.

@@ -82,7 +82,7 @@ class Member:
             if isinstance(tensors, Tensors)
             else None
         )
-        self._leftovers = Leftovers(tensors.trained.values(), clipping=not update)
+        self._leftovers = Leftovers(tensors.trained.values(), update.on_clipping if update else None)
         self.state = _S.DECLARED
         self.source: Source | None = None
         self.follows = False  # It runs engine.steps().
@@ -280,6 +280,10 @@ class Member:
         """Adds the loss's gradient to the sum. If the pass raises, none of its gradient will be committed."""
         gradients, batch = self.tensors.gradients, self.micro_batch.batch
         assert batch
+        summed = gradients.entries if self.micro_batch.has_gradient else ()
+        self._leftovers.check_cleared(
+            (one.name, one.parameter) for one in summed if gradients.used[one.number]
+        )
         if self.guard:
             self.guard.before_backward()
         if self.update:

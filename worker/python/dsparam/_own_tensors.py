@@ -73,8 +73,10 @@ class OwnTensors(Binding):
 
     def _bind_again(self) -> None:
         left = [(p, p.grad) for p in self.parameters.values()]
-        self.gradients.release()
+        old = self.gradients
+        old.release()
         self._bind()
+        self.gradients.in_backward = old.in_backward
         for p, gradient in left:
             p.grad = gradient
 

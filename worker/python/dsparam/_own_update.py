@@ -9,6 +9,7 @@ import ctypes as c
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -16,16 +17,14 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from . import _library as lib
+from ._gradients import note_gradients
+from ._leftovers import parameters_of
 from ._library import DsparamError, Kind, Status
 from ._own_tensors import OwnTensors
 from ._rng import SharedGenerators
 from ._training_state import Drift, TrainingState
 from ._user_state import Stateful
 from ._worker import Batch, Worker
-
-
-def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [p for group in optimizer.param_groups for p in group["params"]]
 
 
 def _with_parts(holders: Iterable[Any]) -> Iterator[Any]:
@@ -46,7 +45,9 @@ class OwnUpdate:
         self.has_state = False  # The worker has, or has had, the job's training state.
         self._last_step = -1  # That it has ended or loaded.
         self._in_inner_loop = False
-        self._checked: set[int] = set()
+        # For each optimizer that has stepped: its number of groups, and its outsiders that our passes reach.
+        self._seen: WeakKeyDictionary[Optimizer, tuple[int, list[Tensor]]] = WeakKeyDictionary()
+        self._ours: WeakSet[Optimizer] = WeakSet()  # Those of them that step the model.
         self._hook: Any = None
         self._state.add("dsparam.generators", self._generators)
         for kind, holders in (("optimizer", optimizers), ("scheduler", schedulers)):
@@ -55,7 +56,7 @@ class OwnUpdate:
 
     def register(self, name: str, holder: Stateful) -> None:
         if isinstance(holder, Optimizer):
-            self._check_parameters(holder)
+            self._refuse_outsiders(holder, [p for p in self._find_outsiders(holder) if p.requires_grad])
         self._state.add(name, holder)
 
     @property
@@ -116,7 +117,7 @@ class OwnUpdate:
             p
             for one in self.optimizers
             if isinstance(one, torch.optim.SparseAdam)
-            for p in _parameters_of(one)
+            for p in parameters_of(one)
         ]
         return {id(p) for p in sparse} | {id(module.weight) for module in modules if module.sparse}
 
@@ -137,14 +138,27 @@ class OwnUpdate:
     def _name_of(self, p: Tensor) -> str | None:
         return next((name for name, ours in self.tensors.parameters.items() if ours is p), None)
 
-    def _check_parameters(self, optimizer: Optimizer) -> None:
+    def _find_outsiders(self, optimizer: Optimizer) -> list[Tensor]:
         ours = {id(p) for p in self.tensors.model.parameters()}
-        for p in _parameters_of(optimizer):
-            if id(p) not in ours and p.requires_grad:
-                raise ValueError(
-                    f"{type(optimizer).__name__} has a parameter of shape {list(p.shape)} that is not the "
-                    "model's, and would get only this worker's gradient; pass one nn.ModuleDict of all"
-                )
+        return [p for p in parameters_of(optimizer) if id(p) not in ours]
+
+    @staticmethod
+    def _refuse_outsiders(optimizer: Optimizer, outsiders: list[Tensor]) -> None:
+        if outsiders:
+            raise ValueError(
+                f"{type(optimizer).__name__} has a parameter of shape {list(outsiders[0].shape)} that is "
+                "not the model's, and would get only this worker's gradient; pass one nn.ModuleDict of all"
+            )
+
+    def on_clipping(self, function: str) -> None:
+        self._refuse_in_inner_loop(function)
+
+    def _refuse_in_inner_loop(self, call: str) -> None:
+        if self._in_inner_loop:
+            raise DsparamError(
+                f"{call} comes after the inner loop has run to its end, since only then is there the whole "
+                "step's gradient"
+            )
 
     def _check_cleared(self, parameters: Iterable[Tensor]) -> None:
         for p in parameters:
@@ -170,16 +184,16 @@ class OwnUpdate:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _on_optimizer_step(self, optimizer: Optimizer, *_: Any) -> None:
-        parameters = _parameters_of(optimizer)
-        if id(optimizer) not in self._checked:
-            if {id(p) for p in self.tensors.parameters.values()}.isdisjoint(map(id, parameters)):
-                return
-            self._check_registered(optimizer)
-            self._checked.add(id(optimizer))
-        if self._in_inner_loop:
-            raise DsparamError(
-                f"{type(optimizer).__name__}.step() comes after the inner loop has run to its end, since "
-                "only then is there the whole step's gradient"
-            )
-        if self.tensors.uncleared:
-            self._check_cleared(parameters)
+        """One that has nothing to do with the model or its loss is the script's own business."""
+        count, reached = self._seen.get(optimizer, (0, []))
+        self._refuse_outsiders(optimizer, reached)
+        if count != len(optimizer.param_groups):
+            outsiders = self._find_outsiders(optimizer)
+            reached = note_gradients(outsiders, self.tensors.gradients.in_backward)
+            self._seen[optimizer] = len(optimizer.param_groups), reached
+            if len(outsiders) < len(parameters_of(optimizer)):
+                self._check_registered(optimizer)
+                self._ours.add(optimizer)
+        if optimizer in self._ours:
+            self._refuse_in_inner_loop(f"{type(optimizer).__name__}.step()")
+            self._check_cleared(parameters_of(optimizer) if self.tensors.uncleared else ())
