@@ -50,6 +50,8 @@ void sim_slot_abandon(struct sim_slot *s, double death_s)
 
 void sim_slot_terminate(struct sim_slot *s)
 {
+    if (s->terminated && s != sim_cluster.slots && !sim_slot_is_worker(s))
+        sim_survivors_on_second_sigterm();
     s->terminated = true;
     if (s->process->on_sigterm)
         s->process->on_sigterm(s->process->sigterm_context);
@@ -113,6 +115,7 @@ static void run_worker(void *slot)
     bool excused = s->terminated || sim_worker_may_be_drained(s->trainer.number, s->started_s) ||
                    (may_be_late && a_run_has_ended());
     bool gave_up = status == DSP_ERR_LOST && sim_sickness_of(s->trainer.number) == SIM_HALF_OPEN;
+    gave_up |= !sim_is_undisturbed() && strstr(err.text, "has none to give");
     SIM_CHECK(status == DSP_DONE || (status == DSP_RELEASED && excused) || gave_up || is_fair_failure(&err),
               "it should have carried on: %s", err.text);
     s->retired = status == DSP_DONE && job_is_complete();

@@ -81,7 +81,7 @@ void __wrap_dsp_ledger_apply(struct dsp_ledger *l, const struct dsp_event *e)
     }
     __real_dsp_ledger_apply(l, e);
     if (dsp_ledger_is_loaded(l))
-        sim_survivors_on_ledger_event();
+        sim_survivors_on_ledger_event(l->committed - l->applying);
     bool has_failed = l->failure.code != DSP_OK && (l->failure.code != DSP_ERR_LOST ||
                                                     sim_self()->device_will_hang || sim_self()->has_stalled);
     if (l->state >= DSP_LEDGER_ENDING)

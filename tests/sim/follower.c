@@ -170,13 +170,20 @@ static enum dsp_status move(struct sim_worker *w, bool saves, uint8_t *bytes, si
     return DSP_OK;
 }
 
+/* A step that was begun on a guess may find every stream ended. One that a job which has since begun anew had
+ * begun waits for the first checkpoint. */
+static bool may_save_inside(const struct sim_follower *f)
+{
+    return sim_commits_were_cut_short() || (sim_job.streamed && sim_commits_have_ended()) ||
+           (f->step == 1 && !sim_files_have_checkpoint()) ||
+           sim_now_s() >= f->begun_s + sim_job.stream_timeout_s;
+}
+
 static enum dsp_status save(const struct sim_follower *f, struct sim_worker *w, uint64_t step,
                             struct dsp_error *err)
 {
     sim_trace("saves its state of step %" PRIu64, step);
-    SIM_CHECK(!f->inside || sim_commits_were_cut_short() ||
-                  sim_now_s() >= f->begun_s + sim_job.stream_timeout_s,
-              "it is inside a step that has not halted");
+    SIM_CHECK(!f->inside || may_save_inside(f), "it is inside a step that has not halted");
     sim_count(f->inside ? SIM_SAVE_IN_STEP : SIM_SAVE);
     sim_worker_show_parameters(w, step);
     uint8_t bytes[SIM_REPLICA_BYTES];

@@ -108,7 +108,7 @@ void sim_sessions_on_drained(const char *name, double sent_s, uint64_t step)
     FOR_EACH_OPEN
     {
         if (!sim_job.streamed && s->began_s < sent_s && strcmp(s->name, name) == 0)
-            s->leave_by = step + 2;
+            s->leave_by = step + 2 + s->follows; /* That may have begun the next with leases from before. */
     }
 }
 

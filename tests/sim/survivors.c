@@ -19,7 +19,7 @@ static struct {
     } workers[SIM_MAX_WORKERS];
     double since_s, excused_s;
     uint64_t known_step; /* The last that the head can know of: its own, or that of steps.jsonl. */
-    bool is_new_head;
+    bool is_new_head, was_impatient;
 } all;
 
 void sim_survivors_begin(void)
@@ -39,10 +39,10 @@ void sim_survivors_on_head_started(void)
     all.is_new_head = true;
 }
 
-void sim_survivors_on_ledger_event(void)
+void sim_survivors_on_ledger_event(uint64_t ended_step)
 {
     all.since_s = sim_now_s();
-    all.known_step = sim_oracle_committed();
+    all.known_step = ended_step;
     all.is_new_head = false;
 }
 
@@ -51,13 +51,18 @@ void sim_survivors_excuse(double until_s)
     all.excused_s = fmax(all.excused_s, until_s);
 }
 
+void sim_survivors_on_second_sigterm(void)
+{
+    all.was_impatient = true;
+}
+
 /* These end a process, or cut it off, without leaving it the time to hand anything over. */
 static bool a_fault_was_harsh(void)
 {
     for (enum sim_kind kind = SIM_KILL; kind <= SIM_SICK_NAN; kind++)
         if (kind != SIM_SIGTERM && kind != SIM_SIGTERM_ALL && sim_coverage.counts[kind] > 0)
             return true;
-    return false;
+    return all.was_impatient;
 }
 
 static void check_was_late(unsigned worker, uint64_t step)

@@ -12,10 +12,13 @@ void sim_survivors_note(unsigned worker, const struct sim_replica *r);
 
 /* A head has started, or still has its ledger. It begins to look for survivors after the last of these. */
 void sim_survivors_on_head_started(void);
-void sim_survivors_on_ledger_event(void);
+void sim_survivors_on_ledger_event(uint64_t ended_step);
 
 /* A fault may keep a worker from the head until then. */
 void sim_survivors_excuse(double until_s);
+
+/* A second SIGTERM ends a shard server at once. */
+void sim_survivors_on_second_sigterm(void);
 
 /* The running head has loaded the job, and goes on after `step`. Call it before the oracle hears of that. */
 void sim_survivors_on_loaded(uint64_t step);

@@ -22,7 +22,8 @@ void sim_worker_note_session(struct sim_worker *w)
     if (w->session && w->session->connection == s.connection)
         return;
     if (w->session) {
-        SIM_CHECK(!sim_is_blameless(w->number),
+        bool lost_its_source = sim_job.update_on_workers && w->session->is_newcomer && !sim_is_undisturbed();
+        SIM_CHECK(!sim_is_blameless(w->number) || lost_its_source,
                   "it has lost its connection, though nothing was wrong with it");
         sim_count(SIM_REJOIN);
     } else { /* On a later connection the head may have added a suffix, which the worker is not told. */
