@@ -38,10 +38,14 @@ static bool plan(struct dsp_ledger *l, struct dsp_step *step)
     return true;
 }
 
+/* Between two steps, a follower's validation may be queued behind a lease of the next, or behind a handover.
+ */
 static bool owes_report(const struct dsp_ledger *l, const struct dsp_ledger_worker *w)
 {
-    return w->validation.id != 0 ||
-           ((l->open.begun || !w->follows) && dsp_ledger_leases_in(w, l->open.plan.step) > 0);
+    bool has_leases = dsp_ledger_leases_in(w, l->open.plan.step) > 0;
+    if (w->follows && !l->open.begun)
+        return w->validation.id != 0 && !has_leases && !l->awaits_state;
+    return w->validation.id != 0 || has_leases;
 }
 
 /* A push may overtake the last report, since they travel on different connections. Both must be in. */
