@@ -207,7 +207,9 @@ static void continue_logs(struct dsp_bootstrap *b)
         if (json_is_number(json_object_get(record, "loss")))
             dsp_curve_add(&log->losses, step, json_number_value(json_object_get(record, "loss")));
     }
-    dsp_logs_continue(log->logs, log->step, records);
+    uint64_t every = (uint64_t)b->steps->spec->config.eval_every;
+    uint64_t scored_step = every > 0 && log->step > 0 ? (log->step - 1) / every * every : 0;
+    dsp_logs_continue(log->logs, log->step, scored_step > b->from->position.step ? scored_step : 0, records);
     if (b->survivors.logged_step > log->step)
         dsp_warn("resuming after step %" PRIu64 ": the job had got to step %" PRIu64
                  ", but no worker has that state",
@@ -277,5 +279,5 @@ void dsp_bootstrap_give_up(struct dsp_bootstrap *b)
     dsp_warn("ending after step %" PRIu64 ": the job had got to step %" PRIu64
              ", but no worker could give that state",
              log->step, b->survivors.logged_step);
-    dsp_logs_continue(log->logs, log->step, json_array());
+    dsp_logs_continue(log->logs, log->step, 0, json_array());
 }

@@ -28,11 +28,14 @@ static size_t count_frozen(const struct dsp_worker_entry *w)
     return count;
 }
 
-/* Of two at the same step, one may have asked for a larger layout. */
+/* Of two at the same step, one may have asked for a larger layout, or have seen more steps. */
 static bool is_better(const struct dsp_worker_entry *w, const struct dsp_worker_entry *best)
 {
     uint64_t step = position_of(w)->step, best_step = position_of(best)->step;
-    return step != best_step ? step > best_step : count_frozen(w) < count_frozen(best);
+    if (step != best_step)
+        return step > best_step;
+    size_t frozen = count_frozen(w), best_frozen = count_frozen(best);
+    return frozen != best_frozen ? frozen < best_frozen : w->join->n_records > best->join->n_records;
 }
 
 static bool is_candidate(const struct dsp_survivors *s, const struct dsp_worker_entry *w, uint64_t checkpoint)

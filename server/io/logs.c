@@ -1,5 +1,6 @@
 #include "server/io/logs.h"
 
+#include "common/log.h"
 #include "server/io/json.h"
 
 #define RECORD_BYTES 2048 /* About what a line takes before it is made into text. */
@@ -130,26 +131,41 @@ void dsp_logs_retry(struct dsp_logs *l)
 
 struct continuation {
     struct dsp_logs *logs;
-    uint64_t step;
+    uint64_t step, scored_step;
     json_t *records;
 };
+
+static void warn_of_gap(const struct dsp_record_file *f, uint64_t last_step, uint64_t step)
+{
+    if (last_step < step)
+        dsp_warn("%s lacks lines after step %" PRIu64 " and up to step %" PRIu64
+                 ", which a head that was lost had not written",
+                 f->path, last_step, step);
+}
 
 static void continue_files(void *context)
 {
     struct continuation *c = context;
     struct dsp_record_file *steps = &c->logs->steps;
     dsp_logs_rewind(c->logs, c->step, SIZE_MAX);
+    uint64_t last_step = steps->rewound_step;
     for (size_t i = 0; i < json_array_size(c->records); i++) {
         const json_t *record = json_array_get(c->records, i);
-        if ((uint64_t)json_integer_value(json_object_get(record, "step")) > steps->rewound_step)
-            dsp_record_file_append_line(steps, dsp_json_line(record));
+        uint64_t step = (uint64_t)json_integer_value(json_object_get(record, "step"));
+        if (step <= last_step)
+            continue;
+        warn_of_gap(steps, last_step, step - 1);
+        dsp_record_file_append_line(steps, dsp_json_line(record));
+        last_step = step;
     }
+    warn_of_gap(steps, last_step, c->step);
+    warn_of_gap(&c->logs->scores, c->logs->scores.rewound_step, c->scored_step);
     json_decref(c->records);
 }
 
-void dsp_logs_continue(struct dsp_logs *l, uint64_t step, json_t *records)
+void dsp_logs_continue(struct dsp_logs *l, uint64_t step, uint64_t scored_step, json_t *records)
 {
-    struct continuation c = {l, step, records};
+    struct continuation c = {l, step, scored_step, records};
     dsp_work_queue_submit(l->disk, continue_files, free, dsp_duplicate(&c, sizeof c));
 }
 

@@ -32,8 +32,8 @@ void dsp_logs_add(struct dsp_logs *l, struct dsp_record_file *file, json_t *reco
                   struct dsp_samples samples);
 
 /* Makes the logs end at `step`. Later lines are removed, and those of `records` that are missing are added.
- * It takes over that list. */
-void dsp_logs_continue(struct dsp_logs *l, uint64_t step, json_t *records);
+ * It takes over that list. It warns if a step still has no line, or the scores end before `scored_step`. */
+void dsp_logs_continue(struct dsp_logs *l, uint64_t step, uint64_t scored_step, json_t *records);
 
 /* Has later lines go to TensorBoard too, as coming after so many samples. It takes over `directory`. */
 void dsp_logs_begin_tensorboard(struct dsp_logs *l, char *directory, uint64_t samples);

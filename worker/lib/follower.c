@@ -39,12 +39,8 @@ void dsp_follower_set_position(struct dsp_follower *f, const Dsp__Position *posi
     dsp_message_free(f->position);
     f->position = position ? dsp_message_copy(position) : NULL;
     f->session->has_training_state = position;
-    if (position) {
+    if (position)
         f->step = position->step;
-    } else {
-        json_array_clear(f->records);
-        f->record_bytes = 0;
-    }
 }
 
 void dsp_follower_begin_load(struct dsp_follower *f)
@@ -57,6 +53,10 @@ void dsp_follower_on_joined(struct dsp_follower *f, uint64_t step, bool is_newco
 {
     if (f->state == DSP_FOLLOWER_INSIDE && (is_newcomer || step != f->step))
         DSP_FSM_MOVE(states, f->state, DSP_FOLLOWER_ABANDONED);
+    if (is_newcomer) { /* The job may have taken those steps again without it. */
+        json_array_clear(f->records);
+        f->record_bytes = 0;
+    }
     dsp_message_free(f->news);
     f->news = NULL;
     f->step = f->open_step = step;
