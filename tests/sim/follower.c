@@ -25,7 +25,7 @@ void sim_follower_check_batch(const struct sim_follower *f, const struct dsp_bat
     if (batch->kind == DSP_BATCH_LEASED || batch->kind == DSP_BATCH_CLAIMED)
         SIM_CHECK(f->inside && f->step == batch->step,
                   "it has a lease of step %" PRIu64 ", and is not in that", batch->step);
-    else if (batch->kind != DSP_BATCH_VALIDATION)
+    else if (batch->kind != DSP_BATCH_VALIDATION && batch->kind != DSP_BATCH_RECORD)
         SIM_CHECK(!f->inside, "it has news of kind %d inside step %" PRIu64, batch->kind, f->step);
 }
 

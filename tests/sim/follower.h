@@ -16,7 +16,7 @@ struct sim_follower {
 
 void sim_follower_on_joined(struct sim_follower *f, struct sim_worker *w);
 
-/* Checks that a lease, a record or an epoch's end comes where it should among the steps. */
+/* Checks that a lease or an epoch's end comes where it should among the steps. */
 void sim_follower_check_batch(const struct sim_follower *f, const struct dsp_batch *batch);
 
 /* Takes any of the kinds from DSP_BATCH_STEP_BEGIN on, and reports if that is due. */

@@ -1,12 +1,9 @@
 #include "tests/sim/full_disk.h"
 
 #include <errno.h>
-#include <inttypes.h>
 #include <math.h>
-#include <stdio.h>
 #include <string.h>
 
-#include "proto/locator.h"
 #include "tests/sim/coverage.h"
 #include "tests/sim/job_files.h"
 #include "tests/sim/liveness.h"
@@ -17,26 +14,6 @@
 
 static unsigned fills_at_end; /* How many more times. */
 
-/* A job that resumes from a checkpoint never writes the lines before it again. */
-static void check_checkpoint(const char *path)
-{
-    const char *name = strrchr(path, '/');
-    if (strncmp(name, "/step-", 6) != 0)
-        return;
-    uint64_t saved = strtoull(name + 6, NULL, 10);
-    if (sim_job.update_on_workers)
-        sim_files_check_training_state(path, saved);
-    DSP_AUTOFREE char *steps = dsp_format("%s/" DSP_STEPS_FILE, sim_job.directory);
-    FILE *file = fopen(steps, "re");
-    SIM_CHECK(file, "cannot open %s: %m", steps);
-    for (uint64_t step = 1; step <= saved; step++) {
-        json_auto_t *line = json_loadf(file, JSON_DISABLE_EOF_CHECK, NULL);
-        SIM_CHECK(json_integer_value(json_object_get(line, "step")) == (json_int_t)step,
-                  "step %" PRIu64 " is saved, but the line of step %" PRIu64 " is not", saved, step);
-    }
-    fclose(file);
-}
-
 static void count_lost_write(void)
 {
     sim_count(SIM_LOST_WRITE);
@@ -44,8 +21,9 @@ static void count_lost_write(void)
 
 void sim_full_disk_begin(void)
 {
-    sim_disk = (struct sim_disk){
-        .fails_late = sim_one_in(3), .on_lost_write = count_lost_write, .on_renamed = check_checkpoint};
+    sim_disk = (struct sim_disk){.fails_late = sim_one_in(3),
+                                 .on_lost_write = count_lost_write,
+                                 .on_renamed = sim_files_check_renamed};
     fills_at_end = sim_one_in(6) ? sim_between(1, 2) : 0;
 }
 

@@ -10,6 +10,7 @@
 #include "common/safetensors.h"
 #include "proto/locator.h"
 #include "server/checkpoint/directory.h"
+#include "tests/sim/coverage.h"
 #include "tests/sim/oracle.h"
 #include "tests/sim/replica.h"
 #include "tests/sim/user_state.h"
@@ -74,68 +75,109 @@ void sim_files_check_record(const json_t *record, uint64_t step)
               "\"lr\" should be %g in %s", want->rate, json_dumps(record, 0));
 }
 
-static bool check_step(const struct sim_reference *want, FILE *file)
+static void check_step(const struct sim_reference *want, const json_t *line)
 {
-    json_t *line = json_loadf(file, JSON_DISABLE_EOF_CHECK, NULL), *id;
-    if (!line)
-        return false;
     sim_files_check_record(line, want->step);
     /* A stream's line has no ids, nor has one that a survivor has brought. The metric has shown the set. */
     bool lacks_ids = sim_job.streamed || (sim_job.update_on_workers && !json_object_get(line, "sample_ids"));
     uint64_t set = lacks_ids ? want->samples : 0;
     size_t i;
+    json_t *id;
     json_array_foreach(json_object_get(line, "sample_ids"), i, id)
         set += UINT64_C(1) << json_integer_value(id);
     SIM_CHECK(set == want->samples && json_is_true(json_object_get(line, "skipped")) == want->skipped,
               "the samples or the verdict are wrong in %s", json_dumps(line, 0));
-    json_decref(line);
-    return true;
 }
 
-static bool check_score(const struct sim_reference *want, FILE *file)
+static void check_score(const struct sim_reference *want, const json_t *line)
 {
-    if (want->step % sim_job.eval_every != 0 && want->step != sim_oracle_committed())
-        return true;
-    json_t *line = json_loadf(file, JSON_DISABLE_EOF_CHECK, NULL);
-    if (!line)
-        return false;
     struct sim_sum sum = {0};
     for (uint32_t sample = 0; sample < SIM_VALIDATION_SAMPLES; sample++)
         sim_job_compute(&sum, sim_oracle_parameters(want->step), want->step, sample);
-    expect_field(line, "step", (double)want->step);
     expect_field(line, "samples", SIM_VALIDATION_SAMPLES);
     expect_field(line, "weight", sum.weight);
     expect_field(line, "loss", sum.weight > 0 ? sum.loss / sum.weight : NAN);
-    json_decref(line);
-    return true;
 }
 
-static void check_lines(const char *name, bool (*check)(const struct sim_reference *want, FILE *file))
+/* The files of lines. */
+
+static struct lines {
+    const char *name;
+    void (*check)(const struct sim_reference *want, const json_t *line);
+    bool may_lack[SIM_MAX_STEPS + 1];
+} steps, scores;
+
+void sim_files_begin(void)
 {
-    char *path = dsp_format("%s/%s", sim_job.directory, name), extra;
+    steps = (struct lines){DSP_STEPS_FILE, .check = check_step};
+    scores = (struct lines){DSP_SCORES_FILE, .check = check_score};
+}
+
+static uint64_t number_after(const char *text, const char *words)
+{
+    return strtoull(strstr(text, words) + strlen(words), NULL, 10);
+}
+
+void sim_files_excuse_gap(const char *warning)
+{
+    SIM_CHECK(sim_coverage.counts[SIM_KILL] + sim_coverage.counts[SIM_VANISH] +
+                      sim_coverage.counts[SIM_KILL_ON_CHANGE] >
+                  0,
+              "no head has been killed");
+    struct lines *file = strstr(warning, DSP_SCORES_FILE) ? &scores : &steps;
+    for (uint64_t step = number_after(warning, "up to step "); step > number_after(warning, "after step ");
+         step--)
+        file->may_lack[step] = true;
+}
+
+/* Checks a line for every so many steps up to `last_step`, and for that one. Returns whether there are more.
+ */
+static bool check_lines(const struct lines *lines, uint64_t every, uint64_t last_step)
+{
+    DSP_AUTOFREE char *path = dsp_format("%s/%s", sim_job.directory, lines->name);
     FILE *file = fopen(path, "re");
     SIM_CHECK(file, "cannot open %s: %m", path);
-    for (uint64_t step = 1; step <= sim_oracle_committed(); step++)
-        SIM_CHECK(check(sim_oracle_reference(step), file), "%s lacks step %" PRIu64, name, step);
-    SIM_CHECK(fscanf(file, " %c", &extra) == EOF, "%s goes on after the last step", name);
+    json_auto_t *line = NULL;
+    for (uint64_t step = 1; step <= last_step; step++) {
+        if (step % every != 0 && step != last_step)
+            continue;
+        line = line ? line : json_loadf(file, JSON_DISABLE_EOF_CHECK, NULL);
+        if (json_integer_value(json_object_get(line, "step")) != (json_int_t)step) {
+            SIM_CHECK(lines->may_lack[step], "%s lacks step %" PRIu64, lines->name, step);
+            continue;
+        }
+        lines->check(sim_oracle_reference(step), line);
+        json_decref(line);
+        line = NULL;
+    }
+    char extra;
+    bool goes_on = line || fscanf(file, " %c", &extra) != EOF;
     fclose(file);
-    free(path);
+    return goes_on;
+}
+
+static void check_file(const struct lines *lines, uint64_t every)
+{
+    SIM_CHECK(!check_lines(lines, every, sim_oracle_committed()), "%s goes on after the last step",
+              lines->name);
 }
 
 void sim_files_check_run(void)
 {
     if (sim_oracle_committed() > 0)
         check_export();
-    check_lines(DSP_STEPS_FILE, check_step);
+    check_file(&steps, 1);
 }
 
 void sim_files_check_scores(void)
 {
     if (sim_job.eval_every > 0)
-        check_lines(DSP_SCORES_FILE, check_score);
+        check_file(&scores, sim_job.eval_every);
 }
 
-void sim_files_check_training_state(const char *checkpoint, uint64_t step)
+/* Checkpoints. */
+
+static void check_training_state(const char *checkpoint, uint64_t step)
 {
     DSP_AUTOFREE char *path = dsp_format("%s/" DSP_VECTORS_FILE, checkpoint);
     FILE *file = fopen(path, "re");
@@ -146,6 +188,18 @@ void sim_files_check_training_state(const char *checkpoint, uint64_t step)
     fclose(file);
     SIM_CHECK(saved.tag.step == step, "%s has the state of step %" PRIu64, path, saved.tag.step);
     sim_replica_show(&saved, true);
+}
+
+/* A job that resumes from a checkpoint never writes the lines before it again. */
+void sim_files_check_renamed(const char *path)
+{
+    const char *name = strrchr(path, '/');
+    if (strncmp(name, "/step-", 6) != 0)
+        return;
+    uint64_t step = strtoull(name + 6, NULL, 10);
+    if (sim_job.update_on_workers)
+        check_training_state(path, step);
+    check_lines(&steps, 1, step);
 }
 
 /* Returns -1 if there is none. */

@@ -5,6 +5,11 @@
 
 #include "common/base.h"
 
+void sim_files_begin(void);
+
+/* Takes the head's warning that a file lacks some steps. Only the kill of a head can explain that. */
+void sim_files_excuse_gap(const char *warning);
+
 /* Checks a step's record, or its line of steps.jsonl, against the step's last commit. */
 void sim_files_check_record(const json_t *record, uint64_t step);
 
@@ -17,8 +22,8 @@ void sim_files_check_run(void);
 /* For a job that has trained all that it has: checks eval.jsonl. */
 void sim_files_check_scores(void);
 
-/* Checks the training state in a checkpoint that has just been made. */
-void sim_files_check_training_state(const char *checkpoint, uint64_t step);
+/* Call it whenever the head has renamed a file or a directory to `path`, which may be a checkpoint. */
+void sim_files_check_renamed(const char *path);
 
 bool sim_files_have_checkpoint(void);
 

@@ -33,8 +33,10 @@ struct sim_lookahead sim_look_ahead(struct sim_worker *w, uint64_t last_step)
 
 void sim_lookahead_check(const struct sim_lookahead *l, const struct dsp_batch *batch)
 {
-    if (l->ready_step > 0 &&
-        batch->kind != DSP_BATCH_RECORD) { /* A worker may take over the main role at any time. */
+    /* A worker may take over the main role at any time, and a follower's job may be stopped in mid-step. */
+    bool is_overtaken = batch->kind == DSP_BATCH_RECORD || batch->kind == DSP_BATCH_SAVE ||
+                        (batch->kind == DSP_BATCH_STEP_END && !batch->record);
+    if (l->ready_step > 0 && !is_overtaken) {
         sim_count(SIM_READY);
         SIM_CHECK(batch->step + (batch->kind == DSP_BATCH_VALIDATION) == l->ready_step,
                   "another micro-batch of step %" PRIu64 " was said to be ready", l->ready_step);

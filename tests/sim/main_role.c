@@ -70,7 +70,10 @@ void sim_main_on_epoch_end(struct sim_worker *w, const struct dsp_batch *batch, 
     sim_trace("is at an epoch's end, after step %" PRIu64, batch->step);
     sim_count(SIM_EPOCH_END);
     SIM_CHECK(w->epoch_limit != SIM_NO_LIMIT, "it has entered no epoch");
-    if (!w->session->is_newcomer)
+    /* A follower that is late, and never had that step's parameters, gets the next one's. */
+    bool is_late = w->follows && !sim_job.update_on_workers && !sim_worker_is_main(w) &&
+                   sim_oracle_accepts(batch->step + 1, w->parameters, false);
+    if (!w->session->is_newcomer && !is_late)
         sim_worker_show_parameters(w, batch->step);
     if (!sim_session_is_open(w->session))
         return;

@@ -8,6 +8,7 @@
 #include "tests/sim/cluster.h"
 #include "tests/sim/faults.h"
 #include "tests/sim/full_disk.h"
+#include "tests/sim/job_files.h"
 #include "tests/sim/liveness.h"
 #include "tests/sim/operator.h"
 #include "tests/sim/oracle.h"
@@ -69,6 +70,7 @@ struct sim_outcome sim_run(uint64_t seed, const char *scratch, bool tracing)
     sim_job_draw(dsp_format("%s/job", scratch), config_path);
     sim_coverage = (struct sim_coverage){0};
     sim_oracle_begin();
+    sim_files_begin();
     sim_sessions_begin();
     sim_survivors_begin();
     sim_rates_begin();

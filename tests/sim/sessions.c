@@ -53,13 +53,14 @@ bool sim_session_is_open(const struct sim_session *s)
     return !s->is_newcomer && sim_tcp_server(s->connection) == all.head;
 }
 
-void sim_session_on_working(struct sim_session *s)
+bool sim_session_on_working(struct sim_session *s)
 {
     if (!s->is_newcomer)
-        return;
+        return false;
     s->is_newcomer = false;
     s->began_s = sim_now_s();
     s->commits_before = s->commits_before_main = all.serial;
+    return true;
 }
 
 static struct sim_session *first_open(struct sim_session *s)

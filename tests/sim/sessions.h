@@ -51,8 +51,8 @@ void sim_sessions_on_candidate(const struct sim_socket *connection);
 struct sim_session *sim_session_add(const struct sim_session *s);
 bool sim_session_is_open(const struct sim_session *s);
 
-/* The worker has been given something that a newcomer never is. */
-void sim_session_on_working(struct sim_session *s);
+/* The worker has been given something that a newcomer never is. Returns whether that is news. */
+bool sim_session_on_working(struct sim_session *s);
 
 /* The last step that the head has committed in the session, or 0. */
 uint64_t sim_session_last_commit(const struct sim_session *s);

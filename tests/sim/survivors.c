@@ -20,10 +20,19 @@ static struct {
     double since_s, excused_s;
     uint64_t known_step; /* The last that the head can know of: its own, or that of steps.jsonl. */
     bool is_new_head, was_impatient;
+    bool has_warned; /* Of lost steps, since it began to look. */
 } all;
+
+static void on_warning(const char *text)
+{
+    all.has_warned |= strstr(text, "no worker has that state") != NULL;
+    if (strstr(text, "lacks lines"))
+        sim_files_excuse_gap(text);
+}
 
 void sim_survivors_begin(void)
 {
+    sim_on_warning = on_warning;
     memset(&all, 0, sizeof all);
 }
 
@@ -37,13 +46,14 @@ void sim_survivors_on_head_started(void)
     all.since_s = sim_now_s();
     all.known_step = sim_job.update_on_workers ? sim_files_last_logged_step() : 0;
     all.is_new_head = true;
+    all.has_warned = false;
 }
 
 void sim_survivors_on_ledger_event(uint64_t ended_step)
 {
     all.since_s = sim_now_s();
     all.known_step = ended_step;
-    all.is_new_head = false;
+    all.is_new_head = all.has_warned = false;
 }
 
 void sim_survivors_excuse(double until_s)
@@ -94,9 +104,8 @@ void sim_survivors_on_loaded(uint64_t step)
             check_was_late(worker, step);
     }
     if (step < all.known_step) {
-        SIM_CHECK(strstr(sim_self()->last_warning, "no worker has that state"),
-                  "it goes back from step %" PRIu64 " to step %" PRIu64 " without a word", all.known_step,
-                  step);
+        SIM_CHECK(all.has_warned, "it goes back from step %" PRIu64 " to step %" PRIu64 " without a word",
+                  all.known_step, step);
         sim_count(SIM_STATE_LOST);
     }
     if (step > sim_files_newest_checkpoint() && step >= sim_oracle_committed())

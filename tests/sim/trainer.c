@@ -194,7 +194,8 @@ static enum dsp_status take_batch(struct program *p, struct dsp_error *err)
         sim_lookahead_check(&lookahead, &batch);
     sim_worker_note_layout(w, &batch);
     if (needs_state(&batch) && sim_job.update_on_workers) {
-        sim_session_on_working(w->session);
+        if (sim_session_on_working(w->session) && sim_worker_is_main(w))
+            sim_session_set_main(w->session);
         sim_replica_show(&w->replica, sim_session_is_open(w->session));
         sim_survivors_note(w->number, &w->replica);
     }
@@ -308,7 +309,7 @@ static enum dsp_status join(struct program *p, struct dsp_error *err)
     sim_worker_read_parameters(w);
     sim_worker_note_session(w);
     sim_follower_on_joined(&p->follower, w);
-    if (before.main && !w->session->main && w->session->connection == connection)
+    if (before.main && !sim_worker_is_main(w) && w->session->connection == connection)
         sim_count(SIM_SLOW_MAIN);
     return DSP_OK;
 }

@@ -11,6 +11,19 @@
 #include "tests/sim/sickness.h"
 #include "tests/sim/world/network.h"
 
+static struct dsp_standing ask_standing(const struct sim_worker *w)
+{
+    struct dsp_standing standing = {.size = sizeof standing};
+    struct dsp_error err;
+    SIM_CHECK(dsp_worker_standing(w->handle, &standing, &err) == DSP_OK, "%s", err.text);
+    return standing;
+}
+
+bool sim_worker_is_main(const struct sim_worker *w)
+{
+    return ask_standing(w).main;
+}
+
 void sim_worker_note_session(struct sim_worker *w)
 {
     struct sim_session s = {.connection = sim_self()->connection,
@@ -30,19 +43,14 @@ void sim_worker_note_session(struct sim_worker *w)
         snprintf(s.name, sizeof s.name, "%s", dsp_worker_name(w->handle));
     }
     w->session = sim_session_add(&s);
-    struct dsp_standing standing = {.size = sizeof standing};
-    struct dsp_error err;
-    SIM_CHECK(dsp_worker_standing(w->handle, &standing, &err) == DSP_OK, "%s", err.text);
-    if (standing.main)
+    if (sim_worker_is_main(w) && !s.is_newcomer)
         sim_session_set_main(w->session);
 }
 
 struct dsp_standing sim_worker_standing(struct sim_worker *w)
 {
-    struct dsp_standing standing = {.size = sizeof standing};
-    struct dsp_error err;
-    SIM_CHECK(dsp_worker_standing(w->handle, &standing, &err) == DSP_OK, "%s", err.text);
-    if (w->session && standing.main && !w->session->main) {
+    struct dsp_standing standing = ask_standing(w);
+    if (w->session && !w->session->is_newcomer && standing.main && !w->session->main) {
         sim_trace("takes over as the main worker");
         sim_count(SIM_HANDOVER);
         sim_session_set_main(w->session);

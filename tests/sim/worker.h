@@ -26,6 +26,8 @@ struct sim_worker {
 /* After a call that may have joined the job, or joined it again. */
 void sim_worker_note_session(struct sim_worker *w);
 
+bool sim_worker_is_main(const struct sim_worker *w);
+
 /* Also notes whether it is the main worker. */
 struct dsp_standing sim_worker_standing(struct sim_worker *w);
 

@@ -56,7 +56,6 @@ struct sim_process {
     struct sim_socket *control;    /* Its control socket, or NULL. */
     struct sim_socket *connection; /* The last TCP connection that it opened, or NULL. */
     double connected_s;            /* When it did. */
-    char last_warning[256];
 
     SLIST_HEAD(, sim_thread) threads;
     SLIST_HEAD(, sim_resource) resources;
@@ -101,6 +100,9 @@ extern void (*sim_on_moment)(struct sim_process *busy);
 
 /* A line of the trace, with the time and the running process. */
 DSP_PRINTF(1) void sim_trace(const char *format, ...);
+
+/* It is shown each warning in a daemon's log. */
+extern void (*sim_on_warning)(const char *text);
 
 /* Says which promise was broken, and ends the real process. */
 __attribute__((noreturn)) DSP_PRINTF(1) void sim_fail(const char *format, ...);

@@ -33,6 +33,8 @@ int __wrap_flock(DSP_UNUSED int fd, DSP_UNUSED int operation)
 
 /* common/log.h. */
 
+void (*sim_on_warning)(const char *text);
+
 void dsp_log_name(DSP_UNUSED const char *name)
 {
 }
@@ -50,7 +52,7 @@ void dsp_log_at(enum dsp_log_level level, const char *format, ...)
     va_start(args, format);
     vsnprintf(text, sizeof text, format, args);
     va_end(args);
-    if (level == DSP_LOG_WARNING && sim_is_first_thread())
-        snprintf(sim_self()->last_warning, sizeof sim_self()->last_warning, "%.255s", text);
+    if (level == DSP_LOG_WARNING)
+        sim_on_warning(text);
     sim_trace("%s%s", level == DSP_LOG_WARNING ? "warning: " : "", text);
 }
