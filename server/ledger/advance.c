@@ -129,6 +129,8 @@ static void advance_step(struct dsp_ledger *l)
         dsp_ledger_begin_attempt(l);
     if (!l->open.begun && may_begin(l))
         dsp_following_begin_step(l);
+    if (dsp_following_is_held(l))
+        return;
     if (l->config->streamed)
         dsp_claims_grant(l);
     else

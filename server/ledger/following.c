@@ -55,6 +55,7 @@ void dsp_following_begin_step(struct dsp_ledger *l)
 void dsp_following_note_halt(struct dsp_ledger *l)
 {
     bool halted = l->config->update_on_workers && l->open.begun && l->phase == DSP_PHASE_ASSIGNING;
+    halted &= !dsp_following_is_held(l) || isfinite(l->time.stranded_s);
     EACH_WORKER(w, l)
         halted &= w->awaited == DSP_AWAITED_NOT || w->awaited == DSP_AWAITED_DATA;
     l->time.stranded_s =

@@ -20,6 +20,13 @@ bool dsp_following_may_go_on(const struct dsp_ledger *l);
 /* Whether the workers are between two steps, or inside one that has come to a halt. */
 bool dsp_following_is_at_rest(const struct dsp_ledger *l);
 
+/* Whether the head keeps the open step as it is. That may be for workers that are coming back to it, without
+ * whom it must not be sealed. */
+static inline bool dsp_following_is_held(const struct dsp_ledger *l)
+{
+    return l->config->update_on_workers && l->open.begun && l->awaits_checkpoint;
+}
+
 /* Whether the update is on the workers, and none that has the training state means to stay. */
 bool dsp_following_all_leave(const struct dsp_ledger *l);
 

@@ -19,6 +19,7 @@ void dsp_ledger_init(struct dsp_ledger *l, const struct dsp_ledger_setup *setup)
                              .config = setup->config,
                              .paused = setup->paused,
                              .loss_scale = setup->config->loss_scale,
+                             .awaits_checkpoint = setup->config->update_on_workers,
                              .awaits_state = setup->config->update_on_workers,
                              .time = {.linger_until_s = INFINITY, .stranded_s = INFINITY},
                              .deadline_s = INFINITY};

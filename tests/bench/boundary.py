@@ -19,12 +19,14 @@ OPTIMIZER = {"lr": 1e-3, "weight_decay": 0.01}
 PEERS = {"all_reduce": "all-reduce", "sharded": "sharded by hand", "deepspeed": "DeepSpeed ZeRO-1"}
 
 
-def config(halves):
+def config(halves, on_workers):
     settings = {
         "optimizer": {"type": "AdamW", "params": OPTIMIZER},
         "gradient_clipping": 1,
         "dsparam": {"max_steps": WARM_UP + TIMED + 1, "stream_timeout_s": 600, "checkpoint_every": 0},
     }
+    if on_workers:
+        del settings["optimizer"], settings["gradient_clipping"]
     if halves:
         settings["communication_data_type"] = settings["dsparam"]["broadcast_data_type"] = "bf16"
     return settings
@@ -71,8 +73,8 @@ class Race:
     def run(self, trainer, halves=False):
         settings = {"trainer": trainer, "parameters": self.parameters, "steps": WARM_UP + TIMED}
         before = self.machines and bytes_on_the_link(self.machines)
-        with scratch_job(config(halves)) as job:
-            if trainer == "dsparam":
+        with scratch_job(config(halves, trainer == "workers")) as job:
+            if trainer not in PEERS:
                 start_daemons(job, self.workers, self.machines)
             ranks = run_ranks(
                 job, "boundary_rank.py", settings | {"optimizer": OPTIMIZER}, self.workers, self.machines
@@ -108,6 +110,13 @@ def one_host(quick):
         for peer, aim in zip(PEERS, (4, 3, 10), strict=True):
             yield Row(work, ms["dsparam"], PEERS[peer], ms[peer], "ms", at_least=aim)
         yield Row(work, ms["dsparam"], "a bare loop", ms["bare"], "ms", at_most=1.25)
+
+
+def on_workers(quick):
+    for size, workers in [(25, 2), (25, 4), (124, 2), (124, 4)][: 2 if quick else None]:
+        ms = in_turn(Race(size * MILLION, workers).contenders(["all_reduce", "workers"]), quick)
+        work = f"Boundary, {size}M, {workers} workers that make the update"
+        yield Row(work, ms["workers"], PEERS["all_reduce"], ms["all_reduce"], "ms", at_least=1.5)
 
 
 def two_hosts(quick, gigabits=None):

@@ -1,5 +1,6 @@
 """One rank of boundary.py, under any of the trainers. Prints when each boundary began and ended."""
 
+import itertools
 import json
 import os
 import sys
@@ -42,9 +43,9 @@ def adamw(values):
     return torch.optim.AdamW([values], fused=True, **SETTINGS["optimizer"])
 
 
-def clipped_step(optimizer, squared_norm):
+def clipped_step(optimizer, squared_norm, terms=RANKS):
     """The fused kernel divides by this as it reads, so neither the mean nor the clipping takes a pass."""
-    optimizer.grad_scale = RANKS * torch.clamp(squared_norm.sqrt() / RANKS + 1e-6, min=1).float()
+    optimizer.grad_scale = terms * torch.clamp(squared_norm.sqrt() / terms + 1e-6, min=1).float()
     optimizer.step()
 
 
@@ -120,6 +121,25 @@ def ours(model):
     return engine_step(dsparam.initialize(model, stream=True))
 
 
+def ours_on_workers(model):
+    """The script's update is all_reduce()'s. A step ends when the next has begun, with a cleared gradient."""
+    import dsparam
+
+    optimizer = adamw(model.weight)
+    engine = dsparam.initialize(model, optimizer, update="workers")
+    steps = engine.steps(itertools.count())
+    begun = [next(steps)]
+
+    def step(number):
+        for _ in begun.pop():
+            engine.backward(model(number))
+        clipped_step(optimizer, squared_norm_of(model.weight.grad), terms=1)
+        optimizer.zero_grad()
+        begun.append(next(steps))
+
+    return step
+
+
 def main():
     dist.init_process_group("gloo")
     model, starts, ends = Model(), [], []
@@ -129,7 +149,13 @@ def main():
         starts.append(time.monotonic())
 
     model.weight.register_post_accumulate_grad_hook(on_gradient)
-    trainers = {"all_reduce": all_reduce, "sharded": sharded, "deepspeed": zero, "dsparam": ours}
+    trainers = {
+        "all_reduce": all_reduce,
+        "sharded": sharded,
+        "deepspeed": zero,
+        "dsparam": ours,
+        "workers": ours_on_workers,
+    }
     step = trainers[SETTINGS["trainer"]](model)
     for number in range(SETTINGS["steps"]):
         step(number)

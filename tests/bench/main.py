@@ -14,6 +14,7 @@ import text
 
 CASES = {
     "boundary": boundary.one_host,
+    "workers": boundary.on_workers,
     "hosts": boundary.two_hosts,
     "link": boundary.slow_link,
     "dsworker": text.dsworker,

@@ -100,8 +100,11 @@ class Course:
 
     def python(self, trainer, workers=2, watch=lambda processes: None, env=SAME_BLAS | KEEP_HEAP):
         settings = self.settings | {"trainer": trainer}
-        with scratch_job(self.config()) as job:
-            if trainer == "dsparam":
+        config = {
+            key: value for key, value in self.config().items() if (key, trainer) != ("optimizer", "workers")
+        }
+        with scratch_job(config) as job:
+            if trainer != "ddp":
                 job.listening(f"--workers={workers}")
             else:
                 settings["steps"] = [step["sample_ids"] for step in self.steps]
@@ -172,12 +175,8 @@ def memory(quick):
         return max(totals)
 
     with course(LARGE, 64, {"train_batch_size": 4}, 4) as large:
-        mib = in_turn({trainer: functools.partial(peak, trainer) for trainer in ("dsparam", "ddp")}, quick)
-    yield Row(
-        "Peak PSS of the job, GPT-2 of 124M, 4 workers",
-        mib["dsparam"],
-        "DDP",
-        mib["ddp"],
-        "MiB",
-        at_most=0.85,
-    )
+        trainers = ("dsparam", "workers", "ddp")
+        mib = in_turn({trainer: functools.partial(peak, trainer) for trainer in trainers}, quick)
+    work = "Peak PSS of the job, GPT-2 of 124M, 4 workers"
+    yield Row(work, mib["dsparam"], "DDP", mib["ddp"], "MiB", at_most=0.85)
+    yield Row(f"{work} that make the update", mib["workers"], "DDP", mib["ddp"], "MiB", at_most=1)

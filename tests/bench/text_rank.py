@@ -56,6 +56,19 @@ def ours(model):
     engine.finish()
 
 
+def ours_on_workers(model):
+    import dsparam
+
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True, **SETTINGS["optimizer"])
+    engine = dsparam.initialize(model, optimizer, update="workers")
+    for step in engine.steps(range(len(SAMPLES)), [len(sample) for sample in SAMPLES], collate_fn=list):
+        for ids in step:
+            engine.backward(mean_loss(model, ids), weight=targets_of(ids))
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
 if __name__ == "__main__":
-    train = ddp if SETTINGS["trainer"] == "ddp" else ours
+    train = {"ddp": ddp, "dsparam": ours, "workers": ours_on_workers}[SETTINGS["trainer"]]
     print(json.dumps(train(GPT2LMHeadModel.from_pretrained(SETTINGS["start"]).train())))
