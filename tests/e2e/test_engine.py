@@ -490,8 +490,10 @@ def test_a_wait_lets_threads_run_and_ctrl_c_through_and_no_handler_is_touched(ma
     ],
 )
 def test_what_the_daemon_cannot_do_is_refused_by_name(make_job, make_optimizer, make_scheduler, message):
+    job = make_job({})
+    job.daemon()
     with pytest.raises(ValueError, match=message):
-        start(make_job({}), make_optimizer, make_scheduler)
+        start(job, make_optimizer, make_scheduler)
 
 
 def test_failures_are_exceptions_with_the_daemons_words(make_job):

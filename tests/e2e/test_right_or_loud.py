@@ -633,7 +633,7 @@ def test_a_worker_is_told_of_the_steps_that_it_missed(make_job, caplog):
     assert any("steps 2 to 6 were committed without" in line and "hold()" in line for line in caplog.messages)
 
 
-@pytest.mark.parametrize("prepared, same", itertools.product([False, True], repeat=2))
+@pytest.mark.parametrize("prepared, same", list(itertools.product([False, True], repeat=2)))
 def test_streams_with_the_same_batches_are_named(make_job, caplog, prepared, same):
     if prepared:
         from accelerate import Accelerator
