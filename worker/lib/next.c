@@ -48,8 +48,6 @@ static struct dsp_next next_inside_step(const struct dsp_worker *w)
         return NEXT(RECORD, version_for(w, step - 1));
     if (w->session.state == DSP_SESSION_FINISHING)
         return NEXT(STEP_ABANDONED, DSP_NO_VERSION);
-    if (w->flow.count > 0) /* It has become the main worker in mid-step, and the commit waits for this. */
-        return NEXT(RECORD, version_for(w, step - 1));
     if (!first || first->step != step)
         return NEXT(NOTHING_YET, step);
     if (dsp_declaration_outgrows_layout(&w->declaration))
