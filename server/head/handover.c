@@ -145,11 +145,16 @@ bool dsp_handover_is_too_slow(const struct dsp_steps *s, const struct dsp_worker
            !dsp_following_all_leave(&s->ledger);
 }
 
-/* A worker that has drifted waits for a step's end, since it may have a share in one that has halted. */
+/* A worker that has drifted waits for a step's end, since it may have a share in one that has halted. The job
+ * does not wait for a newcomer's code at an epoch's end. */
 static bool is_to_load(const struct dsp_handover *h, const struct dsp_worker_entry *w)
 {
-    return w->load == DSP_LOAD_DUE && !dsp_handover_is_too_slow(h->steps, w) &&
-           (w->state == DSP_ENTRY_NEWCOMER || !h->steps->ledger.open.begun);
+    const struct dsp_steps *s = h->steps;
+    if (w->load != DSP_LOAD_DUE)
+        return false;
+    if (w->state != DSP_ENTRY_NEWCOMER)
+        return !s->ledger.open.begun;
+    return !dsp_handover_is_too_slow(s, w) && !dsp_main_role_is_at_epoch_end(&s->main_role, w);
 }
 
 bool dsp_handover_is_due(const struct dsp_handover *h)

@@ -23,7 +23,7 @@ static void announce_epoch(const struct dsp_main_role *m)
 {
     const struct dsp_worker_entry *main_worker = m->worker;
     bool main_is_behind = main_worker && main_worker->state == DSP_ENTRY_WORKING &&
-                          main_worker->flow.epoch_limit > 0 && main_worker->flow.epoch_limit <= m->epoch;
+                          dsp_main_role_is_at_epoch_end(m, main_worker);
     DSP_EACH_WORKER(w, m->workers)
         if (w->epoch_sent != m->epoch && (w == m->worker || !main_is_behind))
             dsp_main_role_send_epoch(m, w);

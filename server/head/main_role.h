@@ -45,3 +45,10 @@ const json_t *dsp_main_role_last_unacked(const struct dsp_main_role *m);
 
 /* The job goes on after `step`. `unacked` is what the function above gave then, and is sent again. */
 void dsp_main_role_resume(struct dsp_main_role *m, uint64_t step, const json_t *unacked, json_t *rates);
+
+/* Whether the worker has yet to enter the job's epoch. */
+static inline bool dsp_main_role_is_at_epoch_end(const struct dsp_main_role *m,
+                                                 const struct dsp_worker_entry *w)
+{
+    return w->flow.epoch_limit > 0 && w->flow.epoch_limit <= m->epoch;
+}
