@@ -179,10 +179,21 @@ static bool wait_is_over(const struct dsp_head_job *j, const struct dsp_request 
     return r->wait == DSP_REQUEST_READY || dsp_lifecycle_has_ended(&j->life);
 }
 
+/* A checkpoint outlasts a reload, since a survivor may bring its step back. */
+static bool awaits_lost_step(const struct dsp_head_job *j, const struct dsp_request *r)
+{
+    return r->wait == DSP_REQUEST_CHECKPOINT && r->number > j->steps.ledger.committed &&
+           (j->life.state == DSP_HEAD_TRAINING || dsp_lifecycle_is_ending(&j->life));
+}
+
 void dsp_admin_answer(struct dsp_admin *a)
 {
     for (struct dsp_request *r = LIST_FIRST(&a->pending), *after; r; r = after) {
         after = LIST_NEXT(r, pending);
+        if (awaits_lost_step(a->job, r)) {
+            reply(r, json_pack("{ss}", "error", "the job has gone back before the step was saved"));
+            continue;
+        }
         if (!wait_is_over(a->job, r))
             continue;
         if (r->needs_save && a->job->checkpointer.error.code != DSP_OK) {

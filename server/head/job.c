@@ -555,7 +555,8 @@ static void advance_final_save(struct dsp_head_job *j)
     } else if (can_recover && has_lost_training_state(j)) {
         reload_job(j);
     } else {
-        dsp_checkpointer_cancel(c, &(struct dsp_error){DSP_ERR_LOST, "no worker could give its state"});
+        dsp_checkpointer_cancel(
+            c, &(struct dsp_error){DSP_ERR_LOST, "the step was not saved: no worker could give its state"});
         finish_final_save(j);
     }
 }
