@@ -33,7 +33,7 @@ void sim_follower_check_batch(const struct sim_follower *f, const struct dsp_bat
 static bool is_at(const struct sim_follower *f, const struct sim_worker *w, uint64_t step)
 {
     return sim_job.update_on_workers ? w->replica.tag.step == step
-                                     : f->session != w->session || f->step == step;
+                                     : f->session->connection != sim_self()->connection || f->step == step;
 }
 
 void sim_follower_on_done(const struct sim_follower *f, const struct sim_worker *w, uint64_t step)

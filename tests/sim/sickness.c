@@ -70,8 +70,8 @@ bool sim_only_sickness_disturbs(void)
 
 bool sim_is_blameless(unsigned worker)
 {
-    return sim_is_undisturbed() || (sim_only_sickness_disturbs() && sim_cluster.ended_runs == 0 &&
-                                    (worker != sick.worker || sick.kind == SIM_SLOW_LINK));
+    return sim_only_sickness_disturbs() && sim_cluster.ended_runs == 0 &&
+           (sim_is_undisturbed() || worker != sick.worker || sick.kind == SIM_SLOW_LINK);
 }
 
 float sim_sickness_strike(unsigned worker)
