@@ -41,6 +41,7 @@ daemon_sources = files(
   'checkpoint/user_state_file.c',
   'head/admin.c',
   'head/admission.c',
+  'head/between_steps.c',
   'head/bootstrap.c',
   'head/change.c',
   'head/change_log.c',

@@ -110,6 +110,16 @@ void dsp_bootstrap_restore_shards(struct dsp_bootstrap *b)
 
 /* From the first worker. */
 
+struct dsp_worker_entry *dsp_bootstrap_choose_survivor(const struct dsp_bootstrap *b, double *until_s)
+{
+    const struct dsp_config *config = &b->steps->spec->config;
+    *until_s = 0;
+    if (!b->from || !config->update_on_workers)
+        return NULL;
+    return dsp_survivors_choose(&b->survivors, b->steps->workers, b->from->position.step,
+                                config->worker_timeout_s, until_s);
+}
+
 static const Dsp__Position *adopted_position(const struct dsp_bootstrap *b, const struct dsp_worker_entry *w)
 {
     return b->from ? dsp_survivors_position(&b->survivors, w, b->from->position.step) : NULL;

@@ -55,3 +55,6 @@ void dsp_bootstrap_abandon(struct dsp_bootstrap *b);
 
 /* For a job that ends for good before it is loaded: gives up the steps that only survivors have. */
 void dsp_bootstrap_give_up(struct dsp_bootstrap *b);
+
+/* As dsp_survivors_choose(). Only a job that resumes with the update on the workers has survivors. */
+struct dsp_worker_entry *dsp_bootstrap_choose_survivor(const struct dsp_bootstrap *b, double *until_s);

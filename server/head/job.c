@@ -5,9 +5,9 @@
 #include "proto/loop.h"
 #include "server/exit.h"
 #include "server/head/admission.h"
+#include "server/head/between_steps.h"
 #include "server/head/ending.h"
 #include "server/head/whole_batches.h"
-#include "server/ledger/following.h"
 #include "server/signals.h"
 
 #define RETRY_S 1
@@ -60,41 +60,13 @@ static bool updates_on_workers(const struct dsp_head_job *j)
     return j->spec.config.update_on_workers;
 }
 
-static struct dsp_worker_entry *choose_survivor(const struct dsp_head_job *j, double *until_s)
-{
-    const struct dsp_bootstrap *b = &j->bootstrap;
-    *until_s = 0;
-    return b->from && updates_on_workers(j)
-               ? dsp_survivors_choose(&b->survivors, &j->workers, b->from->position.step,
-                                      j->spec.config.worker_timeout_s, until_s)
-               : NULL;
-}
-
-/* Workers that make the update have the only copies of it, and can give them only between two steps. */
-static bool stop_would_lose_steps(const struct dsp_head_job *j)
-{
-    enum dsp_status code = j->life.stop.code;
-    double until_s;
-    if (!updates_on_workers(j) || (code != DSP_DONE && code != DSP_ERR_LOST) || j->life.device_error.code ||
-        j->life.patience == DSP_GIVEN_UP)
-        return false;
-    if (j->life.state == DSP_HEAD_TRAINING)
-        return !dsp_handover_source(&j->handover) &&
-               (j->steps.ledger.live_count > 0 || !dsp_checkpointer_is_up_to_date(&j->checkpointer));
-    if (j->life.state == DSP_HEAD_LOADING)
-        return j->steps.followers.adopted_step > 0;
-    return j->shards.present == j->shards.count && j->bootstrap.from &&
-           j->bootstrap.survivors.logged_step > j->bootstrap.from->position.step &&
-           (choose_survivor(j, &until_s) || dsp_now_s() < until_s);
-}
-
 /* Returns whether it did anything. */
 static bool carry_out_stop(struct dsp_head_job *j, bool at_once)
 {
     const struct dsp_error *why = &j->life.stop;
     bool trains = j->life.state == DSP_HEAD_TRAINING;
     if (why->code == DSP_OK || j->life.state > DSP_HEAD_TRAINING ||
-        (!(at_once && trains) && stop_would_lose_steps(j)))
+        (!(at_once && trains) && dsp_between_steps_delays_stop(j)))
         return false;
     bool is_news = !trains || j->steps.ledger.state < DSP_LEDGER_ENDING;
     if (trains)
@@ -340,7 +312,7 @@ void dsp_job_on_checkpoint_found(struct dsp_head_job *j, const struct dsp_error 
         dsp_error_set(&j->life.stop, DSP_ERR_SYSTEM, "a shard was lost, and the job cannot roll back: %s",
                       err.text);
     }
-    if (j->life.stop.code != DSP_OK && !stop_would_lose_steps(j))
+    if (j->life.stop.code != DSP_OK && !dsp_between_steps_delays_stop(j))
         begin_ending(j, j->life.stop);
     else
         enter(j, DSP_HEAD_AWAIT_SHARDS);
@@ -468,7 +440,7 @@ static bool admit_next_worker(struct dsp_head_job *j)
 {
     bool is_first = j->life.state == DSP_HEAD_AWAIT_FIRST_WORKER, config_at_fault = false;
     double until_s = 0;
-    struct dsp_worker_entry *w = is_first ? choose_survivor(j, &until_s) : NULL;
+    struct dsp_worker_entry *w = is_first ? dsp_bootstrap_choose_survivor(&j->bootstrap, &until_s) : NULL;
     if (dsp_now_s() < until_s) {
         dsp_timer_start(&j->timeout, on_timer, until_s - dsp_now_s());
         return false;
@@ -506,40 +478,11 @@ static bool release_draining_shard(struct dsp_head_job *j)
     return true;
 }
 
-/* With the update on the workers: all that happens between two steps, and keeps the next from beginning. */
-
-static bool has_lost_training_state(const struct dsp_head_job *j)
-{
-    return updates_on_workers(j) && j->steps.ledger.live_count == 0 && !j->checkpointer.current &&
-           !dsp_checkpointer_is_up_to_date(&j->checkpointer);
-}
-
 static bool advance_between_steps(struct dsp_head_job *j)
 {
-    struct dsp_steps *s = &j->steps;
-    const struct dsp_ledger *l = &s->ledger;
-    if (has_lost_training_state(j) ||
-        (s->followers.layout_requested && !l->applying && dsp_following_all_done(l))) {
-        reload_job(j);
-        return true;
-    }
-    bool pauses = j->changes.paused && !l->open.begun;
-    if (pauses != l->paused) {
-        dsp_steps_apply(s, (struct dsp_event){.kind = pauses ? DSP_EVENT_PAUSE : DSP_EVENT_UNPAUSE});
-        return true;
-    }
-    dsp_followers_compare(&s->followers);
-    if (!dsp_checkpointer_is_copying(&j->checkpointer))
-        dsp_handover_begin_loads(&j->handover, j->checkpointer.saved_step);
-    dsp_handover_advance(&j->handover);
-
-    bool saved = dsp_checkpointer_is_up_to_date(&j->checkpointer);
-    bool blocks = j->life.stop.code != DSP_OK || j->changes.paused || s->followers.comparing ||
-                  j->handover.state != DSP_HANDOVER_IDLE || dsp_handover_is_due(&j->handover) ||
-                  dsp_checkpointer_holds_job(&j->checkpointer) || dsp_followers_are_returning(&s->followers);
-    if (blocks == l->awaits_state && saved == l->state_saved)
-        return false;
-    dsp_steps_apply(s, (struct dsp_event){DSP_EVENT_TRAINING_STATE, .blocks = blocks, .saved = saved});
+    if (!dsp_between_steps_needs_reload(j))
+        return dsp_between_steps_advance(j);
+    reload_job(j);
     return true;
 }
 
@@ -552,7 +495,7 @@ static void advance_final_save(struct dsp_head_job *j)
     bool can_recover = dsp_ending_is_unsaved(j) && !j->life.device_error.code;
     if (can_recover && j->shards.present < j->shards.count) {
         roll_back_from_final_save(j);
-    } else if (can_recover && has_lost_training_state(j)) {
+    } else if (can_recover && dsp_between_steps_has_lost_state(j)) {
         reload_job(j);
     } else {
         dsp_checkpointer_cancel(

@@ -10,7 +10,7 @@ void dsp_set_paused(struct dsp_head_job *j, bool paused)
         return;
     dsp_change_log_add(
         &j->changes, &(struct dsp_change){DSP_CHANGE_PAUSE, j->steps.ledger.committed + 1, .number = paused});
-    /* With the update on the workers, the ledger is told between two steps, by dsp_job_advance(). */
+    /* With the update on the workers, the ledger is told between two steps, by between_steps.c. */
     if ((j->life.state == DSP_HEAD_LOADING || j->life.state == DSP_HEAD_TRAINING) &&
         !j->spec.config.update_on_workers)
         dsp_steps_apply(&j->steps, (struct dsp_event){.kind = paused ? DSP_EVENT_PAUSE : DSP_EVENT_UNPAUSE});
