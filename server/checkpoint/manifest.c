@@ -144,16 +144,49 @@ static void read_position(struct dsp_checkpoint *c, struct dsp_settings *s)
         c->samples = read_count(s, "samples", 0, INT64_MAX);
 }
 
-enum dsp_status dsp_checkpoint_decode_position(struct dsp_checkpoint *c, const char *text,
+static uint64_t step_of(const json_t *record)
+{
+    return (uint64_t)json_integer_value(json_object_get(record, "step"));
+}
+
+static enum dsp_status check_blob(const Dsp__UserState *item, struct dsp_error *err)
+{
+    DSP_TRY(dsp_user_state_check(item, err));
+    bool has_owner = item->owner[0];
+    if (dsp_user_state_is_buffer(item) || item->more || item->at_once || item->own != has_owner)
+        return dsp_fail(err, DSP_ERR_INPUT, "the state '%.200s' is no blob that a job could have",
+                        item->name);
+    return DSP_OK;
+}
+
+enum dsp_status dsp_checkpoint_decode_position(struct dsp_checkpoint *c, const Dsp__Position *p,
                                                struct dsp_error *err)
 {
-    json_auto_t *root = json_loads(text, 0, NULL);
+    json_auto_t *root = json_loads(p->text, 0, NULL), *unacked = json_loads(p->unacked, 0, NULL);
     if (!json_is_object(root))
         return dsp_fail(err, DSP_ERR_INPUT, "it is not a JSON object");
     struct dsp_settings s;
     dsp_settings_init(&s, root, NULL);
     read_position(c, &s);
-    return dsp_settings_finish(&s, err);
+    DSP_TRY(dsp_settings_finish(&s, err));
+    if (c->position.step != p->step || (p->unacked[0] && (p->step == 0 || step_of(unacked) != p->step)))
+        return dsp_fail(err, DSP_ERR_INPUT, "it is not all of one step");
+    for (size_t i = 0; i < p->n_blobs; i++)
+        DSP_TRY(check_blob(p->blobs[i], err));
+    return DSP_OK;
+}
+
+json_t *dsp_checkpoint_decode_records(const Dsp__Join *join, uint64_t after, uint64_t last)
+{
+    json_t *records = json_array();
+    for (size_t i = 0; i < join->n_records; i++) {
+        json_auto_t *record = json_loads(join->records[i], 0, NULL);
+        if (step_of(record) > after && step_of(record) <= last) {
+            after = step_of(record);
+            json_array_append(records, record);
+        }
+    }
+    return records;
 }
 
 static enum dsp_status decode_spec(struct dsp_checkpoint *c, const json_t *value, struct dsp_error *err)

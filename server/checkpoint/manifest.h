@@ -31,10 +31,15 @@ char *dsp_checkpoint_encode(const struct dsp_checkpoint *c);
 /* A format from a later version is DSP_ERR_MISMATCH, and any other fault DSP_ERR_INPUT. */
 enum dsp_status dsp_checkpoint_decode(struct dsp_checkpoint *c, const char *text, struct dsp_error *err);
 
-/* The same two for only the position, the tokens and the samples. `spec` must be there already. */
+/* The same two for the text of a Position: only the position, the tokens and the samples. `spec` must be
+ * there already. Decoding also checks the record and the blobs, which it leaves where they are. */
 char *dsp_checkpoint_encode_position(const struct dsp_checkpoint *c);
-enum dsp_status dsp_checkpoint_decode_position(struct dsp_checkpoint *c, const char *text,
+enum dsp_status dsp_checkpoint_decode_position(struct dsp_checkpoint *c, const Dsp__Position *p,
                                                struct dsp_error *err);
+
+/* Returns a list of those records that a worker has brought which are of later steps, up to `last`, in order.
+ */
+json_t *dsp_checkpoint_decode_records(const Dsp__Join *join, uint64_t after, uint64_t last);
 
 bool dsp_rates_fit(const json_t *rates, size_t group_count);
 

@@ -125,20 +125,6 @@ static const Dsp__Position *adopted_position(const struct dsp_bootstrap *b, cons
     return b->from ? dsp_survivors_position(&b->survivors, w, b->from->position.step) : NULL;
 }
 
-/* Reads a position into `at`, which is the checkpoint that it builds on. */
-static enum dsp_status check_position(const Dsp__Position *p, struct dsp_checkpoint *at,
-                                      struct dsp_error *err)
-{
-    json_auto_t *unacked = json_loads(p->unacked, 0, NULL);
-    bool fits = dsp_checkpoint_decode_position(at, p->text, err) == DSP_OK && at->position.step == p->step &&
-                (!p->unacked[0] || (uint64_t)json_integer_value(json_object_get(unacked, "step")) == p->step);
-    for (size_t i = 0; fits && i < p->n_blobs; i++)
-        fits = dsp_user_state_check(p->blobs[i], err) == DSP_OK && dsp_user_state_is_blob(p->blobs[i]) &&
-               p->blobs[i]->own == (p->blobs[i]->owner[0] != '\0') && !p->blobs[i]->more &&
-               !p->blobs[i]->at_once;
-    return fits ? DSP_OK : dsp_fail(err, DSP_ERR_PROTOCOL, "the worker's position does not fit the job");
-}
-
 static void adopt_position(struct dsp_steps *s, const Dsp__Position *p, const struct dsp_checkpoint *at)
 {
     json_auto_t *unacked = json_loads(p->unacked, 0, NULL);
@@ -165,8 +151,8 @@ static enum dsp_status begin_resumed_job(struct dsp_bootstrap *b, const struct d
     const Dsp__Position *adopted = adopted_position(b, w);
     struct dsp_checkpoint at = *b->from;
     DSP_TRY(dsp_spec_match(s->spec, w->join, err));
-    if (adopted)
-        DSP_TRY(check_position(adopted, &at, err));
+    if (adopted && dsp_checkpoint_decode_position(&at, adopted, err) != DSP_OK)
+        return dsp_fail(err, DSP_ERR_PROTOCOL, "the worker's position does not fit the job");
     DSP_TRY(dsp_spec_renew(s->spec, w->join, err));
     b->returning = DSP_MAX(b->returning, at.position.streams);
     open_ledger(b, &at);
@@ -205,17 +191,15 @@ enum dsp_status dsp_bootstrap_begin(struct dsp_bootstrap *b, struct dsp_worker_e
 static void continue_logs(struct dsp_bootstrap *b)
 {
     struct dsp_step_log *log = &b->steps->log;
-    const Dsp__Join *join = b->worker->join;
     bool adopted = adopted_position(b, b->worker);
-    json_t *records = json_array();
-    for (size_t i = 0; adopted && i < join->n_records; i++) {
-        json_auto_t *record = json_loads(join->records[i], 0, NULL);
-        uint64_t step = (uint64_t)json_integer_value(json_object_get(record, "step"));
-        if (step <= b->from->position.step || step > log->step)
-            continue;
-        json_array_append(records, record);
-        if (json_is_number(json_object_get(record, "loss")))
-            dsp_curve_add(&log->losses, step, json_number_value(json_object_get(record, "loss")));
+    json_t *records = dsp_checkpoint_decode_records(b->worker->join, b->from->position.step, log->step),
+           *record;
+    size_t i;
+    json_array_foreach(records, i, record) {
+        const json_t *loss = json_object_get(record, "loss");
+        if (json_is_number(loss))
+            dsp_curve_add(&log->losses, (uint64_t)json_integer_value(json_object_get(record, "step")),
+                          json_number_value(loss));
     }
     uint64_t every = (uint64_t)b->steps->spec->config.eval_every;
     uint64_t scored_step = every > 0 && log->step > 0 ? (log->step - 1) / every * every : 0;
