@@ -264,14 +264,3 @@ void dsp_bootstrap_abandon(struct dsp_bootstrap *b)
         DSP_ASSERT(status == DSP_OK);
     }
 }
-
-void dsp_bootstrap_give_up(struct dsp_bootstrap *b)
-{
-    struct dsp_step_log *log = &b->steps->log;
-    if (!b->from || b->survivors.logged_step <= log->step)
-        return;
-    dsp_warn("ending after step %" PRIu64 ": the job had got to step %" PRIu64
-             ", but no worker could give that state",
-             log->step, b->survivors.logged_step);
-    dsp_logs_continue(log->logs, log->step, 0, json_array());
-}

@@ -53,8 +53,11 @@ bool dsp_bootstrap_finish(struct dsp_bootstrap *b);
 /* Forgets the first worker and all that it has brought. */
 void dsp_bootstrap_abandon(struct dsp_bootstrap *b);
 
-/* For a job that ends for good before it is loaded: gives up the steps that only survivors have. */
-void dsp_bootstrap_give_up(struct dsp_bootstrap *b);
-
 /* As dsp_survivors_choose(). Only a job that resumes with the update on the workers has survivors. */
 struct dsp_worker_entry *dsp_bootstrap_choose_survivor(const struct dsp_bootstrap *b, double *until_s);
+
+/* Whether the job had got further than its checkpoint, so that only a survivor has its last step. */
+static inline bool dsp_bootstrap_lacks_steps(const struct dsp_bootstrap *b)
+{
+    return b->from && b->survivors.logged_step > b->from->position.step;
+}

@@ -47,8 +47,11 @@ static void begin_ending(struct dsp_head_job *j, struct dsp_error outcome)
 {
     if (j->life.state == DSP_HEAD_RESTORING)
         dsp_transfer_abort(&j->transfers, "the job has ended");
-    if (!dsp_ledger_is_loaded(&j->steps.ledger) && outcome.code != DSP_ERR_LOST)
-        dsp_bootstrap_give_up(&j->bootstrap);
+    if (outcome.code == DSP_DONE && !dsp_ledger_is_loaded(&j->steps.ledger) &&
+        dsp_bootstrap_lacks_steps(&j->bootstrap))
+        dsp_error_set(&outcome, DSP_ERR_SYSTEM,
+                      "step %" PRIu64 " was not saved: no worker could give its state",
+                      j->bootstrap.survivors.logged_step);
     j->status.final_workers = dsp_status_workers(&j->status);
     j->life.outcome = outcome.code == DSP_DONE ? (struct dsp_error){0} : outcome;
     j->ending = (struct dsp_ending){0};
