@@ -3,6 +3,7 @@
 #include "proto/data.h"
 #include "proto/export_plan.h"
 #include "proto/layout.h"
+#include "server/checkpoint/manifest.h"
 #include "tests/fuzz/receive.h"
 
 static void check_layout(const struct dsp_layout *layout, const Dsp__Manifest *manifest)
@@ -10,7 +11,7 @@ static void check_layout(const struct dsp_layout *layout, const Dsp__Manifest *m
     size_t end = 0;
     for (size_t i = 0; i < layout->tensor_count; i++) {
         const Dsp__Tensor *t = manifest->tensors[i];
-        double count = 1; /* Which cannot wrap around. */
+        double count = !dsp_manifest_is_frozen(manifest, i); /* Which cannot wrap around. */
         for (size_t axis = 0; axis < t->n_shape; axis++)
             count *= (double)t->shape[axis];
         struct dsp_extent at = layout->tensors[i];
@@ -96,6 +97,47 @@ static bool matches(const Dsp__Join *job, const Dsp__Join *worker)
            fuzz_ok(dsp_data_match(job->data, worker->data, &err), &err);
 }
 
+/* A head that goes on from the worker's position gives the same one to the next. */
+static void check_position(Dsp__Join *job, const Dsp__Join *worker)
+{
+    struct dsp_checkpoint c = {.spec = job}, again = c;
+    struct dsp_error err = {0};
+    if (!worker->position || !fuzz_ok(dsp_checkpoint_decode_position(&c, worker->position, &err), &err))
+        return;
+    const struct dsp_cursor *cursor = &c.position.cursor;
+    DSP_ASSERT(c.position.step == worker->position->step && c.position.updates <= c.position.step);
+    DSP_ASSERT(cursor->position <= job->data->sample_count);
+    DSP_ASSERT((uint64_t)cursor->window_start + cursor->window_left <= cursor->position);
+
+    DSP_SCOPED(dsp_user_states_clear) struct dsp_user_states blobs = {0};
+    for (size_t i = 0; i < worker->position->n_blobs; i++)
+        DSP_ASSERT(dsp_user_state_is_blob(dsp_user_states_put(&blobs, worker->position->blobs[i])));
+    Dsp__Position next = *worker->position;
+    DSP_AUTOFREE char *text = next.text = dsp_checkpoint_encode_position(&c);
+    DSP_ASSERT(dsp_checkpoint_decode_position(&again, &next, &err) == DSP_OK);
+    DSP_AUTOFREE char *text_again = dsp_checkpoint_encode_position(&again);
+    DSP_ASSERT(strcmp(text, text_again) == 0);
+}
+
+static void check_records(const Dsp__Join *worker)
+{
+    uint64_t before = 1, last = worker->position ? DSP_MIN(worker->position->step, DSP_MAX_STEPS) : 0;
+    json_auto_t *records = dsp_checkpoint_decode_records(worker, before, last);
+    for (size_t i = 0; i < json_array_size(records); i++) {
+        json_int_t step = json_integer_value(json_object_get(json_array_get(records, i), "step"));
+        DSP_ASSERT(step > (json_int_t)before && step <= (json_int_t)last);
+        before = (uint64_t)step;
+    }
+}
+
+static bool have_same_frozen(const Dsp__Manifest *a, const Dsp__Manifest *b)
+{
+    for (size_t i = 0; i < a->n_tensors; i++)
+        if (dsp_manifest_is_frozen(a, i) != dsp_manifest_is_frozen(b, i))
+            return false;
+    return true;
+}
+
 void fuzz(struct fuzz_input in)
 {
     static const size_t shard_counts[] = {1, 2, 3, 7, 16, 100, DSP_MAX_SHARDS};
@@ -105,8 +147,13 @@ void fuzz(struct fuzz_input in)
         DSP_ASSERT(matches(first.join, first.join));
         check_slices(&first.layout, DSP_MIN(shard_count, first.layout.count));
     }
-    if (first.sound && later.sound && matches(first.join, later.join))
-        DSP_ASSERT(first.layout.count == later.layout.count && first.length_count == later.length_count);
+    if (first.sound && later.sound && matches(first.join, later.join)) {
+        DSP_ASSERT(first.layout.count == later.layout.count ||
+                   !have_same_frozen(first.join->manifest, later.join->manifest));
+        DSP_ASSERT(first.length_count == later.length_count);
+        check_position(first.join, later.join);
+        check_records(later.join);
+    }
     free(first.layout.tensors);
     free(later.layout.tensors);
     dsp_message_free(first.join);

@@ -26,7 +26,7 @@ fuzz_targets = {
   'frames': proto,
   'hjson': config,
   'images': data,
-  'join': proto,
+  'join': fuzz_server,
   'manifest': fuzz_server,
   'packet': proto,
   'requests': [fuzz_server, ledger],

@@ -138,6 +138,23 @@ def planned(data):
     )
 
 
+def survivor(data):
+    """A Join from a worker that makes the update, with a frozen tensor, and the position of step 3."""
+    tensors = [message((1, name), (2, 5)) for name in (b"a", b"b")]
+    model = message(*((1, tensor) for tensor in tensors), (2, b"{}"), (25, 1), (26, bytes([0, 1])))
+    text = {
+        **dict.fromkeys(("step", "updates", "epoch", "tokens", "samples", "streams", "widest_cap"), 3),
+        "cursor": {"epoch": 3, "position": 9, "window_start": 4, "window_left": 2},
+        "loss_scale": {"scale": 2.0, "overflows": 1, "clean_steps": 1},
+    }
+    records = [b'{"step":%d,"loss":0.5}' % step for step in (2, 3)]
+    blobs = [message((1, b"shared"), (5, b"one")), message((1, b"own"), (2, 1), (5, b"two"), (7, b"w"))]
+    position = message(
+        (2, 3), (4, json.dumps(text).encode()), *((5, blob) for blob in blobs), (7, records[-1])
+    )
+    return message((4, model), (6, data), (25, 1), (27, position), *((29, record) for record in records))
+
+
 def joins():
     tensors = [
         message((1, b"scalar")),
@@ -147,7 +164,8 @@ def joins():
     model = message(*((1, tensor) for tensor in tensors), (2, b"{}"), (2, b'{"lr": 1}'), (3, b"{}"))
     data = message((2, 10**9), (3, message((1, b"held out"), (2, 10**9))))
     saved = [base64.b64decode(json.loads(text)["founding"]) for text in manifest()[0]]
-    return [*saved, message((4, model), (6, data)), message((4, model), (6, message((1, 1)))), planned(data)]
+    plain = [message((4, model), (6, data)), message((4, model), (6, message((1, 1))))]
+    return [*saved, *plain, planned(data), survivor(data)]
 
 
 def join():

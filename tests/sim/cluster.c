@@ -89,13 +89,15 @@ static bool a_run_has_ended(void)
 
 #define NOTHING_LEFT "its streams had nothing left"
 
-/* A job is right to give up when faults keep hitting whoever runs one sample, when it loses a shard as it
- * stops, and when it is back at step 0 and every stream that it has is leaving. It is then run again. */
+/* A job is right to give up when faults keep hitting whoever runs one sample, when it loses a shard or its
+ * training state as it stops, and when it is back at step 0 and every stream that it has is leaving. It is
+ * then run again. */
 static bool is_fair_failure(const struct dsp_error *why)
 {
     unsigned faults = sim_only_sickness_disturbs() ? 0 : sim_coverage.disturbances;
     bool fair =
         (faults * sim_job.workers >= DSP_CRASHES_TO_FAIL && strstr(why->text, "has brought down a worker")) ||
+        (sim_survivors_may_be_lost() && strstr(why->text, "no worker could give its state")) ||
         (faults > 0 &&
          (strstr(why->text, "a shard was lost before step") || strstr(why->text, NOTHING_LEFT)));
     sim_cluster.has_ended |= fair;

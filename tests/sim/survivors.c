@@ -66,8 +66,7 @@ void sim_survivors_on_second_sigterm(void)
     all.was_impatient = true;
 }
 
-/* These end a process, or cut it off, without leaving it the time to hand anything over. */
-static bool a_fault_was_harsh(void)
+bool sim_survivors_may_be_lost(void)
 {
     for (enum sim_kind kind = SIM_KILL; kind <= SIM_SICK_NAN; kind++)
         if (kind != SIM_SIGTERM && kind != SIM_SIGTERM_ALL && sim_coverage.counts[kind] > 0)
@@ -94,7 +93,7 @@ void sim_survivors_on_loaded(uint64_t step)
 {
     if (!sim_job.update_on_workers)
         return;
-    SIM_CHECK(step >= sim_oracle_committed() || a_fault_was_harsh(),
+    SIM_CHECK(step >= sim_oracle_committed() || sim_survivors_may_be_lost(),
               "it goes on after step %" PRIu64 ", though all had the time to keep step %" PRIu64, step,
               sim_oracle_committed());
     for (unsigned worker = 0; worker < sim_job.workers; worker++) {

@@ -20,5 +20,8 @@ void sim_survivors_excuse(double until_s);
 /* A second SIGTERM ends a shard server at once. */
 void sim_survivors_on_second_sigterm(void);
 
+/* Whether some fault has ended a process, or cut it off, without the time to hand anything over. */
+bool sim_survivors_may_be_lost(void);
+
 /* The running head has loaded the job, and goes on after `step`. Call it before the oracle hears of that. */
 void sim_survivors_on_loaded(uint64_t step);
