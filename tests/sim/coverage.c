@@ -14,6 +14,7 @@ static const struct {
 } kinds[SIM_KINDS] = {
     [SIM_KILL] = {"kills", 250},
     [SIM_FREEZE] = {"freezes", 200},
+    [SIM_STRAND] = {"workers frozen as all the others were killed", 80},
     [SIM_STALL] = {"stalls of a process's other threads", 150},
     [SIM_CUT_OFF] = {"full partitions", 100},
     [SIM_CUT_SOME] = {"partial partitions", 150},

@@ -8,6 +8,7 @@ enum sim_kind {
     /* Faults, as they are injected. */
     SIM_KILL,
     SIM_FREEZE,
+    SIM_STRAND,
     SIM_STALL,
     SIM_CUT_OFF,
     SIM_CUT_SOME,

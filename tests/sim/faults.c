@@ -17,7 +17,19 @@
 static struct {
     struct sim_process *process;
     uint64_t commits;
+    bool ends_head; /* The head is killed as it wakes. */
 } sleeper;
+
+static void kill_head(DSP_UNUSED void *unused)
+{
+    if (!sim_cluster.slots[0].process)
+        return;
+    sim_trace("FAULT: head is killed");
+    sim_count(SIM_KILL);
+    sim_coverage.disturbances++;
+    sim_liveness_excuse(sim_now_s() + 2 * sim_job.worker_timeout_s);
+    sim_slot_kill(&sim_cluster.slots[0]);
+}
 
 static void wake_sleeper_if_due(void)
 {
@@ -26,6 +38,8 @@ static void wake_sleeper_if_due(void)
     sim_trace("%s wakes, if it still sleeps", sleeper.process->name);
     sim_thaw(sleeper.process);
     sleeper.process = NULL;
+    if (sleeper.ends_head)
+        sim_at(sim_now_s(), kill_head, NULL);
 }
 
 /* Each acts on a slot that has a process. Those that last do so until `until_s`. */
@@ -35,6 +49,20 @@ static void freeze(struct sim_slot *s, double until_s)
     s->process->frozen_until_s = fmax(s->process->frozen_until_s, until_s);
     sleeper.process = s->process;
     sleeper.commits = sim_coverage.counts[SIM_COMMIT] + sim_between(1, 3);
+    sleeper.ends_head = false;
+}
+
+/* With the update on the workers, it comes back with steps that the job has given up, and has taken again. */
+static void strand(struct sim_slot *s, double until_s)
+{
+    until_s += 6 * sim_job.worker_timeout_s;
+    freeze(s, until_s);
+    sleeper.ends_head = true;
+    sim_liveness_excuse(until_s);
+    sim_survivors_excuse(until_s);
+    for (unsigned i = sim_job.shards; i < sim_cluster.slot_count; i++)
+        if (sim_cluster.slots[i].process && &sim_cluster.slots[i] != s)
+            sim_slot_kill(&sim_cluster.slots[i]);
 }
 
 static void stall(struct sim_slot *s, double until_s)
@@ -176,6 +204,7 @@ static const struct fault {
 } faults[] = {
     {"is killed", send_sigkill, SIM_KILL, .weight = 6},
     {"is frozen", freeze, SIM_FREEZE, .weight = 4, .lasts = true},
+    {"is frozen, and the other workers are killed", strand, SIM_STRAND, .weight = 2, .victims = WORKERS},
     {"has its other threads stalled", stall, SIM_STALL, .weight = 3, .lasts = true},
     {"is cut off", cut_off, SIM_CUT_OFF, .weight = 2, .lasts = true},
     {"loses some of its routes", cut_some, SIM_CUT_SOME, .weight = 3, .lasts = true},
