@@ -64,7 +64,7 @@ struct dsp_worker_entry *dsp_main_role_elect(struct dsp_main_role *m)
     struct dsp_worker_entry *w = m->worker = best_candidate(m);
     if (w) {
         m->unacked = m->unacked ? m->unacked : json_array();
-        if (w->state == DSP_ENTRY_WORKING) /* Any other gets them when it joins. */
+        if (w->state >= DSP_ENTRY_NEWCOMER) /* Any other gets them when it joins. */
             dsp_workers_send_user_states(m->workers, w);
         dsp_worker_entry_send(w, DSP_EMPTY_FRAME(MAIN, main), 0, 0);
         for (size_t i = 0; i < json_array_size(m->unacked); i++)
