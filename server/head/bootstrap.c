@@ -203,7 +203,7 @@ static void continue_logs(struct dsp_bootstrap *b)
     }
     uint64_t every = (uint64_t)b->steps->spec->config.eval_every;
     uint64_t scored_step = every > 0 && log->step > 0 ? (log->step - 1) / every * every : 0;
-    dsp_logs_continue(log->logs, log->step, scored_step > b->from->position.step ? scored_step : 0, records);
+    dsp_logs_continue(log->logs, log->step, scored_step >= b->from->position.step ? scored_step : 0, records);
     if (b->survivors.logged_step > log->step)
         dsp_warn("resuming after step %" PRIu64 ": the job had got to step %" PRIu64
                  ", but no worker has that state",

@@ -17,7 +17,7 @@ static bool follows(const struct dsp_worker_entry *w)
 void dsp_followers_on_saved(struct dsp_followers *f, const struct dsp_checkpoint *c)
 {
     dsp_user_states_clear(&f->saved_states);
-    f->saved_step = c ? c->position.step : 0;
+    f->saved_step = c ? c->position.step : DSP_NO_VERSION;
     if (c && c->spec->manifest->update_on_workers)
         dsp_user_states_share(&f->saved_states, &c->states);
 }
@@ -35,7 +35,7 @@ static void add_blobs(const struct dsp_followers *f, Dsp__Position *p, size_t mo
         }
     }
     p->n_blobs = bytes <= most_bytes ? p->n_blobs : 0;
-    p->checkpoint = bytes <= most_bytes ? f->saved_step : p->step;
+    p->checkpoint = bytes <= most_bytes ? DSP_MIN(f->saved_step, p->step) : p->step;
 }
 
 Dsp__Position *dsp_followers_position(const struct dsp_followers *f, size_t blob_bytes)

@@ -15,7 +15,7 @@ struct dsp_followers {
     const struct dsp_step_log *log;
     const struct dsp_main_role *main_role;
 
-    uint64_t saved_step;                 /* Of the newest checkpoint, */
+    uint64_t saved_step;                 /* Of the newest checkpoint, or DSP_NO_VERSION; */
     struct dsp_user_states saved_states; /* and the blobs in it. */
 
     uint64_t origin;       /* As in a Position. */

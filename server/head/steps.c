@@ -392,8 +392,9 @@ void dsp_steps_apply_to(struct dsp_steps *s, const struct dsp_worker_entry *w, s
 
 void dsp_steps_add_worker(struct dsp_steps *s, struct dsp_worker_entry *w)
 {
-    /* A job that is new has yet to save step 0, whatever its first worker had begun in an earlier one. */
-    bool in_step = w->join->in_step && w->state != DSP_ENTRY_NEWCOMER && !w->sends_parameters;
+    /* A job that is new has yet to save step 0, whatever a worker had begun in an earlier one. */
+    bool in_step =
+        w->join->in_step && w->state != DSP_ENTRY_NEWCOMER && s->followers.saved_step != DSP_NO_VERSION;
     dsp_workers_move(s->workers, w, DSP_ENTRY_WORKING);
     w->joined_step = s->ledger.committed;
     w->flow.epoch_limit =
