@@ -45,9 +45,14 @@ Dsp__Position *dsp_followers_position(const struct dsp_followers *f, size_t blob
     DSP_AUTOFREE char *text = dsp_checkpoint_encode_position(&c);
     DSP_AUTOFREE char *unacked = record ? dsp_json_line(record) : NULL;
     DSP_AUTOFREE Dsp__UserState **blobs = dsp_alloc(f->workers->user_states.count, sizeof(Dsp__UserState *));
-    Dsp__Position p = {
-        DSP_MESSAGE(position), f->origin,         c.position.step, (uint32_t)f->ledger->live_count, text,
-        .blobs = blobs,        .unacked = unacked};
+    Dsp__Position p = {DSP_MESSAGE(position),
+                       f->origin,
+                       c.position.step,
+                       (uint32_t)f->ledger->live_count,
+                       text,
+                       .blobs = blobs,
+                       .unacked = unacked,
+                       .resumes = f->resumes};
     add_blobs(f, &p, blob_bytes);
     return dsp_message_copy(&p);
 }

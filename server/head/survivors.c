@@ -17,7 +17,12 @@ const Dsp__Position *dsp_survivors_position(const struct dsp_survivors *s, const
                                             uint64_t checkpoint)
 {
     const Dsp__Position *p = is_same_state(w->join->position, s->last) ? s->last : w->join->position;
-    return p && p->checkpoint <= checkpoint && checkpoint <= p->step ? p : NULL;
+    return p && p->checkpoint <= checkpoint && checkpoint <= p->step && p->resumes >= s->resumes ? p : NULL;
+}
+
+uint64_t dsp_survivors_count_resumes(const struct dsp_survivors *s, const Dsp__Position *from)
+{
+    return from ? from->resumes + (from->step < s->logged_step) : s->resumes + 1;
 }
 
 static size_t count_frozen(const struct dsp_worker_entry *w)

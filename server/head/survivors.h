@@ -3,13 +3,15 @@
  *
  * A survivor is a worker whose training state is at least as new as the checkpoint. The job goes on from the
  * newest, so it loses no step. Survivors come back one by one, and for a short while the head waits for the
- * rest. */
+ * rest. One that comes only after the job has resumed without it, and has logged a step, is no survivor: the
+ * job may have taken its steps again in another way. */
 #pragma once
 
 #include "server/head/workers.h"
 
 struct dsp_survivors {
     uint64_t logged_step; /* The last that the job is known to have got to. */
+    uint64_t resumes;     /* In that step's line, and as in a Position. */
     uint32_t expected;    /* How many the head knows of, or 0 if it has just started. */
     Dsp__Position *last;  /* The head's own from before it loaded the job again, or NULL. */
     double since_s;       /* When it began to look for them. */
@@ -23,6 +25,9 @@ const Dsp__Position *dsp_survivors_position(const struct dsp_survivors *s, const
 struct dsp_worker_entry *dsp_survivors_choose(const struct dsp_survivors *s,
                                               const struct dsp_workers *workers, uint64_t checkpoint,
                                               double timeout_s, double *until_s);
+
+/* The job's count of resumes, once it goes on from that position, or from its checkpoint if that is NULL. */
+uint64_t dsp_survivors_count_resumes(const struct dsp_survivors *s, const Dsp__Position *from);
 
 /* Has the job wait for those that have the same state as `first`. */
 void dsp_survivors_expect(const struct dsp_workers *workers, const struct dsp_worker_entry *first);

@@ -129,6 +129,12 @@ void dsp_logs_retry(struct dsp_logs *l)
                               dsp_duplicate(&(struct line){.logs = l}, sizeof(struct line)));
 }
 
+uint64_t dsp_logs_last_kept(const struct dsp_record_file *file, const char *key)
+{
+    json_auto_t *line = file->last_kept ? json_loads(file->last_kept, 0, NULL) : NULL;
+    return (uint64_t)json_integer_value(json_object_get(line, key));
+}
+
 struct continuation {
     struct dsp_logs *logs;
     uint64_t step, scored_step;
@@ -148,7 +154,7 @@ static void continue_files(void *context)
     struct continuation *c = context;
     struct dsp_record_file *steps = &c->logs->steps;
     dsp_logs_rewind(c->logs, c->step, SIZE_MAX);
-    uint64_t last_step = steps->rewound_step;
+    uint64_t last_step = dsp_logs_last_kept(steps, "step");
     for (size_t i = 0; i < json_array_size(c->records); i++) {
         const json_t *record = json_array_get(c->records, i);
         uint64_t step = (uint64_t)json_integer_value(json_object_get(record, "step"));
@@ -159,7 +165,7 @@ static void continue_files(void *context)
         last_step = step;
     }
     warn_of_gap(steps, last_step, c->step);
-    warn_of_gap(&c->logs->scores, c->logs->scores.rewound_step, c->scored_step);
+    warn_of_gap(&c->logs->scores, dsp_logs_last_kept(&c->logs->scores, "step"), c->scored_step);
     json_decref(c->records);
 }
 

@@ -31,6 +31,9 @@ void dsp_logs_close(struct dsp_logs *l);
 void dsp_logs_add(struct dsp_logs *l, struct dsp_record_file *file, json_t *record,
                   struct dsp_samples samples);
 
+/* A whole number from the last line that a rewind has left in the file, or 0. */
+uint64_t dsp_logs_last_kept(const struct dsp_record_file *file, const char *key);
+
 /* Makes the logs end at `step`. Later lines are removed, and those of `records` that are missing are added.
  * It takes over that list. It warns if a step still has no line, or the scores end before `scored_step`. */
 void dsp_logs_continue(struct dsp_logs *l, uint64_t step, uint64_t scored_step, json_t *records);

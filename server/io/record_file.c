@@ -114,9 +114,9 @@ void dsp_record_file_append_line(struct dsp_record_file *f, char *text)
 /* Rewinding. */
 
 /* Returns the size of the whole lines up to `step` among the first `limit` bytes, and adds to `*count` those
- * that are of that step. A line with zeros in it, which a write that was lost leaves, is not whole. It closes
- * the stream. */
-static size_t measure(FILE *lines, size_t limit, uint64_t step, size_t *count, uint64_t *last_step)
+ * that are of that step. It leaves a copy of the last in `*last`. A line with zeros in it, which a write that
+ * was lost leaves, is not whole. It closes the stream. */
+static size_t measure(FILE *lines, size_t limit, uint64_t step, size_t *count, char **last)
 {
     static const char start[] = "{\"step\":";
     DSP_AUTOFREE char *line = NULL;
@@ -128,7 +128,8 @@ static size_t measure(FILE *lines, size_t limit, uint64_t step, size_t *count, u
         if (number > step || !strchr(line, '\n'))
             break;
         *count += number == step;
-        *last_step = number;
+        free(*last);
+        *last = dsp_strdup(line);
     }
     fclose(lines);
     return total;
@@ -137,18 +138,19 @@ static size_t measure(FILE *lines, size_t limit, uint64_t step, size_t *count, u
 size_t dsp_record_file_rewind(struct dsp_record_file *f, uint64_t step)
 {
     size_t count = 0;
-    f->rewound_step = 0;
+    free(f->last_kept);
+    f->last_kept = NULL;
     notice_truncation(f);
     if (access(f->path, F_OK) == 0) {
         FILE *file = open_file(f) == 0 ? fopen(f->path, "re") : NULL;
         if (!file)
             dsp_warn("cannot rewind %s, so some steps may be in it twice: %m", f->path);
-        off_t kept = file ? (off_t)measure(file, (size_t)f->base, step, &count, &f->rewound_step) : f->base;
+        off_t kept = file ? (off_t)measure(file, (size_t)f->base, step, &count, &f->last_kept) : f->base;
         f->size = kept < f->base ? 0 : f->size;
         f->base = kept;
     }
     FILE *tail = f->size > 0 ? fmemopen(f->tail, f->size, "r") : NULL;
-    f->size = tail ? measure(tail, f->size, step, &count, &f->rewound_step) : 0;
+    f->size = tail ? measure(tail, f->size, step, &count, &f->last_kept) : 0;
     f->written = DSP_MIN(f->written, f->size);
     if (f->fd < 0 && f->size == 0)
         f->fault = 0;
@@ -163,4 +165,5 @@ void dsp_record_file_close(struct dsp_record_file *f)
         close(f->fd);
     free(f->path);
     free(f->tail);
+    free(f->last_kept);
 }

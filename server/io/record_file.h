@@ -15,9 +15,9 @@ struct dsp_record_file {
     off_t base; /* Where in the file `tail` belongs. */
     char *tail; /* The records that have not been synced. */
     size_t size, capacity;
-    size_t written;        /* How much of `tail` is in the file. */
-    int fault;             /* The errno of the last try, or 0. */
-    uint64_t rewound_step; /* Of the last line that a rewind has left. */
+    size_t written;  /* How much of `tail` is in the file. */
+    int fault;       /* The errno of the last try, or 0. */
+    char *last_kept; /* The last line that a rewind has left, or NULL. */
 };
 
 /* Makes the file and its directory, if need be. Appending does so too. */
