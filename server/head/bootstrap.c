@@ -45,7 +45,8 @@ void dsp_bootstrap_rewind_logs(struct dsp_bootstrap *b, const struct dsp_checkpo
         dsp_record_file_rewind(&logs->steps, DSP_MAX_STEPS);
     else
         b->validated = dsp_logs_rewind(logs, to->position.step, to->spec->data->n_sets);
-    b->survivors.logged_step = logs->steps.rewound_step;
+    b->survivors.logged_step = dsp_logs_last_kept(&logs->steps, "step");
+    b->survivors.resumes = dsp_logs_last_kept(&logs->steps, "resumes");
 }
 
 static void search(void *bootstrap)
@@ -110,23 +111,19 @@ void dsp_bootstrap_restore_shards(struct dsp_bootstrap *b)
 
 /* From the first worker. */
 
+struct dsp_worker_entry *dsp_bootstrap_choose_survivor(const struct dsp_bootstrap *b, double *until_s)
+{
+    const struct dsp_config *config = &b->steps->spec->config;
+    *until_s = 0;
+    if (!b->from || !config->update_on_workers)
+        return NULL;
+    return dsp_survivors_choose(&b->survivors, b->steps->workers, b->from->position.step,
+                                config->worker_timeout_s, until_s);
+}
+
 static const Dsp__Position *adopted_position(const struct dsp_bootstrap *b, const struct dsp_worker_entry *w)
 {
     return b->from ? dsp_survivors_position(&b->survivors, w, b->from->position.step) : NULL;
-}
-
-/* Reads a position into `at`, which is the checkpoint that it builds on. */
-static enum dsp_status check_position(const Dsp__Position *p, struct dsp_checkpoint *at,
-                                      struct dsp_error *err)
-{
-    json_auto_t *unacked = json_loads(p->unacked, 0, NULL);
-    bool fits = dsp_checkpoint_decode_position(at, p->text, err) == DSP_OK && at->position.step == p->step &&
-                (!p->unacked[0] || (uint64_t)json_integer_value(json_object_get(unacked, "step")) == p->step);
-    for (size_t i = 0; fits && i < p->n_blobs; i++)
-        fits = dsp_user_state_check(p->blobs[i], err) == DSP_OK && dsp_user_state_is_blob(p->blobs[i]) &&
-               p->blobs[i]->own == (p->blobs[i]->owner[0] != '\0') && !p->blobs[i]->more &&
-               !p->blobs[i]->at_once;
-    return fits ? DSP_OK : dsp_fail(err, DSP_ERR_PROTOCOL, "the worker's position does not fit the job");
 }
 
 static void adopt_position(struct dsp_steps *s, const Dsp__Position *p, const struct dsp_checkpoint *at)
@@ -155,8 +152,8 @@ static enum dsp_status begin_resumed_job(struct dsp_bootstrap *b, const struct d
     const Dsp__Position *adopted = adopted_position(b, w);
     struct dsp_checkpoint at = *b->from;
     DSP_TRY(dsp_spec_match(s->spec, w->join, err));
-    if (adopted)
-        DSP_TRY(check_position(adopted, &at, err));
+    if (adopted && dsp_checkpoint_decode_position(&at, adopted, err) != DSP_OK)
+        return dsp_fail(err, DSP_ERR_PROTOCOL, "the worker's position does not fit the job");
     DSP_TRY(dsp_spec_renew(s->spec, w->join, err));
     b->returning = DSP_MAX(b->returning, at.position.streams);
     open_ledger(b, &at);
@@ -183,6 +180,7 @@ enum dsp_status dsp_bootstrap_begin(struct dsp_bootstrap *b, struct dsp_worker_e
         init_shards(s);
     const Dsp__Position *adopted = adopted_position(b, w);
     s->followers.origin = adopted ? adopted->origin : s->shards->incarnation;
+    s->followers.resumes = b->from && on_workers ? dsp_survivors_count_resumes(&b->survivors, adopted) : 0;
     s->followers.adopted_step = adopted ? adopted->step : 0;
     b->worker = w;
     b->parts_due = b->from ? 0 : on_workers ? 1 : s->ledger.setup.push_parts;
@@ -195,21 +193,19 @@ enum dsp_status dsp_bootstrap_begin(struct dsp_bootstrap *b, struct dsp_worker_e
 static void continue_logs(struct dsp_bootstrap *b)
 {
     struct dsp_step_log *log = &b->steps->log;
-    const Dsp__Join *join = b->worker->join;
     bool adopted = adopted_position(b, b->worker);
-    json_t *records = json_array();
-    for (size_t i = 0; adopted && i < join->n_records; i++) {
-        json_auto_t *record = json_loads(join->records[i], 0, NULL);
-        uint64_t step = (uint64_t)json_integer_value(json_object_get(record, "step"));
-        if (step <= b->from->position.step || step > log->step)
-            continue;
-        json_array_append(records, record);
-        if (json_is_number(json_object_get(record, "loss")))
-            dsp_curve_add(&log->losses, step, json_number_value(json_object_get(record, "loss")));
+    json_t *records = dsp_checkpoint_decode_records(b->worker->join, b->from->position.step, log->step),
+           *record;
+    size_t i;
+    json_array_foreach(records, i, record) {
+        const json_t *loss = json_object_get(record, "loss");
+        if (json_is_number(loss))
+            dsp_curve_add(&log->losses, (uint64_t)json_integer_value(json_object_get(record, "step")),
+                          json_number_value(loss));
     }
     uint64_t every = (uint64_t)b->steps->spec->config.eval_every;
     uint64_t scored_step = every > 0 && log->step > 0 ? (log->step - 1) / every * every : 0;
-    dsp_logs_continue(log->logs, log->step, scored_step > b->from->position.step ? scored_step : 0, records);
+    dsp_logs_continue(log->logs, log->step, scored_step >= b->from->position.step ? scored_step : 0, records);
     if (b->survivors.logged_step > log->step)
         dsp_warn("resuming after step %" PRIu64 ": the job had got to step %" PRIu64
                  ", but no worker has that state",
@@ -269,15 +265,4 @@ void dsp_bootstrap_abandon(struct dsp_bootstrap *b)
         enum dsp_status status = dsp_bootstrap_restore_head(b, &(struct dsp_error){0});
         DSP_ASSERT(status == DSP_OK);
     }
-}
-
-void dsp_bootstrap_give_up(struct dsp_bootstrap *b)
-{
-    struct dsp_step_log *log = &b->steps->log;
-    if (!b->from || b->survivors.logged_step <= log->step)
-        return;
-    dsp_warn("ending after step %" PRIu64 ": the job had got to step %" PRIu64
-             ", but no worker could give that state",
-             log->step, b->survivors.logged_step);
-    dsp_logs_continue(log->logs, log->step, 0, json_array());
 }

@@ -23,7 +23,7 @@ static void announce_epoch(const struct dsp_main_role *m)
 {
     const struct dsp_worker_entry *main_worker = m->worker;
     bool main_is_behind = main_worker && main_worker->state == DSP_ENTRY_WORKING &&
-                          main_worker->flow.epoch_limit > 0 && main_worker->flow.epoch_limit <= m->epoch;
+                          dsp_main_role_is_at_epoch_end(m, main_worker);
     DSP_EACH_WORKER(w, m->workers)
         if (w->epoch_sent != m->epoch && (w == m->worker || !main_is_behind))
             dsp_main_role_send_epoch(m, w);
@@ -64,7 +64,7 @@ struct dsp_worker_entry *dsp_main_role_elect(struct dsp_main_role *m)
     struct dsp_worker_entry *w = m->worker = best_candidate(m);
     if (w) {
         m->unacked = m->unacked ? m->unacked : json_array();
-        if (w->state == DSP_ENTRY_WORKING) /* Any other gets them when it joins. */
+        if (w->state >= DSP_ENTRY_NEWCOMER) /* Any other gets them when it joins. */
             dsp_workers_send_user_states(m->workers, w);
         dsp_worker_entry_send(w, DSP_EMPTY_FRAME(MAIN, main), 0, 0);
         for (size_t i = 0; i < json_array_size(m->unacked); i++)

@@ -255,6 +255,8 @@ static void tell_flow_control(struct dsp_steps *s, const struct dsp_worker_entry
 void dsp_steps_on_updated(struct dsp_steps *s)
 {
     dsp_step_log_complete_record(&s->log, &s->ledger, s->shards);
+    if (s->followers.resumes > 0)
+        json_object_set_new(s->log.record, "resumes", json_integer((json_int_t)s->followers.resumes));
     tell_flow_control(s, dsp_main_role_publish(&s->main_role, s->log.record, s->rates.by_hand));
     dsp_followers_send_end(&s->followers, s->shards->incarnation);
     dsp_step_log_write_record(&s->log, &s->ledger);
@@ -392,8 +394,9 @@ void dsp_steps_apply_to(struct dsp_steps *s, const struct dsp_worker_entry *w, s
 
 void dsp_steps_add_worker(struct dsp_steps *s, struct dsp_worker_entry *w)
 {
-    /* A job that is new has yet to save step 0, whatever its first worker had begun in an earlier one. */
-    bool in_step = w->join->in_step && w->state != DSP_ENTRY_NEWCOMER && !w->sends_parameters;
+    /* A job that is new has yet to save step 0, whatever a worker had begun in an earlier one. */
+    bool in_step =
+        w->join->in_step && w->state != DSP_ENTRY_NEWCOMER && s->followers.saved_step != DSP_NO_VERSION;
     dsp_workers_move(s->workers, w, DSP_ENTRY_WORKING);
     w->joined_step = s->ledger.committed;
     w->flow.epoch_limit =
