@@ -124,6 +124,9 @@ struct dsp_device_ops {
     /* The memory is zeroed, and aligned to 64 bytes or more. */
     enum dsp_status (*alloc)(struct dsp_device *d, size_t bytes, void **out, struct dsp_error *err);
     void (*release)(struct dsp_device *d, void *memory); /* Takes NULL. */
+    /* The values of what alloc() gave are no longer needed, so the system may have its pages until they are
+     * next written. It is NULL for a device that cannot do that. */
+    void (*discard)(struct dsp_device *d, void *memory, size_t bytes);
     void (*upload)(struct dsp_device *d, void *to, const void *host, size_t bytes);
     void (*download)(struct dsp_device *d, void *host, const void *from, size_t bytes);
     void (*copy)(struct dsp_device *d, void *to, const void *from, size_t bytes);

@@ -33,6 +33,12 @@ static void release(struct dsp_device *d DSP_UNUSED, void *memory)
     free(memory);
 }
 
+static void discard(struct dsp_device *d DSP_UNUSED, void *memory, size_t bytes)
+{
+    if (bytes >= HUGE_PAGE)
+        madvise(memory, bytes / HUGE_PAGE * HUGE_PAGE, MADV_DONTNEED);
+}
+
 static void copy(struct dsp_device *d DSP_UNUSED, void *to, const void *from, size_t bytes)
 {
     if (bytes > 0)
@@ -214,6 +220,7 @@ static void close_cpu(struct dsp_device *d)
 static const struct dsp_device_ops ops = {
     .alloc = alloc,
     .release = release,
+    .discard = discard,
     .upload = copy,
     .download = copy,
     .copy = copy,

@@ -6,6 +6,7 @@
 #include "proto/loop.h"
 #include "server/head/findings.h"
 #include "server/head/update.h"
+#include "server/ledger/following.h"
 
 static const struct dsp_error drained = {DSP_RELEASED, "it was drained"};
 
@@ -268,6 +269,10 @@ void dsp_steps_on_step_done(struct dsp_steps *s, struct dsp_worker_entry *w, uin
 {
     dsp_followers_take_digest(&s->followers, w, step, done);
     dsp_steps_apply_to(s, w, (struct dsp_event){DSP_EVENT_STEP_DONE, .step = step});
+    if (s->spec->config.update_on_workers && step == s->ledger.committed &&
+        dsp_following_all_done(&s->ledger))
+        dsp_shards_send_all(s->shards, DSP_COMMAND(DISCARD, discard, &(Dsp__Empty)DSP__EMPTY__INIT),
+                            (struct dsp_stamp){.step = step});
 }
 
 void dsp_steps_on_flow_control(struct dsp_steps *s, struct dsp_worker_entry *w, const Dsp__FlowControl *flow)

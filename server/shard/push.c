@@ -194,3 +194,18 @@ void dsp_push_reduce(struct dsp_push_sum *sum, struct dsp_stamp stamp)
             r->parts[r->part_count++] = sum->peers->by_worker[n]->push.mapped;
     dsp_op_run(&r->op, reduce, on_reduced);
 }
+
+static enum dsp_status discard(DSP_UNUSED struct dsp_op *op, struct dsp_store *store,
+                               DSP_UNUSED struct dsp_error *err)
+{
+    if (store->device->ops->discard)
+        store->device->ops->discard(store->device, store->sum, store->shape.count * sizeof(float));
+    return DSP_OK;
+}
+
+/* The next step's first push may have overtaken the command. */
+void dsp_push_discard(struct dsp_push_sum *sum, uint64_t step)
+{
+    if (sum->attempt.step == step)
+        dsp_op_run(dsp_op_new(sum->core, NULL, sizeof(struct dsp_op)), discard, dsp_op_free);
+}

@@ -23,3 +23,6 @@ enum dsp_status dsp_push_on_packet(struct dsp_push_sum *sum, struct dsp_peer *p,
 /* Adds the mapped pushes, takes the norm, and sends `reduced`. It does nothing for an attempt that is void.
  */
 void dsp_push_reduce(struct dsp_push_sum *sum, struct dsp_stamp stamp);
+
+/* Gives up the memory of that step's sum, so that it takes none while the workers compute. */
+void dsp_push_discard(struct dsp_push_sum *sum, uint64_t step);

@@ -191,6 +191,9 @@ enum dsp_status dsp_shard_execute(struct dsp_shard *s, const Dsp__Command *comma
     case DSP__COMMAND__WHAT_REDUCE:
         dsp_push_reduce(&s->sum, stamp);
         return DSP_OK;
+    case DSP__COMMAND__WHAT_DISCARD:
+        dsp_push_discard(&s->sum, stamp.step);
+        return DSP_OK;
     case DSP__COMMAND__WHAT_LAMB_NORMS:
         return dsp_apply_update(&s->core, &s->peers, command->lamb_norms, true, stamp, err);
     case DSP__COMMAND__WHAT_UPDATE:

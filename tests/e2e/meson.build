@@ -1,1 +1,3 @@
-executable('faulty_worker', 'faulty_worker.c', dependencies: [common, libdsparam], build_by_default: cmocka.found())
+foreach name : ['faulty_worker', 'own_update_worker']
+  executable(name, name + '.c', dependencies: [common, libdsparam], build_by_default: cmocka.found())
+endforeach

@@ -257,6 +257,33 @@ def test_16_bit_messages_are_staged_even_if_ucx_takes_the_gpus_memory(make_job, 
     assert not np.allclose(twin[0], twin_of(make_job, long_config())[0], rtol=1e-5, atol=0)
 
 
+@pytest.mark.parametrize(
+    "daemon, worker_env, says",
+    [
+        (ON_GPU, {}, "from GPU to GPU"),
+        (ON_CPU, {}, "in place"),
+        (FAR, {}, "as messages"),
+        (FAR, CUDA_UCX, "as messages"),
+    ],
+    ids=["ipc", "cpu-daemon", "staged", "direct"],
+)
+def test_workers_in_c_make_the_update_from_a_gradient_on_the_gpu(make_job, gpu, daemon, worker_env, says):
+    job = make_job({"train_batch_size": 16, "dsparam": {"max_steps": 6, "epochs": 2, "log_samples": True}})
+    head = job.listening("--workers=2", *daemon, env=gpu)
+    env = gpu | {"DSPARAM_JOB_DIR": str(job.dir)} | (worker_env if "DSPARAM_CUDA_MODULE" in gpu else {})
+    for process in [*(job.start(BUILD / "tests/e2e/own_update_worker", env=env) for _ in range(2)), head]:
+        process.exits(0)
+    assert f"its data moves {says}" in head.log and "rounds unlike" not in head.log
+
+    line, momentum = np.zeros(2), np.zeros(2)
+    for step, ids in enumerate(job.sample_ids, 1):
+        x = np.array(ids) / 32 - 1
+        miss = line[0] * x + line[1] - (3 * x - 2)
+        momentum = 0.5 * momentum + [2 * np.mean(miss * x), 2 * np.mean(miss) * (step >= 3)]
+        line -= 0.1 * momentum
+    assert len(job.steps) == 6 and np.allclose(job.weights["line"], line, rtol=1e-5, atol=0)
+
+
 def test_a_worker_that_is_killed_in_mid_step_costs_the_daemons_gpu_nothing(make_job, long_config, gpu):
     config = long_config(steps=1, tokens=300)  # More samples than one worker is leased at once.
     job = make_job(config)
