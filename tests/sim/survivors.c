@@ -101,6 +101,7 @@ void sim_survivors_on_loaded(uint64_t step)
         if (s->process && s->process->alive && s->tag.step > step &&
             sim_oracle_is_current(s->tag.step, s->tag.version))
             check_was_late(worker, step);
+        all.workers[worker].process = NULL; /* Until it shows that it is in the job again. */
     }
     if (step < all.known_step) {
         SIM_CHECK(all.has_warned, "it goes back from step %" PRIu64 " to step %" PRIu64 " without a word",
