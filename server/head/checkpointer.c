@@ -298,6 +298,17 @@ static void start_next(struct dsp_checkpointer *c)
     c->next = NULL;
 }
 
+/* The last workers cannot leave until their state is saved. A try costs nothing while the job waits for that,
+ * or for a stop. */
+static bool is_due_again(const struct dsp_checkpointer *c)
+{
+    const struct dsp_ledger *l = &c->steps->ledger;
+    bool keeps_workers = !l->state_saved && dsp_following_all_leave(l);
+    if (c->retry_s == 0)
+        return keeps_workers;
+    return dsp_now_s() >= (keeps_workers || c->holds_commits ? c->last_try_s + SHORTEST_RETRY_S : c->retry_s);
+}
+
 bool dsp_checkpointer_advance(struct dsp_checkpointer *c)
 {
     const struct dsp_ledger *l = &c->steps->ledger;
@@ -305,10 +316,7 @@ bool dsp_checkpointer_advance(struct dsp_checkpointer *c)
     bool has_stalled = dsp_disk_watch_has(c->watch, DSP_DISK_STALL);
     if (trains && has_stalled && dsp_checkpointer_needs_shards(c))
         give_way_to_training(c);
-    else if (trains && !has_stalled && !c->current && c->retry_s > 0 && dsp_now_s() >= c->retry_s)
-        want(c);
-    else if (trains && !has_stalled && !c->current && c->retry_s == 0 && !l->state_saved &&
-             dsp_following_all_leave(l))
+    else if (trains && !has_stalled && !c->current && is_due_again(c))
         want(c);
     if (c->next)
         start_next(c);
