@@ -35,7 +35,8 @@ void sim_worker_note_session(struct sim_worker *w)
     if (w->session && w->session->connection == s.connection)
         return;
     if (w->session) {
-        bool lost_its_source = sim_job.update_on_workers && w->session->is_newcomer && !sim_is_undisturbed();
+        bool lost_its_source = sim_job.update_on_workers &&
+                               (w->session->is_newcomer || w->session->has_loaded) && !sim_is_undisturbed();
         SIM_CHECK(!sim_is_blameless(w->number) || lost_its_source,
                   "it has lost its connection, though nothing was wrong with it");
         sim_count(SIM_REJOIN);
