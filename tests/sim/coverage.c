@@ -64,7 +64,7 @@ static const struct {
     [SIM_PEEKED] = {"batches that had been peeked at", 1750},
     [SIM_STEP_END] = {"ends of steps on followers", 1700},
     [SIM_STEP_LEFT] = {"steps that a follower left without a record", 180},
-    [SIM_LAGGARD] = {"followers evicted for falling behind", 1},
+    [SIM_LAGGARD] = {"followers evicted for falling behind", 5},
     [SIM_WORKER_UPDATE] = {"updates by workers", 1300},
     [SIM_UNFREEZE] = {"tensors unfrozen", 60},
     [SIM_NEW_LAYOUT] = {"moves of a worker's buffers", 70},

@@ -145,6 +145,8 @@ static enum dsp_status end_step(struct sim_follower *f, struct sim_worker *w, co
     if (sim_session_is_open(w->session))
         sim_files_check_record(record, batch->step);
     sim_count(SIM_STEP_END);
+    if (sim_job.streamed && sim_one_in(24)) /* Others do not wait for long, unless it is the main worker. */
+        sim_sleep(1.5 * sim_job.stream_timeout_s);
 
     result.digest = batch->wants_digest ? sim_replica_digest(&w->replica) : 0;
     result.digest_s = 1e-4;

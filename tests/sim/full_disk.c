@@ -40,6 +40,8 @@ void sim_full_disk_inject(DSP_UNUSED struct sim_slot *s, double until_s)
     fill(until_s);
     if (sim_one_in(4))
         sim_operator_run((struct sim_script){SIM_STOP, .resume_s = until_s});
+    else if (sim_one_in(4))
+        sim_operator_run((struct sim_script){SIM_PAUSE, .resume_s = until_s});
 }
 
 void sim_full_disk_on_commit(void)
