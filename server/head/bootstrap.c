@@ -46,7 +46,7 @@ void dsp_bootstrap_rewind_logs(struct dsp_bootstrap *b, const struct dsp_checkpo
     else
         b->validated = dsp_logs_rewind(logs, to->position.step, to->spec->data->n_sets);
     b->survivors.logged_step = dsp_logs_last_kept(&logs->steps, "step");
-    b->survivors.resumes = dsp_logs_last_kept(&logs->steps, "resumes");
+    b->survivors.resumed_at_ms = dsp_logs_last_kept(&logs->steps, "resumed_at_ms");
 }
 
 static void search(void *bootstrap)
@@ -180,7 +180,8 @@ enum dsp_status dsp_bootstrap_begin(struct dsp_bootstrap *b, struct dsp_worker_e
         init_shards(s);
     const Dsp__Position *adopted = adopted_position(b, w);
     s->followers.origin = adopted ? adopted->origin : s->shards->incarnation;
-    s->followers.resumes = b->from && on_workers ? dsp_survivors_count_resumes(&b->survivors, adopted) : 0;
+    s->followers.resumed_at_ms =
+        b->from && on_workers ? dsp_survivors_resumed_at_ms(&b->survivors, adopted) : 0;
     s->followers.adopted_step = adopted ? adopted->step : 0;
     b->worker = w;
     b->parts_due = b->from ? 0 : on_workers ? 1 : s->ledger.setup.push_parts;

@@ -52,7 +52,7 @@ Dsp__Position *dsp_followers_position(const struct dsp_followers *f, size_t blob
                        text,
                        .blobs = blobs,
                        .unacked = unacked,
-                       .resumes = f->resumes};
+                       .resumed_at_ms = f->resumed_at_ms};
     add_blobs(f, &p, blob_bytes);
     return dsp_message_copy(&p);
 }

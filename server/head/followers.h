@@ -18,8 +18,8 @@ struct dsp_followers {
     uint64_t saved_step;                 /* Of the newest checkpoint, or DSP_NO_VERSION; */
     struct dsp_user_states saved_states; /* and the blobs in it. */
 
-    uint64_t origin, resumes; /* As in a Position. */
-    uint64_t adopted_step;    /* That of the worker from which the job last went on, or 0. */
+    uint64_t origin, resumed_at_ms; /* As in a Position. */
+    uint64_t adopted_step;          /* That of the worker from which the job last went on, or 0. */
     bool layout_requested;
 
     bool comparing;      /* The digests of the last step are still coming. */

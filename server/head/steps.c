@@ -255,8 +255,9 @@ static void tell_flow_control(struct dsp_steps *s, const struct dsp_worker_entry
 void dsp_steps_on_updated(struct dsp_steps *s)
 {
     dsp_step_log_complete_record(&s->log, &s->ledger, s->shards);
-    if (s->followers.resumes > 0)
-        json_object_set_new(s->log.record, "resumes", json_integer((json_int_t)s->followers.resumes));
+    if (s->followers.resumed_at_ms > 0)
+        json_object_set_new(s->log.record, "resumed_at_ms",
+                            json_integer((json_int_t)s->followers.resumed_at_ms));
     tell_flow_control(s, dsp_main_role_publish(&s->main_role, s->log.record, s->rates.by_hand));
     dsp_followers_send_end(&s->followers, s->shards->incarnation);
     dsp_step_log_write_record(&s->log, &s->ledger);

@@ -1,5 +1,7 @@
 #include "server/head/survivors.h"
 
+#include <time.h>
+
 #define LONGEST_WAIT_S 10
 
 static const Dsp__Position *position_of(const struct dsp_worker_entry *w)
@@ -17,12 +19,21 @@ const Dsp__Position *dsp_survivors_position(const struct dsp_survivors *s, const
                                             uint64_t checkpoint)
 {
     const Dsp__Position *p = is_same_state(w->join->position, s->last) ? s->last : w->join->position;
-    return p && p->checkpoint <= checkpoint && checkpoint <= p->step && p->resumes >= s->resumes ? p : NULL;
+    return p && p->checkpoint <= checkpoint && checkpoint <= p->step && p->resumed_at_ms >= s->resumed_at_ms
+               ? p
+               : NULL;
 }
 
-uint64_t dsp_survivors_count_resumes(const struct dsp_survivors *s, const Dsp__Position *from)
+/* A count would not do, since the lines that have the last one may be gone with the steps that were given up.
+ */
+uint64_t dsp_survivors_resumed_at_ms(const struct dsp_survivors *s, const Dsp__Position *from)
 {
-    return from ? from->resumes + (from->step < s->logged_step) : s->resumes + 1;
+    if (from && from->step >= s->logged_step)
+        return from->resumed_at_ms;
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    uint64_t now_ms = (uint64_t)now.tv_sec * 1000 + (uint64_t)now.tv_nsec / 1000000;
+    return DSP_MAX(now_ms, (from ? from->resumed_at_ms : s->resumed_at_ms) + 1);
 }
 
 static size_t count_frozen(const struct dsp_worker_entry *w)
