@@ -14,7 +14,7 @@ wrapped = []
 foreach name : [
   'dsp_cli_exit', '_Exit', 'dsp_ledger_apply', 'dsp_ledger_next_action', 'dsp_now_s', 'dsp_store_add',
   'flock', 'fsync', 'main', 'poll', 'randombytes_buf', 'rename',
-  'close', 'mkdir', 'write',
+  'clock_gettime', 'close', 'mkdir', 'write',
 ]
   wrapped += '-Wl,--wrap=' + name
 endforeach

@@ -203,6 +203,12 @@ void sim_session_on_load(struct sim_session *s)
     s->has_loaded = true;
 }
 
+void sim_sessions_on_state_adopted(uint64_t step)
+{
+    while (step-- > 0)
+        all.commits[step].dealt_with = true;
+}
+
 /* Commits. */
 
 /* A stream that keeps the job waiting for stream_timeout_s is not waited for until it claims again. */

@@ -85,6 +85,10 @@ void sim_session_on_step_done(struct sim_session *s, uint64_t step, uint64_t dig
 /* Checks that the worker has reason to load a training state. */
 void sim_session_on_load(struct sim_session *s);
 
+/* The job goes on from a training state of `step`, which may have come by other commits than the last ones.
+ */
+void sim_sessions_on_state_adopted(uint64_t step);
+
 /* Commits. */
 
 /* Checks that nothing should have kept the head from committing `step`, which is of that epoch. Returns the

@@ -1,9 +1,11 @@
 /* The rest of what a process takes from its operating system. The linker sends calls of `name` to
  * `__wrap_name`. */
+#include <math.h>
 #include <sodium.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <sys/file.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "common/log.h"
@@ -15,6 +17,14 @@ __typeof__(dsp_now_s) __wrap_dsp_now_s;
 double __wrap_dsp_now_s(void)
 {
     return UPTIME_S + sim_now_s();
+}
+
+__typeof__(clock_gettime) __wrap_clock_gettime;
+int __wrap_clock_gettime(DSP_UNUSED clockid_t clock, struct timespec *now)
+{
+    double seconds = __wrap_dsp_now_s();
+    *now = (struct timespec){(time_t)seconds, (long)(fmod(seconds, 1) * 1e9)};
+    return 0;
 }
 
 __typeof__(randombytes_buf) __wrap_randombytes_buf;
