@@ -66,6 +66,14 @@ static bool is_at_epoch_limit(const struct dsp_ledger *l, const struct dsp_ledge
     return l->open.plan.step > 0 && !dsp_ledger_may_enter(w, &l->open.plan);
 }
 
+/* A follower may have yet to enter the epoch of a step that the others have committed. */
+static bool awaits_its_epoch(const struct dsp_ledger *l, const struct dsp_ledger_worker *w, bool awaits_main)
+{
+    if (dsp_ledger_owes_step(l, w) && !dsp_ledger_may_enter(w, &l->commit.plan))
+        return true;
+    return is_at_epoch_limit(l, w) && w->validation.id == 0 && (w->flow.main || !awaits_main);
+}
+
 bool dsp_ledger_awaits_main(const struct dsp_ledger *l)
 {
     for (const struct dsp_ledger_worker *w = l->workers; w < l->workers + l->worker_count; w++)
@@ -189,8 +197,7 @@ static void mark_awaited(struct dsp_ledger *l)
     for (size_t n = 0; n < l->worker_count; n++) {
         struct dsp_ledger_worker *w = &l->workers[n];
         enum dsp_awaited awaited = DSP_AWAITED_NOT;
-        if (running && (w->flow.hold ||
-                        (is_at_epoch_limit(l, w) && w->validation.id == 0 && (w->flow.main || !awaits_main))))
+        if (running && (w->flow.hold || awaits_its_epoch(l, w, awaits_main)))
             awaited = DSP_AWAITED_GO_AHEAD;
         else if (running && dsp_ledger_owes_step(l, w) && !(l->open.begun && owes_report(l, w)))
             awaited = dsp_following_awaited(l, w);
