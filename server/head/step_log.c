@@ -55,8 +55,9 @@ static json_t *sum_metrics(const struct dsp_commit *c, const struct dsp_workers 
 {
     json_auto_t *sums = json_object();
     for (size_t n = 0; n < c->worker_count; n++) {
-        for (size_t i = 0; c->worker_micro_steps[n] > 0 && i < workers->by_number[n]->metrics.n_items; i++) {
-            const Dsp__Metric *m = workers->by_number[n]->metrics.items[i];
+        const struct dsp_worker_entry *w = workers->by_number[n];
+        for (size_t i = 0; w && c->worker_micro_steps[n] > 0 && i < w->metrics.n_items; i++) {
+            const Dsp__Metric *m = w->metrics.items[i];
             const json_t *before = json_object_get(sums, m->name);
             json_object_set_new(
                 sums, m->name,

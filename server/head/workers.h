@@ -21,9 +21,9 @@ enum dsp_entry_state {
 struct dsp_worker_entry {
     struct dsp_conn *conn;
     TAILQ_ENTRY(dsp_worker_entry) next;
+    uint32_t number;
     enum dsp_entry_state state;
     double since_s; /* In that state. */
-    uint32_t number;
     bool can_be_main;
     struct dsp_flow_control flow; /* As the worker last sent it. */
     uint64_t epoch_sent;
@@ -57,11 +57,11 @@ struct dsp_worker_entry {
     double logged_wait_s; /* The start of the last wait for it that the log has mentioned. */
 
     /* If the update is on the workers. */
-    bool is_returning; /* It had the training state when the job was last loaded, so the job waits for it. */
     enum { DSP_LOAD_NONE, DSP_LOAD_DUE, DSP_LOAD_UNDER_WAY, DSP_LOAD_BROKEN_OFF } load;
     uint32_t pieces;              /* That it has had in that load. */
     uint64_t digest, digest_step; /* Its last. */
     bool has_drifted;             /* The log has said so. */
+    bool is_returning; /* It had the training state when the job was last loaded, so the job waits for it. */
 
     Dsp__Metrics metrics;           /* Of its last push. */
     struct dsp_user_states pushed;  /* In this attempt. They become the job's with the commit. */

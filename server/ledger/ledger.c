@@ -147,6 +147,13 @@ static void on_joined(struct dsp_ledger *l, const struct dsp_event *e)
     on_flow_control(l, e);
 }
 
+static void on_left(struct dsp_ledger *l, const struct dsp_event *e)
+{
+    if (e->kind == DSP_EVENT_CRASHED)
+        dsp_blame_crash(l, live_worker(l, e->worker));
+    dsp_ledger_remove_worker(l, e->worker);
+}
+
 static void evict(struct dsp_ledger *l, uint32_t worker, const char *why)
 {
     dsp_ledger_emit(l, (struct dsp_action){DSP_ACTION_EVICT, worker, .why = why});
@@ -267,6 +274,13 @@ static void on_norm(struct dsp_ledger *l, const struct dsp_event *e)
     }
 }
 
+static void on_updated(struct dsp_ledger *l)
+{
+    DSP_ASSERT(l->applying);
+    l->applying = false;
+    l->time.opened_s = l->time.now_s;
+}
+
 static void on_stop(struct dsp_ledger *l, const struct dsp_error *error)
 {
     if (error && l->failure.code == DSP_OK && l->state != DSP_LEDGER_ENDED)
@@ -341,6 +355,12 @@ static void on_tick(struct dsp_ledger *l)
     }
 }
 
+static void on_woke(struct dsp_ledger *l)
+{
+    for (size_t n = 0; n < l->worker_count; n++)
+        l->workers[n].since_s = l->time.now_s;
+}
+
 void dsp_ledger_apply(struct dsp_ledger *l, const struct dsp_event *e)
 {
     DSP_ASSERT(l->actions_taken == l->action_count);
@@ -362,9 +382,7 @@ void dsp_ledger_apply(struct dsp_ledger *l, const struct dsp_event *e)
         break;
     case DSP_EVENT_LEFT:
     case DSP_EVENT_CRASHED:
-        if (e->kind == DSP_EVENT_CRASHED)
-            dsp_blame_crash(l, live_worker(l, e->worker));
-        dsp_ledger_remove_worker(l, e->worker);
+        on_left(l, e);
         break;
     case DSP_EVENT_DRAIN:
         live_worker(l, e->worker)->draining = true;
@@ -411,9 +429,7 @@ void dsp_ledger_apply(struct dsp_ledger *l, const struct dsp_event *e)
         l->state_saved = e->saved;
         break;
     case DSP_EVENT_UPDATED:
-        DSP_ASSERT(l->applying);
-        l->applying = false;
-        l->time.opened_s = l->time.now_s;
+        on_updated(l);
         break;
     case DSP_EVENT_PAUSE:
         on_pause(l);
@@ -428,8 +444,7 @@ void dsp_ledger_apply(struct dsp_ledger *l, const struct dsp_event *e)
         on_tick(l);
         break;
     case DSP_EVENT_WOKE:
-        for (size_t n = 0; n < l->worker_count; n++)
-            l->workers[n].since_s = l->time.now_s;
+        on_woke(l);
         break;
     }
     dsp_advance(l);

@@ -228,7 +228,7 @@ void dsp_relay_begin(struct dsp_relay *r, const Dsp__Relay *command, uint32_t se
                             .bytes = r->bytes ? r->bytes : dsp_alloc(DSP_PIECE_SIZE, 1)};
     for (size_t n = 0; n < r->peers->count; n++)
         if (r->peers->by_worker[n])
-            r->peers->by_worker[n]->reader = (struct dsp_reader){DSP_READER_NONE};
+            r->peers->by_worker[n]->reader = (struct dsp_reader){.state = DSP_READER_NONE};
     for (size_t i = 0; i < command->n_readers; i++) {
         struct dsp_peer *p = dsp_peers_find(r->peers, command->readers[i]);
         if (p || command->readers[i] == 0)
