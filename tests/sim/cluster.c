@@ -17,6 +17,7 @@
 #include "tests/sim/sessions.h"
 #include "tests/sim/sickness.h"
 #include "tests/sim/survivors.h"
+#include "tests/sim/world/disk.h"
 
 struct sim_cluster sim_cluster;
 
@@ -133,12 +134,22 @@ static bool may_seem_hung(const struct sim_process *p)
     return p->device_will_hang || p->has_stalled;
 }
 
+/* A head may export a model that a full disk has left without a checkpoint, and be killed. The next is right
+ * to refuse to overwrite that, and the operator then removes it. */
+static bool clear_unsaved_export(const struct dsp_error *why)
+{
+    DSP_AUTOFREE char *path = dsp_format("%s/" DSP_MODEL_DIR "/model.safetensors", sim_job.directory);
+    return sim_disk.full_until_s > 0 && strstr(why->text, "an earlier job that has no checkpoint") &&
+           remove(path) == 0;
+}
+
 __typeof__(dsp_cli_exit) __wrap_dsp_cli_exit;
 int __wrap_dsp_cli_exit(DSP_UNUSED const char *program, enum dsp_status status, const struct dsp_error *err)
 {
     if (status == DSP_OK || status == DSP_DONE)
         return EXIT_SUCCESS;
-    SIM_CHECK((status == DSP_ERR_DEVICE && may_seem_hung(sim_self())) || is_fair_failure(err),
+    SIM_CHECK((status == DSP_ERR_DEVICE && may_seem_hung(sim_self())) || is_fair_failure(err) ||
+                  clear_unsaved_export(err),
               "it has failed: %s", err->text);
     sim_trace("error: %s", err->text);
     if (strstr(err->text, NOTHING_LEFT) && sim_self()->node == 0)

@@ -130,6 +130,11 @@ void sim_files_excuse_gap(const char *warning)
         file->may_lack[step] = true;
 }
 
+bool sim_files_may_lack_steps(void)
+{
+    return memchr(steps.may_lack, true, sizeof steps.may_lack);
+}
+
 /* Checks a line for every so many steps up to `last_step`, and for that one. Returns whether there are more.
  */
 static bool check_lines(const struct lines *lines, uint64_t every, uint64_t last_step)

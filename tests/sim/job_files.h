@@ -9,6 +9,7 @@ void sim_files_begin(void);
 
 /* Takes the head's warning that a file lacks some steps. Only the kill of a head can explain that. */
 void sim_files_excuse_gap(const char *warning);
+bool sim_files_may_lack_steps(void);
 
 /* Checks a step's record, or its line of steps.jsonl, against the step's last commit. */
 void sim_files_check_record(const json_t *record, uint64_t step);

@@ -23,19 +23,19 @@ struct sim_session {
      * does, it is owed nothing, and does not count as open. */
     bool is_newcomer;
     bool follows;
+    bool has_loaded;    /* Since it last reported a step's end. */
     uint64_t done_step; /* The last whose end it has reported, */
     uint64_t digest;    /* and what it gave then, or 0. */
-    bool has_loaded;    /* Since then. */
 
-    bool watches, main;
     uint64_t commits_before_main;
+    bool watches, main;
     bool holds;           /* The head has acknowledged its hold. */
     uint64_t epoch_limit; /* It has entered no later epoch. */
     uint64_t last_record; /* The step of the last one that it was given, or 0. */
     uint64_t last_rate;   /* The last record on which it has set a rate, or 0. */
     bool asks_to_save;    /* It waits for the reply to a checkpoint or a stop. */
-    double claimed_s;     /* When it made the last claim that was granted. */
     bool cut_stream;      /* It was asked to end its stream early. */
+    double claimed_s;     /* When it made the last claim that was granted. */
     uint64_t leave_by;    /* It has been drained, and must be gone before this step's commit; or 0. */
 };
 

@@ -7,6 +7,7 @@
 
 #include "proto/locator.h"
 #include "tests/sim/job.h"
+#include "tests/sim/job_files.h"
 #include "tests/sim/world/kernel.h"
 
 enum dsp_status sim_user_state_set(const struct sim_user_state *k, struct dsp_worker *w,
@@ -53,6 +54,10 @@ void sim_user_state_check_final(struct dsp_worker *w, uint64_t last_step)
     int64_t shared;
     get(w, "shared", &shared, sizeof shared);
     SIM_CHECK(shared == k.step, "at the end, the shared blob is of step %" PRId64, shared);
+    SIM_CHECK((uint64_t)k.step == last_step, "the state is of step %" PRId64 ", not %" PRIu64, k.step,
+              last_step);
+    if (sim_files_may_lack_steps())
+        return;
     char *path = dsp_format("%s/" DSP_STEPS_FILE, sim_job.directory);
     FILE *file = fopen(path, "re");
     SIM_CHECK(file, "cannot open %s: %m", path);
@@ -65,7 +70,6 @@ void sim_user_state_check_final(struct dsp_worker *w, uint64_t last_step)
     fclose(file);
     free(path);
     SIM_CHECK((uint64_t)steps == last_step, DSP_STEPS_FILE " lacks step %" PRIu64, last_step);
-    SIM_CHECK(k.step == steps, "the state is of step %" PRId64 ", not %" PRId64, k.step, steps);
     SIM_CHECK(k.own.batches == batches, "its own blob counts %u micro-batches, and the job %" PRId64 " of %s",
               k.own.batches, batches, dsp_worker_name(w));
 }
