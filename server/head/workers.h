@@ -23,14 +23,14 @@ struct dsp_worker_entry {
     TAILQ_ENTRY(dsp_worker_entry) next;
     uint32_t number;
     enum dsp_entry_state state;
-    double since_s; /* In that state. */
-    bool can_be_main;
+    double since_s;               /* In that state. */
     struct dsp_flow_control flow; /* As the worker last sent it. */
     uint64_t epoch_sent;
     Dsp__Join *join; /* NULL until it is queued. From its admission on, it lacks the model's manifest. */
     double delayed_until_s; /* It has failed too often to be admitted before then, */
     bool on_probation;      /* or, with this, even when the job has no other worker. */
     bool is_unreachable;    /* The last of those failures was of its data path, as it tried to join. */
+    bool can_be_main;
 
     /* From its admission on. */
     struct dsp_stamp stamp; /* The incarnation, and its credential. */
