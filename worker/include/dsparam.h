@@ -243,7 +243,8 @@ enum dsp_batch_kind {
 
     /* To the main worker: the `record` of `step`, whose parameters are in the buffers. None is skipped. The
      * next commit waits for the next call of dsp_worker_next(): up to lease_timeout_s, or in a job with
-     * streams stream_timeout_s, after which records queue. For longer, take a hold. */
+     * streams stream_timeout_s, after which records queue. For longer, take a hold. A follower that
+     * becomes the main worker, or joins again, may get one inside the next step. */
     DSP_BATCH_RECORD = 3,
     DSP_BATCH_EPOCH_END =
         4, /* The last step of the epoch that it had entered is committed. It holds no lease. */
