@@ -7,7 +7,9 @@
 #include "server/head/step_log.h"
 
 /* A position goes to every worker in every step, so it leaves out blobs that come to more than this. */
+#ifndef DSP_POSITION_BLOB_BYTES /* The simulator makes it small. */
 #define DSP_POSITION_BLOB_BYTES ((size_t)1 << 20)
+#endif
 
 struct dsp_followers {
     struct dsp_workers *workers;

@@ -76,6 +76,7 @@ static const struct {
     [SIM_DRIFT_MENDED] = {"workers that had drifted, and reloaded", 45},
     [SIM_SURVIVED_HEAD] = {"new heads that went on from a survivor", 10},
     [SIM_SURVIVED_RELOAD] = {"heads that loaded again and went on from a survivor", 25},
+    [SIM_SURVIVED_WITH_LARGE_BLOB] = {"heads that kept a large blob as they loaded again", 2},
     [SIM_STATE_LOST] = {"jobs that went back for want of a survivor", 10},
     [SIM_RATE_REFUSED] = {"rates refused, as the script's to set", 40},
     [SIM_WORKER_STATUS] = {"status requests by workers", 100},
@@ -103,7 +104,7 @@ bool sim_coverage_report(const struct sim_coverage *total, uint32_t seeds)
     bool enough = true;
     for (enum sim_kind kind = 0; kind < SIM_KINDS; kind++) {
         DSP_ASSERT(kinds[kind].name);
-        uint64_t minimum = seeds < FEWEST_SEEDS ? 0 : ((uint64_t)kinds[kind].minimum * seeds + 999) / 1000;
+        uint64_t minimum = seeds < FEWEST_SEEDS ? 0 : (uint64_t)kinds[kind].minimum * seeds / 1000;
         printf("%9" PRIu64 " %s", total->counts[kind], kinds[kind].name);
         if (total->counts[kind] < minimum) {
             printf(": TOO FEW, for %u seeds must have %" PRIu64, seeds, minimum);

@@ -48,6 +48,7 @@ extern struct sim_job {
     bool update_on_workers;
     bool has_followers; /* Some of its workers follow; all do, with the update on the workers. */
     bool unfreezes, drifts;
+    bool has_large_blob; /* A position cannot carry it, so a new head can go on only from a checkpoint. */
     unsigned compare_every;
 
     bool has_main;                     /* Most of its workers can be the main worker. */

@@ -98,7 +98,7 @@ void sim_survivors_on_loaded(uint64_t step)
               sim_oracle_committed());
     for (unsigned worker = 0; worker < sim_job.workers; worker++) {
         const struct survivor *s = &all.workers[worker];
-        if (s->process && s->process->alive && s->tag.step > step &&
+        if (!sim_job.has_large_blob && s->process && s->process->alive && s->tag.step > step &&
             sim_oracle_is_current(s->tag.step, s->tag.version))
             check_was_late(worker, step);
         all.workers[worker].process = NULL; /* Until it shows that it is in the job again. */
@@ -109,5 +109,7 @@ void sim_survivors_on_loaded(uint64_t step)
         sim_count(SIM_STATE_LOST);
     }
     if (step > sim_files_newest_checkpoint() && step >= sim_oracle_committed())
-        sim_count(all.is_new_head ? SIM_SURVIVED_HEAD : SIM_SURVIVED_RELOAD);
+        sim_count(sim_job.has_large_blob ? SIM_SURVIVED_WITH_LARGE_BLOB
+                  : all.is_new_head      ? SIM_SURVIVED_HEAD
+                                         : SIM_SURVIVED_RELOAD);
 }

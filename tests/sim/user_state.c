@@ -21,7 +21,9 @@ enum dsp_status sim_user_state_set(const struct sim_user_state *k, struct dsp_wo
     /* With the update on the workers, a buffer belongs in the training state. */
     for (size_t i = sim_job.update_on_workers; i < DSP_COUNT_OF(states); i++)
         DSP_TRY(dsp_worker_set_state(w, &states[i], err));
-    return DSP_OK;
+    int64_t large[DSP_POSITION_BLOB_BYTES / sizeof(int64_t)] = {k->step};
+    struct dsp_state state = {sizeof state, "large", large, sizeof large, .own = false};
+    return sim_job.has_large_blob ? dsp_worker_set_state(w, &state, err) : DSP_OK;
 }
 
 static void get(struct dsp_worker *w, const char *name, void *value, size_t size)
