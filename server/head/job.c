@@ -492,6 +492,9 @@ static bool advance_between_steps(struct dsp_head_job *j)
 static void advance_final_save(struct dsp_head_job *j)
 {
     struct dsp_checkpointer *c = &j->checkpointer;
+    if (updates_on_workers(j) && c->error.code == DSP_ERR_LOST && !c->current && !j->life.device_error.code &&
+        dsp_handover_source(&j->handover))
+        dsp_ending_save(j); /* It was a worker that failed, and not the disk. */
     dsp_checkpointer_advance(c);
     if (c->current || j->changes.writing || j->handover.state != DSP_HANDOVER_IDLE)
         return;
