@@ -41,8 +41,9 @@ bool dsp_between_steps_advance(struct dsp_head_job *j)
         return true;
     }
     dsp_followers_compare(&s->followers);
-    if (!dsp_checkpointer_is_copying(&j->checkpointer))
-        dsp_handover_begin_loads(&j->handover, j->checkpointer.saved_step);
+    if (!dsp_checkpointer_is_copying(&j->checkpointer) &&
+        dsp_handover_begin_loads(&j->handover, j->checkpointer.saved_step))
+        return true;
     dsp_handover_advance(&j->handover);
 
     bool saved = dsp_checkpointer_is_up_to_date(&j->checkpointer);

@@ -171,7 +171,7 @@ static void on_checkpoint_read(void *events, const struct dsp_error *error)
         dsp_events_deliver(events, (struct dsp_head_event){DSP_HEAD_CHECKPOINT_RESTORED, .error = error});
 }
 
-void dsp_handover_begin_loads(struct dsp_handover *h, uint64_t checkpoint)
+bool dsp_handover_begin_loads(struct dsp_handover *h, uint64_t checkpoint)
 {
     struct dsp_steps *s = h->steps;
     struct dsp_worker_entry *source = dsp_handover_source(h);
@@ -179,7 +179,7 @@ void dsp_handover_begin_loads(struct dsp_handover *h, uint64_t checkpoint)
     if (source && source->load == DSP_LOAD_DUE) /* It has drifted from a leader that is gone. */
         source->load = DSP_LOAD_NONE;
     if (h->state != DSP_HANDOVER_IDLE || !(source || from_file) || !dsp_handover_is_due(h))
-        return;
+        return false;
 
     DSP_AUTOFREE uint64_t *readers = dsp_alloc(DSP_MAX_WORKERS, sizeof *readers);
     size_t count = 0;
@@ -200,6 +200,7 @@ void dsp_handover_begin_loads(struct dsp_handover *h, uint64_t checkpoint)
                                                 .done = on_checkpoint_read,
                                                 .owner = s->events});
     begin(h, source, readers, count);
+    return true;
 }
 
 /* Going on. */

@@ -40,8 +40,8 @@ bool dsp_handover_is_due(const struct dsp_handover *h);
 /* Whether a newcomer is kept waiting because its link could not keep up with the steps. */
 bool dsp_handover_is_too_slow(const struct dsp_steps *s, const struct dsp_worker_entry *w);
 
-/* Begins such loads if it can. `checkpoint` is the step of the newest one. */
-void dsp_handover_begin_loads(struct dsp_handover *h, uint64_t checkpoint);
+/* Begins such loads if it can, and returns whether it did. `checkpoint` is the step of the newest one. */
+bool dsp_handover_begin_loads(struct dsp_handover *h, uint64_t checkpoint);
 
 /* Moves the next piece of a file, and ends a handover that is over. */
 void dsp_handover_advance(struct dsp_handover *h);

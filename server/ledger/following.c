@@ -77,7 +77,9 @@ static bool is_indispensable(const struct dsp_ledger *l)
 
 bool dsp_following_may_release(const struct dsp_ledger *l, const struct dsp_ledger_worker *w)
 {
-    return !dsp_ledger_owes_step(l, w) && !(is_in_step(l, w) && !l->paused) && !is_indispensable(l);
+    bool may_be_source = l->config->update_on_workers && l->awaits_checkpoint;
+    return !dsp_ledger_owes_step(l, w) && !(is_in_step(l, w) && !l->paused) && !is_indispensable(l) &&
+           !may_be_source;
 }
 
 bool dsp_following_may_assign(const struct dsp_ledger *l, const struct dsp_ledger_worker *w)
