@@ -148,7 +148,7 @@ static void delay_if_failing(const struct dsp_workers *workers, struct dsp_worke
     if (!record || record->until_s <= dsp_now_s())
         return;
     w->delayed_until_s = record->until_s;
-    w->is_unreachable = record->unreachable;
+    w->is_unreachable = record->unproven > 1;
     const struct dsp_error *why = DSP_ERROR(
         DSP_ERR_LOST, "worker %s %s, so it waits%s %s before it joins again; under another name it would not",
         name.text, w->on_probation ? "has returned a wrong sum" : "keeps failing",

@@ -17,7 +17,7 @@ struct dsp_fault_record {
     unsigned failures; /* In a row, with no long spell of good work between them. */
     double until_s;    /* When it may join again. */
     bool wrong_sums;   /* It has been evicted for one, and has not served its probation. */
-    bool unreachable;  /* It has failed to prove its data path. */
+    unsigned unproven; /* How many times in a row it has failed to prove its data path. */
 
     struct dsp_eviction {
         uint64_t credential;

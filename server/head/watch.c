@@ -236,7 +236,7 @@ static void lower_quorum(struct dsp_steps *s, const struct dsp_worker_entry *w)
 {
     uint32_t quorum = s->spec->setup->quorum;
     for (size_t i = 0; i < s->workers->faults.count; i++)
-        quorum -= quorum > 1 && s->workers->faults.records[i].unreachable;
+        quorum -= quorum > 1 && s->workers->faults.records[i].unproven > 0;
     if (s->ledger.state > DSP_LEDGER_WAITING || quorum >= s->quorum)
         return;
     dsp_log("the first step no longer waits for worker %s", w->name);
@@ -259,7 +259,7 @@ void dsp_watch_on_closed(struct dsp_watch *watch, const struct dsp_conn *c)
         w->convicted || (w->on_probation && (w->state != DSP_ENTRY_WORKING ||
                                              s->ledger.committed < w->joined_step + DSP_PROBATION_STEPS));
     dsp_faults_back_off(r, uptime_s, fmin(uptime_s, dsp_ledger_seconds_since_step(&s->ledger, dsp_now_s())));
-    r->unreachable = w->state == DSP_ENTRY_PROVING;
-    if (r->unreachable)
+    r->unproven = w->state == DSP_ENTRY_PROVING ? r->unproven + 1 : 0;
+    if (r->unproven > 0)
         lower_quorum(s, w);
 }

@@ -29,7 +29,7 @@ struct dsp_worker_entry {
     Dsp__Join *join; /* NULL until it is queued. From its admission on, it lacks the model's manifest. */
     double delayed_until_s; /* It has failed too often to be admitted before then, */
     bool on_probation;      /* or, with this, even when the job has no other worker. */
-    bool is_unreachable;    /* The last of those failures was of its data path, as it tried to join. */
+    bool is_unreachable;    /* The last two of those were of its data path, as it tried to join. */
     bool can_be_main;
 
     /* From its admission on. */
