@@ -139,12 +139,14 @@ static void check_transfers(const struct dsp_watch *watch, struct dsp_worker_ent
  * it likes for that while it holds the job, or is at an epoch's end. */
 static void check_handover(const struct dsp_watch *watch, struct dsp_worker_entry *w)
 {
-    const struct dsp_handover *h = &watch->job->handover;
+    struct dsp_handover *h = &watch->job->handover;
     bool is_busy = w->state == DSP_ENTRY_WORKING && (w == h->source ? h->pieces : w->pieces) == 0;
-    bool is_excused = w->flow.hold || dsp_main_role_is_at_epoch_end(&h->steps->main_role, w);
     double timeout_s = is_busy ? lease_timeout_s(watch) : worker_timeout_s(watch);
-    if (dsp_handover_awaits(h, w) && !(is_busy && is_excused) &&
-        dsp_now_s() >= fmax(h->moved_s, watch->excused_s) + timeout_s)
+    if (!dsp_handover_awaits(h, w))
+        return;
+    if (is_busy && (w->flow.hold || dsp_main_role_is_at_epoch_end(&h->steps->main_role, w)))
+        h->moved_s = dsp_now_s();
+    else if (dsp_now_s() >= fmax(h->moved_s, watch->excused_s) + timeout_s)
         dsp_conn_close(
             w->conn,
             DSP_ERROR(DSP_ERR_TIMEOUT, "evicted, because it did not %s the training state within dsparam.%s",
