@@ -14,6 +14,5 @@ bool dsp_between_steps_has_lost_state(const struct dsp_head_job *j);
 /* Whether the job is to be loaded again now: for that reason, or because its layout must grow. */
 bool dsp_between_steps_needs_reload(const struct dsp_head_job *j);
 
-/* Does what is due, and tells the ledger whether the next step must wait. Returns whether it told it
- * anything. */
+/* Does what is due, and tells the ledger whether the next step must wait. Returns whether it did anything. */
 bool dsp_between_steps_advance(struct dsp_head_job *j);
