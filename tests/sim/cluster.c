@@ -62,14 +62,15 @@ void sim_slot_terminate(struct sim_slot *s)
 
 /* What status.json says. */
 struct last_run {
-    bool finished, stopped;
+    bool finished, failed, stopped;
     uint64_t step;
 };
 
 static struct last_run read_last_run(void)
 {
     json_t *last = dsp_locator_last_status(&(struct dsp_locator){.job_dir = sim_job.directory});
-    struct last_run run = {last && strcmp(json_string_value(json_object_get(last, "state")), "finished") == 0,
+    const char *state = last ? json_string_value(json_object_get(last, "state")) : "";
+    struct last_run run = {strcmp(state, "finished") == 0, strcmp(state, "failed") == 0,
                            json_is_true(json_object_get(last, "stopped")),
                            (uint64_t)json_integer_value(json_object_get(last, "step"))};
     json_decref(last);
@@ -85,7 +86,8 @@ static bool job_is_complete(void)
 /* Whether a process may have been told that a run is over. */
 static bool a_run_has_ended(void)
 {
-    return sim_cluster.has_ended || read_last_run().finished;
+    struct last_run run = read_last_run();
+    return sim_cluster.has_ended || run.finished || run.failed; /* A failure is judged as the head exits. */
 }
 
 #define NOTHING_LEFT "its streams had nothing left"
