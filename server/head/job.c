@@ -491,6 +491,8 @@ static bool advance_between_steps(struct dsp_head_job *j)
 
 static void advance_final_save(struct dsp_head_job *j)
 {
+    static const struct dsp_error unsaved = {DSP_ERR_LOST,
+                                             "the step was not saved: no worker could give its state"};
     struct dsp_checkpointer *c = &j->checkpointer;
     if (updates_on_workers(j) && c->error.code == DSP_ERR_LOST && !c->current && !j->life.device_error.code &&
         dsp_handover_source(&j->handover))
@@ -504,8 +506,7 @@ static void advance_final_save(struct dsp_head_job *j)
     } else if (can_recover && dsp_between_steps_has_lost_state(j)) {
         reload_job(j);
     } else {
-        dsp_checkpointer_cancel(
-            c, &(struct dsp_error){DSP_ERR_LOST, "the step was not saved: no worker could give its state"});
+        dsp_checkpointer_cancel(c, &unsaved);
         finish_final_save(j);
     }
 }
