@@ -234,10 +234,12 @@ void dsp_checkpointer_after_step(struct dsp_checkpointer *c)
 
 void dsp_checkpointer_cancel(struct dsp_checkpointer *c, const struct dsp_error *why)
 {
-    if (c->next)
-        dsp_events_post(c->steps->events,
-                        (struct dsp_head_event){DSP_HEAD_CHECKPOINT_SAVED,
-                                                .number = c->steps->ledger.committed, .error = why});
+    if (!c->next)
+        return;
+    c->error = *why;
+    dsp_events_post(c->steps->events,
+                    (struct dsp_head_event){DSP_HEAD_CHECKPOINT_SAVED, .number = c->steps->ledger.committed,
+                                            .error = why});
     free(c->next);
     c->next = NULL;
 }
