@@ -139,12 +139,14 @@ static void check_transfers(const struct dsp_watch *watch, struct dsp_worker_ent
  * it likes for that while it holds the job, or is at an epoch's end. */
 static void check_handover(const struct dsp_watch *watch, struct dsp_worker_entry *w)
 {
-    const struct dsp_handover *h = &watch->job->handover;
+    struct dsp_handover *h = &watch->job->handover;
     bool is_busy = w->state == DSP_ENTRY_WORKING && (w == h->source ? h->pieces : w->pieces) == 0;
-    bool is_excused = w->flow.hold || dsp_main_role_is_at_epoch_end(&h->steps->main_role, w);
     double timeout_s = is_busy ? lease_timeout_s(watch) : worker_timeout_s(watch);
-    if (dsp_handover_awaits(h, w) && !(is_busy && is_excused) &&
-        dsp_now_s() >= fmax(h->moved_s, watch->excused_s) + timeout_s)
+    if (!dsp_handover_awaits(h, w))
+        return;
+    if (is_busy && (w->flow.hold || dsp_main_role_is_at_epoch_end(&h->steps->main_role, w)))
+        h->moved_s = dsp_now_s();
+    else if (dsp_now_s() >= fmax(h->moved_s, watch->excused_s) + timeout_s)
         dsp_conn_close(
             w->conn,
             DSP_ERROR(DSP_ERR_TIMEOUT, "evicted, because it did not %s the training state within dsparam.%s",
@@ -236,7 +238,7 @@ static void lower_quorum(struct dsp_steps *s, const struct dsp_worker_entry *w)
 {
     uint32_t quorum = s->spec->setup->quorum;
     for (size_t i = 0; i < s->workers->faults.count; i++)
-        quorum -= quorum > 1 && s->workers->faults.records[i].unreachable;
+        quorum -= quorum > 1 && s->workers->faults.records[i].unproven > 0;
     if (s->ledger.state > DSP_LEDGER_WAITING || quorum >= s->quorum)
         return;
     dsp_log("the first step no longer waits for worker %s", w->name);
@@ -259,7 +261,7 @@ void dsp_watch_on_closed(struct dsp_watch *watch, const struct dsp_conn *c)
         w->convicted || (w->on_probation && (w->state != DSP_ENTRY_WORKING ||
                                              s->ledger.committed < w->joined_step + DSP_PROBATION_STEPS));
     dsp_faults_back_off(r, uptime_s, fmin(uptime_s, dsp_ledger_seconds_since_step(&s->ledger, dsp_now_s())));
-    r->unreachable = w->state == DSP_ENTRY_PROVING;
-    if (r->unreachable)
+    r->unproven = w->state == DSP_ENTRY_PROVING ? r->unproven + 1 : 0;
+    if (r->unproven > 0)
         lower_quorum(s, w);
 }

@@ -21,16 +21,16 @@ enum dsp_entry_state {
 struct dsp_worker_entry {
     struct dsp_conn *conn;
     TAILQ_ENTRY(dsp_worker_entry) next;
-    enum dsp_entry_state state;
-    double since_s; /* In that state. */
     uint32_t number;
-    bool can_be_main;
+    enum dsp_entry_state state;
+    double since_s;               /* In that state. */
     struct dsp_flow_control flow; /* As the worker last sent it. */
     uint64_t epoch_sent;
     Dsp__Join *join; /* NULL until it is queued. From its admission on, it lacks the model's manifest. */
     double delayed_until_s; /* It has failed too often to be admitted before then, */
     bool on_probation;      /* or, with this, even when the job has no other worker. */
-    bool is_unreachable;    /* The last of those failures was of its data path, as it tried to join. */
+    bool is_unreachable;    /* The last two of those were of its data path, as it tried to join. */
+    bool can_be_main;
 
     /* From its admission on. */
     struct dsp_stamp stamp; /* The incarnation, and its credential. */
@@ -57,11 +57,11 @@ struct dsp_worker_entry {
     double logged_wait_s; /* The start of the last wait for it that the log has mentioned. */
 
     /* If the update is on the workers. */
-    bool is_returning; /* It had the training state when the job was last loaded, so the job waits for it. */
     enum { DSP_LOAD_NONE, DSP_LOAD_DUE, DSP_LOAD_UNDER_WAY, DSP_LOAD_BROKEN_OFF } load;
     uint32_t pieces;              /* That it has had in that load. */
     uint64_t digest, digest_step; /* Its last. */
     bool has_drifted;             /* The log has said so. */
+    bool is_returning; /* It had the training state when the job was last loaded, so the job waits for it. */
 
     Dsp__Metrics metrics;           /* Of its last push. */
     struct dsp_user_states pushed;  /* In this attempt. They become the job's with the commit. */

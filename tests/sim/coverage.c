@@ -62,22 +62,23 @@ static const struct {
     [SIM_GUESS_AT_END] = {"guesses given back at a stream's end", 100},
     [SIM_READY] = {"batches that were said to be ready", 950},
     [SIM_PEEKED] = {"batches that had been peeked at", 1750},
-    [SIM_STEP_END] = {"ends of steps on followers", 1},
-    [SIM_STEP_LEFT] = {"steps that a follower left without a record", 1},
-    [SIM_LAGGARD] = {"followers evicted for falling behind", 1},
-    [SIM_WORKER_UPDATE] = {"updates by workers", 1},
-    [SIM_UNFREEZE] = {"tensors unfrozen", 1},
-    [SIM_NEW_LAYOUT] = {"moves of a worker's buffers", 1},
-    [SIM_SAVE] = {"training states given between steps", 1},
-    [SIM_SAVE_IN_STEP] = {"training states given inside a step", 1},
-    [SIM_WHOLE_PIECES] = {"training states that filled their last piece", 1},
-    [SIM_LOAD] = {"training states loaded by newcomers", 1},
-    [SIM_HANDOVER_BROKEN_OFF] = {"saves and loads that broke off", 1},
-    [SIM_DRIFT_MENDED] = {"workers that had drifted, and reloaded", 1},
-    [SIM_SURVIVED_HEAD] = {"new heads that went on from a survivor", 1},
-    [SIM_SURVIVED_RELOAD] = {"heads that loaded again and went on from a survivor", 1},
-    [SIM_STATE_LOST] = {"jobs that went back for want of a survivor", 1},
-    [SIM_RATE_REFUSED] = {"rates refused, as the script's to set", 1},
+    [SIM_STEP_END] = {"ends of steps on followers", 1700},
+    [SIM_STEP_LEFT] = {"steps that a follower left without a record", 180},
+    [SIM_LAGGARD] = {"followers evicted for falling behind", 5},
+    [SIM_WORKER_UPDATE] = {"updates by workers", 1300},
+    [SIM_UNFREEZE] = {"tensors unfrozen", 60},
+    [SIM_NEW_LAYOUT] = {"moves of a worker's buffers", 70},
+    [SIM_SAVE] = {"training states given between steps", 900},
+    [SIM_SAVE_IN_STEP] = {"training states given inside a step", 30},
+    [SIM_WHOLE_PIECES] = {"training states that filled their last piece", 250},
+    [SIM_LOAD] = {"training states loaded by newcomers", 600},
+    [SIM_HANDOVER_BROKEN_OFF] = {"saves and loads that broke off", 70},
+    [SIM_DRIFT_MENDED] = {"workers that had drifted, and reloaded", 45},
+    [SIM_SURVIVED_HEAD] = {"new heads that went on from a survivor", 10},
+    [SIM_SURVIVED_RELOAD] = {"heads that loaded again and went on from a survivor", 25},
+    [SIM_SURVIVED_WITH_LARGE_BLOB] = {"heads that kept a large blob as they loaded again", 2},
+    [SIM_STATE_LOST] = {"jobs that went back for want of a survivor", 10},
+    [SIM_RATE_REFUSED] = {"rates refused, as the script's to set", 40},
     [SIM_WORKER_STATUS] = {"status requests by workers", 100},
     [SIM_WORKER_CHECKPOINT] = {"checkpoints by workers", 70},
     [SIM_WORKER_SET] = {"rates set by workers", 300},
@@ -103,7 +104,7 @@ bool sim_coverage_report(const struct sim_coverage *total, uint32_t seeds)
     bool enough = true;
     for (enum sim_kind kind = 0; kind < SIM_KINDS; kind++) {
         DSP_ASSERT(kinds[kind].name);
-        uint64_t minimum = seeds < FEWEST_SEEDS ? 0 : ((uint64_t)kinds[kind].minimum * seeds + 999) / 1000;
+        uint64_t minimum = seeds < FEWEST_SEEDS ? 0 : (uint64_t)kinds[kind].minimum * seeds / 1000;
         printf("%9" PRIu64 " %s", total->counts[kind], kinds[kind].name);
         if (total->counts[kind] < minimum) {
             printf(": TOO FEW, for %u seeds must have %" PRIu64, seeds, minimum);

@@ -14,7 +14,7 @@ wrapped = []
 foreach name : [
   'dsp_cli_exit', '_Exit', 'dsp_ledger_apply', 'dsp_ledger_next_action', 'dsp_now_s', 'dsp_store_add',
   'flock', 'fsync', 'main', 'poll', 'randombytes_buf', 'rename',
-  'close', 'mkdir', 'write',
+  'clock_gettime', 'close', 'mkdir', 'write',
 ]
   wrapped += '-Wl,--wrap=' + name
 endforeach
@@ -64,7 +64,7 @@ simulate = executable(
   'world/tcp.c',
   'world/transport.c',
   'world/ucx.c',
-  c_args: ['-DDSP_CHUNK_ELEMENTS=16', '-DDSP_BACKLOG_BYTES=((size_t)2600)'],
+  c_args: ['-DDSP_CHUNK_ELEMENTS=16', '-DDSP_BACKLOG_BYTES=((size_t)2600)', '-DDSP_POSITION_BLOB_BYTES=((size_t)400)'],
   link_args: wrapped,
   include_directories: public_headers,
   dependencies: [cpu, ledger, libuv.partial_dependency(compile_args: true), protobuf_c, sodium, ucx],

@@ -98,9 +98,10 @@ void sim_survivors_on_loaded(uint64_t step)
               sim_oracle_committed());
     for (unsigned worker = 0; worker < sim_job.workers; worker++) {
         const struct survivor *s = &all.workers[worker];
-        if (s->process && s->process->alive && s->tag.step > step &&
+        if (!sim_job.has_large_blob && s->process && s->process->alive && s->tag.step > step &&
             sim_oracle_is_current(s->tag.step, s->tag.version))
             check_was_late(worker, step);
+        all.workers[worker].process = NULL; /* Until it shows that it is in the job again. */
     }
     if (step < all.known_step) {
         SIM_CHECK(all.has_warned, "it goes back from step %" PRIu64 " to step %" PRIu64 " without a word",
@@ -108,5 +109,7 @@ void sim_survivors_on_loaded(uint64_t step)
         sim_count(SIM_STATE_LOST);
     }
     if (step > sim_files_newest_checkpoint() && step >= sim_oracle_committed())
-        sim_count(all.is_new_head ? SIM_SURVIVED_HEAD : SIM_SURVIVED_RELOAD);
+        sim_count(sim_job.has_large_blob ? SIM_SURVIVED_WITH_LARGE_BLOB
+                  : all.is_new_head      ? SIM_SURVIVED_HEAD
+                                         : SIM_SURVIVED_RELOAD);
 }

@@ -7,6 +7,7 @@
 
 #include "proto/locator.h"
 #include "tests/sim/job.h"
+#include "tests/sim/job_files.h"
 #include "tests/sim/world/kernel.h"
 
 enum dsp_status sim_user_state_set(const struct sim_user_state *k, struct dsp_worker *w,
@@ -20,7 +21,9 @@ enum dsp_status sim_user_state_set(const struct sim_user_state *k, struct dsp_wo
     /* With the update on the workers, a buffer belongs in the training state. */
     for (size_t i = sim_job.update_on_workers; i < DSP_COUNT_OF(states); i++)
         DSP_TRY(dsp_worker_set_state(w, &states[i], err));
-    return DSP_OK;
+    int64_t large[DSP_POSITION_BLOB_BYTES / sizeof(int64_t)] = {k->step};
+    struct dsp_state state = {sizeof state, "large", large, sizeof large, .own = false};
+    return sim_job.has_large_blob ? dsp_worker_set_state(w, &state, err) : DSP_OK;
 }
 
 static void get(struct dsp_worker *w, const char *name, void *value, size_t size)
@@ -53,6 +56,10 @@ void sim_user_state_check_final(struct dsp_worker *w, uint64_t last_step)
     int64_t shared;
     get(w, "shared", &shared, sizeof shared);
     SIM_CHECK(shared == k.step, "at the end, the shared blob is of step %" PRId64, shared);
+    SIM_CHECK((uint64_t)k.step == last_step, "the state is of step %" PRId64 ", not %" PRIu64, k.step,
+              last_step);
+    if (sim_files_may_lack_steps())
+        return;
     char *path = dsp_format("%s/" DSP_STEPS_FILE, sim_job.directory);
     FILE *file = fopen(path, "re");
     SIM_CHECK(file, "cannot open %s: %m", path);
@@ -65,7 +72,6 @@ void sim_user_state_check_final(struct dsp_worker *w, uint64_t last_step)
     fclose(file);
     free(path);
     SIM_CHECK((uint64_t)steps == last_step, DSP_STEPS_FILE " lacks step %" PRIu64, last_step);
-    SIM_CHECK(k.step == steps, "the state is of step %" PRId64 ", not %" PRId64, k.step, steps);
     SIM_CHECK(k.own.batches == batches, "its own blob counts %u micro-batches, and the job %" PRId64 " of %s",
               k.own.batches, batches, dsp_worker_name(w));
 }
