@@ -37,10 +37,6 @@ static inline bool dsp_manifest_is_frozen(const Dsp__Manifest *manifest, size_t 
 enum dsp_status dsp_layout_make(struct dsp_layout *layout, const Dsp__Manifest *manifest,
                                 struct dsp_error *err);
 
-/* Fails with DSP_ERR_MISMATCH, and names the first difference. Both must have passed dsp_layout_make(). */
-enum dsp_status dsp_manifest_match(const Dsp__Manifest *job, const Dsp__Manifest *worker,
-                                   struct dsp_error *err);
-
 /* Cuts the vector into at most this many equal norm blocks. A shard owns whole ones, and norms are taken by
  * the block, so that no sum depends on the number of shards. */
 #define DSP_MAX_NORM_BLOCKS 256

@@ -49,6 +49,7 @@ daemon_sources = files(
   'head/conn.c',
   'head/descriptors.c',
   'head/dispatch.c',
+  'head/drift.c',
   'head/ending.c',
   'head/events.c',
   'head/export.c',

@@ -186,6 +186,16 @@ static enum dsp_status publish_vectors(struct dsp_safetensors_writer *vectors, s
     return dsp_safetensors_publish(vectors, err);
 }
 
+/* It is a worker that has written a training state, and a bad one must not displace a good checkpoint. */
+static enum dsp_status check_training_state(const char *draft, struct dsp_error *err)
+{
+    DSP_AUTOFREE char *path = dsp_format("%s/" DSP_VECTORS_FILE, draft);
+    DSP_SCOPED(dsp_safetensors_close) struct dsp_safetensors file = {0};
+    if (dsp_safetensors_open(&file, path, err) != DSP_OK)
+        return dsp_wrap(err, "the training state that a worker gave is not a whole safetensors file");
+    return DSP_OK;
+}
+
 enum dsp_status dsp_checkpoint_dir_commit(const char *root, const struct dsp_checkpoint *c,
                                           struct dsp_safetensors_writer *vectors,
                                           struct dsp_work_queue *queue, struct dsp_error *err)
@@ -194,6 +204,8 @@ enum dsp_status dsp_checkpoint_dir_commit(const char *root, const struct dsp_che
     DSP_AUTOFREE char *draft = dsp_format("%s/" DRAFT, root);
     DSP_AUTOFREE char *states = dsp_format("%s/" STATES_FILE, draft);
     DSP_AUTOFREE char *manifest = dsp_checkpoint_encode(c);
+    if (c->spec->manifest->update_on_workers)
+        DSP_TRY(check_training_state(draft, err));
     DSP_TRY(dsp_user_states_write(&c->states, states, err));
     DSP_TRY(write_in(draft, MANIFEST_FILE, manifest, err));
     DSP_TRY(write_sums(draft, queue, err));

@@ -72,10 +72,11 @@ static void move_update_to_workers(struct dsp_config *c, struct dsp_settings *s)
 /* Returns whether the job has an optimizer. */
 static bool read_update(struct dsp_config *c, struct dsp_settings *s)
 {
-    static const char *const places[] = {"daemons", "workers", NULL};
+    enum { DAEMONS, WORKERS };
+    static const char *const places[] = {[DAEMONS] = "daemons", [WORKERS] = "workers", NULL};
     static const char *const clip_keys[] = {"gradient_clipping", "fp16.clip", NULL};
-    int place = 0;
-    if (dsp_settings_choice(s, "dsparam.update", places, &place) && place == 1)
+    int place = DAEMONS;
+    if (dsp_settings_choice(s, "dsparam.update", places, &place) && place == WORKERS)
         move_update_to_workers(c, s);
     dsp_settings_integer(s, "dsparam.compare_every", 1, DSP_MAX_STEPS, &c->compare_every);
     bool named = dsp_optimizer_read(&c->optimizer, s);

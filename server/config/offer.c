@@ -50,3 +50,58 @@ void dsp_offer_apply(struct dsp_settings *s, json_t *offer)
 {
     complete_object(s, "", s->values, offer);
 }
+
+/* Defaults. */
+
+static bool has_key(json_t *tree, const char *key)
+{
+    struct dsp_settings s;
+    dsp_settings_init(&s, tree, NULL);
+    bool has = dsp_settings_value(&s, key);
+    dsp_settings_finish(&s, &(struct dsp_error){0});
+    return has;
+}
+
+static bool says_what_a_step_is(json_t *tree)
+{
+    return has_key(tree, "train_batch_size") || has_key(tree, "batch.train_batch_size") ||
+           has_key(tree, "dsparam.train_batch_tokens");
+}
+
+static enum dsp_status add_default(json_t *offer, json_t *config, bool has_step, const char *section,
+                                   const char *name, json_t *value, struct dsp_error *err)
+{
+    static const struct {
+        const char *key;
+        bool sizes_step;
+    } allowed[] = {
+        {"train_batch_size", true},   {"dsparam.train_batch_tokens", true},
+        {"dsparam.boundary", true},   {"dsparam.epochs", false},
+        {"dsparam.max_steps", false}, {"dsparam.whole_micro_batches", false},
+    };
+    DSP_AUTOFREE char *key = section ? dsp_format("%s.%s", section, name) : dsp_strdup(name);
+    size_t i = 0;
+    while (i < DSP_COUNT_OF(allowed) && strcmp(allowed[i].key, key) != 0)
+        i++;
+    if (i == DSP_COUNT_OF(allowed))
+        return dsp_fail(err, DSP_ERR_INPUT, "%.100s cannot be among a worker's config defaults; offer it",
+                        key);
+    json_auto_t *one = section ? json_pack("{s{sO}}", section, name, value) : json_pack("{sO}", name, value);
+    if (!has_key(config, key) && !has_key(offer, key) && !(allowed[i].sizes_step && has_step))
+        json_object_update_recursive(offer, one);
+    return DSP_OK;
+}
+
+enum dsp_status dsp_offer_add_defaults(json_t *offer, json_t *config, json_t *defaults, struct dsp_error *err)
+{
+    bool has_step = says_what_a_step_is(config) || says_what_a_step_is(offer);
+    const char *name, *inner_name;
+    json_t *value, *inner_value;
+    json_object_foreach(defaults, name, value) {
+        if (!json_is_object(value))
+            DSP_TRY(add_default(offer, config, has_step, NULL, name, value, err));
+        json_object_foreach(value, inner_name, inner_value)
+            DSP_TRY(add_default(offer, config, has_step, name, inner_name, inner_value, err));
+    }
+    return DSP_OK;
+}

@@ -67,6 +67,12 @@ static enum dsp_status run_checkpoint(struct call *c, struct dsp_error *err)
     if (dsp_lifecycle_is_rolling_back(&j->life))
         return dsp_fail(err, DSP_ERR_LOST,
                         "there is nothing to save: the job has lost a shard, and is rolling back");
+    if (j->life.state != DSP_HEAD_TRAINING && j->spec.config.update_on_workers &&
+        dsp_bootstrap_lacks_steps(&j->bootstrap))
+        return dsp_fail(err, DSP_ERR_LOST,
+                        "step %" PRIu64
+                        " cannot be saved until the job has its shards, and a worker with that state",
+                        j->bootstrap.survivors.logged_step);
     if (dsp_checkpointer_is_up_to_date(&j->checkpointer))
         return wait_for(c, DSP_REQUEST_READY, 0);
     if (j->life.state != DSP_HEAD_TRAINING)

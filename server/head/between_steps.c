@@ -40,14 +40,14 @@ bool dsp_between_steps_advance(struct dsp_head_job *j)
         dsp_steps_apply(s, (struct dsp_event){.kind = pauses ? DSP_EVENT_PAUSE : DSP_EVENT_UNPAUSE});
         return true;
     }
-    dsp_followers_compare(&s->followers);
+    dsp_drift_compare(&s->drift);
     if (!dsp_checkpointer_is_copying(&j->checkpointer) &&
         dsp_handover_begin_loads(&j->handover, j->checkpointer.saved_step))
         return true;
     dsp_handover_advance(&j->handover);
 
     bool saved = dsp_checkpointer_is_up_to_date(&j->checkpointer);
-    bool blocks = j->life.stop.code != DSP_OK || j->changes.paused || s->followers.comparing ||
+    bool blocks = j->life.stop.code != DSP_OK || j->changes.paused || s->drift.comparing ||
                   j->handover.state != DSP_HANDOVER_IDLE || dsp_handover_is_due(&j->handover) ||
                   dsp_checkpointer_holds_job(&j->checkpointer) || dsp_followers_are_returning(&s->followers);
     if (blocks == l->awaits_state && saved == l->state_saved)

@@ -1,11 +1,6 @@
 #include "server/head/followers.h"
 
-#include "common/log.h"
 #include "server/io/json.h"
-#include "server/ledger/following.h"
-
-#define SHARE_OF_TIME 0.01 /* For digests, and for mending what is only rounding. */
-#define ROUNDING 1e-4
 
 static bool follows(const struct dsp_worker_entry *w)
 {
@@ -80,25 +75,14 @@ void dsp_followers_send_begin(const struct dsp_followers *f, const struct dsp_wo
             dsp_worker_entry_send(w, DSP_EMPTY_FRAME(STEP_BEGIN, step_begin), f->ledger->committed + 1, 0);
 }
 
-static bool comparison_is_due(const struct dsp_followers *f)
-{
-    const struct dsp_ledger *l = f->ledger;
-    uint64_t every = (uint64_t)l->config->compare_every;
-    bool was_last = l->open.plan.ready && l->open.plan.step == 0;
-    return l->live_count > 1 &&
-           (was_last || (every > 0 ? l->committed % every == 0 : dsp_now_s() >= f->next_comparison_s));
-}
-
-void dsp_followers_send_end(struct dsp_followers *f, uint64_t incarnation)
+void dsp_followers_send_end(struct dsp_followers *f, uint64_t incarnation, bool wants_digests)
 {
     const struct dsp_ledger *l = f->ledger;
     DSP_AUTOFREE uint8_t *unused = dsp_alloc(l->setup.tensor_count, 1);
-    Dsp__StepEnd news = {DSP_MESSAGE(step_end), .epoch = l->commit.plan.epoch};
+    Dsp__StepEnd news = {DSP_MESSAGE(step_end), .epoch = l->commit.plan.epoch, .update = l->commit.update,
+                         .send_digest = wants_digests};
     if (l->config->update_on_workers) {
         f->origin = incarnation;
-        f->comparing = comparison_is_due(f);
-        news.send_digest = f->comparing;
-        f->comparison_s = 0;
         news.position = dsp_followers_position(f, DSP_POSITION_BLOB_BYTES);
         news.used = (ProtobufCBinaryData){l->setup.tensor_count,
                                           l->commit.verdict == DSP_VERDICT_APPLY ? l->commit.used : unused};
@@ -111,51 +95,4 @@ void dsp_followers_send_end(struct dsp_followers *f, uint64_t incarnation)
     }
     free(news.record);
     dsp_message_free(news.position);
-}
-
-/* Drift. */
-
-void dsp_followers_take_digest(struct dsp_followers *f, struct dsp_worker_entry *w, uint64_t step,
-                               const Dsp__StepDone *done)
-{
-    w->digest = done->digest;
-    w->digest_step = step;
-    f->comparison_s = fmax(f->comparison_s, fmin(done->digest_s, 60));
-}
-
-void dsp_followers_compare(struct dsp_followers *f)
-{
-    const struct dsp_ledger *l = f->ledger;
-    if (!f->comparing || !dsp_following_all_done(l))
-        return;
-    f->comparing = false;
-    f->next_comparison_s = dsp_now_s() + f->comparison_s / SHARE_OF_TIME;
-    const struct dsp_ledger_worker *first = dsp_following_leader(l);
-    const struct dsp_worker_entry *leader = first ? f->workers->by_number[first - l->workers] : NULL;
-    DSP_EACH_WORKER(w, f->workers)
-        if (leader && leader->digest_step == l->committed && w->digest_step == l->committed &&
-            w->digest != leader->digest)
-            w->load = DSP_LOAD_DUE;
-}
-
-void dsp_followers_on_mended(struct dsp_followers *f, struct dsp_worker_entry *w, const Dsp__Loaded *loaded,
-                             double seconds)
-{
-    uint64_t step = f->ledger->committed;
-    if (loaded->drift <= ROUNDING) {
-        f->next_comparison_s = fmax(f->next_comparison_s, dsp_now_s() + seconds / SHARE_OF_TIME);
-        if (!w->has_drifted)
-            dsp_log("worker %s rounds unlike the main worker, so it reloads that one's state now and then",
-                    w->name);
-        w->has_drifted = true;
-        return;
-    }
-    const struct dsp_error *what = DSP_ERROR(
-        DSP_ERR_TRAINING, "its '%.200s' differed from the main worker's by %.2g of the largest value",
-        loaded->tensor, loaded->drift);
-    dsp_faults_add(&f->workers->faults, w->name, step, what->text);
-    dsp_warn("worker %s had drifted by step %" PRIu64
-             ": %s, and it has reloaded that one's state; the script must "
-             "change the model alike on every worker, and register all else that the update depends on",
-             w->name, step, what->text);
 }

@@ -1,6 +1,5 @@
 /* What the head tells followers of each step. With the update on the workers, that includes the job's
- * position, so that any of them can show a new head where the job stands, and now and then a request for
- * their digests. */
+ * position, so that any of them can show a new head where the job stands. */
 #pragma once
 
 #include "server/head/main_role.h"
@@ -23,10 +22,6 @@ struct dsp_followers {
     uint64_t origin, resumed_at_ms; /* As in a Position. */
     uint64_t adopted_step;          /* That of the worker from which the job last went on, or 0. */
     bool layout_requested;
-
-    bool comparing;      /* The digests of the last step are still coming. */
-    double comparison_s; /* The longest that one of them took. */
-    double next_comparison_s;
 };
 
 /* Takes note of the newest checkpoint. `c` is NULL if there is none. */
@@ -44,14 +39,4 @@ bool dsp_followers_are_returning(const struct dsp_followers *f);
 
 /* Both go to every follower, unless the first is given `only`. The second needs the log's complete record. */
 void dsp_followers_send_begin(const struct dsp_followers *f, const struct dsp_worker_entry *only);
-void dsp_followers_send_end(struct dsp_followers *f, uint64_t incarnation);
-
-void dsp_followers_take_digest(struct dsp_followers *f, struct dsp_worker_entry *w, uint64_t step,
-                               const Dsp__StepDone *done);
-
-/* Once all digests are in, makes a load due for each worker whose own is not the leader's. */
-void dsp_followers_compare(struct dsp_followers *f);
-
-/* Says in the log how far such a worker had drifted. Mending it has taken `seconds`. */
-void dsp_followers_on_mended(struct dsp_followers *f, struct dsp_worker_entry *w, const Dsp__Loaded *loaded,
-                             double seconds);
+void dsp_followers_send_end(struct dsp_followers *f, uint64_t incarnation, bool wants_digests);

@@ -286,7 +286,7 @@ enum dsp_status dsp_handover_on_loaded(struct dsp_handover *h, struct dsp_worker
         return dsp_fail(err, DSP_ERR_PROTOCOL, "it has loaded a training state that it was not sent");
     w->load = DSP_LOAD_NONE;
     if (w->state == DSP_ENTRY_WORKING) {
-        dsp_followers_on_mended(&s->followers, w, loaded, dsp_now_s() - h->started_s);
+        dsp_drift_on_mended(&s->drift, w, loaded, dsp_now_s() - h->started_s);
         return DSP_OK;
     }
     dsp_log("worker %s has loaded the training state of step %" PRIu64 " from %s", w->name,

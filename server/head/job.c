@@ -141,6 +141,10 @@ static void lose_patience(struct dsp_head_job *j)
     } else if (j->life.patience == DSP_INTERRUPTED && dsp_disk_watch_wait(&j->disk_watch).what) {
         dsp_warn("giving up on the disk after one more try, after a second SIGINT");
         j->life.patience = DSP_GIVEN_UP;
+    } else if (j->life.patience == DSP_INTERRUPTED && dsp_between_steps_delays_stop(j)) {
+        dsp_warn("giving up on saving step %" PRIu64 ", after a second SIGINT", j->steps.ledger.committed);
+        j->life.patience = DSP_GIVEN_UP;
+        dsp_workers_close(&j->workers, DSP_ENTRY_ADMITTING, DSP_INTERRUPTION(SIGINT));
     }
 }
 
@@ -155,6 +159,8 @@ void dsp_job_on_signal(struct dsp_head_job *j, int number)
         dsp_job_stop(j, DSP_INTERRUPTION(number));
     else if (j->life.state != DSP_HEAD_EXITING)
         enter(j, DSP_HEAD_EXITING);
+    if (dsp_between_steps_delays_stop(j))
+        dsp_log("stopping once a worker has given its training state; send SIGINT twice to give that up");
 }
 
 void dsp_job_on_ledger_ended(struct dsp_head_job *j)

@@ -8,11 +8,12 @@ void dsp_set_paused(struct dsp_head_job *j, bool paused)
 {
     if (paused == j->changes.paused)
         return;
-    dsp_change_log_add(
-        &j->changes, &(struct dsp_change){DSP_CHANGE_PAUSE, j->steps.ledger.committed + 1, .number = paused});
-    /* With the update on the workers, the ledger is told between two steps, by between_steps.c. */
-    if ((j->life.state == DSP_HEAD_LOADING || j->life.state == DSP_HEAD_TRAINING) &&
-        !j->spec.config.update_on_workers)
+    /* With the update on the workers, the open step ends first, and between_steps.c then tells the ledger. */
+    const struct dsp_ledger *l = &j->steps.ledger;
+    bool on_workers = j->spec.config.update_on_workers;
+    uint64_t step = l->committed + 1 + (on_workers && l->open.begun);
+    dsp_change_log_add(&j->changes, &(struct dsp_change){DSP_CHANGE_PAUSE, step, .number = paused});
+    if ((j->life.state == DSP_HEAD_LOADING || j->life.state == DSP_HEAD_TRAINING) && !on_workers)
         dsp_steps_apply(&j->steps, (struct dsp_event){.kind = paused ? DSP_EVENT_PAUSE : DSP_EVENT_UNPAUSE});
 }
 

@@ -4,6 +4,8 @@
 #include "common/log.h"
 #include "proto/data.h"
 #include "proto/export_plan.h"
+#include "proto/match.h"
+#include "server/config/offer.h"
 
 void dsp_spec_clear(struct dsp_spec *s)
 {
@@ -76,12 +78,12 @@ static void log_new_warnings(const json_t *now, const json_t *before)
 
 static enum dsp_status complete_config(struct dsp_spec *s, const Dsp__Join *join, struct dsp_error *err)
 {
-    json_auto_t *offer = NULL, *given = NULL;
+    json_auto_t *offer = NULL, *defaults = NULL;
     s->offer = dsp_strdup(join->config_offer);
     s->defaults = dsp_strdup(join->config_defaults);
-    DSP_TRY(parse_object("the worker's config defaults", s->defaults, &offer, err));
-    DSP_TRY(parse_object("the worker's config offer", s->offer, &given, err));
-    json_object_update_recursive(offer, given);
+    DSP_TRY(parse_object("the worker's config defaults", s->defaults, &defaults, err));
+    DSP_TRY(parse_object("the worker's config offer", s->offer, &offer, err));
+    DSP_TRY(dsp_offer_add_defaults(offer, s->setup->source->values, defaults, err));
     bool on_workers = join->manifest && join->manifest->update_on_workers;
     json_auto_t *place = json_pack("{s{ss}}", "dsparam", "update", on_workers ? "workers" : "daemons");
     json_object_update_recursive(offer, place);
@@ -206,7 +208,7 @@ enum dsp_status dsp_spec_match(const struct dsp_spec *s, const Dsp__Join *join, 
         return dsp_fail(
             err, DSP_ERR_MISMATCH,
             "dsparam.reproducible with the update on the workers needs them all alike, but the job's are "
-            "on %.150s and this one is on %.150s; the daemons' update gives the same bits anywhere",
+            "on %.150s and this one is on %.150s",
             s->manifest->device, join->manifest->device);
     if (dsp_data_match(s->data, join->data, err) != DSP_OK)
         return dsp_wrap(err, "the worker's data is not the job's");

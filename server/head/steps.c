@@ -15,7 +15,7 @@ void dsp_steps_drop_ledger(struct dsp_steps *s)
     dsp_ledger_free(&s->ledger);
     s->ledger = (struct dsp_ledger){.committed = s->ledger.committed, .updates = s->ledger.updates};
     dsp_rates_end_step(&s->rates);
-    s->followers.comparing = s->followers.layout_requested = false;
+    s->drift.comparing = s->followers.layout_requested = false;
     uv_timer_stop(&s->tick);
 }
 
@@ -260,7 +260,7 @@ void dsp_steps_on_updated(struct dsp_steps *s)
         json_object_set_new(s->log.record, "resumed_at_ms",
                             json_integer((json_int_t)s->followers.resumed_at_ms));
     tell_flow_control(s, dsp_main_role_publish(&s->main_role, s->log.record, s->rates.by_hand));
-    dsp_followers_send_end(&s->followers, s->shards->incarnation);
+    dsp_followers_send_end(&s->followers, s->shards->incarnation, dsp_drift_begin_comparison(&s->drift));
     dsp_step_log_write_record(&s->log, &s->ledger);
     dsp_steps_apply(s, (struct dsp_event){.kind = DSP_EVENT_UPDATED});
 }
@@ -268,7 +268,7 @@ void dsp_steps_on_updated(struct dsp_steps *s)
 void dsp_steps_on_step_done(struct dsp_steps *s, struct dsp_worker_entry *w, uint64_t step,
                             const Dsp__StepDone *done)
 {
-    dsp_followers_take_digest(&s->followers, w, step, done);
+    dsp_drift_take_digest(&s->drift, w, step, done);
     dsp_steps_apply_to(s, w, (struct dsp_event){DSP_EVENT_STEP_DONE, .step = step});
     if (s->spec->config.update_on_workers && step == s->ledger.committed &&
         dsp_following_all_done(&s->ledger))

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "server/head/change_log.h"
+#include "server/head/drift.h"
 #include "server/head/followers.h"
 #include "server/head/main_role.h"
 #include "server/head/rates.h"
@@ -25,6 +26,7 @@ struct dsp_steps {
     struct dsp_main_role main_role;
     struct dsp_step_log log;
     struct dsp_followers followers;
+    struct dsp_drift drift;
 
     uv_timer_t tick;
     double tick_s;                         /* When that is due. */

@@ -52,8 +52,8 @@ void dsp_update_begin(struct dsp_spec *spec, struct dsp_shards *shards, const st
         t->rule = (struct dsp_rule){.kind = DSP_RULE_KEEP};
         t->norms = (struct dsp_norms){0};
         if (c->verdict == DSP_VERDICT_APPLY && spec->config.update_on_workers) {
-            t->rule =
-                (struct dsp_rule){DSP_RULE_SGD, .rate = -1}; /* The scaled sum replaces the "parameters". */
+            /* A shard's parameters are then its sum itself. This keeps none of them, and adds the mean. */
+            t->rule = (struct dsp_rule){DSP_RULE_SGD, .rate = -1, .shrink = 0};
         } else if (c->verdict == DSP_VERDICT_APPLY && c->used[i]) {
             struct dsp_optimizer now =
                 dsp_rates_at(rates, &spec->config, t->group, spec->manifest->tensors[i]->group, c->update);

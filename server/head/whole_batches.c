@@ -32,6 +32,15 @@ static enum dsp_status check_quotas_from(const struct dsp_config *config, int64_
     return DSP_OK;
 }
 
+static enum dsp_status check_unshrunk(const Dsp__Join *join, struct dsp_error *err)
+{
+    if (!join->has_shrunk)
+        return DSP_OK;
+    return dsp_fail(err, DSP_ERR_MISMATCH,
+                    KEY " allows no smaller micro-batch, and this worker has run out of memory; lower "
+                        "micro_batch on every worker");
+}
+
 /* Any samples may meet in a micro-batch, so there must be room for that many of the longest. */
 static enum dsp_status check_room(const struct dsp_spec *spec, int64_t size, const Dsp__Join *join,
                                   struct dsp_error *err)
@@ -43,8 +52,7 @@ static enum dsp_status check_room(const struct dsp_spec *spec, int64_t size, con
         return DSP_OK;
     return dsp_fail(err, DSP_ERR_MISMATCH,
                     KEY " needs room for %" PRId64
-                        " samples of length %u, but this worker's max_tokens is %" PRIu64
-                        "; if it has run out of memory, lower micro_batch on every worker",
+                        " samples of length %u, but this worker's max_tokens is %" PRIu64,
                     size, longest, cap);
 }
 
@@ -54,6 +62,7 @@ enum dsp_status dsp_whole_batches_begin(struct dsp_spec *spec, const Dsp__Join *
     struct dsp_config *c = &spec->config;
     if (!c->whole_micro_batches)
         return DSP_OK;
+    DSP_TRY(check_unshrunk(first, err));
     int64_t size = first->micro_batch ? first->micro_batch : c->micro_batch;
     if (size == 0 || size > DSP_MAX_LEASE_SAMPLES)
         return dsp_fail(
@@ -75,11 +84,11 @@ enum dsp_status dsp_whole_batches_check_worker(const struct dsp_spec *spec, cons
     int64_t size = spec->config.micro_batch;
     if (!spec->config.whole_micro_batches)
         return DSP_OK;
+    DSP_TRY(check_unshrunk(join, err));
     if (join->micro_batch && join->micro_batch != size)
         return dsp_fail(err, DSP_ERR_MISMATCH,
                         KEY " needs every worker's micro_batch to be the job's, %" PRId64
-                            ", but this one's is %u; "
-                            "if it has run out of memory, lower micro_batch on every worker",
+                            ", but this one's is %u",
                         size, join->micro_batch);
     return check_room(spec, size, join, err);
 }

@@ -145,7 +145,7 @@ static void warn_of_gap(const struct dsp_record_file *f, uint64_t last_step, uin
 {
     if (last_step < step)
         dsp_warn("%s lacks lines after step %" PRIu64 " and up to step %" PRIu64
-                 ", which a head that was lost had not written",
+                 "; they were lost with a head, or when the job went back",
                  f->path, last_step, step);
 }
 

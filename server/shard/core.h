@@ -28,6 +28,7 @@ struct dsp_shard_core {
     /* How many steps the parameters have been through, counting updates that are still on the work queue. Any
      * read is queued behind those, and so sees this version. */
     uint64_t version;
+    uint64_t pushed_step; /* The last for which anything was pushed. */
 
     /* Only the work queue touches these. */
     struct dsp_store store;

@@ -1,12 +1,19 @@
 #include "server/shard/pull.h"
 
+/* With the update on the workers, the next step's pushes overwrite what is pulled. Only a worker that has
+ * been evicted can still be pulling then, if a push has overtaken the head's word of that. */
+static bool is_overwritten(const struct dsp_shard_core *c)
+{
+    return c->shape.sum_only && c->pushed_step > c->version;
+}
+
 /* A peer's pulls are answered one at a time. The first worker's wait until its own parameters are in. */
 static bool take_pull(struct dsp_peer *p)
 {
     const struct dsp_shard_core *c = p->core;
     const struct dsp_packet *request = &p->pull.request;
     if (!p->link || !p->pull.waiting || p->pull.ops_out > 0 || request->stamp.step > c->version ||
-        p->push.is_init)
+        p->push.is_init || is_overwritten(c))
         return false;
     p->pull.waiting = false;
     p->pull.answer = (struct dsp_packet){DSP_PACKET_VALUES,
@@ -78,7 +85,7 @@ static void read_chunk(void *context)
 {
     struct dsp_op *op = context;
     op->packet.stamp.step = op->core->version;
-    if (op->peer->link)
+    if (op->peer->link && !is_overwritten(op->core))
         dsp_op_run(op, read_parameters, send_chunk);
     else
         dsp_op_free(op);

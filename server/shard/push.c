@@ -10,6 +10,7 @@ static void begin_attempt_if_newer(struct dsp_push_sum *sum, struct dsp_stamp st
         (stamp.step == sum->attempt.step && stamp.attempt <= sum->attempt.attempt))
         return;
     sum->attempt = stamp;
+    sum->core->pushed_step = stamp.step;
     sum->open = true;
     memset(sum->has_chunk, 0, dsp_shard_most_chunks(sum->core));
     for (size_t n = 0; n < sum->peers->count; n++) {

@@ -98,7 +98,7 @@ static enum dsp_status init(struct dsp_shard *s, const Dsp__Init *command, struc
                 dsp_text_count((double)command->count).text, dsp_text_count((double)command->total).text);
     dsp_shard_revoke_all(s);
     c->incarnation = stamp.incarnation;
-    c->version = stamp.step;
+    c->version = c->pushed_step = stamp.step;
     c->index = (uint16_t)command->shard;
     c->total = command->total;
     c->offset = command->offset;

@@ -2,6 +2,7 @@
 #include <unistd.h>
 
 #include "common/file.h"
+#include "server/config/offer.h"
 #include "tests/config/fixture.h"
 
 #define SGD "optimizer: {type: SGD}\n"
@@ -162,6 +163,29 @@ TEST(the_offer_fills_in_auto_and_absent_keys)
     dsp_config_free(&c);
 }
 
+TEST(defaults_fill_only_what_the_config_and_the_offer_leave_open)
+{
+    static const struct {
+        const char *config, *offer, *want;
+    } cases[] = {
+        {"train_batch_size: auto", "{}", "train_batch_size: 8, dsparam: {boundary: samples, epochs: 2}"},
+        {"dsparam: {epochs: 3, boundary: micro_steps}", "{}", "train_batch_size: 8"},
+        {"dsparam: {train_batch_tokens: 9}", "{}", "dsparam: {epochs: 2}"},
+        {"{}", "train_batch_size: 4, dsparam: {epochs: 5}", "train_batch_size: 4, dsparam: {epochs: 5}"},
+    };
+    json_auto_t *defaults = tree_of(cases[0].want);
+    struct dsp_error err;
+    for (size_t i = 0; i < DSP_COUNT_OF(cases); i++) {
+        json_auto_t *config = tree_of(cases[i].config), *offer = tree_of(cases[i].offer),
+                    *want = tree_of(cases[i].want);
+        assert_ok(dsp_offer_add_defaults(offer, config, defaults, &err), &err);
+        require(json_equal(offer, want), "case %zu", i);
+    }
+    json_auto_t *empty = json_object(), *fixed = tree_of("dsparam: {seed: 2}");
+    assert_int_equal(dsp_offer_add_defaults(empty, empty, fixed, &err), DSP_ERR_INPUT);
+    assert_contains(err.text, "dsparam.seed cannot be among");
+}
+
 TEST(an_offer_leaves_no_trace_in_the_source)
 {
     struct dsp_config_source source = source_of("train_batch_size: auto"),
@@ -261,6 +285,7 @@ int main(void)
         cmocka_unit_test(every_other_key_is_listed_with_a_reason),
         cmocka_unit_test(auto_is_only_a_warning_before_the_first_worker),
         cmocka_unit_test(the_offer_fills_in_auto_and_absent_keys),
+        cmocka_unit_test(defaults_fill_only_what_the_config_and_the_offer_leave_open),
         cmocka_unit_test(an_offer_leaves_no_trace_in_the_source),
         cmocka_unit_test(after_the_offer_nothing_may_be_open_or_disputed),
         cmocka_unit_test(set_replaces_or_adds_a_value),

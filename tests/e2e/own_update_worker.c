@@ -49,8 +49,7 @@ static enum dsp_status add(struct dsp_worker *w, size_t tensor, float *value, st
 
 static enum dsp_status compute(struct dsp_worker *w, const struct dsp_batch *batch, struct dsp_error *err)
 {
-    const bool used[] = {true, batch->step >= UNFREEZING_STEP, false};
-    struct dsp_result result = {sizeof result, (double)batch->sample_count, .used = used};
+    struct dsp_result result = {sizeof result, .weight = (double)batch->sample_count};
     float sums[2] = {0};
     for (size_t i = 0; i < batch->sample_count; i++) {
         float x = 2.0F * (float)batch->samples[i] / POINTS - 1;
@@ -59,7 +58,7 @@ static enum dsp_status compute(struct dsp_worker *w, const struct dsp_batch *bat
         sums[SLOPE] += 2 * miss * x;
         sums[OFFSET] += 2 * miss;
     }
-    for (size_t t = SLOPE; t <= OFFSET && used[t]; t++)
+    for (size_t t = SLOPE; t <= OFFSET && dsp_worker_gradient(w, t); t++)
         DSP_TRY(add(w, t, &sums[t], err));
     return dsp_worker_report(w, &result, err);
 }
@@ -94,6 +93,8 @@ static enum dsp_status take_batch(struct dsp_worker *w, struct dsp_error *err)
 {
     struct dsp_batch batch = {.size = sizeof batch};
     DSP_TRY(dsp_worker_next(w, &batch, err));
+    if (batch.kind < DSP_BATCH_SAVE && batch.update != batch.step) /* No step is skipped. */
+        return dsp_fail(err, DSP_ERR_TRAINING, "a batch of kind %d has another step's update", batch.kind);
     switch (batch.kind) {
     case DSP_BATCH_STEP_BEGIN:
         return batch.step >= UNFREEZING_STEP ? dsp_worker_unfreeze(w, OFFSET, err) : DSP_OK;

@@ -59,6 +59,20 @@ def test_streams_wait_while_the_main_worker_evaluates(make_job, update, where):
     check(job, 6, "a", "b", sample_ids=WHOLE_STEPS)
 
 
+def run_the_model(engine):
+    for inputs, targets in Halves(engine):
+        yield inputs, targets + 0 * engine.module(inputs).detach()
+
+
+@both
+@pytest.mark.parametrize("source", [run_the_model, Halves])
+def test_a_stream_that_runs_the_model_is_told_that_it_is_read_ahead(make_job, update, source):
+    job = make_job(streamed())
+    job.daemon()
+    log = start(job, "a", update=update, source=source).exits(0).log
+    assert log.count("the stream runs the model") == (source is run_the_model)
+
+
 def unequal_streams(engine):
     return Halves(engine, steps=2 if engine.worker_index else 5)
 

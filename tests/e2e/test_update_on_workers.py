@@ -15,6 +15,7 @@ import torch
 from fit import Gate, bodies, check, config, start
 from habits import data, mlp, mse
 from rig import ROOT, wait_until
+from torch.utils.data import default_collate
 
 BALLAST = 200_000
 MESSAGES = {"DSPARAM_DATA_PATH": "messages"}
@@ -128,6 +129,57 @@ def test_sigterm_in_mid_step_loses_nothing(make_job, whom):
     check(job, 8, "heir")
 
 
+def stall_after_3_steps(home, _engine):
+    samples = data()
+    for number, ids in enumerate(fit.in_order(6)):
+        if number == 3:
+            wait_until((home / "more").exists, "more data")
+        yield default_collate([samples[i] for i in ids])
+
+
+def test_a_second_sigint_ends_a_head_whose_only_worker_is_blocked_on_its_data(make_job):
+    job = make_job({"dsparam": {"checkpoint_every": 0}})
+    head = job.listening()
+    worker = start(job, "a", source=functools.partial(stall_after_3_steps, job.home), micro_batch=8)
+    job.status_when(lambda status: status["step"] == 3)
+    head.send_signal(signal.SIGINT)
+    head.says("stopping once a worker has given its training state; send SIGINT twice")
+    head.send_signal(signal.SIGINT)
+    assert "giving up on saving step 3" in head.exits(75).log and job.checkpoints == [0]
+    head = job.listening()
+    (job.home / "more").touch()
+    end(worker, head)
+    assert "the job had got to step 3" in head.log  # The worker had yet to take that step's gradient.
+    check(job, 5, "a", sample_ids=[ids for number, ids in enumerate(fit.in_order(6)) if number != 2])
+
+
+def test_a_checkpoint_is_refused_while_only_the_workers_have_the_last_steps(make_job):
+    job = make_job(config(8, checkpoint_every=0))
+    (head, shard), gate = job.sharded(2), Gate(job, 3)
+    worker = start(job, "a", before=gate)
+    gate.wait()
+    shard.kill()
+    job.status_when(lambda status: status["step"] == 0)
+    job.dsctl("checkpoint").fails(1, "step 3 cannot be saved until the job has its shards")
+    gate.open()
+    end(job.shard(1), worker, head)
+    check(job, 8, "a")
+
+
+def give_half_a_state(_engine, step):
+    if step.number == 2:
+        dsparam._training_state._write_file = lambda _, send: send(torch.ones(3, dtype=torch.uint8))
+
+
+def test_a_training_state_that_is_not_whole_displaces_no_checkpoint(make_job):
+    job = make_job(config(10**6, checkpoint_every=1))
+    head = job.listening()
+    start(job, "a", after=give_half_a_state)
+    head.says("step 3 was not saved: the training state that a worker gave is not a whole safetensors file")
+    job.status_when(lambda status: status["step"] > 6)
+    assert job.checkpoints == [1, 2]
+
+
 def test_an_operators_pause_checkpoint_and_stop_come_between_steps(make_job):
     job = make_job(config(100, checkpoint_every=0))
     head, gate = job.listening("--workers=2"), Gate(job, 2)
@@ -137,6 +189,7 @@ def test_an_operators_pause_checkpoint_and_stop_come_between_steps(make_job):
     job.dsctl("pause").exits(0)
     gate.open()
     assert job.status_when(lambda status: status["state"] == "paused")["step"] == 3
+    head.says("paused after step 3")
     job.dsctl("checkpoint").exits(0)
     assert job.checkpoints[-1] == 3 and job.status()["update"] == "workers"
     job.dsctl("stop").exits(0)
@@ -157,12 +210,13 @@ def test_a_script_that_leaves_its_loop_ends_the_job_there(make_job, update, wher
     check(job, steps, "a", "b")
 
 
-def test_a_job_that_resumes_takes_its_length_from_the_script_again(make_job):
-    job = make_job({"dsparam": {"log_samples": True}})
-    for steps in (3, 5):
-        end(job.listening(), worker := start(job, "a", batch_size=8, max_steps=steps))
-    assert bodies(worker) == [3, 4]
-    check(job, 5, "a")
+@pytest.mark.parametrize("update", ["workers", "daemons"])
+def test_a_job_that_resumes_takes_its_length_from_the_script_again_or_from_the_config(make_job, update):
+    job = make_job({"gradient_clipping": 0, "dsparam": {"log_samples": True}})
+    for steps, flags in ((3, []), (5, []), (5, ["--set=dsparam.max_steps=7"])):
+        end(job.listening(*flags), worker := start(job, "a", update=update, batch_size=8, max_steps=steps))
+    assert bodies(worker) == [5, 6]
+    check(job, 7, "a")
 
 
 def test_a_stored_checkpoint_of_format_2_resumes(make_job):

@@ -84,3 +84,23 @@ def test_groups_and_halving_after_running_out_of_memory_are_refused(make_job):
 
     with pytest.raises(dsparam.DsparamError, match=r"whole_micro_batches.*run out of memory"):
         run_out_of_memory()
+
+
+def test_the_only_worker_of_its_own_update_cannot_make_a_smaller_size_the_jobs(make_job):
+    job, model = make_job({"dsparam": {"worker_timeout_s": 2}}), torch.nn.Linear(1, 1)
+    job.listening()
+    options = {"batch_size": 4, "micro_batch": 2, "whole_micro_batches": True, "update": "workers"}
+    engine = dsparam.initialize(model, job_dir=job.dir, **options)
+
+    def run_out_of_memory():
+        for step in engine.steps(range(12), [1] * 11 + [9]):
+            for batch in step:
+                assert len(batch) == 2
+                with engine.survive_out_of_memory():
+                    if step.number == 1:
+                        raise MemoryError
+                    engine.backward(model(torch.ones(1)).sum())
+            model.zero_grad()
+
+    with engine, pytest.raises(dsparam.DsparamError, match=r"whole_micro_batches.*run out of memory"):
+        run_out_of_memory()

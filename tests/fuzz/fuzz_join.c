@@ -3,6 +3,7 @@
 #include "proto/data.h"
 #include "proto/export_plan.h"
 #include "proto/layout.h"
+#include "proto/match.h"
 #include "server/checkpoint/manifest.h"
 #include "tests/fuzz/receive.h"
 

@@ -121,9 +121,9 @@ static uint64_t number_after(const char *text, const char *words)
 void sim_files_excuse_gap(const char *warning)
 {
     SIM_CHECK(sim_coverage.counts[SIM_KILL] + sim_coverage.counts[SIM_VANISH] +
-                      sim_coverage.counts[SIM_KILL_ON_CHANGE] >
+                      sim_coverage.counts[SIM_KILL_ON_CHANGE] + sim_coverage.counts[SIM_STATE_LOST] >
                   0,
-              "no head has been killed");
+              "no head has been killed, and the job has never gone back");
     struct lines *file = strstr(warning, DSP_SCORES_FILE) ? &scores : &steps;
     for (uint64_t step = number_after(warning, "up to step "); step > number_after(warning, "after step ");
          step--)

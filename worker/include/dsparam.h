@@ -113,7 +113,10 @@ struct dsp_model {
     /* With that, any text for what makes the update, such as the GPU's model. A reproducible job needs the
      * same on every worker. */
     const char *device;
-    const char *config_defaults; /* More of `config_offer`, which a job that resumes takes afresh. */
+    /* JSON shaped like the config, with any of train_batch_size and dsparam's train_batch_tokens, boundary,
+     * epochs, max_steps and whole_micro_batches. The config's own values win, and a job that resumes takes
+     * these afresh. */
+    const char *config_defaults;
 };
 
 /* Makes the buffers, zeroed. The first worker to join gives the job its initial parameters, so write them
@@ -250,7 +253,8 @@ enum dsp_batch_kind {
         4, /* The last step of the epoch that it had entered is committed. It holds no lease. */
 
     /* A follower gets these two for every step, around its share of it, which may be empty. No step begins
-     * until the main worker has reported the end of the last, for which it has lease_timeout_s. */
+     * until the main worker has reported the end of the last, for which it has lease_timeout_s. A stream
+     * gets them, as it does every batch, only after its next claim or its end. */
     DSP_BATCH_STEP_BEGIN = 5, /* It takes no report. */
     /* `record` is the step's. The buffers have its new parameters or, with the update on the workers, its
      * mean gradient: apply that, and then report. There is no `record` if the job has ended or gone on

@@ -91,7 +91,7 @@ void dsp_worker_close(struct dsp_worker *w)
     dsp_flow_reset(&w->flow);
     dsp_declaration_free(&w->declaration);
     dsp_follower_free(&w->follower);
-    dsp_window_reset(&w->window, false, false);
+    dsp_window_free(&w->window);
     dsp_metrics_clear(&w->sum.metrics);
     dsp_message_free(w->job_layout);
     dsp_message_free(w->routes);
@@ -333,17 +333,17 @@ enum dsp_status dsp_worker_report(struct dsp_worker *w, const struct dsp_result 
 {
     struct dsp_result ours;
     DSP_TRY(dsp_read_sized(&ours, sizeof ours, result, "dsp_result", err));
-    return LOCKED(w, dsp_step_report(w, &ours, err));
+    return LOCKED(w, dsp_report_result(w, &ours, err));
 }
 
 enum dsp_status dsp_worker_out_of_memory(struct dsp_worker *w, struct dsp_error *err)
 {
-    return LOCKED(w, dsp_step_out_of_memory(w, err));
+    return LOCKED(w, dsp_report_out_of_memory(w, err));
 }
 
 enum dsp_status dsp_worker_drop_sum(struct dsp_worker *w, struct dsp_error *err)
 {
-    return LOCKED(w, dsp_step_drop_sum(w, err));
+    return LOCKED(w, dsp_report_spoilt_sum(w, err));
 }
 
 enum dsp_status dsp_worker_save(struct dsp_worker *w, const void *bytes, size_t size, struct dsp_error *err)

@@ -203,6 +203,7 @@ void dsp_declaration_shrink_caps(struct dsp_declaration *d, const Dsp__Lease *le
         needed = DSP_MAX(needed, DSP_MIN(d->lengths[i], cap));
 
     uint64_t half = (join->padded ? lease->n_samples * longest : sum) / 2;
+    join->has_shrunk = true;
     join->max_tokens = (uint32_t)DSP_MIN(DSP_MAX(half, needed), cap);
     if (half < needed)
         join->micro_batch = (uint32_t)lease->n_samples / 2;

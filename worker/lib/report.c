@@ -47,7 +47,8 @@ static enum dsp_status add_metrics(Dsp__Metrics *sums, const struct dsp_result *
     return DSP_OK;
 }
 
-enum dsp_status dsp_step_report(struct dsp_worker *w, const struct dsp_result *result, struct dsp_error *err)
+enum dsp_status dsp_report_result(struct dsp_worker *w, const struct dsp_result *result,
+                                  struct dsp_error *err)
 {
     const struct dsp_leased_batch *running = &w->leases.running;
     DSP_TRY(dsp_session_outcome(&w->session, err));
@@ -97,7 +98,7 @@ enum dsp_status dsp_step_report(struct dsp_worker *w, const struct dsp_result *r
 
 /* The worker leaves and joins again with lower caps, which returns its leases and voids any push. It leaves
  * as if it had crashed only for a lone sample, so that the head counts that against the sample. */
-enum dsp_status dsp_step_out_of_memory(struct dsp_worker *w, struct dsp_error *err)
+enum dsp_status dsp_report_out_of_memory(struct dsp_worker *w, struct dsp_error *err)
 {
     const Dsp__Lease *lease = w->leases.running.lease;
     DSP_TRY(dsp_session_outcome(&w->session, err));
@@ -114,7 +115,7 @@ enum dsp_status dsp_step_out_of_memory(struct dsp_worker *w, struct dsp_error *e
     return DSP_OK;
 }
 
-enum dsp_status dsp_step_drop_sum(struct dsp_worker *w, struct dsp_error *err)
+enum dsp_status dsp_report_spoilt_sum(struct dsp_worker *w, struct dsp_error *err)
 {
     DSP_TRY(dsp_session_outcome(&w->session, err));
     if (!w->leases.running.lease)

@@ -67,6 +67,8 @@ static void end_step(struct dsp_worker *w, struct dsp_batch *batch)
     dsp_follower_end(&w->follower, true);
     w->idle_sessions = 0;
     const Dsp__StepEnd *news = w->follower.ended;
+    for (size_t i = 0; i < DSP_MIN(news->used.len, w->declaration.layout.tensor_count); i++)
+        news->used.data[i] &= w->declaration.layout.tensors[i].count > 0; /* A report may have said "all". */
     batch->record = news->record;
     batch->used = (const bool *)news->used.data;
     batch->wants_digest = news->send_digest;
@@ -76,7 +78,8 @@ static struct dsp_batch describe_news(struct dsp_worker *w, struct dsp_next next
 {
     struct dsp_follower *f = &w->follower;
     struct dsp_batch batch = {sizeof batch, f->begun_step, .kind = DSP_BATCH_STEP_END,
-                              .update = w->committed.updates + 1, .layout = w->vectors.openings};
+                              .update = f->news ? f->news->update : w->committed.updates + 1,
+                              .layout = w->vectors.openings};
     dsp_local_states_take_handover(&w->states);
     switch (next.what) {
     case DSP_NEXT_RECORD:

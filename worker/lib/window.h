@@ -29,27 +29,31 @@ struct dsp_window {
     size_t taken;   /* and how much of that the caller has loaded. */
 };
 
-/* Drops all that belongs to a session. */
-void dsp_window_reset(struct dsp_window *h, bool is_newcomer, bool mapped);
+void dsp_window_free(struct dsp_window *window);
 
-void dsp_window_request(struct dsp_window *h);
+/* Drops all that belongs to a session. */
+void dsp_window_reset(struct dsp_window *window, bool is_newcomer, bool mapped);
+
+void dsp_window_request(struct dsp_window *window);
 
 /* Takes the head's order to save or to load. */
-enum dsp_status dsp_window_on_order(struct dsp_window *h, const Dsp__Handover *order, bool loads,
+enum dsp_status dsp_window_on_order(struct dsp_window *window, const Dsp__Handover *order, bool loads,
                                     struct dsp_error *err);
-void dsp_window_on_packet(struct dsp_window *h, const struct dsp_packet *packet, struct dsp_payload payload);
+void dsp_window_on_packet(struct dsp_window *window, const struct dsp_packet *packet,
+                          struct dsp_payload payload);
 
 /* The caller is told of the order. */
-void dsp_window_begin(struct dsp_window *h);
+void dsp_window_begin(struct dsp_window *window);
 
 /* As dsp_worker_save() and dsp_worker_load(). */
-enum dsp_status dsp_window_save(struct dsp_window *h, const void *bytes, size_t size, struct dsp_error *err);
-enum dsp_status dsp_window_load(struct dsp_window *h, void *bytes, size_t size, struct dsp_error *err);
+enum dsp_status dsp_window_save(struct dsp_window *window, const void *bytes, size_t size,
+                                struct dsp_error *err);
+enum dsp_status dsp_window_load(struct dsp_window *window, void *bytes, size_t size, struct dsp_error *err);
 
 /* Moves the last pieces, on the caller's report. Returns whether all have passed. */
-bool dsp_window_finish(struct dsp_window *h);
+bool dsp_window_finish(struct dsp_window *window);
 
-static inline bool dsp_window_owes_report(const struct dsp_window *h)
+static inline bool dsp_window_owes_report(const struct dsp_window *window)
 {
-    return h->state == DSP_WINDOW_LOADING || h->state == DSP_WINDOW_SAVING;
+    return window->state == DSP_WINDOW_LOADING || window->state == DSP_WINDOW_SAVING;
 }

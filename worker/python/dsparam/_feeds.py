@@ -1,16 +1,34 @@
 """The micro-batches of engine.steps(): leased samples of a data set, or the batches of this worker's
 stream."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
+
+from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from . import _sharding
 from ._leases import Leases
 from ._loader import Collate, Prefetcher, fetch
 from ._member import Member, Source
+from ._worker import log
 
 _END = object()
+
+
+@contextlib.contextmanager
+def _warning_if_run(model: nn.Module) -> Iterator[None]:
+    """A stream that samples from the model would give a step one batch from before the last update."""
+    called: list[nn.Module] = []
+    with register_module_forward_pre_hook(lambda module, _: called.append(module)):
+        yield
+    if not {*map(id, called)}.isdisjoint(map(id, model.modules())):
+        log.warning(
+            "dsparam: warning: the stream runs the model, but it is read one batch ahead, so a step's first "
+            "batch is made before the last step's update. To avoid that, run the model in the inner loop"
+        )
 
 
 class LeasedFeed:
@@ -60,7 +78,7 @@ class StreamFeed:
         self.loader, self._passes = loader, passes
         self._batches = self._read_passes()
         self._batch: Any = None
-        self._has_batch = False
+        self._has_batch = self._has_read = False
 
     def _read_passes(self) -> Iterator[Any]:
         """A pass that is empty ends the stream, unless it is the rest of one that was restored."""
@@ -74,7 +92,9 @@ class StreamFeed:
 
     def _read(self) -> None:
         if not self._has_batch:
-            self._batch, self._has_batch = next(self._batches, _END), True
+            with contextlib.nullcontext() if self._has_read else _warning_if_run(self._member.tensors.model):
+                self._batch = next(self._batches, _END)
+            self._has_batch = self._has_read = True
 
     def join(self) -> None:
         member = self._member

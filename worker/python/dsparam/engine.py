@@ -99,9 +99,8 @@ def initialize(
     try:
         with exit_if_ended():
             offered = dict((offer(worker.config) if callable(offer) else offer) or {})
-            configs: list[Mapping[str, Any]] = [worker.config, offered]
             defaults = _settings.make_defaults(
-                configs, batch_size, batch_tokens, whole_micro_batches, epochs=epochs, max_steps=max_steps
+                batch_size, batch_tokens, whole_micro_batches, epochs=epochs, max_steps=max_steps
             )
             on_workers = _declaration.updates_on_workers(update, worker.config)
             declare = _declaration.for_workers if on_workers else _declaration.for_daemons
@@ -112,7 +111,7 @@ def initialize(
         raise
     if worker.reproducible:
         _rng.make_deterministic(member.tensors.device)
-    engine = Engine(model, member, [*configs, defaults], stream and not member.update)
+    engine = Engine(model, member, [worker.config, offered, defaults], stream and not member.update)
     engine.optimizer = optimizer if member.update else engine.optimizer
     return engine
 
