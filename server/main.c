@@ -147,8 +147,8 @@ static bool is_complete(const struct dsp_head_setup *setup)
 /* To systemd, a service that exits without having been ready has failed, and is to be started again. */
 static void say_nothing_is_left(void)
 {
-    static const char news[] =
-        "the job has already finished; raise dsparam.max_steps or dsparam.epochs to go on";
+    static const char news[] = "the job has already finished; to go on, raise dsparam.max_steps or "
+                               "dsparam.epochs in its config or with --set";
     dsp_log("%s", news);
     struct dsp_service service;
     if (dsp_service_open(&service)) {

@@ -29,7 +29,8 @@ static void read_duration(struct dsp_config *c, struct dsp_settings *s)
     dsp_settings_integer(s, "dsparam.epochs", 1, DSP_MAX_STEPS, &c->epochs);
     bool repeats_stream = c->streamed && c->epochs > 1;
     if (repeats_stream)
-        dsp_settings_warn(s, "dsparam.epochs has no effect: " OWN_STREAMS ", once");
+        dsp_settings_warn(s, "dsparam.epochs has no effect, unless a script's engine.steps() or "
+                             "engine.epochs() repeats its data: " OWN_STREAMS);
     if (repeats_stream || (!c->max_steps && !c->epochs))
         c->epochs = 1;
     dsp_settings_integer(s, "dsparam.eval_every", 0, DSP_MAX_STEPS, &c->eval_every);

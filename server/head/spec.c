@@ -83,6 +83,8 @@ static enum dsp_status complete_config(struct dsp_spec *s, const Dsp__Join *join
     s->defaults = dsp_strdup(join->config_defaults);
     DSP_TRY(parse_object("the worker's config defaults", s->defaults, &defaults, err));
     DSP_TRY(parse_object("the worker's config offer", s->offer, &offer, err));
+    if (s->data->stream) /* The worker counts its own passes. */
+        json_object_del(json_object_get(defaults, "dsparam"), "epochs");
     DSP_TRY(dsp_offer_add_defaults(offer, s->setup->source->values, defaults, err));
     bool on_workers = join->manifest && join->manifest->update_on_workers;
     json_auto_t *place = json_pack("{s{ss}}", "dsparam", "update", on_workers ? "workers" : "daemons");

@@ -56,8 +56,8 @@ class Plain:
     def steps(self, dataset):
         for at in list(range(0, SAMPLES, BATCH)) * (1 if self.by_epochs else EPOCHS):
             self.step = self.Step(self.global_steps, default_collate([dataset[at + i] for i in range(BATCH)]))
-            yield self.step
             self.global_steps += 1
+            yield self.step
             for callback in self.callbacks:
                 callback({"step": self.global_steps})
 
@@ -583,7 +583,13 @@ def mixup_of_whole_micro_batches(start):
 def compile_after_initialize(start):
     engine, model, optimizers = usual(start)
     fast = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
-    return train(engine, model, optimizers, learn=lambda batch: engine.backward(mse(fast, batch)))
+
+    def learn(batch):
+        """It compiles while the gradients have stand-ins."""
+        engine.backward(mse(model, batch))
+        engine.backward(mse(fast, batch))
+
+    return train(engine, model, optimizers, learn=learn)
 
 
 @habit()
@@ -605,6 +611,57 @@ def a_layer_that_some_steps_leave_out(start):
             engine.backward(((model[2](hidden) if step.number % 2 else hidden[:, :2]) - y).square().mean())
         optimizer.step()
         optimizer.zero_grad()
+    return model
+
+
+@habit()
+def zeros_for_a_layer_that_some_steps_leave_out(start):
+    """Unlike None, zeros let AdamW go on moving the layer. Every worker's first step uses it."""
+    engine, model, [optimizer] = usual(start, lambda parameters: AdamW(parameters, 0.02, weight_decay=0.5))
+    for step in engine.steps(data()):
+        optimizer.zero_grad(set_to_none=False)
+        for x, y in step:
+            hidden = model[1](model[0](x))
+            engine.backward(
+                ((hidden[:, :2] if step.number in (4, 5) else model[2](hidden)) - y).square().mean()
+            )
+        optimizer.step()
+    return model
+
+
+@habit(r'optimizer.step\(\) is called in some steps and not in others.*update="workers"')
+def skip_a_spike(start):
+    engine, model, [optimizer] = usual(start)
+    for step in engine.steps(data()):
+        for batch in step:
+            engine.backward(mse(model, batch))
+        if step.number % 3 != 2:
+            optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
+@habit(WRITTEN)
+def shrink_and_perturb_between_epochs(start):
+    engine, model, optimizers = usual(start)
+    for epoch in engine.epochs():
+        train(engine, model, optimizers)
+        if epoch == 0:
+            model[2].weight.data.mul_(0.5).add_(torch.randn(2, 6) / 10)
+    return model
+
+
+@habit()
+def break_at_each_epochs_last_step(start):
+    engine, model, [optimizer] = usual(start)
+    for _ in engine.epochs():
+        for step in engine.steps(data()):
+            for batch in step:
+                engine.backward(mse(model, batch))
+            optimizer.step()
+            optimizer.zero_grad()
+            if step.number == STEPS // EPOCHS - 1:
+                break
     return model
 
 

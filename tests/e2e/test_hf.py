@@ -495,6 +495,13 @@ def test_code_that_would_never_run_is_refused(tmp_path):
         Trainer(llama(), arguments(tmp_path), collate, TEXTS, callbacks=[Peek()]).train()
 
 
+def test_the_update_on_the_workers_is_refused(make_job):
+    job = make_job({"dsparam": {"update": "workers"}})
+    job.listening()
+    with pytest.raises(ValueError, match=r"dsparam\.hf\.Trainer needs the update on the daemons"):
+        trainer(job.dir, SGD | {"max_steps": 3}).train()
+
+
 def test_workers_get_different_seeds(make_job, monkeypatch):
     seeds = []
     monkeypatch.setattr("dsparam.hf._trainer.set_seed", seeds.append)

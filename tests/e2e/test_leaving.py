@@ -4,6 +4,7 @@ import os
 import re
 import socket
 import subprocess
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -150,9 +151,16 @@ def holdings(pid):
     )
 
 
+@pytest.fixture
+def in_memory():
+    """While a busy disk keeps the head waiting, lines of its log queue up, and would pass for a leak."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as path:
+        yield Path(path)
+
+
 @pytest.mark.heavy
-def test_nothing_leaks_over_10000_steps_and_1000_joins(make_job, monkeypatch, record_property):
-    job = make_job(sgd(1, paper.FOREVER))
+def test_nothing_leaks_over_10000_steps_and_1000_joins(in_memory, make_job, monkeypatch, record_property):
+    job = make_job(sgd(1, paper.FOREVER), in_memory / "job")
     daemon = job.listening()
 
     def come_and_go(times):

@@ -90,9 +90,6 @@ class Binding:
         if self.device.type == "cuda":
             torch.cuda.current_stream(self.device).synchronize()
 
-    def has_stray_gradient(self) -> bool:
-        return self.gradients.has_stray()
-
     def checksums(self) -> list[float]:
         """Returns each parameter's sum, which is enough to show whether they have changed."""
         return [float(p.detach().sum(dtype=torch.float64)) for p in self.trained.values()]

@@ -2,7 +2,7 @@
 
 During a pass, the `grad` of a contiguous fp32 parameter is its view of the sum, and torch adds to it in
 place. Any other gradient is added to its view as soon as torch has it, and then freed. Outside a pass every
-`grad` is None, so that a leftover zero_grad() cannot spoil the sum.
+`grad` is None or a stand-in, so that a leftover zero_grad() cannot spoil the sum.
 """
 
 import ctypes as c
@@ -11,8 +11,11 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+
+from ._stand_in import StandIn
 
 
 class Entry(NamedTuple):
@@ -27,6 +30,12 @@ class Entry(NamedTuple):
 def can_be_view(parameter: Tensor) -> bool:
     """Whether it has the type and the order of the library's buffers."""
     return parameter.dtype == torch.float32 and parameter.is_contiguous()
+
+
+def is_zero(gradient: Tensor) -> bool:
+    """Most that are not show it at once."""
+    flat = (gradient._values() if gradient.is_sparse else gradient).reshape(-1)
+    return not flat[:64].any() and not flat.any()
 
 
 def _add_hook(parameter: Tensor, hook: Callable[[Tensor], None]) -> Any:
@@ -46,7 +55,7 @@ def note_gradients(parameters: Iterable[Tensor], in_backward: threading.Event) -
             reached.append(p)
 
     for p in parameters:
-        if isinstance(p, nn.Parameter) and p.requires_grad:
+        if p.is_leaf and p.requires_grad:
             _add_hook(p, note)
     return reached
 
@@ -57,6 +66,10 @@ class Gradients:
     def __init__(self, entries: Iterable[Entry], count: int) -> None:
         self.entries = list(entries)
         self.used = (c.c_bool * count)()
+        self.zeroed = np.zeros(count, bool)  # The script has left these gradients as zeros, and not as None.
+        self._ever_used = np.zeros(count, bool)
+        self._stand_ins: dict[tuple[int, torch.dtype], StandIn] = {}
+        self._may_have_stray = False
         self.in_backward = threading.Event()
         self.is_spoilt = False  # The last pass raised, and left part of its gradient in the sum.
         self._in_place = [can_be_view(entry.parameter) for entry in self.entries]
@@ -79,6 +92,7 @@ class Gradients:
             self.used[entry.number] = True
 
     def _on_gradient(self, entry: Entry, in_place: bool, parameter: Tensor) -> None:
+        self._may_have_stray |= not self.in_backward.is_set()
         if not self.in_backward.is_set() or self._staging or parameter.grad is None:
             return
         if not in_place:
@@ -116,9 +130,33 @@ class Gradients:
         for entry in self.entries:
             entry.parameter.grad = None
 
-    def has_stray(self) -> bool:
-        """Whether a gradient has come from a pass that was not ours."""
-        return any(entry.parameter.grad is not None for entry in self.entries)
+    def place_stand_ins(self) -> None:
+        """Comes after a pass. They stay until `unbind`."""
+        for number, name, p, _ in self.entries:
+            if self.used[number]:
+                if (stand_in := self._stand_ins.get((number, p.dtype))) is None:
+                    stand_in = self._stand_ins[number, p.dtype] = StandIn(
+                        p,
+                        f"{name}.grad is in the step's sum, and cannot be used in the inner loop. Give every "
+                        'loss to engine.backward(); with update="workers", clip, mask or log the gradient '
+                        "after the inner loop has run to its end",
+                        lambda: None,
+                    )
+                p.grad = stand_in
+
+    def find_stray(self, thorough: bool = False) -> str | None:
+        """Names a tensor whose gradient has come from a pass that was not ours or, if `thorough`, from
+        anywhere else."""
+        entries, self._may_have_stray = self.entries if thorough or self._may_have_stray else [], False
+        grads = ((entry.name, entry.parameter.grad) for entry in entries)
+        real = ((name, grad) for name, grad in grads if grad is not None and not isinstance(grad, StandIn))
+        return next((name for name, grad in real if not is_zero(grad)), None)
+
+    def count_zeros_as_used(self, all_are_zeroed: bool) -> None:
+        """Comes before a report. To an optimizer, zeros are a gradient, on which it goes on stepping."""
+        used = np.frombuffer(memoryview(self.used), bool)
+        self._ever_used |= used
+        used |= self._ever_used if all_are_zeroed else self.zeroed
 
     def clear_used(self) -> None:
         c.memset(self.used, 0, len(self.used))

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -23,9 +23,9 @@ from ._gradients import note_gradients
 from ._leftovers import parameters_of
 from ._library import DsparamError
 from ._live import Live
+from ._pitfalls import Pitfalls
 from ._tensors import Tensors
 from ._watch import Watch
-from ._worker import log
 
 # Digests of the whole model may take this share of the time, and a little more at first, since a script's
 # habits show in its first steps.
@@ -54,16 +54,17 @@ register_optimizer_step_pre_hook(_on_any_optimizer_step)
 class Guard:
     """`saved` returns the addresses of the tensors that are registered as user state."""
 
-    def __init__(self, tensors: Tensors, optimizer: Optimizer | None, saved: Callable[[], set[int]]) -> None:
+    def __init__(
+        self, tensors: Tensors, optimizer: Optimizer | None, saved: Callable[[], set[int]], pitfalls: Pitfalls
+    ) -> None:
         self.optimizer = optimizer
-        self._tensors, self._saved = tensors, saved
+        self._tensors, self._saved, self._pitfalls = tensors, saved, pitfalls
         self._trained, self._frozen = tensors.trained, dict(tensors.frozen)
         self._names = {id(p): name for name, p in (self._trained | self._frozen).items()}
         self._groups = self._read_groups()
         self._shape: list[int] = []
         self._marked_step: int | None = None
         self._thorough, self._thorough_at = False, 0.0
-        self._warned = False
         self._thread: int | None = None  # It has called backward().
         # Other optimizers, each with those of its parameters that engine.backward() has reached.
         self._others: weakref.WeakKeyDictionary[Optimizer, list[Tensor]] = weakref.WeakKeyDictionary()
@@ -131,15 +132,15 @@ class Guard:
     def _check_trained(self) -> None:
         changed, unsure = self._trained_watch.changes(self._thorough)
         if changed:
-            raise _refuse(
+            raise DsparamError(
                 f"{changed[0]} has been written to, by the script or by a layer such as an Embedding with "
-                "max_norm, and the daemons would overwrite that with their own copy"
+                'max_norm, and the daemons would overwrite that with their own copy. Pass update="workers" '
+                "to dsparam.initialize(), and write after the inner loop"
             )
-        if unsure and not self._warned:
-            self._warned = True
-            log.warning(
-                "dsparam: warning: %s has been written to in place. If that left it changed, the change is "
-                'lost, since the daemons have their own copy; update="workers" would keep it',
+        if unsure:
+            self._pitfalls.warn_once(
+                "%s has been written to in place. If that left it changed, the change is lost, since the "
+                'daemons have their own copy; update="workers" would keep it',
                 unsure[0],
             )
 
@@ -230,9 +231,16 @@ class Guard:
             outsiders = [p for p in parameters if id(p) not in self._names]
             self._others[other] = note_gradients(outsiders, self._tensors.gradients.in_backward)
         names = [self._names[id(p)] for p in parameters if id(p) in self._names and p.requires_grad]
-        names += [
-            f"a parameter of shape {list(p.shape)} outside the model" for p in self._others.get(other, ())
-        ]
+        for p in self._others.get(other, ()):
+            if isinstance(p, nn.Parameter):
+                names.append(f"a parameter of shape {list(p.shape)} outside the model")
+            else:  # It may be a micro-batch's own, such as a perturbation of the inputs.
+                self._pitfalls.warn_once(
+                    "%s steps a tensor of shape %s outside the model, with only this worker's gradient of "
+                    "the summed loss. If all workers are to learn it, make it a parameter of the model",
+                    type(other).__name__,
+                    list(p.shape),
+                )
         if names:
             raise _refuse(
                 f"a second optimizer, {type(other).__name__}, steps {names[0]}, but the daemons run only the "

@@ -27,18 +27,14 @@ _unrelated: "weakref.WeakSet[GradScaler]" = weakref.WeakSet()
 
 
 class Leftovers:
-    """Until it is released, a GradScaler that is used with these parameters is switched off, and
-    `on_clipping` is told the name of any function that clips their gradients."""
+    """Until it is released, a GradScaler that is used with these parameters is switched off."""
 
-    def __init__(
-        self, parameters: Iterable[Tensor], on_clipping: Callable[[str], None] | None = None
-    ) -> None:
+    def __init__(self, parameters: Iterable[Tensor], warns_of_clipping: bool) -> None:
         self._parameters = {id(p): p for p in parameters}
-        self.on_clipping = on_clipping or self._warn_of_clipping
-        self._warned = False
-        self.cleared: list[
-            nn.Module | Optimizer
-        ] = []  # Their zero_grad() has run since the last backward pass.
+        self._warns_of_clipping = warns_of_clipping
+        self.keeps_zeros = False  # Their last zero_grad() had set_to_none=False.
+        # Their zero_grad() has run since the last backward pass.
+        self.cleared: list[nn.Module | Optimizer] = []
         _wrap_torch()
         _live.add(self)
 
@@ -48,9 +44,14 @@ class Leftovers:
     def has_any(self, tensors: Iterable[Tensor]) -> bool:
         return any(id(t) in self._parameters for t in tensors)
 
-    def _warn_of_clipping(self, name: str) -> None:
-        if not self._warned:
-            self._warned = True
+    def on_clearing(self, owner: nn.Module | Optimizer, set_to_none: bool) -> None:
+        self.cleared = [*self.cleared[-_MOST_CLEARED:], owner]
+        if self.keeps_zeros == set_to_none and self.has_any(parameters_of(owner)):
+            self.keeps_zeros = not set_to_none
+
+    def on_clipping(self, name: str) -> None:
+        if self._warns_of_clipping:
+            self._warns_of_clipping = False
             log.warning(
                 "dsparam: warning: %s does nothing here, since only the daemons have the step's gradient. "
                 'They clip its norm at the config\'s "gradient_clipping"; or pass update="workers" to '
@@ -81,10 +82,10 @@ def parameters_of(owner: nn.Module | Optimizer) -> list[Tensor]:
 
 def _wrap_clearing(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
-    def zero_grad(owner: nn.Module | Optimizer, *args: Any, **options: Any) -> Any:
+    def zero_grad(owner: nn.Module | Optimizer, set_to_none: bool = True) -> Any:
         for one in () if torch.compiler.is_compiling() else _live.now():
-            one.cleared = [*one.cleared[-_MOST_CLEARED:], owner]
-        return function(owner, *args, **options)
+            one.on_clearing(owner, bool(set_to_none))
+        return function(owner, set_to_none)
 
     return zero_grad
 

@@ -26,6 +26,7 @@ from ._library import DsparamError, Kind, Status, array
 from ._micro_batch import MicroBatch
 from ._own_update import OwnUpdate
 from ._param_groups import ParamGroups
+from ._pitfalls import Pitfalls
 from ._tensors import Tensors
 from ._user_state import UserState
 from ._worker import Batch, Worker, log
@@ -77,12 +78,13 @@ class Member:
         self.worker, self.tensors, self.groups, self.caps = worker, tensors, groups, caps
         self.update = update
         self.user_state, self.micro_batch = UserState(worker), MicroBatch()
+        self.pitfalls = Pitfalls(tensors.model, tensors.trained)
         self.guard = (
-            Guard(tensors, groups.optimizer, self.user_state.addresses)
+            Guard(tensors, groups.optimizer, self.user_state.addresses, self.pitfalls)
             if isinstance(tensors, Tensors)
             else None
         )
-        self._leftovers = Leftovers(tensors.trained.values(), update.on_clipping if update else None)
+        self._leftovers = Leftovers(tensors.trained.values(), warns_of_clipping=not update)
         self.state = _S.DECLARED
         self.source: Source | None = None
         self.follows = False  # It runs engine.steps().
@@ -127,6 +129,7 @@ class Member:
             )
         if not in_loop and not self.in_epoch_loop:
             self.groups.take_writes_as_defaults()
+        self.pitfalls.before_joining()
         self.tensors.write_initial_values()
         fields = lib.Data(**self.caps, **data, stream=source is Source.STREAM, follows=follows)
         with exit_if_ended():
@@ -138,7 +141,7 @@ class Member:
         if self.guard:
             self.guard.start(self.worker.standing().step)
         if self.update:
-            self.update.start()
+            self.update.start(has_leases=source is Source.LEASES)
 
     def _restore(self) -> None:
         self._loaded_step = None
@@ -158,6 +161,7 @@ class Member:
             self.tensors.load_buffers()
             if not self.has_main_role:
                 self.user_state.load(per_worker=False)
+            self.pitfalls.note_parameters(dict(self.tensors.model.named_parameters()))
         else:
             log.warning("dsparam: leaving the job: %s", why)
         self.tensors.gradients.release()
@@ -211,6 +215,8 @@ class Member:
         if step != self._loaded_step:
             self._loaded_step = step
             self.tensors.load_parameters()
+            if step == 0:
+                self.pitfalls.after_loading_step_0()
         if self.guard:
             self.guard.mark(step)
 
@@ -253,6 +259,8 @@ class Member:
             elif batch.kind in (Kind.SAVE, Kind.LOAD):
                 assert self.update
                 self.report_on_news(self.try_call(self.update.hand_over, batch))
+                if (batch.kind, batch.step) == (Kind.LOAD, 0):
+                    self.pitfalls.after_loading_step_0()
             else:
                 self.has_claim = False
                 if self.update:
@@ -276,6 +284,17 @@ class Member:
         self.try_call(self.worker.call, *(("end_stream", None) if ends else ("guess",)))
         self.has_claim = True
 
+    def check_stray_gradient(self) -> None:
+        """PyTorch would add it to the step's. A loop over micro-batches may count on its being dropped."""
+        if name := self.tensors.gradients.find_stray():
+            text = (
+                "%s has a gradient from a backward() that is not the engine's, which the step would lose. "
+                "Call engine.backward(loss) for each micro-batch; or zero_grad(), if it is not for training"
+            )
+            if self.follows:
+                raise DsparamError(text % name)
+            self.pitfalls.warn_once(text, name)
+
     def backward(self, loss: Tensor, **options: Any) -> None:
         """Adds the loss's gradient to the sum. If the pass raises, none of its gradient will be committed."""
         gradients, batch = self.tensors.gradients, self.micro_batch.batch
@@ -284,6 +303,8 @@ class Member:
         self._leftovers.check_cleared(
             (one.name, one.parameter) for one in summed if gradients.used[one.number]
         )
+        self.check_stray_gradient()
+        self.pitfalls.before_backward()
         if self.guard:
             self.guard.before_backward()
         if self.update:
@@ -301,6 +322,8 @@ class Member:
             self.guard.after_backward()
         if self.update:
             self.update.tensors.check_frozen()
+        if self.follows:
+            gradients.place_stand_ins()
 
     def _on_spoilt_sum(self, error: BaseException) -> None:
         """The failed pass is mixed with earlier ones, so all must go. A lease waits for its report, so that
@@ -326,6 +349,7 @@ class Member:
         if self._sum_is_spoilt:
             self._drop_sum("drop_sum")
             return
+        self.tensors.gradients.count_zeros_as_used(self._leftovers.keeps_zeros and not self.update)
         result = lib.Result(
             weight=current.weight,
             loss_sum=float(current.loss_sum),

@@ -5,6 +5,7 @@ holds the worker's sum. After the step it holds the mean over all workers, and i
 `p.grad`.
 """
 
+import functools
 import weakref
 from typing import Any
 
@@ -13,8 +14,9 @@ from torch import Tensor, nn
 
 from . import _library as lib
 from ._binding import Binding
-from ._gradients import Entry, Gradients, can_be_view
+from ._gradients import Entry, Gradients, can_be_view, is_zero
 from ._library import DsparamError, array
+from ._stand_in import StandIn
 from ._worker import Worker, log
 
 
@@ -43,7 +45,7 @@ class OwnTensors(Binding):
         self._forms: list[tuple[int, bool]] = []
         self._unbuffered: list[tuple[str, nn.Parameter]] = []
         self._lent: list[tuple[Entry, weakref.ref[Tensor], int]] = []
-        self._stand_ins: dict[str, tuple[Tensor, int]] = {}
+        self._spent: list[nn.Parameter] = []  # These were given stand-ins for the last step's gradients.
         self.uncleared: set[int] = set()  # These parameters had a gradient left when this step's first came.
         self._warned = False
 
@@ -76,7 +78,7 @@ class OwnTensors(Binding):
         old = self.gradients
         old.release()
         self._bind()
-        self.gradients.in_backward = old.in_backward
+        self.gradients.in_backward, self.gradients.zeroed = old.in_backward, old.zeroed
         for p, gradient in left:
             p.grad = gradient
 
@@ -128,7 +130,9 @@ class OwnTensors(Binding):
 
     def lend_gradients(self, used: list[bool], sparse: set[int]) -> None:
         """`sparse` has the identities of the parameters whose gradients torch would give as rows."""
-        self._stand_ins = {}
+        self._spent = []
+        if any(used):
+            self.gradients.zeroed[:] = False
         for entry in self.gradients.entries:
             p = entry.parameter
             if not (used and used[entry.number]):
@@ -144,13 +148,20 @@ class OwnTensors(Binding):
 
     def take_gradients_back(self) -> None:
         """A gradient that the script has not cleared gets a stand-in, on which a later zero_grad() shows."""
-        for entry in self.gradients.entries:
-            p = entry.parameter
-            if p.grad is not None:
-                value = torch.full((), torch.nan, dtype=p.dtype, device=p.device)
-                p.grad = None if _is_zero(p.grad) else value.expand(p.shape)
-                if p.grad is not None:
-                    self._stand_ins[entry.name] = value, value._version
+        for number, name, p, _ in self.gradients.entries:
+            if p.grad is None:
+                continue
+            note_zeroed = functools.partial(self.gradients.zeroed.put, number, True)
+            if is_zero(p.grad):
+                note_zeroed()
+                p.grad = None
+            else:
+                why = (
+                    f"{name}.grad lasts only to the end of its step's body, since the next step uses its "
+                    "memory. Use it or clone() it there, and call zero_grad() before another backward()"
+                )
+                p.grad = StandIn(p, why, note_zeroed)
+                self._spent.append(p)
         for entry, reference, users in self._lent:
             if (kept := reference()) is not None:
                 kept.data = kept.clone()
@@ -163,22 +174,7 @@ class OwnTensors(Binding):
                 )
         self._lent = []
 
-    def has_stray_gradient(self) -> bool:
-        """torch cannot add to a stand-in, and says so itself."""
-        return any(
-            e.parameter.grad is not None and e.name not in self._stand_ins for e in self.gradients.entries
-        )
-
     def note_uncleared(self) -> None:
         """Comes before a backward pass."""
-        for name, (value, version) in self._stand_ins.items():
-            p = self.parameters[name]
-            if p.grad is not None and value._version == version:
-                self.uncleared.add(id(p))
-        self._stand_ins = {}
-
-
-def _is_zero(gradient: Tensor) -> bool:
-    """Most that are not show it at once."""
-    flat = (gradient._values() if gradient.is_sparse else gradient).reshape(-1)
-    return not flat[:64].any() and not flat.any()
+        self.uncleared |= {id(p) for p in self._spent if isinstance(p.grad, StandIn)}
+        self._spent = []

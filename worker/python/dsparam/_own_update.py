@@ -21,7 +21,7 @@ from ._gradients import note_gradients
 from ._leftovers import parameters_of
 from ._library import DsparamError, Kind, Status
 from ._own_tensors import OwnTensors
-from ._rng import SharedGenerators
+from ._rng import SharedGenerators, derive_seed
 from ._training_state import Drift, TrainingState
 from ._user_state import Stateful
 from ._worker import Batch, Worker
@@ -35,6 +35,19 @@ def _with_parts(holders: Iterable[Any]) -> Iterator[Any]:
             yield from value if isinstance(value, list | tuple) else [value]
 
 
+class ScriptsEpoch:
+    """The pass of engine.epochs() that the script is in. A job that has ended at an epoch's end has saved its
+    state before the script went on to the next."""
+
+    number: int | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"number": self.number}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.number = state["number"]
+
+
 class OwnUpdate:
     def __init__(
         self, worker: Worker, tensors: OwnTensors, optimizers: list[Optimizer], schedulers: list[Any]
@@ -42,14 +55,16 @@ class OwnUpdate:
         self._worker, self.tensors = worker, tensors
         self._state = TrainingState(tensors)
         self._generators = SharedGenerators(tensors.device)
+        self.epoch = ScriptsEpoch()
         self.has_state = False  # The worker has, or has had, the job's training state.
         self._last_step = -1  # That it has ended or loaded.
-        self._in_inner_loop = False
+        self._in_inner_loop = self._has_stepped = False
         # For each optimizer that has stepped: its number of groups, and its outsiders that our passes reach.
         self._seen: WeakKeyDictionary[Optimizer, tuple[int, list[Tensor]]] = WeakKeyDictionary()
         self._ours: WeakSet[Optimizer] = WeakSet()  # Those of them that step the model.
         self._hook: Any = None
         self._state.add("dsparam.generators", self._generators)
+        self._state.add("dsparam.epoch", self.epoch)
         for kind, holders in (("optimizer", optimizers), ("scheduler", schedulers)):
             for index, holder in enumerate(holders):
                 self.register(f"dsparam.{kind}.{index}", holder)
@@ -63,8 +78,12 @@ class OwnUpdate:
     def optimizers(self) -> list[Optimizer]:
         return [holder for holder in self._state.holders.values() if isinstance(holder, Optimizer)]
 
-    def start(self) -> None:
-        self._generators.start()
+    def start(self, has_leases: bool) -> None:
+        """Workers that the script has seeded alike would all draw the same dropout. Streams are left so,
+        since each may take its part of one shuffled order."""
+        standing = self._worker.standing()
+        seed = derive_seed(torch.initial_seed(), self._worker.seed, standing.index, standing.step)
+        self._generators.start(seed if has_leases else None)
         self._hook = self._hook or register_optimizer_step_pre_hook(self._on_optimizer_step)
 
     def release(self) -> None:
@@ -80,6 +99,7 @@ class OwnUpdate:
             verb = "save" if batch.kind == Kind.SAVE else "load"
             self._worker.call_blocking(verb, c.c_void_p(tensor.data_ptr()), lib.size_t(tensor.nbytes))
 
+        self._generators.use_own()
         drift = Drift()
         try:
             if batch.kind == Kind.SAVE:
@@ -94,8 +114,11 @@ class OwnUpdate:
 
     # A step.
 
+    def await_step(self) -> None:
+        self._generators.use_own()
+
     def begin_step(self) -> None:
-        self.has_state = True
+        self.has_state, self._has_stepped = True, False
         self._generators.use_shared()
 
     def begin_inner_loop(self) -> None:
@@ -121,6 +144,11 @@ class OwnUpdate:
         ]
         return {id(p) for p in sparse} | {id(module.weight) for module in modules if module.sparse}
 
+    @property
+    def lacks_update(self) -> bool:
+        """Whether the script steps optimizers, and has stepped none in this step."""
+        return bool(self._ours) and not self._has_stepped
+
     def end_step(self, news: Batch) -> Any:
         """Returns the report on it."""
         self._generators.use_own()
@@ -132,6 +160,10 @@ class OwnUpdate:
         began = time.monotonic()
         digest = self._state.digest() if news.wants_digest else 0
         return lib.Result(digest=digest, digest_s=time.monotonic() - began)
+
+    def end_loop(self) -> None:
+        """The code between two epochs is part of the update."""
+        self._generators.use_shared()
 
     # What cannot be the same on every worker.
 
@@ -148,16 +180,6 @@ class OwnUpdate:
             raise ValueError(
                 f"{type(optimizer).__name__} has a parameter of shape {list(outsiders[0].shape)} that is "
                 "not the model's, and would get only this worker's gradient; pass one nn.ModuleDict of all"
-            )
-
-    def on_clipping(self, function: str) -> None:
-        self._refuse_in_inner_loop(function)
-
-    def _refuse_in_inner_loop(self, call: str) -> None:
-        if self._in_inner_loop:
-            raise DsparamError(
-                f"{call} comes after the inner loop has run to its end, since only then is there the whole "
-                "step's gradient"
             )
 
     def _check_cleared(self, parameters: Iterable[Tensor]) -> None:
@@ -184,9 +206,12 @@ class OwnUpdate:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _on_optimizer_step(self, optimizer: Optimizer, *_: Any) -> None:
-        """One that has nothing to do with the model or its loss is the script's own business."""
+        """One that has nothing to do with the model or its loss is the script's own business. So is one that
+        steps a micro-batch's own tensors, such as a perturbation of its inputs."""
         count, reached = self._seen.get(optimizer, (0, []))
-        self._refuse_outsiders(optimizer, reached)
+        self._refuse_outsiders(
+            optimizer, [p for p in reached if isinstance(p, nn.Parameter) or not self._in_inner_loop]
+        )
         if count != len(optimizer.param_groups):
             outsiders = self._find_outsiders(optimizer)
             reached = note_gradients(outsiders, self.tensors.gradients.in_backward)
@@ -195,5 +220,10 @@ class OwnUpdate:
                 self._check_registered(optimizer)
                 self._ours.add(optimizer)
         if optimizer in self._ours:
-            self._refuse_in_inner_loop(f"{type(optimizer).__name__}.step()")
+            if self._in_inner_loop:
+                raise DsparamError(
+                    f"{type(optimizer).__name__}.step() comes after the inner loop has run to its end, since "
+                    "only then is there the whole step's gradient"
+                )
+            self._has_stepped = True
             self._check_cleared(parameters_of(optimizer) if self.tensors.uncleared else ())

@@ -72,13 +72,15 @@ class SharedGenerators:
         if self._device.type == "cuda" and "cuda" in states:
             torch.cuda.set_rng_state(states["cuda"], self._device)
 
-    def start(self) -> None:
-        self._shared = self._shared or self._get()
+    def start(self, own_seed: int | None) -> None:
+        self._shared = self._get()
+        reseed(own_seed)
 
     def use_shared(self) -> None:
-        self._own = self._get()
-        self._set(self._shared)
-        self._seed = torch.initial_seed()
+        if not self._own:
+            self._own = self._get()
+            self._set(self._shared)
+            self._seed = torch.initial_seed()
 
     def use_own(self) -> None:
         """If the script has seeded torch meanwhile, that holds for its micro-batches too."""

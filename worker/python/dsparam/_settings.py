@@ -29,7 +29,10 @@ def precision(*configs: Mapping[str, Any]) -> torch.dtype | None:
 
 
 def make_defaults(
-    batch_size: int | None, batch_tokens: int | None, whole_micro_batches: bool | None, **durations: int | None
+    batch_size: int | None,
+    batch_tokens: int | None,
+    whole_micro_batches: bool | None,
+    **durations: int | None,
 ) -> dict[str, Any]:
     """Returns the config that those arguments stand for. The head leaves out whatever its own decides."""
     for name, value in {"batch_size": batch_size, "batch_tokens": batch_tokens, **durations}.items():

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from . import _library as lib
 from ._library import DsparamError, JobEnded, Kind
 from ._member import Member, MemberState, Record
-from ._worker import Batch
+from ._worker import Batch, log
 
 
 class Feed(Protocol):
@@ -88,6 +88,10 @@ class Steps:
         self._feed: Feed | None = None
         self._step: Step | None = None  # It outlives a loop that the script has left in its body.
         self._was_exhausted = self._was_terminated = False
+        self._has_ended_epoch = False  # The script has run a loop to its end in this pass of epochs().
+        # Whether it has stepped the idle optimizer in this body, and whether it did in earlier ones.
+        self._has_stepped = False
+        self._steps_optimizer: bool | None = None
         if (optimizer := member.groups.optimizer) and not member.update:
             self._hook = optimizer.register_step_pre_hook(self._on_idle_optimizer_step)
 
@@ -116,16 +120,47 @@ class Steps:
                     raise DsparamError("every worker must run every step's inner loop: `for batch in step:`")
                 if member.done:
                     self._step = None
-        self._was_exhausted = member.done
+        self._was_exhausted, self._has_ended_epoch = member.done, True
         if member.update and member.done and not member.update.has_state:
             raise JobEnded
+        if member.update:
+            member.update.end_loop()
+
+    def end_epoch(self, epoch: int) -> None:
+        """Comes after each pass of epochs(). The script may have left its loop in the epoch's last step."""
+        has_ended, self._has_ended_epoch = self._has_ended_epoch, False
+        if self._step and self._step._state is not StepState.BEGUN:
+            self._end_step()
+        if not has_ended and (self._step or self._begin_step()) and not self._member.done:
+            raise DsparamError(
+                f"the script has left epoch {epoch} early, and a job cannot skip the rest of one. To end "
+                "the training, leave the loop over engine.epochs() too, or call engine.stop()"
+            )
+
+    def _lacks_end_of_epoch(self) -> bool:
+        """Whether the worker has loaded a state from before the script's code between two epochs. An empty
+        pass then runs that code on it."""
+        member, epoch = self._member, self._member.worker.standing().epoch
+        saved = member.update.epoch.number if member.update and member.in_epoch_loop else None
+        if saved is None or saved >= epoch:
+            return False
+        log.warning(
+            "dsparam: warning: the job was saved before the script's code at the end of epoch %d had run. So "
+            "that it runs now, engine.epochs() gives epoch %d twice, first with no steps",
+            saved,
+            epoch,
+        )
+        return True
 
     def _begin_step(self) -> bool:
         member = self._member
         assert self._feed
+        if member.update:
+            member.update.await_step()
         self._feed.await_step()
-        if not (news := member.take_news()):
+        if not (news := member.news) or self._lacks_end_of_epoch():
             return False
+        member.take_news()
         self._step = Step(self, news.step - 1, member.worker.standing().epoch)
         if member.update:
             member.update.begin_step()
@@ -139,6 +174,8 @@ class Steps:
             raise DsparamError(
                 "the inner loop was left early, and the job needs all of this worker's micro-batches"
             )
+        if not (member.update or member.done or step.skipped):
+            self._check_stepped(step)
         if member.update and member.news and member.news.record:
             member.run_callbacks(member.news.record)
         if news := member.take_news():
@@ -150,11 +187,18 @@ class Steps:
         """Yields the micro-batches, and returns the step's record."""
         member, update = self._member, self._member.update
         assert self._feed
+        member.check_stray_gradient()
         if update:
             update.begin_inner_loop()
-        yield from self._feed.micro_batches()
+            member.pitfalls.note_parameters(update.tensors.parameters)
+        self._has_stepped = has_share = False
+        for batch in self._feed.micro_batches():
+            has_share = True
+            yield batch
         news: Batch | None = member.news
+        member.pitfalls.count_idle_step(member.has_main_role and not has_share)
         if update:
+            member.pitfalls.after_inner_loop()
             update.end_inner_loop(news)
         elif not member.done:
             member.groups.collect()
@@ -164,11 +208,22 @@ class Steps:
     def _on_idle_optimizer_step(self, _optimizer: Optimizer, *_: Any) -> None:
         """The daemons have made the update by the time that the script believes it does."""
         has_ended = self._step and self._step._state is StepState.ENDED and not self._member.done
+        self._has_stepped |= bool(has_ended)
         if has_ended and (change := self._member.groups.find_change()):
             raise DsparamError(
                 f"{change} was set after the inner loop, when the daemons had already made the step's "
                 'update. Set it before the inner loop, or pass update="workers" to dsparam.initialize()'
             )
+
+    def _check_stepped(self, step: Step) -> None:
+        """A script that is stopping may well have left the last body early."""
+        is_unlike_others = self._steps_optimizer not in (None, self._has_stepped)
+        if is_unlike_others and self._member.state is MemberState.JOINED:
+            raise DsparamError(
+                f"optimizer.step() is called in some steps and not in others, as step {step.number} shows, "
+                'but the daemons make an update in every one. Pass update="workers" to dsparam.initialize()'
+            )
+        self._steps_optimizer = self._has_stepped
 
     # Leaving.
 
@@ -209,6 +264,13 @@ class Steps:
         member = self._member
         if not member.source:
             member.leave("it has had no loop")
+        step = self._step if self._step and self._step._state is StepState.ENDED else None
+        if step and not step.skipped and member.update and member.update.lacks_update:
+            log.warning(
+                "dsparam: warning: the script has left step %d without stepping an optimizer, and the job "
+                "counts that step as done",
+                step.number,
+            )
         while not member.done:
             member.publish()
             member.request(cmd="stop")

@@ -334,7 +334,11 @@ class Engine:
                     return
                 epoch, micro_steps = self.epoch, self.micro_steps
                 self._member.enter_epoch(epoch)
+                if self._member.update:
+                    self._member.update.epoch.number = epoch
                 yield passes if self._member.streams else epoch
+                if self._member.follows:
+                    self._steps.end_epoch(epoch)
                 if self.micro_steps == micro_steps and (self._member.streams or not self._member.source):
                     return
 
@@ -372,7 +376,10 @@ class Engine:
         member, current = self._member, self._current
         if not current.started and not self.done:
             if member.follows:
-                raise DsparamError("backward() comes inside a step's inner loop")
+                raise DsparamError(
+                    "engine.backward() comes inside a step's inner loop. A step has one gradient, so an "
+                    "optimizer cannot ask for another through a closure, as LBFGS does"
+                )
             if member.source and not member.streams:
                 raise DsparamError("backward() comes between taking a micro-batch and step()")
             self._stream.start_after_forward()
@@ -405,8 +412,11 @@ class Engine:
             raise DsparamError(
                 "with update=\"workers\", the script calls its optimizer's step(), not the engine's"
             )
-        if not current.has_gradient and not self.done and member.tensors.has_stray_gradient():
+        if not current.has_gradient and not self.done and member.tensors.gradients.find_stray(thorough=True):
             raise DsparamError("a gradient has come from loss.backward(); call engine.backward(loss)")
+        member.check_stray_gradient()
+        if member.follows and current.has_gradient:
+            member.tensors.gradients.unbind()
         counts = current.started and current.state is not BatchState.STALE
         current.stop()
         self._last_rows = None
@@ -500,6 +510,8 @@ class Engine:
     def finish(self) -> None:
         """Ends this worker's stream, if it has one, and waits for the job's end and the final parameters."""
         member = self._member
+        if member.follows and self.finished and self.is_main:
+            member.pitfalls.after_the_job()
         if member.follows or member.update:
             self._steps.finish()
         self._stream.join()

@@ -13,6 +13,7 @@ from torch.utils.data import IterableDataset
 from transformers import TrainerCallback, set_seed
 from transformers.trainer_utils import TrainOutput, get_last_checkpoint
 
+from .._declaration import require_daemons
 from .._library import whole
 from .._loader import Collate
 from .._rng import derive_seed
@@ -159,6 +160,7 @@ class Trainer(transformers.Trainer):
         collate = self._get_collator_with_removed_columns(self.data_collator, "training")
 
         connection = self._connection or Connection()
+        require_daemons(connection.config, "dsparam.hf.Trainer")
         status = connection.status()
         self._check_resume(status["step"])
         # A reproducible job needs max_tokens whatever its data, so there it does not imply lengths.

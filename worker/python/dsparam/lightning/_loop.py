@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.data import RandomSampler
 
+from .._declaration import require_daemons
 from .._leases import Passes
 from .._member import Record
 from .._rng import reseed
@@ -96,6 +97,7 @@ class JobLoop(pl.loops.fit_loop._FitLoop):
     def find_job(self) -> None:
         """Comes before configure_optimizers, which may ask how long the job is."""
         self._connection = Connection(**self._strategy.options)
+        require_daemons(self._connection.config, "DsparamStrategy")
         self._status = self._connection.status()
         self._job_running = self._status["state"] in ("running", "paused")  # Another's offer applies.
         theirs = self._connection.config.get("dsparam") or {}
