@@ -33,10 +33,12 @@ static void release(struct dsp_device *d DSP_UNUSED, void *memory)
     free(memory);
 }
 
+/* The kernel takes the pages only if it needs them. Otherwise the next write need not wait for zeroed ones.
+ */
 static void discard(struct dsp_device *d DSP_UNUSED, void *memory, size_t bytes)
 {
     if (bytes >= HUGE_PAGE)
-        madvise(memory, bytes / HUGE_PAGE * HUGE_PAGE, MADV_DONTNEED);
+        madvise(memory, bytes / HUGE_PAGE * HUGE_PAGE, MADV_FREE);
 }
 
 static void copy(struct dsp_device *d DSP_UNUSED, void *to, const void *from, size_t bytes)

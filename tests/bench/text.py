@@ -156,19 +156,22 @@ def engine(quick):
     yield Row(work, rates["engine"], "DDP, length-grouped", rates["grouped"], "tokens/s", 1)
 
 
-def proportional_size(pid):
+def proportional_size(pid, with_freed):
+    """The kernel counts pages that a process has freed with MADV_FREE, until it needs them."""
     with contextlib.suppress(OSError, IndexError):
-        return int(Path(f"/proc/{pid}/smaps_rollup").read_text().split("\nPss:")[1].split()[0]) / 1024
+        text = Path(f"/proc/{pid}/smaps_rollup").read_text()
+        size, freed = (int(text.split(f"\n{key}:")[1].split()[0]) / 1024 for key in ("Pss", "LazyFree"))
+        return size if with_freed else size - freed
     return 0
 
 
 def memory(quick):
-    def peak(trainer):
+    def peak(trainer, with_freed=False):
         totals = []
 
         def watch(processes):
             while any(process.poll() is None for process in processes):
-                totals.append(sum(proportional_size(process.pid) for process in processes))
+                totals.append(sum(proportional_size(process.pid, with_freed) for process in processes))
                 time.sleep(0.05)
 
         large.python(trainer, 4, watch, SAME_BLAS)
@@ -176,7 +179,11 @@ def memory(quick):
 
     with course(LARGE, 64, {"train_batch_size": 4}, 4) as large:
         trainers = ("dsparam", "workers", "ddp")
-        mib = in_turn({trainer: functools.partial(peak, trainer) for trainer in trainers}, quick)
+        contenders = {trainer: functools.partial(peak, trainer) for trainer in trainers}
+        mib = in_turn(contenders | {"with_freed": functools.partial(peak, "workers", True)}, quick)
     work = "Peak PSS of the job, GPT-2 of 124M, 4 workers"
     yield Row(work, mib["dsparam"], "DDP", mib["ddp"], "MiB", at_most=0.85)
     yield Row(f"{work} that make the update", mib["workers"], "DDP", mib["ddp"], "MiB", at_most=1)
+    yield Row(
+        "The same, with the pages that the shard has freed", mib["with_freed"], "DDP", mib["ddp"], "MiB"
+    )
