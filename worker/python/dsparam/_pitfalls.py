@@ -66,7 +66,7 @@ class Pitfalls:
             )
 
     def note_parameters(self, parameters: Mapping[str, Tensor]) -> None:
-        """The next two compare with this."""
+        """`after_inner_loop` and `after_the_job` look for writes since this call."""
         self._parameters = _note_versions(parameters.items())
 
     def after_inner_loop(self) -> None:

@@ -3,7 +3,7 @@
 Engine checks the user's arguments and sequences the calls. Steps, Leases and Stream run the kinds of loop,
 Member talks to the job, and MicroBatch records how far the current micro-batch has got. With the update on
 the daemons, Tensors binds the model to the library's buffers, and Guard refuses changes that the job would
-lose. With it on the workers, OwnTensors and OwnUpdate take their places.
+lose. With it on the workers, OwnTensors and OwnUpdate take their places. Pitfalls has warnings for both.
 """
 
 import atexit
