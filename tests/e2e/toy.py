@@ -56,13 +56,13 @@ def flat(model):
     return torch.cat([p.detach().flatten() for p in model.parameters()]).double()
 
 
-def one_process(job, make_optimizer=sgd, make_scheduler=None, clip=None):
+def one_process(job, make_optimizer=sgd, make_scheduler=None, clip=None, set_to_none=True):
     """Checks each logged loss and rate on the way. Returns the parameters after each step, from step 0."""
     model = Model()
     optimizer, history = make_optimizer(model), [flat(model)]
     scheduler = make_scheduler and make_scheduler(optimizer)
     for step in job.steps:
-        optimizer.zero_grad()
+        optimizer.zero_grad(set_to_none)
         loss = model(batch_of(step["sample_ids"]))
         loss.backward()
         if clip:
