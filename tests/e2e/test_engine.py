@@ -556,7 +556,8 @@ def test_what_is_left_of_a_torch_loop_does_no_harm_and_a_plain_backward_is_refus
             engine.optimizer.step()
             engine.optimizer.zero_grad(set_to_none=False)
             engine.step()
-    assert len(job.steps) == 10 and toy.distance(toy.exported(job), toy.one_process(job)) < 1e-5
+    history = toy.one_process(job, set_to_none=False)
+    assert len(job.steps) == 10 and toy.distance(toy.exported(job), history) < 1e-5
 
 
 def test_a_successor_redoes_the_end_of_the_epoch_in_which_the_main_worker_was_lost(make_job):
