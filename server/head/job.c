@@ -500,7 +500,7 @@ static void advance_final_save(struct dsp_head_job *j)
     static const struct dsp_error unsaved = {DSP_ERR_LOST,
                                              "the step was not saved: no worker could give its state"};
     struct dsp_checkpointer *c = &j->checkpointer;
-    if (updates_on_workers(j) && c->error.code == DSP_ERR_LOST && !c->current && !j->life.device_error.code &&
+    if (updates_on_workers(j) && c->error.code == DSP_ERR_LOST && !c->current && j->shards.incarnation &&
         dsp_handover_source(&j->handover))
         dsp_ending_save(j); /* It was a worker that failed, and not the disk. */
     dsp_checkpointer_advance(c);
