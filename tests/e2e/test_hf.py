@@ -495,6 +495,12 @@ def test_code_that_would_never_run_is_refused(tmp_path):
         Trainer(llama(), arguments(tmp_path), collate, TEXTS, callbacks=[Peek()]).train()
 
 
+def test_an_old_transformers_is_refused_by_its_version(monkeypatch, tmp_path):
+    monkeypatch.setattr("dsparam.hf._trainer.transformers.__version__", "4.57.6")
+    with pytest.raises(ValueError, match=r"needs transformers 5\.27 or later, and this is 4\.57\.6"):
+        Trainer(llama(), arguments(tmp_path), collate, TEXTS)
+
+
 def test_the_update_on_the_workers_is_refused(make_job):
     job = make_job({"dsparam": {"update": "workers"}})
     job.listening()

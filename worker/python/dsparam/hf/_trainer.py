@@ -61,6 +61,10 @@ class Trainer(transformers.Trainer):
         connection: Connection | None = None,
         **kwargs: Any,
     ) -> None:
+        if int(transformers.__version__.split(".")[0]) < 5:
+            raise ValueError(
+                f"dsparam.hf needs transformers 5.27 or later, and this is {transformers.__version__}"
+            )
         self.max_tokens_per_batch = whole("max_tokens_per_batch", max_tokens_per_batch) or None
         self._connection = connection
         super().__init__(*args, **kwargs)
