@@ -104,6 +104,12 @@ static enum dsp_status choose_log_level(struct dsp_error *err)
                     log_level ? "--log-level" : LOG_LEVEL_VARIABLE, chosen);
 }
 
+static bool ends_with(const char *word, const char *suffix)
+{
+    return suffix && strlen(word) > strlen(suffix) &&
+           strcmp(word + strlen(word) - strlen(suffix), suffix) == 0;
+}
+
 enum dsp_status dsp_cli_parse(const struct dsp_program *program, int argc, char **argv, struct dsp_error *err)
 {
     dsp_log_name(program->name);
@@ -119,6 +125,8 @@ enum dsp_status dsp_cli_parse(const struct dsp_program *program, int argc, char 
         if (options_ended || word[0] != '-' || word[1] == '\0') {
             if (!program->operands)
                 return dsp_fail(err, DSP_ERR_INPUT, "unexpected argument '%s'; see --help", word);
+            if (!options_ended && program->operands->count == 0 && ends_with(word, program->script_suffix))
+                options_ended = *program->has_script = true;
             append(program->operands, word);
         } else if (strcmp(word, "--") == 0) {
             options_ended = true;

@@ -1,6 +1,7 @@
 #include "common/file.h"
 
 #include <fcntl.h>
+#include <ftw.h>
 #include <libgen.h>
 #include <sys/stat.h>
 
@@ -119,6 +120,18 @@ enum dsp_status dsp_directory_make(const char *path, struct dsp_error *err)
     dsp_error_set(err, DSP_ERR_SYSTEM, "cannot create the directory %s: %s", path, strerror(cause));
     errno = cause;
     return DSP_ERR_SYSTEM;
+}
+
+static int remove_entry(const char *path, const struct stat *found, int kind, struct FTW *place)
+{
+    (void)found, (void)kind, (void)place;
+    remove(path);
+    return 0;
+}
+
+void dsp_directory_remove(const char *path)
+{
+    nftw(path, remove_entry, 8, FTW_DEPTH | FTW_PHYS | FTW_MOUNT);
 }
 
 bool dsp_error_is_no_room(const struct dsp_error *err)

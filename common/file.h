@@ -36,6 +36,9 @@ int dsp_write_all(int fd, const void *bytes, size_t size);
 /* Like mkdir -p. A failure also sets errno. */
 enum dsp_status dsp_directory_make(const char *path, struct dsp_error *err);
 
+/* Like rm -rf. It follows no link, and leaves what it cannot remove. */
+void dsp_directory_remove(const char *path);
+
 /* Whether the cause that an error gives is a full disk, or a quota. */
 bool dsp_error_is_no_room(const struct dsp_error *err);
 

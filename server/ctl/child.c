@@ -5,7 +5,7 @@
 #include <sys/wait.h>
 
 __attribute__((noreturn)) static void become(const char *const *argv, char *const *settings, pid_t parent,
-                                             int errors)
+                                             int errors, int pipe_fd)
 {
     setpgid(0, 0);
     prctl(PR_SET_PDEATHSIG, SIGTERM);
@@ -18,7 +18,7 @@ __attribute__((noreturn)) static void become(const char *const *argv, char *cons
     signal(SIGPIPE, SIG_DFL);
     signal(SIGTTOU, SIG_IGN); /* Its group is in the background, and may still write to the terminal. */
     dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
-    dup2(errors, STDERR_FILENO);
+    dup2(errors, pipe_fd); /* The two differ, since a pipe's other end and dsrun's signals come first. */
     for (; *settings; settings++)
         putenv(*settings);
 
@@ -28,14 +28,14 @@ __attribute__((noreturn)) static void become(const char *const *argv, char *cons
 }
 
 enum dsp_status dsp_child_start(struct dsp_child *c, const char *const *argv, char *const *settings,
-                                struct dsp_error *err)
+                                int pipe_fd, struct dsp_error *err)
 {
     int ends[2];
     if (pipe2(ends, O_CLOEXEC) != 0)
         return dsp_fail(err, DSP_ERR_SYSTEM, "cannot make a pipe: %m");
     pid_t parent = getpid(), pid = fork();
     if (pid == 0)
-        become(argv, settings, parent, ends[1]);
+        become(argv, settings, parent, ends[1], pipe_fd);
     int fault = errno;
     close(ends[1]);
     if (pid < 0) {

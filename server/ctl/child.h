@@ -8,16 +8,17 @@
 
 struct dsp_child {
     pid_t pid;  /* 0 once it has ended. */
-    int errors; /* Its standard error, to poll; -1 once that is closed. */
+    int errors; /* Its pipe, to poll; -1 once that is closed. */
     int status; /* Its exit status, or minus the signal that killed it. */
 
     size_t size;
     char line[4096];
 };
 
-/* `argv` ends with NULL. `settings` are NAME=VALUE for its environment, and end with NULL too. */
+/* `argv` ends with NULL. `settings` are NAME=VALUE for its environment, and end with NULL too. It gets its
+ * end of the pipe as `pipe_fd`, which is usually its standard error. */
 enum dsp_status dsp_child_start(struct dsp_child *c, const char *const *argv, char *const *settings,
-                                struct dsp_error *err);
+                                int pipe_fd, struct dsp_error *err);
 
 /* Passes on what it has written, in whole lines. */
 void dsp_child_relay(struct dsp_child *c, void (*write_line)(void *context, const char *line, size_t size),

@@ -277,7 +277,8 @@ static enum dsp_status parse(struct arguments *a, int argc, char **argv, struct 
         snprintf(usage + used, sizeof usage - used, "\n  %-10s %-9s  %s", commands[i].name,
                  commands[i].operands ? commands[i].operands : "", commands[i].help);
     }
-    const struct dsp_program program = {"dsctl", usage, options, DSP_COUNT_OF(options), &a->words};
+    const struct dsp_program program = {"dsctl", usage, options, DSP_COUNT_OF(options),
+                                        .operands = &a->words};
     return dsp_cli_parse(&program, argc, argv, err);
 }
 

@@ -35,6 +35,13 @@ static void relay_line(void *supervisor, const char *line, size_t size)
     fwrite(line, 1, size, stderr);
 }
 
+static void keep_failure(void *process, const char *line, size_t size)
+{
+    struct dsp_process *p = process;
+    DSP_AUTOFREE char *before = p->failure;
+    p->failure = dsp_format("%s%.*s", before ? before : "", (int)size, line);
+}
+
 static void take_events(struct dsp_supervisor *s, int signals)
 {
     struct signalfd_siginfo info;
@@ -43,7 +50,10 @@ static void take_events(struct dsp_supervisor *s, int signals)
             dsp_supervisor_on_signal(s, (int)info.ssi_signo);
     for (struct dsp_process *p = s->processes.items; p < s->processes.items + s->processes.count; p++) {
         bool exited = dsp_child_reap(&p->child);
-        dsp_child_relay(&p->child, relay_line, s);
+        if (p->role == DSP_PROCESS_WORKER && s->processes.launch->runs_script)
+            dsp_child_relay(&p->child, keep_failure, p);
+        else
+            dsp_child_relay(&p->child, relay_line, s);
         if (exited)
             dsp_supervisor_on_exit(s, p);
     }

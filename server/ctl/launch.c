@@ -9,6 +9,7 @@
 #include "common/log.h"
 
 #define NOT_GIVEN UINT32_MAX
+#define FAILURE_FD 3 /* On which a script's worker says why it has failed. */
 
 /* A list of strings that it owns, with a NULL after the last. */
 struct strings {
@@ -64,10 +65,11 @@ static char *find_program(const char *name)
 }
 
 static enum dsp_status start(const struct dsp_launch *l, struct strings *argv, struct strings *settings,
-                             struct dsp_child *child, struct dsp_error *err)
+                             int pipe_fd, struct dsp_child *child, struct dsp_error *err)
 {
     add(settings, dsp_format("DSPARAM_JOB_DIR=%s", l->job_dir));
-    enum dsp_status status = dsp_child_start(child, (const char *const *)argv->items, settings->items, err);
+    enum dsp_status status =
+        dsp_child_start(child, (const char *const *)argv->items, settings->items, pipe_fd, err);
     free_strings(argv);
     free_strings(settings);
     return status;
@@ -91,7 +93,7 @@ enum dsp_status dsp_launch_daemon(const struct dsp_launch *l, uint32_t shard, st
         for (size_t i = 0; i < l->overrides.count; i++)
             add_option(&argv, "set", l->overrides.items[i]);
     }
-    return start(l, &argv, &settings, child, err);
+    return start(l, &argv, &settings, STDERR_FILENO, child, err);
 }
 
 /* A stream's position is kept under its worker's name, so a node's names must not change when Slurm runs the
@@ -110,20 +112,43 @@ static char *name_setting(const struct dsp_launch *l, uint32_t index)
                : dsp_format("DSPARAM_WORKER_NAME=%.*s-worker-%u", (int)strcspn(host, "."), host, index);
 }
 
+static bool is_on_cpu(const struct dsp_launch *l)
+{
+    return l->device && strcmp(l->device, "cpu") == 0;
+}
+
+static void add_script_settings(const struct dsp_launch *l, const char *max_tokens, const char *micro_batch,
+                                struct strings *settings)
+{
+    add(settings, dsp_format("DSPARAM_FAILURE_FD=%d", FAILURE_FD));
+    if (max_tokens)
+        add(settings, dsp_format("DSPARAM_MAX_TOKENS=%s", max_tokens));
+    if (micro_batch)
+        add(settings, dsp_format("DSPARAM_MICRO_BATCH=%s", micro_batch));
+    if (is_on_cpu(l))
+        add(settings, dsp_strdup("CUDA_VISIBLE_DEVICES="));
+    if (!getenv("PYTHONHASHSEED")) /* Without it, a set of labels has another order in each worker. */
+        add(settings, dsp_strdup("PYTHONHASHSEED=0"));
+}
+
 enum dsp_status dsp_launch_worker(const struct dsp_launch *l, uint32_t index, struct dsp_child *child,
                                   struct dsp_error *err)
 {
     struct strings argv = {0}, settings = {0};
+    DSP_AUTOFREE char *max_tokens = l->max_tokens ? nth_item(l->max_tokens, index) : NULL,
+                      *micro_batch = l->micro_batch ? nth_item(l->micro_batch, index) : NULL;
     for (size_t i = 0; i < l->command.count; i++)
         add(&argv, dsp_strdup(l->command.items[i]));
     if (l->command.count == 0) {
-        DSP_AUTOFREE char *cap = l->max_tokens ? nth_item(l->max_tokens, index) : NULL;
         add(&argv, find_program("dsworker"));
         add_option(&argv, "job-dir", l->job_dir);
         add(&argv, dsp_format("--threads=%u", l->threads));
-        add_option(&argv, "max-tokens", cap);
-        add_option(&argv, "device", l->device && strcmp(l->device, "cpu") == 0 ? "cpu" : NULL);
+        add_option(&argv, "max-tokens", max_tokens);
+        add_option(&argv, "micro-batch", micro_batch);
+        add_option(&argv, "device", is_on_cpu(l) ? "cpu" : NULL);
     }
+    if (l->runs_script)
+        add_script_settings(l, max_tokens, micro_batch, &settings);
 
     add(&settings, name_setting(l, index));
     if (l->gpus > 0) { /* CUDA numbers the GPUs in our own list, if we were given one. */
@@ -134,7 +159,7 @@ enum dsp_status dsp_launch_worker(const struct dsp_launch *l, uint32_t index, st
     }
     if (!getenv("OMP_NUM_THREADS")) /* Without it, each worker's framework takes every core. */
         add(&settings, dsp_format("OMP_NUM_THREADS=%u", l->threads));
-    return start(l, &argv, &settings, child, err);
+    return start(l, &argv, &settings, l->runs_script ? FAILURE_FD : STDERR_FILENO, child, err);
 }
 
 /* Slurm's variables go first, since a Python worker can use GPUs that a build without CUDA does not see. */
@@ -170,20 +195,51 @@ static enum dsp_status resolve_role(struct dsp_launch *l, struct dsp_error *err)
     return DSP_OK;
 }
 
+/* SCRIPT.py is short for: -- python3 -m dsparam SCRIPT.py */
+static enum dsp_status resolve_command(struct dsp_launch *l, bool has_script, struct dsp_error *err)
+{
+    struct dsp_words *c = &l->command;
+    if (has_script) {
+        if (access(c->items[0], R_OK) != 0)
+            return dsp_fail(err, DSP_ERR_INPUT, "cannot read %s: %m", c->items[0]);
+        const char *python = getenv("DSPARAM_PYTHON"),
+                   *launcher[] = {python ? python : "python3", "-m", "dsparam"};
+        c->items = dsp_reserve(c->items, &c->capacity, c->count + DSP_COUNT_OF(launcher), sizeof *c->items);
+        memmove(c->items + DSP_COUNT_OF(launcher), c->items, c->count * sizeof *c->items);
+        memcpy(c->items, launcher, sizeof launcher);
+        c->count += DSP_COUNT_OF(launcher);
+    }
+    for (size_t i = 1; i + 1 < c->count; i++)
+        l->runs_script |= strcmp(c->items[i], "-m") == 0 && strcmp(c->items[i + 1], "dsparam") == 0;
+    return DSP_OK;
+}
+
+/* A cap for each worker also says how many there are. */
+static enum dsp_status resolve_caps(struct dsp_launch *l, const char *option, const char *list,
+                                    struct dsp_error *err)
+{
+    uint32_t count = list ? count_items(list) : 0;
+    if (list && l->command.count > 0 && !l->runs_script)
+        return dsp_fail(err, DSP_ERR_INPUT,
+                        "%s is for dsworker or a SCRIPT.py; give a COMMAND its own options", option);
+    for (uint32_t i = 0, value; i < count; i++) {
+        DSP_AUTOFREE char *cap = nth_item(list, i);
+        DSP_TRY(dsp_cli_number(option, cap, 1, UINT32_MAX, &value, err));
+    }
+    if (count > 1 && l->workers == 0)
+        l->workers = count;
+    if (count > 1 && count != l->workers)
+        return dsp_fail(err, DSP_ERR_INPUT, "%s has %u values for %u workers", option, count, l->workers);
+    return DSP_OK;
+}
+
 static enum dsp_status resolve_defaults(struct dsp_launch *l, struct dsp_error *err)
 {
-    uint32_t caps = l->max_tokens ? count_items(l->max_tokens) : 0;
-    if (l->max_tokens && l->command.count > 0)
-        return dsp_fail(err, DSP_ERR_INPUT, "--max-tokens is for dsworker; give a COMMAND its own options");
-    for (uint32_t i = 0, value; i < caps; i++) {
-        DSP_AUTOFREE char *cap = nth_item(l->max_tokens, i);
-        DSP_TRY(dsp_cli_number("--max-tokens", cap, 1, UINT32_MAX, &value, err));
-    }
-    l->gpus = l->device && strcmp(l->device, "cpu") == 0 ? 0 : count_gpus();
+    DSP_TRY(resolve_caps(l, "--max-tokens", l->max_tokens, err));
+    DSP_TRY(resolve_caps(l, "--micro-batch", l->micro_batch, err));
+    l->gpus = is_on_cpu(l) ? 0 : count_gpus();
     if (l->workers == 0)
-        l->workers = caps > 1 ? caps : (uint32_t)DSP_MAX(l->gpus, 1);
-    if (caps > 1 && caps != l->workers)
-        return dsp_fail(err, DSP_ERR_INPUT, "--max-tokens has %u values for %u workers", caps, l->workers);
+        l->workers = (uint32_t)DSP_MAX(l->gpus, 1);
     if (l->workers * l->nodes > DSP_MAX_WORKERS)
         return dsp_fail(err, DSP_ERR_INPUT,
                         "%u workers on each of %u nodes are more than the %u that a job takes", l->workers,
@@ -198,12 +254,33 @@ static enum dsp_status resolve_defaults(struct dsp_launch *l, struct dsp_error *
     return DSP_OK;
 }
 
+static enum dsp_status resolve_job_dir(struct dsp_launch *l, const char *given, struct dsp_error *err)
+{
+    char made[64];
+    l->has_new_job_dir = !given || !given[0];
+    if (l->has_new_job_dir && (l->joins || l->nodes > 1))
+        return dsp_fail(err, DSP_ERR_INPUT, "--job-dir is needed with %s, to find the job by",
+                        l->joins ? "--join" : "--nodes");
+    if (l->has_new_job_dir && !l->config && l->overrides.count == 0 && l->command.count == 0)
+        return dsp_fail(err, DSP_ERR_INPUT, "a SCRIPT.py, a --config or a COMMAND is needed; see --help");
+    if (l->has_new_job_dir) { /* The head makes it, once it has found the config good. */
+        size_t size = strftime(made, sizeof made, "dsparam-%Y%m%d-%H%M%S", localtime(&(time_t){time(NULL)}));
+        snprintf(made + size, sizeof made - size, "-%d", (int)getpid());
+        given = made;
+    }
+    DSP_AUTOFREE char *here = given[0] == '/' ? NULL : getcwd(NULL, 0);
+    l->job_dir = here ? dsp_format("%s/%s", here, given) : dsp_strdup(given);
+    return DSP_OK;
+}
+
 enum dsp_status dsp_launch_parse(struct dsp_launch *l, int argc, char **argv, struct dsp_error *err)
 {
     const char *job_dir = getenv("DSPARAM_JOB_DIR");
+    bool has_script = false;
     *l = (struct dsp_launch){.restarts = 3, .node = NOT_GIVEN};
     const struct dsp_option options[] = {
-        {"job-dir", "DIR", "where the job keeps its files (or DSPARAM_JOB_DIR)", .text = &job_dir},
+        {"job-dir", "DIR", "where the job keeps its files (default: DSPARAM_JOB_DIR, or a new one)",
+         .text = &job_dir},
         {"config", "FILE", "a DeepSpeed config, with our keys under \"dsparam\" (default: an empty one)",
          .text = &l->config},
         {"set", "KEY=VALUE", "override a dotted key of the config; may be repeated", .each = &l->overrides},
@@ -223,32 +300,35 @@ enum dsp_status dsp_launch_parse(struct dsp_launch *l, int argc, char **argv, st
         {"metrics", "HOST:PORT", "have the head serve Prometheus's metrics there, to anyone",
          .text = &l->metrics},
         {"join", NULL, "only add workers to a job that runs elsewhere", .flag = &l->joins},
-        {"max-tokens", "N[,N]...", "dsworker's cap: one for all workers, or one each",
+        {"max-tokens", "N[,N]...", "the cap on a micro-batch's tokens: one for all workers, or one each",
          .text = &l->max_tokens},
+        {"micro-batch", "N[,N]...", "the cap on its samples, likewise", .text = &l->micro_batch},
         {"threads", "N", "CPU threads for each worker (default: an equal share)", .number = &l->threads,
          .min = 1, .max = DSP_MAX_THREADS},
         {"restarts", "N", "how often to restart a process while the job gets no further (default: 3)",
          .number = &l->restarts, .max = UINT32_MAX},
-        {"device", "DEVICE", "the daemon's device; cpu also keeps dsworker off the GPUs", .text = &l->device},
+        {"device", "DEVICE", "the daemon's device; cpu also keeps dsworker or a script off the GPUs",
+         .text = &l->device},
         {"data-path", "PATH", "auto, or messages to use UCX messages even on one machine",
          .text = &l->data_path},
     };
     const struct dsp_program program = {
         .name = "dsrun",
-        .usage = "Usage: dsrun --job-dir DIR [OPTION]... [-- COMMAND...]\n"
-                 "       dsrun --job-dir DIR --join [OPTION]... [-- COMMAND...]\n\n"
-                 "Runs a whole job on this machine: a dsparamd, and as each worker dsworker or COMMAND.\n"
+        .usage = "Usage: dsrun [OPTION]... SCRIPT.py [ARGUMENT]...\n"
+                 "       dsrun [OPTION]... [-- COMMAND...]\n\n"
+                 "Runs a whole job on this machine: a dsparamd, and its workers. Each is an unchanged\n"
+                 "Trainer, Accelerate or Lightning script, or a COMMAND, or else dsworker.\n"
                  "With --nodes or --join, runs this machine's part of one.",
         .options = options,
         .option_count = DSP_COUNT_OF(options),
         .operands = &l->command,
+        .script_suffix = ".py",
+        .has_script = &has_script,
     };
     DSP_TRY(dsp_cli_parse(&program, argc, argv, err));
     DSP_TRY(resolve_role(l, err));
-    if (!job_dir || !job_dir[0])
-        return dsp_fail(err, DSP_ERR_INPUT, "--job-dir is needed; see --help");
-    DSP_AUTOFREE char *here = job_dir[0] == '/' ? NULL : getcwd(NULL, 0);
-    l->job_dir = here ? dsp_format("%s/%s", here, job_dir) : dsp_strdup(job_dir);
+    DSP_TRY(resolve_command(l, has_script, err));
+    DSP_TRY(resolve_job_dir(l, job_dir, err));
     return resolve_defaults(l, err);
 }
 

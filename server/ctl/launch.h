@@ -5,13 +5,15 @@
 #include "server/ctl/child.h"
 
 struct dsp_launch {
-    const char *config, *device, *data_path, *listen, *control, *metrics, *max_tokens, *run;
+    const char *config, *device, *data_path, *listen, *control, *metrics, *max_tokens, *micro_batch, *run;
     char *job_dir; /* Absolute, in case a worker's command changes directory. */
     struct dsp_words overrides, command;
     uint32_t workers, threads, restarts; /* On this node. */
     uint32_t shards, node, nodes;
-    bool joins;   /* It only adds workers to a job. */
-    bool follows; /* The head runs elsewhere. */
+    bool joins;           /* It only adds workers to a job. */
+    bool follows;         /* The head runs elsewhere. */
+    bool has_new_job_dir; /* None was given. */
+    bool runs_script;     /* The command is Python's launcher, so the screen is the script's. */
     int gpus;
 };
 

@@ -21,6 +21,13 @@ struct dsp_processes dsp_processes_make(const struct dsp_launch *launch)
     return t;
 }
 
+void dsp_processes_free(struct dsp_processes *t)
+{
+    for (struct dsp_process *p = t->items; p < t->items + t->count; p++)
+        free(p->failure);
+    free(t->items);
+}
+
 enum dsp_status dsp_processes_start(struct dsp_processes *t, struct dsp_process *p, struct dsp_error *err)
 {
     DSP_ASSERT(p->child.pid == 0);

@@ -26,12 +26,13 @@ struct dsp_process {
     double restart_s; /* When it is to be started again; 0 if it runs, or is not to be. */
     pid_t joined_pid; /* The process of its group that the job lists; 0 until it has been seen there. */
     double dropped_s; /* When the job ceased to list that process; 0 if it has not. */
+    char *failure;    /* What a script's worker has said of its failure, until that is shown; or NULL. */
     bool was_evicted; /* By an operator, so it is not started again. */
 };
 
 struct dsp_processes {
     const struct dsp_launch *launch;
-    struct dsp_process *items; /* Daemons first, by shard. Release it with free(). */
+    struct dsp_process *items; /* Daemons first, by shard. */
     size_t count;
     int next_signal; /* 0 until dsp_processes_terminate(). */
     double next_signal_s;
@@ -39,6 +40,7 @@ struct dsp_processes {
 
 /* Makes an entry for each process that `launch` asks of this node, and starts none. `launch` is borrowed. */
 struct dsp_processes dsp_processes_make(const struct dsp_launch *launch);
+void dsp_processes_free(struct dsp_processes *t);
 
 /* Starts a process that is not running, for the first time or again. */
 enum dsp_status dsp_processes_start(struct dsp_processes *t, struct dsp_process *p, struct dsp_error *err);

@@ -20,7 +20,7 @@ static int terminal_columns(void)
 
 void dsp_progress_bar_clear(struct dsp_progress_bar *bar)
 {
-    if (bar->is_showing)
+    if (bar->is_showing || (bar->is_the_scripts && terminal_columns() > 0))
         fputs(ERASE_LINE, stderr);
     bar->is_showing = false;
 }
@@ -40,7 +40,7 @@ static void draw(const char *figures, double done, int columns)
 void dsp_progress_bar_update(struct dsp_progress_bar *bar, const json_t *status)
 {
     double step = dsp_field_number(status, "step"), done = dsp_field_number(status, "done");
-    if (!(step > 0))
+    if (!(step > 0) || bar->is_the_scripts)
         return;
     bool ended = dsp_job_state_is_final(dsp_job_state_of(status));
     double now_s = dsp_now_s(), left_s = dsp_forecast_update(&bar->forecast, done, now_s);

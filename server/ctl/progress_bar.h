@@ -5,6 +5,7 @@
 
 /* Start it zeroed. */
 struct dsp_progress_bar {
+    bool is_the_scripts; /* A script draws its own, which is only cleared. */
     bool is_showing;
     struct dsp_forecast forecast;
     double printed_s, printed_step;

@@ -5,6 +5,7 @@
 
 #include <sysexits.h>
 
+#include "common/file.h"
 #include "common/fsm.h"
 #include "common/log.h"
 #include "common/text.h"
@@ -56,15 +57,20 @@ static void fail(struct dsp_supervisor *s, int exit_status)
 }
 
 /* A head gets the time to save the job, and the others are ended when it exits. */
-static void give_up(struct dsp_supervisor *s, int exit_status, const char *why)
+static void stop_everything(struct dsp_supervisor *s, int exit_status)
 {
-    dsp_progress_bar_clear(&s->bar);
-    dsp_log("giving up: %s", why);
     s->muted = s->state == DSP_RUN_AWAITING_HEAD || s->state == DSP_RUN_STARTING;
     fail(s, exit_status);
     dsp_processes_signal(&s->processes, DSP_PROCESS_HEAD, SIGTERM);
     if (!runs_head(s))
         dsp_processes_terminate(&s->processes);
+}
+
+static void give_up(struct dsp_supervisor *s, int exit_status, const char *why)
+{
+    dsp_progress_bar_clear(&s->bar);
+    dsp_log("giving up: %s", why);
+    stop_everything(s, exit_status);
 }
 
 static void start(struct dsp_supervisor *s, struct dsp_process *p)
@@ -88,14 +94,24 @@ void dsp_supervisor_open(struct dsp_supervisor *s, const struct dsp_launch *laun
 {
     *s = (struct dsp_supervisor){.processes = dsp_processes_make(launch)};
     s->poll = dsp_status_poll_make(&s->processes);
+    s->bar.is_the_scripts = launch->runs_script;
+    if (launch->has_new_job_dir)
+        dsp_log("to resume this job, run the same command with --job-dir %s", launch->job_dir);
     start_all(s, DSP_PROCESS_HEAD);
 }
 
 void dsp_supervisor_close(struct dsp_supervisor *s)
 {
     dsp_progress_bar_clear(&s->bar);
+    const struct dsp_launch *launch = s->processes.launch;
+    DSP_AUTOFREE char *store = dsp_format("%s/" DSP_RUN_STORE_DIR, launch->job_dir);
+    if (s->poll.contact != DSP_CONTACT_NONE_YET && !launch->follows && launch->nodes == 1)
+        dsp_directory_remove(store);
+    if (s->failure && s->exit_status != 0 && s->signal_count == 0)
+        fputs(s->failure, stderr);
+    free(s->failure);
     json_decref(s->poll.earlier_status);
-    free(s->processes.items);
+    dsp_processes_free(&s->processes);
 }
 
 bool dsp_supervisor_is_done(const struct dsp_supervisor *s)
@@ -168,6 +184,9 @@ void dsp_supervisor_poll(struct dsp_supervisor *s)
         DSP_FSM_MOVE(moves, s->state, DSP_RUN_TRAINING);
     if (s->state == DSP_RUN_TRAINING && runs_head(s))
         give_up_if_stalled(s, status);
+    if (s->state == DSP_RUN_STARTING && s->awaits_scripts &&
+        json_array_size(json_object_get(status, "workers")) > 0)
+        give_up(s, 1, "the script trains in some workers, and has ended without training in another");
 
     bool has_begun = s->state == DSP_RUN_TRAINING || is_ending(s) || has_ended;
     if (status && has_begun && !s->muted && s->processes.launch->node == 0)
@@ -313,6 +332,14 @@ static bool is_left_out(const struct dsp_process *p)
     return p->dropped_s > 0 || (p->restarts.count > 0 && !p->joined_pid);
 }
 
+/* A script may only evaluate, or print its help. Its launcher has made sure that it has trained nothing. */
+static void on_script_without_training(struct dsp_supervisor *s)
+{
+    s->awaits_scripts = dsp_processes_running(&s->processes, DSP_PROCESS_WORKER) > 0;
+    if (!s->awaits_scripts)
+        stop_everything(s, 0);
+}
+
 static void on_worker_gone(struct dsp_supervisor *s, const struct dsp_process *p)
 {
     /* A command that fails after the job's end fails the run, but the other commands may finish. */
@@ -326,7 +353,9 @@ static void on_worker_gone(struct dsp_supervisor *s, const struct dsp_process *p
     size_t others = dsp_processes_running(&s->processes, DSP_PROCESS_WORKER) +
                     dsp_processes_awaiting_restart(&s->processes, DSP_PROCESS_WORKER);
     bool job_has_more = s->processes.launch->nodes > 1 || (runs_head(s) && s->poll.other_workers > 0);
-    if (s->state != DSP_RUN_TRAINING)
+    if (s->state == DSP_RUN_STARTING && s->processes.launch->runs_script && p->child.status == 0)
+        on_script_without_training(s);
+    else if (s->state != DSP_RUN_TRAINING)
         give_up_on(s, p, ", before training began");
     else if (others > 0)
         dsp_warn("%s, and is left out; the other %zu go on", describe_exit(s, p, "").text, others);
@@ -336,9 +365,21 @@ static void on_worker_gone(struct dsp_supervisor *s, const struct dsp_process *p
         give_up_on(s, p, ", and none is left");
 }
 
+/* A traceback is shown once, however many workers have it. If the run is over, it waits until the end. */
+static void take_failure(struct dsp_supervisor *s, char *failure)
+{
+    if (!is_ending(s) && !(s->failure && strcmp(s->failure, failure) == 0))
+        fputs(failure, stderr);
+    free(s->failure);
+    s->failure = failure;
+}
+
 void dsp_supervisor_on_exit(struct dsp_supervisor *s, struct dsp_process *p)
 {
+    char *failure = p->failure;
+    p->failure = NULL;
     dsp_supervisor_poll(s);
+    bool is_aftermath = s->state == DSP_RUN_FAILED && s->failure;
     dsp_progress_bar_clear(&s->bar);
     if (p->role == DSP_PROCESS_SHARD) /* The job rolls back, which disconnects every worker. */
         dsp_processes_expect_rejoin(&s->processes, DSP_PROCESS_WORKER);
@@ -355,6 +396,10 @@ void dsp_supervisor_on_exit(struct dsp_supervisor *s, struct dsp_process *p)
     } else {
         on_worker_gone(s, p);
     }
+    if (failure && !is_aftermath)
+        take_failure(s, failure);
+    else
+        free(failure);
 }
 
 void dsp_supervisor_check_deadlines(struct dsp_supervisor *s)

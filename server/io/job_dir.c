@@ -92,8 +92,11 @@ enum dsp_status dsp_job_dir_open(struct dsp_job_dir *d, const char *path, struct
 void dsp_job_dir_reopen(const struct dsp_job_dir *d)
 {
     json_auto_t *last = dsp_locator_last_status(&(struct dsp_locator){.job_dir = d->path});
-    if (dsp_job_state_is_final(dsp_job_state_of(last)) && dsp_checkpoint_dir_is_empty(d->checkpoints))
+    bool is_new = dsp_checkpoint_dir_is_empty(d->checkpoints);
+    if (is_new && dsp_job_state_is_final(dsp_job_state_of(last)))
         remove_file(d, DSP_CHANGES_FILE);
+    DSP_AUTOFREE char *store = dsp_job_dir_file(d, is_new ? DSP_STORE_DIR : DSP_RUN_STORE_DIR);
+    dsp_directory_remove(store);
     rename_file(d, DSP_STATUS_FILE, HIDDEN_STATUS_FILE);
 }
 

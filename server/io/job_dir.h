@@ -17,7 +17,7 @@ enum dsp_status dsp_job_dir_open(struct dsp_job_dir *d, const char *path, struct
 
 /* Hides the status of the last run, since there is going to be another. If there is not, closing puts it
  * back. If that run ended for good and left no checkpoint, the next is a new job, so the operators' changes
- * are removed. */
+ * are removed. So is whatever in the workers' store is out of date. */
 void dsp_job_dir_reopen(const struct dsp_job_dir *d);
 
 /* Writes the last status. */

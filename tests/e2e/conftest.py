@@ -1,6 +1,7 @@
 import os
 
 import pytest
+import torch
 
 pytest.register_assert_rewrite("rig", "fit", "paper", "pretrained", "scripted", "faulty", "ucx")
 from rig import PREFIX, RIG_SETTINGS, ROOT, Job  # noqa: E402
@@ -13,6 +14,14 @@ for name in set(os.environ) - RIG_SETTINGS:
 os.environ["DSPARAM_LIBRARY"] = str(PREFIX / "lib/libdsparam.so")
 os.environ["PYTHONPATH"] = f"{ROOT}/worker/python:{ROOT}/tests/e2e"
 os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    """Where PyTorch is to keep a model."""
+    if request.param == "cuda" and not torch.cuda.device_count():
+        pytest.skip("PyTorch finds no GPU")
+    return request.param
 
 
 @pytest.fixture

@@ -73,7 +73,8 @@ class Plain:
 
 
 def data(*shape):
-    x = torch.randn(SAMPLES, *(shape or (4,)), generator=torch.Generator().manual_seed(1))
+    dice = torch.Generator(torch.get_default_device()).manual_seed(1)
+    x = torch.randn(SAMPLES, *(shape or (4,)), generator=dice)
     return TensorDataset(x, x.flatten(1)[:, :2].sin() * 3)
 
 
@@ -349,7 +350,7 @@ def noise_in_the_gradient(start):
 @habit()
 def leftover_grad_scaler(start):
     engine, model, [optimizer] = usual(start)
-    scaler = torch.amp.GradScaler("cpu")
+    scaler = torch.amp.GradScaler(torch.get_default_device().type)
     for step in engine.steps(data()):
         for batch in step:
             engine.backward(scaler.scale(mse(model, batch)))

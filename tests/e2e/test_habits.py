@@ -51,7 +51,14 @@ class Disturbed:
                 self.engine.stop()
 
 
-def work(job_dir, name, update, role):
+def use(device):
+    if device != "cpu":
+        torch.set_default_device(device)
+        torch.backends.cudnn.allow_tf32 = False
+
+
+def work(job_dir, name, device, update, role):
+    use(device)
     script, engines = HABITS[name], []
 
     def start(*args):
@@ -69,42 +76,43 @@ def work(job_dir, name, update, role):
     torch.save((result, engines[0].bodies), job_dir.parent / f"{role}.pt")
 
 
-def refer(home, name):
+def refer(home, name, device):
+    use(device)
     engines = []
     result = state_of(HABITS[name](lambda *args: engines.append(Plain(*args)) or engines[0]))
     torch.save((result, engines[0].first), home / "plain.pt")
 
 
 def result_of(job, role):
-    return torch.load(job.home / f"{role}.pt")
+    return torch.load(job.home / f"{role}.pt", map_location="cpu")
 
 
-def train_with_troubles(job, name):
+def train_with_troubles(job, name, device):
     """Returns the workers that end the job."""
-    head = job.listening("--workers=2")
-    victim = job.fork(work, job.dir, name, "workers", "victim")  # It is the main worker.
+    head = job.listening("--workers=2", f"--device={device}")
+    victim = job.fork(work, job.dir, name, device, "workers", "victim")  # It is the main worker.
     wait_until(lambda: (job.home / "victim.started").exists() or victim.poll(), "the victim")
-    survivor = job.fork(work, job.dir, name, "workers", "survivor")
+    survivor = job.fork(work, job.dir, name, device, "workers", "survivor")
     victim.exits(-signal.SIGKILL)
     job.status_when(lambda status: status["step"] > JOIN or survivor.poll())
-    late = job.fork(work, job.dir, name, "workers", "late")
+    late = job.fork(work, job.dir, name, device, "workers", "late")
     for process in (survivor, late, head):
         process.exits(0)
     assert result_of(job, "survivor")[1][: DRAIN + 1] == list(range(DRAIN + 1))
     assert result_of(job, "late")[1] == list(range(JOIN + 1, STOP + 1))
 
     daemons = job.sharded(2)
-    for process in [job.fork(work, job.dir, name, "workers", "resumed"), *daemons]:
+    for process in [job.fork(work, job.dir, name, device, "workers", "resumed"), *daemons]:
         process.exits(0)
     assert result_of(job, "resumed")[1] == list(range(STOP + 1, STEPS))
     assert "drifted" not in head.log
     return ["resumed"]
 
 
-def train_calmly(job, name):
+def train_calmly(job, name, device):
     """Returns the workers that end the job, or none if they have said the habit's words."""
-    head, words = job.listening("--workers=2"), HABITS[name].daemons
-    workers = [job.fork(work, job.dir, name, "daemons", role) for role in "ab"]
+    head, words = job.listening("--workers=2", f"--device={device}"), HABITS[name].daemons
+    workers = [job.fork(work, job.dir, name, device, "daemons", role) for role in "ab"]
     if words:
         wait_until(
             lambda: (
@@ -122,14 +130,14 @@ def train_calmly(job, name):
 
 @pytest.mark.parametrize("update", ["workers", "daemons"])
 @pytest.mark.parametrize("name", HABITS)
-def test_a_habit_does_what_it_does_in_one_process(make_job, name, update):
+def test_a_habit_does_what_it_does_in_one_process(make_job, name, update, device):
     script = HABITS[name]
     ours = {"shuffle": False, "compare_every": 1} | script.options.get("config", {})
     job = make_job({"gradient_clipping": 0, "dsparam": ours})
-    roles = (train_with_troubles if update == "workers" else train_calmly)(job, name)
+    roles = (train_with_troubles if update == "workers" else train_calmly)(job, name, device)
     if not roles:
         return
-    job.fork(refer, job.home, name).exits(0)
+    job.fork(refer, job.home, name, device).exits(0)
     want, first = result_of(job, "plain")
     export = load_file(job.dir / "model/model.safetensors")
     assert [step["step"] for step in job.steps] == list(range(1, STEPS + 1))

@@ -1,11 +1,15 @@
 """Connects to a job, which lets a script read its config and status before it declares a model."""
 
 import contextlib
+import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from ._library import DsparamError, JobEnded, OptionalPath, Status
 from ._worker import Worker, log
+
+launched: "Connection | None" = None  # The launcher's. A process is one worker, so its script shares that.
 
 
 class Connection:
@@ -20,8 +24,18 @@ class Connection:
         name: str | None = None,
         connect_timeout_s: float | None = None,
     ) -> None:
-        with exit_if_ended():
-            self.worker = Worker(job_dir, server, key_file, name, connect_timeout_s)
+        self.worker: Worker
+        if launched and not (job_dir or server or name):
+            self.worker = launched.worker
+        else:
+            if launched:  # It would keep a number, and perhaps the main role.
+                launched.worker.call_unchecked("abandon", b"its script has made another connection")
+            with exit_if_ended():
+                self.worker = Worker(job_dir, server, key_file, name, connect_timeout_s)
+        if launched:
+            launched.worker = self.worker
+        directory = job_dir or (None if server else os.environ.get("DSPARAM_JOB_DIR"))
+        self.job_dir = Path(directory).absolute() if directory else None
         self.config: dict[str, Any] = self.worker.config
 
     def status(self) -> dict[str, Any]:

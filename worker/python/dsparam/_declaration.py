@@ -27,11 +27,6 @@ def updates_on_workers(update: str | None, config: Mapping[str, Any]) -> bool:
     return configured == "workers"
 
 
-def require_daemons(config: Mapping[str, Any], trainer: str) -> None:
-    if updates_on_workers(None, config):
-        raise ValueError(f"{trainer} needs the update on the daemons; take dsparam.update out of the config")
-
-
 def for_daemons(
     worker: Worker,
     model: nn.Module,

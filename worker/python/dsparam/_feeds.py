@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from . import _sharding
-from ._leases import Leases
+from ._leases import Leases, by_groups
 from ._loader import Collate, Prefetcher, fetch
 from ._member import Member, Source
 from ._worker import log
@@ -51,7 +51,7 @@ class LeasedFeed:
         self._member.wait_for_batch()
 
     def micro_batches(self) -> Iterator[Any]:
-        for _ in self._leases.iterate(self._groups, self._end_micro_batch):
+        for _ in self._leases.iterate(by_groups(self._groups), self._end_micro_batch):
             if self._ahead:
                 yield self._ahead.get(self._leases.list_parts(self._groups))
             else:

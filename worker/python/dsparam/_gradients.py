@@ -130,7 +130,7 @@ class Gradients:
         for entry in self.entries:
             entry.parameter.grad = None
 
-    def place_stand_ins(self) -> None:
+    def place_stand_ins(self, on_use: Callable[[], object] | None) -> None:
         """Comes after a pass. They stay until `unbind`."""
         for number, name, p, _ in self.entries:
             if self.used[number]:
@@ -141,6 +141,7 @@ class Gradients:
                         'loss to engine.backward(); with update="workers", clip, mask or log the gradient '
                         "after the inner loop has run to its end",
                         lambda: None,
+                        on_use,
                     )
                 p.grad = stand_in
 

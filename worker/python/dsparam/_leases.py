@@ -1,7 +1,7 @@
 """The loop over leased data, in which the job chooses each micro-batch's samples.
 
 A lease is normally one micro-batch. If its samples belong to several of the user's groups, such as image
-resolutions, it is run as one part for each group and reported after the last.
+resolutions, or do not fit this worker at once, it is run as one part for each group and reported after the last.
 """
 
 import contextlib
@@ -22,6 +22,18 @@ from .batching import as_lengths
 
 T = TypeVar("T")
 Groups = Sequence[Any] | None
+Split = Callable[[Batch], list[list[int]]]  # It returns the samples of each of a lease's parts.
+
+
+def by_groups(groups: Groups) -> Split:
+    def split(batch: Batch) -> list[list[int]]:
+        parts: dict[Any, list[int]] = {}
+        for sample in batch.samples:
+            group = None if groups is None else groups[sample]
+            parts.setdefault(group.item() if isinstance(group, Tensor) else group, []).append(sample)
+        return list(parts.values())
+
+    return split
 
 
 class Passes(Iterator[T]):
@@ -46,13 +58,9 @@ class Leases:
         self.part = Part((), None)
         self.parts: deque[Part] = deque()  # These are the lease's parts that come after `part`.
 
-    def _split(self, batch: Batch, groups: Groups) -> list[Part]:
-        parts: dict[Any, list[int]] = {}
-        for sample in batch.samples:
-            group = None if groups is None else groups[sample]
-            parts.setdefault(group.item() if isinstance(group, Tensor) else group, []).append(sample)
+    def _split(self, batch: Batch, split: Split) -> list[Part]:
         seeded = self._member.worker.reproducible
-        return [Part(tuple(ids), batch.seed + i if seeded else None) for i, ids in enumerate(parts.values())]
+        return [Part(tuple(ids), batch.seed + i if seeded else None) for i, ids in enumerate(split(batch))]
 
     def join(self, given: Any, groups: Groups, fingerprint: int, follows: bool = False) -> None:
         member = self._member
@@ -77,7 +85,7 @@ class Leases:
         elif crc != self._lengths_crc:
             raise ValueError("these are not the lengths that the worker joined with; a job has one data set")
 
-    def iterate(self, groups: Groups, step: Callable[[], None]) -> Iterator[list[int]]:
+    def iterate(self, split: Split, step: Callable[[], None]) -> Iterator[list[int]]:
         member, current = self._member, self._member.micro_batch
         while True:
             # The user may have left an earlier loop in the middle of a micro-batch.
@@ -90,7 +98,7 @@ class Leases:
             if not current.batch:
                 return
             if not self.parts:
-                self.parts.extend(self._split(current.batch, groups))
+                self.parts.extend(self._split(current.batch, split))
             self.part = self.parts.popleft()
             current.start()
             reseed(self.part.seed)
@@ -100,7 +108,9 @@ class Leases:
 
     def list_parts(self, groups: Groups) -> list[Part]:
         """Returns the present one, and then those that are likely to follow."""
-        later = [part for one in self._member.worker.upcoming() for part in self._split(one, groups)]
+        later = [
+            part for one in self._member.worker.upcoming() for part in self._split(one, by_groups(groups))
+        ]
         return [self.part, *self.parts, *later]
 
     def load_ahead(self, batches: Iterator[list[int]], groups: Groups, ahead: Prefetcher) -> Iterator[Any]:

@@ -26,6 +26,7 @@ class Status(IntEnum):
     DONE = 1
     INPUT = 2
     SYSTEM = 3
+    MISMATCH = 8
     RELEASED = 12
     RESTORED = 13
     UNANSWERED = 14
@@ -53,6 +54,14 @@ class DsparamError(RuntimeError):
 
 class JobEnded(SystemExit):
     """The job was over before this worker could join it. Left alone, this exits with status 0."""
+
+
+class Restart(SystemExit):
+    """The script cannot go on in this process, but can in a new one. dsrun starts that."""
+
+    def __init__(self, why: str) -> None:
+        super().__init__(os.EX_TEMPFAIL)
+        self.why = why
 
 
 def _struct(**fields: Any) -> Any:

@@ -89,6 +89,10 @@ class Member:
         self.source: Source | None = None
         self.follows = False  # It runs engine.steps().
         self.news: Batch | None = None  # A step's beginning or end, which that has yet to take.
+        # The steps that a script has been through, if it must go through all. A load is then news too.
+        self.script_steps: int | None = None
+        # An adapter's, for a script that uses p.grad straight after its backward pass.
+        self.on_gradient_use: Callable[[], object] | None = None
         self.has_claim = False  # Its stream has claimed a place, or has ended.
         self.restores = 0  # This counts the times that the worker has rejoined and reloaded its user state.
         self.drops = 0  # This counts the times that it has dropped its sum.
@@ -254,13 +258,12 @@ class Member:
                 return
             if batch.kind == Kind.RECORD:
                 self._on_record(batch.record)
-            elif batch.kind in (Kind.STEP_BEGIN, Kind.STEP_END):
+            elif batch.kind in (Kind.STEP_BEGIN, Kind.STEP_END) or (
+                batch.kind == Kind.LOAD and self.script_steps not in (None, batch.step)
+            ):
                 self.news = batch
             elif batch.kind in (Kind.SAVE, Kind.LOAD):
-                assert self.update
-                self.report_on_news(self.try_call(self.update.hand_over, batch))
-                if (batch.kind, batch.step) == (Kind.LOAD, 0):
-                    self.pitfalls.after_loading_step_0()
+                self.hand_over(batch)
             else:
                 self.has_claim = False
                 if self.update:
@@ -270,6 +273,20 @@ class Member:
                 self.groups.follow_schedule(batch.update)
             if self._unanswered:
                 self.resend_requests(self.worker.standing().step)
+
+    def hand_over(self, batch: Batch) -> None:
+        assert self.update
+        self.report_on_news(self.try_call(self.update.hand_over, batch))
+        if (batch.kind, batch.step) == (Kind.LOAD, 0):
+            self.pitfalls.after_loading_step_0()
+
+    def count_script_steps(self, count: int) -> None:
+        self.script_steps = count
+
+    def ignore_later_changes(self) -> None:
+        """The script has done with its model, and may since have merged it, or changed it on one worker."""
+        if self.update:
+            self.update.tensors.is_final = True
 
     def take_news(self) -> Batch | None:
         news, self.news = self.news, None
@@ -323,7 +340,7 @@ class Member:
         if self.update:
             self.update.tensors.check_frozen()
         if self.follows:
-            gradients.place_stand_ins()
+            gradients.place_stand_ins(self.on_gradient_use)
 
     def _on_spoilt_sum(self, error: BaseException) -> None:
         """The failed pass is mixed with earlier ones, so all must go. A lease waits for its report, so that
@@ -372,8 +389,9 @@ class Member:
         self.try_call(self.worker.call, "report", c.byref(result))
         current.clear()
 
-    def report_out_of_memory(self) -> None:
-        self._drop_sum("out_of_memory")
+    def report_out_of_memory(self, has_shrunk: bool) -> None:
+        """`has_shrunk` says that the worker will cut its leases smaller, so the job need not."""
+        self._drop_sum("drop_sum" if has_shrunk else "out_of_memory")
 
     # Epoch limits and holds, which keep the job from committing.
 

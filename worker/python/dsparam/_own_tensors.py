@@ -47,6 +47,7 @@ class OwnTensors(Binding):
         self._lent: list[tuple[Entry, weakref.ref[Tensor], int]] = []
         self._spent: list[nn.Parameter] = []  # These were given stand-ins for the last step's gradients.
         self.uncleared: set[int] = set()  # These parameters had a gradient left when this step's first came.
+        self.is_final = False  # The script has ended, so the model is not looked at again.
         self._warned = False
 
     def declare(self, worker: Worker, offer: dict[str, Any], defaults: dict[str, Any]) -> None:
@@ -87,6 +88,8 @@ class OwnTensors(Binding):
 
     def find_parameters(self) -> None:
         """A parameter may have been replaced with another of the same name and shape."""
+        if self.is_final:
+            return
         now = {name: p for name, p in self.model.named_parameters() if p.numel() > 0}
         shapes = {name: p.shape for name, p in now.items()}
         if shapes != self._shapes:

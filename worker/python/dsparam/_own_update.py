@@ -158,7 +158,7 @@ class OwnUpdate:
         self.tensors.synchronize()
         self._last_step = news.step if news.record else -1
         began = time.monotonic()
-        digest = self._state.digest() if news.wants_digest else 0
+        digest = self._state.digest() if news.wants_digest and not self.tensors.is_final else 0
         return lib.Result(digest=digest, digest_s=time.monotonic() - began)
 
     def end_loop(self) -> None:

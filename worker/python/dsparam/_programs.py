@@ -19,4 +19,5 @@ def main() -> None:
         sys.exit(f"{name}: error: {error}")
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and that would be inherited.
         signal.signal(number, signal.SIG_DFL)
+    os.environ.setdefault("DSPARAM_PYTHON", sys.executable)
     os.execv(NATIVE / name, [name, *sys.argv[1:]])

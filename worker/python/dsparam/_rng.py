@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
+CPU = torch.device("cpu")
+
 
 def make_deterministic(device: torch.device) -> None:
     """torch's sums round differently on another number of threads, and some of CUDA's on every run."""
@@ -33,20 +35,37 @@ def reseed(seed: int | None) -> None:
         torch.manual_seed(seed % 2**64)
 
 
+def get_states(device: torch.device) -> dict[str, Any]:
+    states = {"python": random.getstate(), "numpy": np.random.get_state(), "cpu": torch.get_rng_state()}
+    return states | ({"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {})
+
+
+def set_states(states: dict[str, Any], device: torch.device) -> None:
+    random.setstate(states["python"])
+    np.random.set_state(states["numpy"])
+    torch.set_rng_state(states["cpu"])
+    if device.type == "cuda" and "cuda" in states:
+        torch.cuda.set_rng_state(states["cuda"], device)
+
+
+@contextlib.contextmanager
+def using(states: dict[str, Any], device: torch.device = CPU) -> Iterator[None]:
+    """The block draws from `states`, which advance. The generators are then as they were before it."""
+    before = get_states(device)
+    set_states(states, device)
+    try:
+        yield
+    finally:
+        states.update(get_states(device))
+        set_states(before, device)
+
+
 @contextlib.contextmanager
 def fork(seed: int | None, device: torch.device) -> Iterator[None]:
-    """Seeds Python's, NumPy's and torch's generators for the block, and restores them afterwards."""
-    if seed is None:
-        yield
-        return
-    python_rng, numpy_rng = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+    """Seeds the generators for the block, and restores them afterwards."""
+    with contextlib.nullcontext() if seed is None else using(get_states(device), device):
         reseed(seed)
-        try:
-            yield
-        finally:
-            random.setstate(python_rng)
-            np.random.set_state(numpy_rng)
+        yield
 
 
 class SharedGenerators:
@@ -59,35 +78,22 @@ class SharedGenerators:
         self._own: dict[str, Any] = {}  # It is empty unless the shared states are in use.
         self._seed = 0
 
-    def _get(self) -> dict[str, Any]:
-        states = {"python": random.getstate(), "numpy": np.random.get_state(), "cpu": torch.get_rng_state()}
-        return states | (
-            {"cuda": torch.cuda.get_rng_state(self._device)} if self._device.type == "cuda" else {}
-        )
-
-    def _set(self, states: dict[str, Any]) -> None:
-        random.setstate(states["python"])
-        np.random.set_state(states["numpy"])
-        torch.set_rng_state(states["cpu"])
-        if self._device.type == "cuda" and "cuda" in states:
-            torch.cuda.set_rng_state(states["cuda"], self._device)
-
     def start(self, own_seed: int | None) -> None:
-        self._shared = self._get()
+        self._shared = get_states(self._device)
         reseed(own_seed)
 
     def use_shared(self) -> None:
         if not self._own:
-            self._own = self._get()
-            self._set(self._shared)
+            self._own = get_states(self._device)
+            set_states(self._shared, self._device)
             self._seed = torch.initial_seed()
 
     def use_own(self) -> None:
         """If the script has seeded torch meanwhile, that holds for its micro-batches too."""
         if self._own:
-            self._shared = self._get()
+            self._shared = get_states(self._device)
             if torch.initial_seed() == self._seed:
-                self._set(self._own)
+                set_states(self._own, self._device)
             self._own = {}
 
     def state_dict(self) -> dict[str, Any]:

@@ -20,24 +20,26 @@ from ._worker import Worker, log
 _NAME = "dsparam.first_data"
 
 
-def _contents(data: Any) -> Iterator[bytes]:
+def contents(data: Any, floats: bool = True) -> Iterator[bytes]:
     """Leaves out what has no content that is the same in every process."""
     if isinstance(data, Tensor) and data.layout is torch.strided:
-        yield data.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+        if floats or not data.is_floating_point():
+            yield data.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
     elif isinstance(data, np.ndarray) and data.dtype != object:
-        yield data.tobytes()
-    elif isinstance(data, str | bytes | int | float):
+        if floats or data.dtype.kind != "f":
+            yield data.tobytes()
+    elif isinstance(data, str | bytes | int) or (floats and isinstance(data, float)):
         yield repr(data).encode()
     elif isinstance(data, Mapping | list | tuple):
         for item in data.values() if isinstance(data, Mapping) else data:
-            yield from _contents(item)
+            yield from contents(item, floats)
 
 
 class FirstData:
     """Make it before the worker joins, and ask it afterwards."""
 
     def __init__(self, worker: Worker, data: Any) -> None:
-        self._worker, content = worker, b"".join(_contents(data))
+        self._worker, content = worker, b"".join(contents(data))
         self._digest = hashlib.sha256(content).digest() if content else b""
         self._ours = self._digest + str(worker.standing().index).encode()
         if self._digest:
@@ -62,7 +64,7 @@ def check(worker: Worker, model: nn.Module, inputs: tuple[Any, ...]) -> Iterator
     advice = "give each worker its own part, by engine.worker_index, or let engine.loader(dataset) deal them"
     accelerate = (
         "Accelerate takes each worker for the only process, so its loaders give every worker all the "
-        f"samples, and is_main_process is true on all; use engine.is_main, and {advice}"
+        f"samples, and is_main_process is true on all; run the script unchanged, with `dsrun SCRIPT.py`, or use engine.is_main and {advice}"
     )
     if getattr(model, "_is_accelerate_prepared", False):
         if repeats:

@@ -15,7 +15,7 @@ from typing import Any, Protocol
 from torch.optim import Optimizer
 
 from . import _library as lib
-from ._library import DsparamError, JobEnded, Kind
+from ._library import DsparamError, JobEnded, Kind, Restart
 from ._member import Member, MemberState, Record
 from ._worker import Batch, log
 
@@ -33,6 +33,7 @@ class Feed(Protocol):
 
 
 class StepState(Enum):
+    PAST = auto()  # The job has taken it without this worker, whose script only has to count it.
     BEGUN = auto()
     RUNNING = auto()  # The script is in the inner loop.
     ENDED = auto()
@@ -42,13 +43,22 @@ class Step:
     """One global step. Iterate over it for this worker's micro-batches, of which there may be none.
     Afterwards `loss`, `weight`, `samples`, `metrics` and `skipped` are those of the whole step."""
 
-    def __init__(self, steps: "Steps", number: int, epoch: int) -> None:
+    def __init__(self, steps: "Steps | None", number: int, epoch: int) -> None:
         self.number, self.epoch = number, epoch
-        self._steps, self._state = steps, StepState.BEGUN
+        self._steps, self._state = steps, StepState.BEGUN if steps else StepState.PAST
         self._record: Record = {}
 
+    @staticmethod
+    def past(number: int) -> "Step":
+        return Step(None, number, 0)
+
+    @property
+    def is_past(self) -> bool:
+        """Only adapters get such steps. One that the job has ended without this worker counts too."""
+        return self._state is StepState.PAST or (self._state is StepState.ENDED and not self._record)
+
     def __iter__(self) -> Iterator[Any]:
-        if self._state is not StepState.BEGUN:
+        if not self._steps or self._state is not StepState.BEGUN:
             raise DsparamError("a step's micro-batches can be iterated only once")
         self._state = StepState.RUNNING
         self._record = yield from self._steps.run_inner_loop()
@@ -112,6 +122,8 @@ class Steps:
             while True:
                 if self._step and self._step._state is not StepState.BEGUN:
                     self._end_step()
+                if not self._step:
+                    yield from self._catch_up()
                 if not self._step and not self._begin_step():
                     break
                 assert self._step
@@ -152,13 +164,33 @@ class Steps:
         )
         return True
 
+    def _await_news(self) -> Batch | None:
+        assert self._feed
+        if self._member.update:
+            self._member.update.await_step()
+        self._feed.await_step()
+        return self._member.news
+
+    def _catch_up(self) -> Iterator[Step]:
+        """A framework's loop counts its own steps. So it goes through those that it has missed, and only then
+        gets the training state, which replaces whatever it has done meanwhile."""
+        member = self._member
+        while member.script_steps is not None and (news := self._await_news()):
+            taken = news.step if news.kind == Kind.LOAD else news.step - 1
+            if taken < member.script_steps:
+                raise Restart(
+                    f"the job is at step {taken}, and the script cannot go back from {member.script_steps}"
+                )
+            yield from map(Step.past, range(member.script_steps, taken))
+            member.count_script_steps(news.step)
+            if news.kind != Kind.LOAD:
+                return
+            member.take_news()
+            member.hand_over(news)
+
     def _begin_step(self) -> bool:
         member = self._member
-        assert self._feed
-        if member.update:
-            member.update.await_step()
-        self._feed.await_step()
-        if not (news := member.news) or self._lacks_end_of_epoch():
+        if not (news := self._await_news()) or self._lacks_end_of_epoch():
             return False
         member.take_news()
         self._step = Step(self, news.step - 1, member.worker.standing().epoch)

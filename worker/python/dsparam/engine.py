@@ -24,15 +24,18 @@ from ._binding import unwrap
 from ._connection import Connection as Connection
 from ._connection import exit_if_ended
 from ._feeds import LeasedFeed, StreamFeed
-from ._leases import Leases, Passes
+from ._leases import Leases, Passes, by_groups
 from ._library import DsparamError, OptionalPath, whole
 from ._loader import Collate, Prefetcher, fetch
 from ._losses import Losses
 from ._member import Member, MemberState, Record, is_out_of_memory
 from ._micro_batch import BatchState
+from ._order import Order
+from ._order_feed import Loaded, OrderFeed
 from ._steps import Step, Steps
 from ._stream import Stream
 from ._user_state import Stateful
+from ._world import Caps, World
 
 T = TypeVar("T")
 
@@ -90,9 +93,11 @@ def initialize(
     """
     schedulers = _as_list(lr_scheduler)
     optimizers = _as_list(optimizer) or [one.optimizer for one in schedulers if hasattr(one, "optimizer")]
+    world = World.current
+    given = world.caps if world else Caps()  # dsrun's options are for this worker, and the script's for all.
     caps = {
-        "max_tokens": whole("max_tokens", max_tokens),
-        "micro_batch": whole("micro_batch", micro_batch),
+        "max_tokens": whole("max_tokens", given.tokens or max_tokens),
+        "micro_batch": whole("micro_batch", given.samples or micro_batch),
         "padded": padded,
     }
     worker = (connection or Connection(job_dir, server, key_file, name, connect_timeout_s)).worker
@@ -113,6 +118,8 @@ def initialize(
         _rng.make_deterministic(member.tensors.device)
     engine = Engine(model, member, [worker.config, offered, defaults], stream and not member.update)
     engine.optimizer = optimizer if member.update else engine.optimizer
+    if world:
+        world.adopt(engine)
     return engine
 
 
@@ -132,6 +139,7 @@ class Engine:
         self._leases, self._stream = Leases(member), Stream(member, model)
         self._steps = Steps(member)
         self._stream_feed: StreamFeed | None = None
+        self._order_feed: OrderFeed | None = None
         if member.update:
             self._stream.remove_hooks()
         self._last_rows: int | None = None  # `engine(...)` notes its input's leading dimension here.
@@ -232,6 +240,23 @@ class Engine:
             raise ValueError(f"{min(options, default='lengths')} is for a data set, and this is a stream")
         return self._steps.iterate(self._feed_stream(data))
 
+    def steps_from(self, count: int, data: Any) -> Iterator[Step]:
+        """For the adapters. It is `steps` for a loop that has been through `count` of them, and must go through
+        every later one. `data` may be an Order."""
+        self._member.count_script_steps(count)
+        if not isinstance(data, Order):
+            steps = self.steps(data)
+            _rng.reseed(_rng.derive_seed(torch.initial_seed(), self.seed, count))  # They were seeded alike.
+            return steps
+        self._stream.remove_hooks()
+        self._order_feed = OrderFeed(self._member, self._leases, self.step, data, self.seed + count)
+        self._order_feed.join()
+        return self._steps.iterate(self._order_feed)
+
+    def preview(self, step: Step) -> Loaded | None:
+        """For the adapters. Returns what is likely to be this worker's first micro-batch of an Order's step."""
+        return self._order_feed.preview(step.number) if self._order_feed else None
+
     def _feed_leases(
         self,
         dataset: Any,
@@ -298,7 +323,7 @@ class Engine:
         micro-batch. `fingerprint` is any 64-bit hash of the data, which all workers must then have.
         """
         self._join_leases(lengths, groups, fingerprint, follows=False)
-        return Passes(lambda: self._leases.iterate(groups, self.step))
+        return Passes(lambda: self._leases.iterate(by_groups(groups), self.step))
 
     def loader(
         self,
@@ -405,6 +430,10 @@ class Engine:
             current.add_metrics(metrics or {})
         return loss
 
+    def add_metrics(self, metrics: Mapping[str, Any]) -> None:
+        """Adds to the present micro-batch's `metrics`, as `backward` does."""
+        self._current.add_metrics(metrics)
+
     def step(self) -> None:
         """Ends a micro-batch. At the end of a global step, it waits for the new parameters."""
         member, current, before = self._member, self._current, self.global_steps
@@ -440,9 +469,11 @@ class Engine:
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error) or not (self._current.batch or self._member.drops != drops):
                 raise
+            if self._order_feed and not self._order_feed.shrink():
+                raise
         self._leases.parts.clear()
         if self._current.batch:
-            self._member.report_out_of_memory()
+            self._member.report_out_of_memory(has_shrunk=self._order_feed is not None)
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 

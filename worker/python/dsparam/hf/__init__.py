@@ -1,5 +1,17 @@
 """Hugging Face's trainers, as workers of a job. docs/hugging-face.md is the manual."""
 
-from ._trainer import Seq2SeqTrainer, Trainer
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ._trainer import Seq2SeqTrainer, Trainer
 
 __all__ = ["Seq2SeqTrainer", "Trainer"]
+
+
+def __getattr__(name: str) -> Any:
+    """The launcher imports parts of this package while transformers is still being imported."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from . import _trainer
+
+    return getattr(_trainer, name)

@@ -18,8 +18,10 @@ from transformers.trainer_utils import TrainOutput, speed_metrics
 
 from .._member import Record
 from ..engine import Engine
+from . import _private
 from ._main_only import MainOnlyCheck
 from ._plan import Plan
+from ._training_step import TrainingStep
 
 
 @dataclass
@@ -53,10 +55,15 @@ class _LogHistory:
 
 class CallbackDriver:
     def __init__(
-        self, trainer: transformers.Trainer, engine: Engine, plan: Plan, ignore_keys: list[str] | None
+        self,
+        trainer: transformers.Trainer,
+        engine: Engine,
+        plan: Plan,
+        training: TrainingStep,
+        ignore_keys: list[str] | None,
     ) -> None:
         self._trainer, self._engine, self._plan, self._ignore_keys = trainer, engine, plan, ignore_keys
-        self._progress = _Progress()
+        self._progress, self._training = _Progress(), training
         self._saved = False
         self._workers = plan.workers
         check = MainOnlyCheck(trainer, lambda: self._workers > 1 and not engine.done)
@@ -93,12 +100,15 @@ class CallbackDriver:
             "state": {key: getattr(self._trainer.state, key) for key in self._SAVED_FIELDS},
             "progress": vars(self._progress),
             "callbacks": [(type(c).__name__, c.state()["attributes"]) for c in self._stateful],
+            "trl_tokens": _private.get_trl_tokens(self._trainer),
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         vars(self._trainer.state).update(saved["state"])
         self._trainer.control.should_training_stop = False  # The step that set it may be rolled back.
         vars(self._progress).update(saved["progress"])
+        if saved.get("trl_tokens"):
+            _private.set_trl_tokens(self._trainer, saved["trl_tokens"])
         for callback, (kind, attributes) in zip(self._stateful, saved["callbacks"], strict=False):
             if type(callback).__name__ == kind:
                 vars(callback).update(attributes)
@@ -146,6 +156,7 @@ class CallbackDriver:
 
     def _count(self, record: Record) -> None:
         state, progress, plan = self._trainer.state, self._progress, self._plan
+        self._training.absorb(record.get("metrics", {}))
         progress.steps_in_epoch += 1
         progress.samples += record["samples"]
         progress.seconds += record["seconds"]
@@ -189,15 +200,7 @@ class CallbackDriver:
     def _evaluate_and_save(self) -> None:
         trainer, self._saved = self._trainer, False
         with self._engine.hold():
-            trainer._maybe_log_save_evaluate(
-                torch.zeros(()),
-                None,
-                trainer.model_wrapped,
-                None,
-                trainer.state.epoch,
-                self._ignore_keys,
-                time.time(),
-            )
+            _private.evaluate_and_save(trainer, torch.zeros(()), self._ignore_keys, time.time())
             if self._saved:  # The checkpoint comes last, so that it has the callbacks' changes from on_save.
                 self._engine.checkpoint()
 
@@ -229,9 +232,9 @@ class CallbackDriver:
         if self._engine.is_main:
             trainer.log(metrics)
             if trainer.args.load_best_model_at_end and state.best_model_checkpoint:
-                trainer._load_best_model()
+                _private.load_best_model(trainer)
             self._fire("on_train_end")
-            trainer._finish_current_push()
+            _private.finish_push(trainer)
         return TrainOutput(state.global_step, loss, metrics)
 
     def _end_last_step(self) -> None:

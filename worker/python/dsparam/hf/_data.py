@@ -1,5 +1,6 @@
 """What the job needs to know of Hugging Face's data: lengths, targets, and a worker's split of a stream."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,6 +11,9 @@ from torch.utils.data import DataLoader
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from .._loader import Collate, unchanged
+from .._sharding import FirstData
+from .._worker import log
+from ..engine import Engine
 
 IGNORED_LABEL = -100
 _PEEKED = 4
@@ -57,8 +61,14 @@ class LengthReader:
         return np.fromiter((self.length(dataset[i]) for i in range(len(dataset))), np.uint32)
 
 
+def can_shard(dataset: Any, count: int) -> bool:
+    """Whether it is a stream of the `datasets` library with a shard for each of that many workers."""
+    return count > 1 and hasattr(dataset, "shard") and getattr(dataset, "num_shards", 0) >= count
+
+
 class StreamSplit:
-    """Every `count`th sample of an iterable data set, pass after pass, in micro-batches that fit the caps.
+    """One worker's part of an iterable data set, pass after pass, in micro-batches that fit the caps. That is
+    some of its shards if it has enough, and otherwise every `count`th sample.
 
     Its state_dict() has the split's number too, since a resumed job numbers its workers as they arrive.
     """
@@ -75,7 +85,9 @@ class StreamSplit:
         max_tokens: float,
         loader_options: Mapping[str, Any],
     ) -> None:
-        self._samples = DataLoader(dataset, batch_size=None, collate_fn=unchanged, **loader_options)
+        if number >= count:
+            raise ValueError(f"the iterable data set is shared among {count} workers, who are all here")
+        self._loader_options, self._by_shard = loader_options, can_shard(dataset, count)
         self._dataset, self._collate, self._reader = dataset, collate, reader
         self._number, self._count = number, count
         self._max_samples, self._max_tokens = max_samples, max_tokens
@@ -86,28 +98,49 @@ class StreamSplit:
         begun, self._first_pass = self._first_pass, None
         if begun and self._passes == 0:
             return begun
-        if hasattr(self._dataset, "set_epoch"):
-            self._dataset.set_epoch(self._passes)
-        return iter(self._samples)
+        dataset = self._dataset.shard(self._count, self._number) if self._by_shard else self._dataset
+        if hasattr(dataset, "set_epoch"):
+            dataset.set_epoch(self._passes)
+        return iter(DataLoader(dataset, batch_size=None, collate_fn=unchanged, **self._loader_options))
 
-    def peek(self) -> list[Any]:
-        """Returns the data set's first few samples, of any split. The first pass still has them."""
+    def _peek(self) -> list[Any]:
+        """Returns the data set's first few samples, of any part. The first pass still has them."""
+        if self._by_shard:
+            return list(itertools.islice(self._dataset, _PEEKED))
         samples = self._begin_pass()
         first = list(itertools.islice(samples, _PEEKED))
         self._first_pass = itertools.chain(first, samples)
         return first
 
-    def state_dict(self) -> tuple[int, int, int]:
-        return self._number, self._passes, self._taken
+    @contextlib.contextmanager
+    def comparing(self, engine: Engine) -> Iterator[None]:
+        """Around the worker's joining."""
+        first = FirstData(engine._worker, self._peek() if self._count > 1 else None)
+        yield
+        if first.is_as_first_workers() is False and engine.global_steps == 0:
+            log.warning(
+                "dsparam: warning: the iterable data set begins with other samples here than on the first "
+                "worker. Each worker takes its own part, so unless they differ only by augmentation, some are "
+                "repeated and others never seen. Give all workers the same order, not split by rank"
+            )
 
-    def load_state_dict(self, state: tuple[int, int, int]) -> None:
-        self._number, self._passes, self._taken = state
+    def state_dict(self) -> tuple[int, ...]:
+        return self._number, self._passes, self._taken, self._by_shard
+
+    def load_state_dict(self, state: tuple[int, ...]) -> None:
+        """A job from before there were shards goes on without them."""
+        self._number, self._passes, self._taken = state[:3]
+        self._by_shard = any(state[3:])
 
     def __iter__(self) -> Iterator[tuple[Any, list[int]]]:
         """Yields collated micro-batches, each with its samples' lengths."""
         while True:
-            first = self._number + self._taken * self._count
-            for samples, lengths in self._cut(itertools.islice(self._begin_pass(), first, None, self._count)):
+            first, stride = (
+                (self._taken, 1)
+                if self._by_shard
+                else (self._number + self._taken * self._count, self._count)
+            )
+            for samples, lengths in self._cut(itertools.islice(self._begin_pass(), first, None, stride)):
                 self._taken += len(samples)
                 yield self._collate(samples), lengths
             if self._taken == 0:

@@ -98,7 +98,7 @@ class MainOnlyCheck:
         ):
             raise DsparamError(
                 f"{' or '.join(callbacks)} has changed {changed[0]} in {event}, but callbacks run on the "
-                "main worker only, so the others would train something else. Make the change on every "
-                'worker, in compute_loss or in a loop of your own with update="workers"'
+                "main worker only, so the others would train something else. Set dsparam.update to "
+                "workers, which runs them on all"
             )
         return results[0]

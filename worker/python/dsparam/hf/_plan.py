@@ -1,4 +1,4 @@
-"""TrainingArguments in the job's terms: what is refused, how long the job is, and the offer to its config."""
+"""TrainingArguments in the daemons' terms: how long the job is, and the offer to its config."""
 
 import math
 from collections.abc import Mapping
@@ -8,12 +8,6 @@ import numpy as np
 import torch
 from transformers import TrainingArguments
 
-from .._worker import log
-
-_SPLITS = "every worker holds the whole model"
-_ONE_DEVICE = "a worker is one process on one device; start them with dsrun"
-_NO_DDP = ("find_unused_parameters", "bucket_cap_mb", "broadcast_buffers", "static_graph", "backend")
-
 
 def sampling(args: TrainingArguments) -> str:
     return (
@@ -21,44 +15,6 @@ def sampling(args: TrainingArguments) -> str:
         if getattr(args, "group_by_length", False)
         else str(getattr(args, "train_sampling_strategy", "random"))
     )
-
-
-def check(args: TrainingArguments, streams: bool) -> None:
-    """Refuses, by name, what cannot be honoured."""
-
-    def given(name: str) -> bool:
-        return bool(getattr(args, name, None))
-
-    accelerator: Any = args.accelerator_config
-    refusals = {
-        "deepspeed": (given("deepspeed"), "give that file to dsrun, as --config"),
-        "fsdp": (given("fsdp"), _SPLITS),
-        "parallelism_config": (given("parallelism_config"), _SPLITS),
-        "world_size": (args.world_size > 1, _ONE_DEVICE),
-        "n_gpu": (args.n_gpu > 1, _ONE_DEVICE),
-        "save_on_each_node": (given("save_on_each_node"), "only the main worker saves"),
-        "enable_jit_checkpoint": (given("enable_jit_checkpoint"), "the daemon saves on SIGTERM by itself"),
-        "ignore_data_skip": (given("ignore_data_skip"), "a job resumes at its place in the data"),
-        "dataloader_in_order": (not args.dataloader_in_order, "a place in the data needs an order"),
-        "accelerator_config.split_batches": (accelerator.split_batches, "set the config's train_batch_size"),
-        "include_num_input_tokens_seen": (
-            args.include_num_input_tokens_seen == "all",
-            'the job does not count padding; use "non_padding"',
-        ),
-        "train_sampling_strategy": (
-            sampling(args) not in ("random", "sequential", *(() if streams else ("group_by_length",))),
-            "it must be random, sequential or, for a data set with indices, group_by_length",
-        ),
-        "auto_find_batch_size": (streams and args.auto_find_batch_size, "it needs a data set with indices"),
-        "dataloader_drop_last": (streams and args.dataloader_drop_last, "it needs a data set with indices"),
-        "max_steps": (streams and args.max_steps <= 0, "an iterable data set needs a positive one"),
-    }
-    for name, (refused, why) in refusals.items():
-        if refused:
-            raise ValueError(f"dsparam cannot honour this {name} of TrainingArguments: {why}")
-    for name in _NO_DDP:
-        if getattr(args, f"ddp_{name}", None) is not None:
-            log.warning("dsparam: ddp_%s has no effect, since no model is wrapped in DDP", name)
 
 
 def _number(value: Any) -> int | None:
@@ -228,6 +184,6 @@ class Plan:
             raise ValueError(
                 f"lr_scheduler_type or lr_scheduler_kwargs conflicts with the config's scheduler, {kind}"
             )
-        if args.warmup_steps and kind not in offers:
+        if args.get_warmup_steps(self.steps) and kind not in offers:
             raise ValueError(f"warmup_steps conflicts with the config's scheduler, {kind}, which has none")
         return offers.get(kind, {})

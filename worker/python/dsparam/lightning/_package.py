@@ -16,8 +16,7 @@ else:
     import pytorch_lightning as pl
 
 # Importing either package imports every module of it that the strategy uses.
-call = pl.trainer.call
 is_overridden = pl.utilities.model_helpers.is_overridden
 MisconfigurationException = fabric.utilities.exceptions.MisconfigurationException
 
-__all__ = ["MisconfigurationException", "call", "fabric", "is_overridden", "pl"]
+__all__ = ["MisconfigurationException", "fabric", "is_overridden", "pl"]

@@ -1,16 +1,13 @@
-"""The fit loop of a worker.
+"""The fit loop of a worker whose update is on the daemons.
 
 Lightning's fit loop reads a batch ahead, and counts its own batches to find steps and epochs. Here only the
-job knows those. No strategy hook can say so, and so the strategy brings a fit loop of its own, which is why
-this module uses some of Lightning's private names.
+job knows those, and only the main worker follows them. So the strategy brings a fit loop of its own.
 """
 
 import contextlib
 import math
 import signal
 import threading
-import time
-from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -18,13 +15,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.data import RandomSampler
 
-from .._declaration import require_daemons
 from .._leases import Passes
 from .._member import Record
 from .._rng import reseed
+from .._world import World
 from ..engine import Connection, Engine, initialize
+from . import _private
 from ._checks import is_leased, refuse
-from ._package import MisconfigurationException, call, is_overridden, pl
+from ._package import MisconfigurationException, is_overridden, pl
 
 if TYPE_CHECKING:
     from ._strategy import DsparamStrategy
@@ -72,14 +70,15 @@ class _SharedProgress:
                 self.holders[key].load_state_dict(value)
 
 
-class JobLoop(pl.loops.fit_loop._FitLoop):
+class DaemonsLoop(_private.FitLoop):
     """Every worker runs micro-batches and their hooks. All that follows a global step is the main worker's,
     and is done in `_on_step`: the next commit waits for that, and a successor gets the record again."""
 
     engine: Engine
 
-    def __init__(self, stock: pl.loops.fit_loop._FitLoop, strategy: "DsparamStrategy") -> None:
-        vars(self).update(vars(stock))  # It has the Trainer's limits and data by now.
+    def __init__(self, stock: Any, strategy: "DsparamStrategy", connection: Connection) -> None:
+        super().__init__(stock)
+        self._connection = connection
         self._strategy, self._shared = strategy, _SharedProgress()
         self._loggers = self.trainer.loggers
         self._muted_loggers: list[pl.loggers.Logger] = [_MutedLogger(logger) for logger in self._loggers]
@@ -96,8 +95,6 @@ class JobLoop(pl.loops.fit_loop._FitLoop):
 
     def find_job(self) -> None:
         """Comes before configure_optimizers, which may ask how long the job is."""
-        self._connection = Connection(**self._strategy.options)
-        require_daemons(self._connection.config, "DsparamStrategy")
         self._status = self._connection.status()
         self._job_running = self._status["state"] in ("running", "paused")  # Another's offer applies.
         theirs = self._connection.config.get("dsparam") or {}
@@ -120,12 +117,12 @@ class JobLoop(pl.loops.fit_loop._FitLoop):
 
     def _load(self) -> None:
         """Unlike Lightning's setup_data, it reads no batch."""
-        if self._combined_loader is not None:
+        if self.has_data:
             return
-        self._loader: Any = self._data_source.dataloader()
+        self._loader: Any = self.make_loader()
         self._leased = is_leased(self._loader)
         self._check_budget()
-        self._combined_loader = pl.utilities.CombinedLoader(self._loader)
+        self.keep_loader(self._loader)
         self._offered = self._offer(self._connection.config)
         if self._leased and (size := self._step_size()):
             steps = (math.floor if self._loader.drop_last else math.ceil)(len(self._loader.dataset) / size)
@@ -269,7 +266,9 @@ class JobLoop(pl.loops.fit_loop._FitLoop):
     # Every worker's part.
 
     def run(self) -> None:
-        engine, trainer = self.engine, self.trainer
+        engine = self.engine
+        if World.current:
+            World.current.train_without_steps()
         self._leave_on_sigterm()
         with engine.hold():  # A resumed job may have an epoch's end to deal with before its next step.
             self._join()
@@ -277,7 +276,7 @@ class JobLoop(pl.loops.fit_loop._FitLoop):
             self._set_counters(engine.global_steps, engine.epoch if self._leased else self._shared.epochs)
             # A script's one seed would give all workers the same random draws, and a resumed job too.
             reseed((torch.initial_seed() + engine.seed + engine.global_steps) % 2**63)
-            trainer._last_val_time = time.monotonic()  # type: ignore[attr-defined]
+            self.start_validation_clock()
             self.reset()
             self.on_run_start()
             if self._leased:
@@ -291,6 +290,8 @@ class JobLoop(pl.loops.fit_loop._FitLoop):
         engine.finish()
         if self._epoch is not None:  # A stream's last pass lasts until the job's end; a limit cuts one short.
             self._end_epoch(self._epoch, complete=self._stream_ended and not self._leased)
+        if World.current:
+            World.current.end_training()
         self.on_run_end()
 
     def _leave_on_sigterm(self) -> None:
@@ -351,15 +352,16 @@ class JobLoop(pl.loops.fit_loop._FitLoop):
     def _set_counters(self, step: int, epoch: int | None = None) -> None:
         """Sets the counters behind trainer.global_step, trainer.current_epoch and the loggers' x axis."""
         steps = self.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total
-        steps.ready = steps.completed = self.epoch_loop._batches_that_stepped = step
+        steps.ready = steps.completed = step
+        self.set_logged_step(step)
         if epoch is not None:
             self.epoch_progress.reset()
             self.epoch_progress.increment_by(epoch)
 
     def _hook(self, name: str, *args: Any) -> Any:
         """Leaves out the callbacks that save and stop, which follow global steps."""
-        call._call_callback_hooks(self.trainer, name, *args, monitoring_callbacks=False)
-        return call._call_lightning_module_hook(self.trainer, name, *args)
+        _private.call_callbacks(self.trainer, name, *args, monitoring_callbacks=False)
+        return _private.call_module(self.trainer, name, *args)
 
     def _enter_epoch(self, epoch: int) -> None:
         if self._leased and self._runs_main_hooks and self._shared.epochs < epoch:
@@ -367,8 +369,7 @@ class JobLoop(pl.loops.fit_loop._FitLoop):
         if epoch != self._epoch and not self.engine.done and not self._stopping:
             self._epoch, self._batch_index = epoch, 0
             self._set_counters(self.engine.global_steps, epoch)
-            call._call_callback_hooks(self.trainer, "on_train_epoch_start")
-            call._call_lightning_module_hook(self.trainer, "on_train_epoch_start")
+            _private.call_all(self.trainer, "on_train_epoch_start")
 
     def _train_on(self, batch: Any) -> None:
         trainer, engine, index = self.trainer, self.engine, self._batch_index
@@ -378,12 +379,9 @@ class JobLoop(pl.loops.fit_loop._FitLoop):
         self._set_counters(engine.global_steps)
         self._batch_index += 1
         if batch is not None:  # As in Lightning, a collate_fn may drop a batch.
-            batch = trainer.precision_plugin.convert_input(batch)
-            batch = trainer.lightning_module._on_before_batch_transfer(batch)
-            batch = call._call_strategy_hook(trainer, "batch_to_device", batch)
-            trainer._logger_connector.on_batch_start(batch)
-            call._call_callback_hooks(trainer, "on_train_batch_start", batch, index)
-            if call._call_lightning_module_hook(trainer, "on_train_batch_start", batch, index) == -1:
+            batch = _private.transfer(trainer, batch)
+            self.logs.on_batch_start(batch)
+            if _private.call_all(trainer, "on_train_batch_start", batch, index) == -1:
                 raise refuse("-1 from on_train_batch_start", "one worker cannot end the job's epoch")
             with engine.survive_out_of_memory() if self._leased else contextlib.nullcontext():
                 self._batch_end_args = (self._forward_backward(batch, index), batch, index)
@@ -393,8 +391,8 @@ class JobLoop(pl.loops.fit_loop._FitLoop):
         self._stop_if_asked()
 
     def _forward_backward(self, batch: Any, index: int) -> dict[str, Any]:
-        arguments = self.epoch_loop._build_kwargs(OrderedDict(), batch, index).values()
-        result = call._call_strategy_hook(self.trainer, "training_step", *arguments)
+        arguments = self.make_arguments(batch, index).values()
+        result = _private.call_strategy(self.trainer, "training_step", *arguments)
         if result is None:
             return {}
         outputs = dict(result) if isinstance(result, Mapping) else {"loss": result}
@@ -412,16 +410,16 @@ class JobLoop(pl.loops.fit_loop._FitLoop):
         if self._batch_end_args:
             arguments, self._batch_end_args, self._has_new_metrics = self._batch_end_args, None, True
             self._hook("on_train_batch_end", *arguments)
-            self.trainer._logger_connector.on_batch_end()
+            self.logs.on_batch_end()
 
     def _end_epoch(self, epoch: int, complete: bool) -> None:
-        trainer, logs, shared = self.trainer, self.trainer._logger_connector, self._shared
+        trainer, logs, shared = self.trainer, self.logs, self._shared
         is_main = self._runs_main_hooks and self.engine.is_main and shared.epochs <= epoch
         self._set_rank(self._runs_main_hooks)
         with self.engine.hold() if is_main else contextlib.nullcontext():
             step = self.engine.global_steps
             self._set_counters(step, epoch)
-            self.epoch_loop._batches_that_stepped = max(step - 1, 0)  # Lightning logs a step under its index.
+            self.set_logged_step(max(step - 1, 0))  # Lightning logs a step under its index.
             if is_main:
                 self._set_batch_progress(step, last=complete)
                 if complete:
@@ -431,7 +429,7 @@ class JobLoop(pl.loops.fit_loop._FitLoop):
             self.epoch_progress.increment_processed()
             self._hook("on_train_epoch_end")
             if is_main:
-                call._call_callback_hooks(trainer, "on_train_epoch_end", monitoring_callbacks=True)
+                _private.call_callbacks(trainer, "on_train_epoch_end", monitoring_callbacks=True)
             logs.on_epoch_end()
             if is_main and complete:
                 self._step_schedulers("epoch", plateau=True)
@@ -444,7 +442,7 @@ class JobLoop(pl.loops.fit_loop._FitLoop):
 
     @property
     def _stopping(self) -> bool:
-        return self.trainer.should_stop and self._can_stop_early
+        return self.trainer.should_stop and self.can_stop_early
 
     def _stop_if_asked(self) -> None:
         if self._stopping and not self.engine.done:
@@ -459,12 +457,12 @@ class JobLoop(pl.loops.fit_loop._FitLoop):
         self._end_batch()
         last = record.get("ends_epoch", False)
         self._set_batch_progress(step, last)
-        self.epoch_loop._batches_that_stepped = step - 1
+        self.set_logged_step(step - 1)
         self._log(record)
         if not record["skipped"]:
             self._step_schedulers("step", plateau=False)
         outputs = {"loss": trainer.callback_metrics["dsparam/loss"]}
-        call._call_callback_hooks(
+        _private.call_callbacks(
             trainer, "on_train_batch_end", outputs, None, self.batch_idx, monitoring_callbacks=True
         )
         self._validate_if_due()
@@ -481,7 +479,7 @@ class JobLoop(pl.loops.fit_loop._FitLoop):
         progress.is_last_batch = last
 
     def _log(self, record: Record) -> None:
-        trainer, logs = self.trainer, self.trainer._logger_connector
+        trainer, logs = self.trainer, self.logs
         samples = self._strategy.logging_batch_size * record["micro_steps"] or record["samples"]
         values = {key: record[key] for key in ("loss", "grad_norm", "lr", "samples")}
         values["samples_per_second"] = samples / record["seconds"] if record["seconds"] else None
@@ -491,7 +489,7 @@ class JobLoop(pl.loops.fit_loop._FitLoop):
         }
         trainer.callback_metrics.update(metrics)
         if logs.should_update_logs:
-            own = logs.metrics["log"] if self._has_new_metrics and logs._first_loop_iter is not None else {}
+            own = logs.metrics["log"] if self._has_new_metrics and self.has_begun_logging else {}
             logs.log_metrics(own | metrics)
             self._has_new_metrics = False
 
@@ -500,14 +498,7 @@ class JobLoop(pl.loops.fit_loop._FitLoop):
             self.epoch_loop.update_lr_schedulers(interval, plateau)
 
     def _validate_if_due(self) -> None:
-        trainer, logs = self.trainer, self.trainer._logger_connector
-        no_fetcher: Any = None
-        if self._validated_step == trainer.global_step or not self.epoch_loop._should_check_val_fx(
-            no_fetcher
-        ):
-            return
-        self._validated_step, in_epoch = trainer.global_step, logs._first_loop_iter
-        with self.engine.hold():
-            trainer.validating = True
-            self.epoch_loop.val_loop.run()
-            trainer.training, logs._first_loop_iter = True, in_epoch
+        if self._validated_step != self.trainer.global_step and self.is_validation_due:
+            self._validated_step = self.trainer.global_step
+            with self.engine.hold(), self.validating():
+                self.epoch_loop.val_loop.run()

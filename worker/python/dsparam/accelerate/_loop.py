@@ -1,0 +1,392 @@
+"""Runs a script's own loop, `for batch in loader:`, as a worker's.
+
+The script's first batch is the stock one, and the worker joins in its backward pass. From then on the loader
+gives this worker's micro-batches, and `sync_gradients` is true in the last of each step. Accelerate's
+optimizers and schedulers do nothing in the others. A step's body lasts until the script asks for another batch,
+so it includes the code between two epochs, and that after the last.
+"""
+
+import contextlib
+import copy
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import torch
+from accelerate.utils import send_to_device
+from torch import Tensor
+
+from .. import _adapters
+from .._library import DsparamError, JobEnded, Restart
+from .._member import is_out_of_memory
+from .._order import Order, Start
+from .._share import Share, ShareState
+from .._steps import Step
+from .._training_state import checksums
+from .._variables import Variables
+from .._worker import log
+from .._world import Phase, World
+from . import _counters, _private, _replay
+from ._loader import Loader, cut_to_fit
+from ._script import Script, list_frames
+
+
+class Iteration(Enum):
+    NONE = auto()  # The script is outside its loop.
+    FORWARD = auto()
+    ASKED = auto()  # It has wanted to know whether this is a step's last, and has made no backward pass.
+    BACKWARD = auto()
+    NOT_LAST = auto()
+    LAST = auto()
+
+
+@dataclass
+class _FirstBatch:
+    """Of a loader that may turn out to be the one for training."""
+
+    loader: Loader
+    start: Start
+    spare: Any
+    is_whole: bool
+    lines: list[_counters.Line]
+
+
+class Loop:
+    def __init__(self, world: World, accelerator: Any, is_fp16: bool) -> None:
+        self._world, self._accelerator, self._is_fp16 = world, accelerator, is_fp16
+        self.iteration = Iteration.NONE
+        self.resumed_steps = 0  # The script has loaded a state that this job has saved after so many.
+        self._guess: Any = (
+            None  # The prepared loader that is taken for the training one, until that is known.
+        )
+        self._given_whole: set[int] = set()  # These have given the script their undivided lengths.
+        self._candidates: list[_FirstBatch] = []
+        self._first: _FirstBatch | None = None
+        self._step: Step | None = None
+        self._share: Share | None = None
+        self._pending: list[Any] = []  # A micro-batch that has begun, and that the script has yet to get.
+        self._count = 0  # Of the iterations in this step.
+        self._is_step_over = True
+        self._is_misaligned = self._has_read_counters = False
+        self._unchanged: Variables | None = None
+        self._checks_left = 2
+        self._holding, self._replaying = contextlib.ExitStack(), contextlib.ExitStack()
+
+    @property
+    def step(self) -> Step | None:
+        return self._step
+
+    # Loaders.
+
+    def wrap(self, prepared: Any) -> Loader:
+        self._guess = self._guess or prepared
+        ranks = 1 if self._accelerator.split_batches else self._world.size
+        return Loader(prepared, ranks, self._iterate, self._is_divided)
+
+    def _is_divided(self, loader: Loader) -> bool:
+        """Every worker reads the whole of any loader but the training one."""
+        if loader.prepared is not self._guess:
+            self._given_whole.add(id(loader.prepared))
+        return loader.prepared is self._guess
+
+    def _is_training(self) -> bool:
+        return any(model.training for model in _private.get_models(self._accelerator))
+
+    def _iterate(self, loader: Loader) -> Iterator[Any]:
+        self._world.begin_training()
+        self.note_break()
+        if not self._first and torch.is_grad_enabled():
+            yield from self._try_as_training(loader)
+        elif self._first and self._trains_on(loader):
+            yield from self._run_pass(is_begun=False)
+        else:
+            with self._world.hold():  # What a replay finds out is of no use, so it gets just one batch.
+                stop = loader.skipped + 1 if self._world.phase is Phase.REPLAYING else None
+                yield from itertools.islice(loader.prepared, loader.skipped, stop)
+
+    def _trains_on(self, loader: Loader) -> bool:
+        assert self._first
+        is_evaluating = not torch.is_grad_enabled() or (
+            self._began_in_training_mode and not self._is_training()
+        )
+        return loader.prepared is self._first.loader.prepared and not is_evaluating
+
+    def _try_as_training(self, loader: Loader) -> Iterator[Any]:
+        if loader.skipped and not len(loader):
+            return
+        start = Start.now(loader.batches.loader, loader.prepared.iteration, loader.skipped)
+        stock = iter(loader.prepared)
+        for batch in itertools.islice(stock, 1):
+            parts = cut_to_fit(batch, self._world.caps) if self._is_training() else [batch]
+            lines = [_counters.Line(frame.f_code.co_filename, frame.f_lineno) for frame in list_frames()]
+            first = _FirstBatch(
+                loader, start, copy.deepcopy(parts[0]), len(parts) == 1 and not loader.skipped, lines
+            )
+            self._candidates.append(first)
+            try:
+                yield parts[0]
+            finally:
+                self._candidates.remove(first)
+            if self._first is first:
+                stock.close()
+                yield from self._run_pass(is_begun=True)
+                return
+            self._guess = None if self._guess is loader.prepared and not self._first else self._guess
+            yield from parts[1:]
+        yield from stock
+
+    # Joining.
+
+    def _choose_loader(self) -> _FirstBatch:
+        if len(self._candidates) != 1:
+            raise DsparamError(
+                "accelerator.backward() needs each batch to come straight from one prepared DataLoader, whose "
+                f"samples the job deals out, and this comes after {len(self._candidates) or 'none'}. Do not read "
+                "batches ahead, and join several data sets into one"
+            )
+        first = self._candidates[0]
+        if id(first.loader.prepared) in self._given_whole and first.loader.ranks > 1:
+            raise DsparamError(
+                "the training loader has told the script its whole length, since it was taken for an evaluation's. "
+                "Prepare it before any other loader, and ask for its length before any pass without training"
+            )
+        return first
+
+    def _join(self) -> None:
+        world, accelerator = self._world, self._accelerator
+        first = self._first = self._choose_loader()
+        self._guess, self._began_in_training_mode = first.loader.prepared, self._is_training()
+        if world.size > 1 or world.caps.samples or world.caps.tokens:
+            self._read_counters()
+        self._script = Script(accelerator, self.is_last)
+        order = self._order = Order(
+            world,
+            first.loader.batches,
+            first.start,
+            accumulation=accelerator.gradient_accumulation_steps,
+            set_epoch=first.loader.prepared.set_epoch,
+            splits_batches=accelerator.split_batches,
+        )
+        for _ in range(self.resumed_steps):
+            order.advance()
+        engine = _adapters.initialize(
+            world,
+            self._script.model,
+            self._script.optimizers,
+            self._script.schedulers if self._updates_here else [],
+            update="workers" if self._updates_here else "daemons",
+            order=order,
+            keeps_batches=True,
+            max_steps=None,
+            offer={"train_batch_size": order.step_size, "fp16": {"enabled": self._is_fp16}}
+            | ({} if self._updates_here else self._offer_clipping()),
+        )
+        engine.register_state("script", self._script.make_variables(), per_worker=False)
+        world.on_exit.append(self._finish)
+        world.on_error.append(self._shrink_if_out_of_memory)
+        self._steps = world.steps(engine, order, self.resumed_steps)
+
+        before = checksums(self._script.model.parameters())
+        self._begin_step()
+        loaded = self._share and self._share.begin()
+        is_same = first.is_whole and order.lease_size == order.size and order.start.is_as(first.start)
+        if loaded and not (
+            is_same and loaded.position == 0 and before == checksums(self._script.model.parameters())
+        ):
+            self._pending = [loaded.batch]  # The batch that the script has run is not this worker's.
+        self._begin_iteration()
+
+    @property
+    def _updates_here(self) -> bool:
+        return _adapters.updates_on_workers(self._world.connection.config)
+
+    def _offer_clipping(self) -> dict[str, Any]:
+        """The daemons' default is to clip, and a script's is not to."""
+        return {} if "gradient_clipping" in self._world.connection.config else {"gradient_clipping": 0}
+
+    def _read_counters(self) -> None:
+        if self._first and not self._has_read_counters:
+            self._has_read_counters = True
+            _counters.check(self._first.lines)
+
+    # A pass over the training loader.
+
+    def _begin_step(self) -> bool:
+        """Returns False if the loader is empty."""
+        if not self._order.advance():
+            return False
+        self._holding.close()
+        was_past = self._step and self._step.is_past
+        self._step, self._count, self._is_step_over = next(self._steps, None), 0, False
+        if not self._step:  # An operator, or the end of the main worker's script, has stopped the job.
+            raise JobEnded
+        self._share = None if self._step.is_past else Share(self._world, self._step, self._on_gradient_use)
+        if not self._step.is_past:
+            self._replaying.close()
+        elif not was_past:
+            _replay.skip_forward_passes(self._script.models, self._replaying)
+        return True
+
+    def _begin_iteration(self) -> None:
+        self.iteration, self._count = Iteration.FORWARD, self._count + 1
+        self._accelerator.gradient_state.sync_gradients = False
+        if self._checks_left and self._share and self._share.current:
+            self._unchanged = self._script.make_variables()
+
+    def _take_batch(self) -> Any:
+        assert self._first
+        if not self._pending and self._share and (loaded := self._share.begin()):
+            self._pending = [loaded.batch]
+        self._begin_iteration()
+        if not self._pending:
+            return copy.deepcopy(self._first.spare)
+        device = self._first.loader.prepared.device
+        return (
+            send_to_device(self._pending.pop(), device, self._accelerator.non_blocking)
+            if device
+            else self._pending.pop()
+        )
+
+    def _end_iteration(self) -> None:
+        has_batch = self._pending or (self._share and self._share.current)
+        if self.iteration is Iteration.BACKWARD or (
+            self.iteration in (Iteration.FORWARD, Iteration.ASKED) and not has_batch
+        ):
+            raise DsparamError(
+                "an iteration has ended without accelerator.backward() and then optimizer.step(). To accumulate "
+                "gradients, call both each time, inside `with accelerator.accumulate(model):`; to evaluate on the "
+                "training loader, call model.eval() first"
+            )
+        if self._unchanged and self.iteration is Iteration.NOT_LAST:
+            self._script.check_unchanged(self._unchanged)
+        self._checks_left -= self._unchanged is not None
+        self._unchanged = None
+        if self._is_step_over and self._count != len(self._order.groups):
+            self._read_counters()
+
+    def _run_pass(self, is_begun: bool) -> Iterator[Any]:
+        if is_begun:
+            self._end_iteration()
+        else:
+            self._is_misaligned |= not self._order.ends_epoch and not self._order.end_epoch()
+        try:
+            while not (self._is_step_over and is_begun and self._order.ends_epoch):
+                if self._is_step_over and not self._begin_step():
+                    break
+                is_begun = True
+                yield self._take_batch()
+                self._end_iteration()
+        finally:
+            self.iteration = Iteration.NONE
+            self._accelerator.gradient_state.sync_gradients = True
+            if self._is_step_over:
+                self._holding.enter_context(self._world.hold())
+
+    def note_break(self) -> None:
+        """Comes when the script goes on outside its loop. A `break` before the forward pass leaves a step open,
+        which all workers then decline. That cannot be done as the loop ends, since an exception looks the same."""
+        if self.iteration is not Iteration.NONE or self._is_step_over or not self._step:
+            return
+        self._is_step_over, self._pending = True, []
+        if self._share and not self._share.weight:
+            self._share.decline()
+        if self._share and (self._share.weight or (not self._step.is_past and self._step.weight)):
+            raise DsparamError(
+                "the script has left its loop in the middle of a step. Leave it where accelerator.sync_gradients "
+                "is true, and for a reason that is the same on every worker"
+            )
+
+    # What the Accelerator and its optimizers call.
+
+    def backward(self, loss: Tensor, **options: Any) -> None:
+        if not self._first:
+            self._join()
+        if self.iteration is Iteration.NONE:
+            raise DsparamError(
+                "accelerator.backward() comes inside the loop over the one loader that it began with"
+            )
+        if self.iteration is Iteration.ASKED:
+            raise DsparamError(
+                "sync_gradients has been read, or an optimizer stepped, before accelerator.backward(). Only after "
+                "that is it known whether this is the worker's last batch of the step"
+            )
+        if self._is_misaligned:
+            raise DsparamError(
+                "the script has left an epoch early, which needs drop_last=True and full steps"
+            )
+        if self._share and (not self._pending or self.iteration is Iteration.NOT_LAST):
+            if self.iteration is Iteration.NOT_LAST:
+                self._share.state = ShareState.BETWEEN
+            self._share.backward(loss, **options)
+        if self.iteration is Iteration.FORWARD:
+            self.iteration = Iteration.BACKWARD
+
+    def is_last(self) -> bool:
+        """Whether this iteration ends a step. The first call after a backward pass finds out."""
+        if self.iteration is Iteration.FORWARD:
+            self.iteration = Iteration.ASKED
+        elif self.iteration is Iteration.BACKWARD:
+            assert self._first and self._step
+            is_last = (
+                not self._pending and self._share.settle()
+                if self._share
+                else self._count >= len(self._order.groups)
+            )
+            self.iteration, self._is_step_over = Iteration.LAST if is_last else Iteration.NOT_LAST, is_last
+            self._accelerator.gradient_state.sync_gradients = is_last
+            prepared = self._first.loader.prepared
+            prepared.end_of_dataloader, prepared.remainder = is_last and self._order.ends_epoch, -1
+            has_overflowed = is_last and self._is_fp16 and not self._step.is_past and self._step.skipped
+            for optimizer in _private.get_optimizers(self._accelerator):
+                _private.note_overflow(optimizer, has_overflowed)
+        return self.iteration in (Iteration.NONE, Iteration.LAST)
+
+    def _on_gradient_use(self) -> None:
+        if not self.is_last() and self._share:
+            self.warn_if_unguarded("the script's use of p.grad")
+            self._share.lend_partial_gradient()
+
+    def warn_if_unguarded(self, what: str) -> None:
+        if self._order.accumulation > 1 and self._world.engine:
+            self._world.engine._member.pitfalls.warn_once(
+                "%s changes only the whole step's gradient, and not the sums on the way to it. If that is meant, "
+                "put it under `if accelerator.sync_gradients:`",
+                what,
+            )
+
+    # Leaving.
+
+    def _finish(self) -> None:
+        world = self._world
+        self.note_break()
+        if world.phase is Phase.REPLAYING:
+            log.warning(
+                "dsparam: the job has taken all the steps that the script asks for; its model is in model/"
+            )
+            raise JobEnded
+        assert world.engine
+        was_main = world.is_main
+        if world.engine.done or not world.broadcast(was_main):
+            world.engine.close()
+            if world.is_main and not was_main:
+                raise RuntimeError(
+                    "the main worker was lost after the last step, and may not have written its files"
+                )
+            return
+        self._holding.close()
+        world.engine._member.ignore_later_changes()
+        world.end_training()
+
+    def _shrink_if_out_of_memory(self, error: BaseException) -> BaseException:
+        """A script cannot be made to run a forward pass again, so a new process takes smaller batches."""
+        size = self._share.current.samples if self._share and self._share.current else 0
+        if (
+            not is_out_of_memory(error)
+            or size <= 1
+            or self.iteration not in (Iteration.FORWARD, Iteration.NONE)
+        ):
+            return error
+        self._world.remember_cap(size // 2)
+        return Restart(f"out of memory; starting again with micro-batches of {size // 2} samples")

@@ -1,0 +1,103 @@
+"""Finds what a script trains, and what else it keeps from step to step, when it makes its first backward pass."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+from accelerate.scheduler import AcceleratedScheduler
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from .._leftovers import parameters_of
+from .._library import DsparamError
+from .._variables import Variables, has_state
+from . import _private
+
+_NOT_THE_SCRIPT = ("dsparam", "accelerate", "torch", "tqdm", "contextlib", "runpy")
+
+
+def list_frames() -> Iterator[FrameType]:
+    """Yields the script's own, innermost first."""
+    frame = inspect.currentframe()
+    while frame:
+        if (frame.f_globals.get("__package__") or frame.f_globals.get("__name__", "")).partition(".")[
+            0
+        ] not in _NOT_THE_SCRIPT:
+            yield frame
+        frame = frame.f_back
+
+
+def _list_variables() -> dict[str, Any]:
+    """An object that has several names gets the first."""
+    found: dict[int, tuple[str, Any]] = {}
+    for frame in list_frames():
+        attributes = getattr(frame.f_locals.get("self"), "__dict__", {})
+        for name, value in [*frame.f_locals.items(), *attributes.items(), *frame.f_globals.items()]:
+            if has_state(value) or isinstance(value, Optimizer):
+                found.setdefault(id(value), (f"{frame.f_code.co_name}.{name}", value))
+    return dict(sorted(found.values(), key=lambda pair: pair[0]))
+
+
+def _step_only_if(scheduler: Any, is_due: Callable[[], bool]) -> None:
+    kind: Any = type(scheduler)
+
+    def step(self: Any, *args: Any, **options: Any) -> None:
+        if is_due():
+            kind.step(self, *args, **options)
+
+    scheduler.__class__ = type(kind.__name__, (kind,), {"step": step})
+
+
+class Script:
+    """`is_last` says whether this iteration ends a step."""
+
+    def __init__(self, accelerator: Any, is_last: Callable[[], bool]) -> None:
+        self.optimizers = [_private.unwrap_optimizer(one) for one in _private.get_optimizers(accelerator)]
+        stepped = {id(p) for one in self.optimizers for p in parameters_of(one)}
+        models = [one for one in _private.get_models(accelerator) if stepped & set(map(id, one.parameters()))]
+        if not models:
+            raise DsparamError(
+                "give both the model and its optimizer to accelerator.prepare(), before the loop"
+            )
+        self.model = models[0] if len(models) == 1 else nn.ModuleList(models)
+        self.models = models
+
+        self._variables = _list_variables()
+        self._refuse_unprepared_optimizers()
+        prepared = [one.scheduler for one in _private.get_schedulers(accelerator)]
+        own = [
+            one for one in self._variables.values() if isinstance(one, LRScheduler) and one not in prepared
+        ]
+        self.schedulers = prepared + own
+        if accelerator.gradient_accumulation_steps == 1:  # The script takes each iteration for a step.
+            for scheduler in own:
+                _step_only_if(scheduler, is_last)
+
+    def _refuse_unprepared_optimizers(self) -> None:
+        ours = set(map(id, self.model.parameters()))
+        for name, one in self._variables.items():
+            is_unknown = isinstance(one, Optimizer) and _private.unwrap_optimizer(one) not in self.optimizers
+            if is_unknown and ours & set(map(id, parameters_of(one))):
+                raise DsparamError(
+                    f"{name} would step after every batch; give it to accelerator.prepare() too"
+                )
+
+    def make_variables(self) -> Variables:
+        """Those are moving averages, reference models and their like."""
+        return Variables(
+            lambda: self._variables,
+            self.model,
+            lambda _, one: not isinstance(one, AcceleratedScheduler | Optimizer),
+        )
+
+    def check_unchanged(self, before: Variables) -> None:
+        """Comes after an iteration that was not a step's last. A buffer may follow each batch."""
+        modules = {name: one for name, one in self._variables.items() if isinstance(one, nn.Module)}
+        buffers = {f"{name} {key}" for name, one in modules.items() for key, _ in one.named_buffers()}
+        if changed := before.find_changed().keys() - buffers:
+            raise DsparamError(
+                f"{min(changed).split()[0]} changes with every batch, and workers run unequal numbers of them. "
+                "Update it under `if accelerator.sync_gradients:`"
+            )

@@ -1,0 +1,59 @@
+"""Makes what training_step logs for each micro-batch into one figure for the whole step, on every worker."""
+
+import contextlib
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _means
+from .._patching import patched
+from .._world import Phase, World
+from . import _private
+
+_OPTIONS = ("prog_bar", "logger", "on_step", "on_epoch")
+_LETTERS = {"y": True, "n": False, "-": None}  # The options travel in a metric's name.
+
+
+class StepLogs:
+    def __init__(self, world: World, module: Any) -> None:
+        self._world, self._module, self._stock = world, module, module.log
+        self._signature = inspect.signature(self._stock)
+        self.epoch_sums: dict[str, float] = {}
+
+    def taking(self, samples: int) -> contextlib.AbstractContextManager[None]:
+        """Around a training_step. With no samples, what it logs is dropped."""
+
+        @torch.compiler.disable  # type: ignore[untyped-decorator]
+        def log(*args: Any, **options: Any) -> None:
+            given, engine = self._signature.bind(*args, **options).arguments, self._world.engine
+            name, value = given["name"], given["value"]
+            is_mean = isinstance(value, Tensor | int | float) and given.get("reduce_fx", "mean") in (
+                "mean",
+                torch.mean,
+            )
+            assert engine
+            if is_mean and samples and self._world.phase is Phase.IN_MICRO_BATCH:
+                tag = "".join("-" if (one := given.get(key)) is None else "ny"[bool(one)] for key in _OPTIONS)
+                engine.add_metrics(_means.encode(name, value, given.get("batch_size") or samples, tag))
+            elif not is_mean or samples:
+                if not is_mean and self._world.size > 1 and self._world.is_main:
+                    engine._member.pitfalls.warn_once(
+                        "%r is logged from the main worker's batches alone. For the whole step's, log a number "
+                        "that is a mean over the batch",
+                        name,
+                    )
+                self._stock(*args, **options)
+
+        return patched(self._module, log=log)
+
+    def log(self, metrics: Mapping[str, float]) -> None:
+        with _private.as_training_step(self._module):
+            for name, mean, weight, tag in _means.decode(metrics):
+                if len(tag) == len(_OPTIONS) and set(tag) <= _LETTERS.keys():
+                    options = {key: _LETTERS[letter] for key, letter in zip(_OPTIONS, tag, strict=True)}
+                    self._stock(name, mean, batch_size=round(weight), **options)
+        for name, value in metrics.items():
+            self.epoch_sums[name] = self.epoch_sums.get(name, 0) + value
