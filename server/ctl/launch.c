@@ -262,7 +262,8 @@ static enum dsp_status resolve_job_dir(struct dsp_launch *l, const char *given, 
         return dsp_fail(err, DSP_ERR_INPUT, "--job-dir is needed with %s, to find the job by",
                         l->joins ? "--join" : "--nodes");
     if (l->has_new_job_dir && !l->config && l->overrides.count == 0 && l->command.count == 0)
-        return dsp_fail(err, DSP_ERR_INPUT, "a SCRIPT.py, a --config or a COMMAND is needed; see --help");
+        return dsp_fail(err, DSP_ERR_INPUT,
+                        "a SCRIPT.py, a COMMAND, --config or --job-dir is needed; see --help");
     if (l->has_new_job_dir) { /* The head makes it, once it has found the config good. */
         size_t size = strftime(made, sizeof made, "dsparam-%Y%m%d-%H%M%S", localtime(&(time_t){time(NULL)}));
         snprintf(made + size, sizeof made - size, "-%d", (int)getpid());

@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-pytest.register_assert_rewrite("rig", "fit", "paper", "pretrained", "scripted", "faulty", "ucx")
+pytest.register_assert_rewrite("rig", "fit", "paper", "pretrained", "scripted", "faulty", "ucx", "launched")
 from rig import PREFIX, RIG_SETTINGS, ROOT, Job  # noqa: E402
 
 # The programs must keep to loopback by themselves, so no setting of the user's may reach them. The rig's own

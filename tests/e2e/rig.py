@@ -76,7 +76,15 @@ class Process(subprocess.Popen):
 
 # A new interpreter would take seconds to import these.
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["dsparam.engine", "torch._dynamo"])
+FORKS.set_forkserver_preload(
+    [
+        "dsparam.engine",
+        "torch._dynamo",
+        "transformers.trainer",
+        "transformers.models.llama.modeling_llama",
+        "lightning.pytorch",
+    ]
+)
 
 
 def logged(stem, function, args):

@@ -15,6 +15,7 @@ import pytest
 import torch
 import transformers as hf
 from dsparam import Connection, DsparamError, batch_by_size
+from dsparam._patching import require_names
 from dsparam.hf import Seq2SeqTrainer, Trainer, _plan
 from releases import example_dirs
 from rig import fortunes, lacking
@@ -482,35 +483,32 @@ def test_the_size_of_a_step_is_checked_only_once_the_head_has_settled_it(make_jo
         one.train()
 
 
-def test_code_that_would_never_run_is_refused(tmp_path):
-    class Custom(Trainer):
-        def training_step(self, *_): ...
-
+def test_code_that_would_never_run_is_refused(make_job):
     class Peek(hf.TrainerCallback):
         def on_pre_optimizer_step(self, *_, **__): ...
 
-    with pytest.raises(ValueError, match=r"Custom\.training_step"):
-        Custom(llama(), arguments(tmp_path), collate, TEXTS).train()
-    with pytest.raises(ValueError, match=r"Peek\.on_pre_optimizer_step"):
-        Trainer(llama(), arguments(tmp_path), collate, TEXTS, callbacks=[Peek()]).train()
+    job = make_job({})
+    job.daemon()
+    with pytest.raises(ValueError, match=r"Peek\.on_pre_optimizer_step.*dsparam\.update"):
+        trainer(job.dir, {}, callbacks=[Peek()]).train()
 
 
-def test_an_old_transformers_is_refused_by_its_version(monkeypatch, tmp_path):
-    monkeypatch.setattr("dsparam.hf._trainer.transformers.__version__", "4.57.6")
-    with pytest.raises(ValueError, match=r"needs transformers 5\.27 or later, and this is 4\.57\.6"):
-        Trainer(llama(), arguments(tmp_path), collate, TEXTS)
-
-
-def test_the_update_on_the_workers_is_refused(make_job):
-    job = make_job({"dsparam": {"update": "workers"}})
-    job.listening()
-    with pytest.raises(ValueError, match=r"dsparam\.hf\.Trainer needs the update on the daemons"):
-        trainer(job.dir, SGD | {"max_steps": 3}).train()
+@pytest.mark.parametrize(
+    "version, names, message",
+    [
+        ("4.56.2", "train", r"4\.57 to 5\.27, and this is 4\.56\.2$"),
+        ("6.0.0", "train _gone", "6.0.0, which has no _gone"),
+    ],
+)
+def test_a_version_that_cannot_work_is_named(version, names, message):
+    require_names("transformers", "6.0.0", "4.57", "5.27", {hf.Trainer: "train"})
+    with pytest.raises(DsparamError, match=message):
+        require_names("transformers", version, "4.57", "5.27", {hf.Trainer: names})
 
 
 def test_workers_get_different_seeds(make_job, monkeypatch):
     seeds = []
-    monkeypatch.setattr("dsparam.hf._trainer.set_seed", seeds.append)
+    monkeypatch.setattr("dsparam.hf._daemons_loop.set_seed", seeds.append)
     run(make_job({}), {"max_steps": 1})
     assert len(set(seeds)) == 2
 

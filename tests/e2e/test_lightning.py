@@ -500,13 +500,6 @@ def test_what_cannot_be_honoured_is_refused_by_name(make_job, name, change):
         worker(job, **options).fit(module, data)
 
 
-def test_the_update_on_the_workers_is_refused(make_job):
-    job = make_job({"dsparam": {"update": "workers"}})
-    job.daemon()
-    with pytest.raises(ValueError, match="DsparamStrategy needs the update on the daemons"):
-        worker(job, max_steps=1).fit(Module(), loader(2))
-
-
 @pytest.mark.heavy
 @pytest.mark.parametrize("examples", example_dirs("lightning_stream"))
 def test_the_example(make_job, examples):

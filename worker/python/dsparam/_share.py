@@ -78,6 +78,7 @@ class Share:
             self._next = [following] if following else []
             self.state = ShareState.BETWEEN if following else ShareState.COMPLETE
             self._give_back()
+            self._kept = []
         return self.state is ShareState.COMPLETE
 
     def lend_partial_gradient(self) -> None:

@@ -25,7 +25,6 @@ from .._order import Order, Start
 from .._share import Share, ShareState
 from .._steps import Step
 from .._training_state import checksums
-from .._variables import Variables
 from .._worker import log
 from .._world import Phase, World
 from . import _counters, _private, _replay
@@ -70,8 +69,6 @@ class Loop:
         self._count = 0  # Of the iterations in this step.
         self._is_step_over = True
         self._is_misaligned = self._has_read_counters = False
-        self._unchanged: Variables | None = None
-        self._checks_left = 2
         self._holding, self._replaying = contextlib.ExitStack(), contextlib.ExitStack()
 
     @property
@@ -81,7 +78,7 @@ class Loop:
     # Loaders.
 
     def wrap(self, prepared: Any) -> Loader:
-        self._guess = self._guess or prepared
+        self._guess = prepared if self._guess is None else self._guess
         ranks = 1 if self._accelerator.split_batches else self._world.size
         return Loader(prepared, ranks, self._iterate, self._is_divided)
 
@@ -232,8 +229,6 @@ class Loop:
     def _begin_iteration(self) -> None:
         self.iteration, self._count = Iteration.FORWARD, self._count + 1
         self._accelerator.gradient_state.sync_gradients = False
-        if self._checks_left and self._share and self._share.current:
-            self._unchanged = self._script.make_variables()
 
     def _take_batch(self) -> Any:
         assert self._first
@@ -242,7 +237,7 @@ class Loop:
         self._begin_iteration()
         if not self._pending:
             return copy.deepcopy(self._first.spare)
-        device = self._first.loader.prepared.device
+        device = getattr(self._first.loader.prepared, "device", self._accelerator.device)
         return (
             send_to_device(self._pending.pop(), device, self._accelerator.non_blocking)
             if device
@@ -259,10 +254,7 @@ class Loop:
                 "gradients, call both each time, inside `with accelerator.accumulate(model):`; to evaluate on the "
                 "training loader, call model.eval() first"
             )
-        if self._unchanged and self.iteration is Iteration.NOT_LAST:
-            self._script.check_unchanged(self._unchanged)
-        self._checks_left -= self._unchanged is not None
-        self._unchanged = None
+        self._script.check_unchanged()
         if self._is_step_over and self._count != len(self._order.groups):
             self._read_counters()
 
@@ -336,6 +328,8 @@ class Loop:
             )
             self.iteration, self._is_step_over = Iteration.LAST if is_last else Iteration.NOT_LAST, is_last
             self._accelerator.gradient_state.sync_gradients = is_last
+            if self._share and not is_last:
+                self._script.expect_no_change()
             prepared = self._first.loader.prepared
             prepared.end_of_dataloader, prepared.remainder = is_last and self._order.ends_epoch, -1
             has_overflowed = is_last and self._is_fp16 and not self._step.is_past and self._step.skipped

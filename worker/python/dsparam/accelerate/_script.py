@@ -65,6 +65,8 @@ class Script:
         self.models = models
 
         self._variables = _list_variables()
+        self._others = 0  # The iterations that have not been a step's last.
+        self._before: Variables | None = None
         self._refuse_unprepared_optimizers()
         prepared = [one.scheduler for one in _private.get_schedulers(accelerator)]
         own = [
@@ -92,8 +94,16 @@ class Script:
             lambda _, one: not isinstance(one, AcceleratedScheduler | Optimizer),
         )
 
-    def check_unchanged(self, before: Variables) -> None:
-        """Comes after an iteration that was not a step's last. A buffer may follow each batch."""
+    def expect_no_change(self) -> None:
+        """Comes in an iteration that is not a step's last. Looking takes time, so it is done ever more seldom."""
+        self._others += 1
+        self._before = self.make_variables() if self._others.bit_count() == 1 else None
+
+    def check_unchanged(self) -> None:
+        """Comes after each iteration. A buffer may follow every batch."""
+        before, self._before = self._before, None
+        if not before:
+            return
         modules = {name: one for name, one in self._variables.items() if isinstance(one, nn.Module)}
         buffers = {f"{name} {key}" for name, one in modules.items() for key, _ in one.named_buffers()}
         if changed := before.find_changed().keys() - buffers:

@@ -13,8 +13,8 @@ from .._patching import patched
 from .._world import Phase, World
 from . import _private
 
-_OPTIONS = ("prog_bar", "logger", "on_step", "on_epoch")
-_LETTERS = {"y": True, "n": False, "-": None}  # The options travel in a metric's name.
+# These travel in a metric's name, as a letter each: yes, no, or a dash if it is not given.
+_OPTIONS = ("prog_bar", "logger", "on_step", "on_epoch", "sync_dist")
 
 
 class StepLogs:
@@ -52,8 +52,10 @@ class StepLogs:
     def log(self, metrics: Mapping[str, float]) -> None:
         with _private.as_training_step(self._module):
             for name, mean, weight, tag in _means.decode(metrics):
-                if len(tag) == len(_OPTIONS) and set(tag) <= _LETTERS.keys():
-                    options = {key: _LETTERS[letter] for key, letter in zip(_OPTIONS, tag, strict=True)}
+                if len(tag) == len(_OPTIONS) and set(tag) <= set("yn-"):
+                    options = {
+                        key: letter == "y" for key, letter in zip(_OPTIONS, tag, strict=True) if letter != "-"
+                    }
                     self._stock(name, mean, batch_size=round(weight), **options)
         for name, value in metrics.items():
             self.epoch_sums[name] = self.epoch_sums.get(name, 0) + value

@@ -155,7 +155,7 @@ class DsparamStrategy(pl.strategies.SingleDeviceStrategy):
 
     def batch_to_device(self, *args: Any, **options: Any) -> Any:
         batch = super().batch_to_device(*args, **options)
-        if isinstance(self._loop, WorkersLoop):
+        if isinstance(self._loop, WorkersLoop) and self._loop.trainer.training:
             self._loop.note_transfer(batch)
         return batch
 

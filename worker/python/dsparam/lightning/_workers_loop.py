@@ -271,16 +271,17 @@ class WorkersLoop(_private.FitLoop):
         scale, weight = (loaded.scale, loaded.weight) if weight is None else (1, weight)
         self.engine.backward(loss * scale, weight, loaded.samples)
 
+    def _run_alone(self, index: int, arguments: "OrderedDict[str, Any]") -> Any:
+        others = (self.make_arguments(_private.transfer(self.trainer, batch), index) for batch in self._rest)
+        for given in [arguments, *others]:
+            loss = self._forward(given, 1)
+        if not self.is_accumulating:
+            self.step_optimizer(index, lambda: loss)
+        return {}
+
     def _run_automatic(self, optimizer: Any, index: int, arguments: "OrderedDict[str, Any]") -> Any:
         if self.skips_backward:
-            for batch in [None, *self._rest]:
-                given = (
-                    arguments
-                    if batch is None
-                    else self.make_arguments(_private.transfer(self.trainer, batch), index)
-                )
-                self._forward(given, 0)
-            return {}
+            return self._run_alone(index, arguments)
         step = self._step
         if not self._has_run:
             self._begin_share(arguments)
