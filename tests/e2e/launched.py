@@ -1,4 +1,5 @@
-"""Runs the scripts in scripts/ under the launcher, through troubles that they know nothing of, and plainly."""
+"""Runs the scripts in scripts/ under the launcher, through troubles that they know nothing of, and
+plainly."""
 
 import collections
 import json

@@ -13,8 +13,14 @@ from ._world import Phase, World
 
 ENDLESS = 2**31 - 1
 # The daemons would have to know the samples or make the update for these.
-_DAEMONS_KEYS = ("optimizer", "scheduler", "curriculum_learning") + tuple(
-    f"dsparam.{key}" for key in ("train_batch_tokens", "batch_schedule", "ema_decay", "group_by_length")
+_DAEMONS_KEYS = (
+    "optimizer",
+    "scheduler",
+    "curriculum_learning",
+    "dsparam.train_batch_tokens",
+    "dsparam.batch_schedule",
+    "dsparam.ema_decay",
+    "dsparam.group_by_length",
 )
 
 
@@ -63,8 +69,8 @@ def guard_gathered(world: World, gathered: Any, name: str) -> Any:
 
     def refuse(_: Tensor) -> None:
         raise DsparamError(
-            f"the loss depends on {name}(), but workers are not in lockstep, so it would see one batch and not "
-            "every rank's. Compute it from this batch alone, and raise the batch size"
+            f"the loss depends on {name}(), but workers are not in lockstep, so it would see one batch and "
+            "not every rank's. Compute it from this batch alone, and raise the batch size"
         )
 
     def guard(t: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ that cannot be taken apart is read whole by every worker, and each of its batche
 
 import copy
 import math
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -51,8 +51,8 @@ class Batches:
     """A batch is a list of *items*: indices of a data set, samples of a stream, or one finished batch.
     `size` is the number of items in a full one, if that is fixed."""
 
-    def __init__(self, loader: Iterable[Any]) -> None:
-        self.loader: Any = loader
+    def __init__(self, loader: Any) -> None:
+        self.loader = loader
         is_ordinary = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
         sampler = self.loader.batch_sampler if is_ordinary else None
         self.can_split = sampler is not None
@@ -70,7 +70,7 @@ class Batches:
             return map(list, loader.batch_sampler)
         if not self.can_split:
             return ([batch] for batch in loader)
-        options = self.options | {"drop_last": self.drops_last, "generator": loader.generator}
+        options: dict[str, Any] = self.options | {"drop_last": self.drops_last, "generator": loader.generator}
         return iter(DataLoader(loader.dataset, self.size, collate_fn=list, **options))
 
     def fetch(self, items: list[Any]) -> list[Any]:

@@ -31,8 +31,8 @@ _ADAPTERS = {
     "pytorch_lightning": "dsparam.lightning._launch",
 }
 _OWN_LOOP = (
-    "dsrun runs scripts unchanged if they train with transformers' Trainer, Accelerate or Lightning. A loop of "
-    "your own needs a few lines of dsparam.initialize(): see docs/migrating.md"
+    "dsrun runs scripts unchanged if they train with transformers' Trainer, Accelerate or Lightning. A loop "
+    "of your own needs a few lines of dsparam.initialize(): see docs/migrating.md"
 )
 
 

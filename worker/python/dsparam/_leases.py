@@ -1,7 +1,8 @@
 """The loop over leased data, in which the job chooses each micro-batch's samples.
 
 A lease is normally one micro-batch. If its samples belong to several of the user's groups, such as image
-resolutions, or do not fit this worker at once, it is run as one part for each group and reported after the last.
+resolutions, or do not fit this worker at once, it is run as one part for each group and reported after the
+last.
 """
 
 import contextlib

@@ -1,4 +1,5 @@
-"""Turns what a framework logs for each micro-batch into one mean over the whole step, by the step's metrics."""
+"""Turns what a framework logs for each micro-batch into one mean over the whole step, by the step's
+metrics."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any

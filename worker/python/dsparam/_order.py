@@ -165,8 +165,9 @@ class Order:
         return [batches[n][i] for n, i in places if n < len(batches) and i < len(batches[n])]
 
     def scale_at(self, position: int) -> float:
-        """A framework adds up its groups' means and divides by `accumulation`. The job takes one mean over all
-        positions. With this factor on a position's loss, the two agree in an epoch's short last step too."""
+        """A framework adds up its groups' means and divides by `accumulation`. The job takes one mean over
+        all positions. With this factor on a position's loss, the two agree in an epoch's short last step
+        too."""
         group = self.groups[position % self.step_size // (self.size * self.ranks)]
         total = sum(map(self._count_positions, self.groups))
         return total / (self.accumulation * self._count_positions(group))

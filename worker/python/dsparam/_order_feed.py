@@ -139,5 +139,6 @@ class OrderFeed:
 
 
 def load_spare(order: Order) -> Any:
-    """Returns a micro-batch for a worker that has no share, but whose script needs one to get to its update."""
+    """Returns a micro-batch for a worker that has no share, but whose script needs one to get to its
+    update."""
     return order.batches.load(order.groups[0][0], order.world.caps)[0][1]

@@ -16,13 +16,13 @@ class Output:
     the screen from every worker."""
 
     def __init__(self, world: World, name: str) -> None:
-        self._world, self._is_diverted = world, False
+        self._world, self._is_diverted, self._start = world, False, 0
         self._screen = [os.dup(1), os.dup(2)]
         self.path = world.connection.job_dir and world.connection.job_dir / "worker-logs" / f"{name}.log"
-        log.addHandler(handler := logging.StreamHandler(os.fdopen(self._screen[1], "w", closefd=False)))
-        handler.setLevel(logging.WARNING)
-        log.addHandler(handler := logging.StreamHandler(sys.stderr))
-        handler.addFilter(lambda record: record.levelno < logging.WARNING)
+        log.addHandler(warnings := logging.StreamHandler(os.fdopen(self._screen[1], "w", closefd=False)))
+        warnings.setLevel(logging.WARNING)
+        log.addHandler(others := logging.StreamHandler())
+        others.addFilter(lambda record: record.levelno < logging.WARNING)
         log.setLevel(logging.INFO)
         log.propagate = False
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]

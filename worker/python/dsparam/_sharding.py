@@ -64,7 +64,8 @@ def check(worker: Worker, model: nn.Module, inputs: tuple[Any, ...]) -> Iterator
     advice = "give each worker its own part, by engine.worker_index, or let engine.loader(dataset) deal them"
     accelerate = (
         "Accelerate takes each worker for the only process, so its loaders give every worker all the "
-        f"samples, and is_main_process is true on all; run the script unchanged, with `dsrun SCRIPT.py`, or use engine.is_main and {advice}"
+        "samples, and is_main_process is true on all; run the script unchanged, with `dsrun SCRIPT.py`, or "
+        f"use engine.is_main and {advice}"
     )
     if getattr(model, "_is_accelerate_prepared", False):
         if repeats:

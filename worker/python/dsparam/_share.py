@@ -26,7 +26,8 @@ class ShareState(Enum):
 
 
 class Share:
-    """`on_use` is called if the script touches a gradient that it has not asked for. It is to call `settle`."""
+    """`on_use` is called if the script touches a gradient that it has not asked for. It is to call
+    `settle`."""
 
     def __init__(self, world: World, step: Step, on_use: Callable[[], object]) -> None:
         assert world.engine
@@ -59,9 +60,9 @@ class Share:
     def backward(self, loss: Tensor, **options: Any) -> None:
         if self.state not in (ShareState.FORWARD, ShareState.BACKWARD):
             raise DsparamError(
-                "a backward pass follows an optimizer's step on the same batch, as in a GAN, but a batch is one "
-                "step of the job, with one gradient. Make both backward passes before either step, or let the "
-                "optimizers take turns by batch"
+                "a backward pass follows an optimizer's step on the same batch, as in a GAN, but a batch is "
+                "one step of the job, with one gradient. Make both backward passes before either step, or "
+                "let the optimizers take turns by batch"
             )
         if loaded := self.current:
             is_first = self.state is ShareState.FORWARD
@@ -82,7 +83,8 @@ class Share:
         return self.state is ShareState.COMPLETE
 
     def lend_partial_gradient(self) -> None:
-        """Lets code that is meant for the step's gradient run harmlessly on a copy of this worker's so far."""
+        """Lets code that is meant for the step's gradient run harmlessly on a copy of this worker's so
+        far."""
         batch = self._member.micro_batch.batch
         divisor = max(self.weight, 1) * (batch.loss_scale if batch else 1)
         for entry in self._member.tensors.gradients.entries:

@@ -25,7 +25,7 @@ class Store:
 
     def get(self, name: str) -> bytes | None:
         with contextlib.suppress(OSError):
-            return self.directory and (self.directory / name).read_bytes()
+            return (self.directory / name).read_bytes() if self.directory else None
         return None
 
     def _write(self, name: str, content: bytes, publish: Callable[[Path, Path], None]) -> bool:

@@ -30,11 +30,11 @@ def has_state(value: Any) -> bool:
 
 
 class Variables:
-    """`namespace` returns them, and is written to. Whatever belongs to `model` is left to the engine."""
+    """`namespace` has them, as vars() does. Whatever belongs to `model` is left to the engine."""
 
     def __init__(
         self,
-        namespace: Callable[[], MutableMapping[str, Any]],
+        namespace: MutableMapping[str, Any],
         model: nn.Module,
         is_carried: Callable[[str, Any], bool] = lambda *_: True,
     ) -> None:
@@ -45,7 +45,7 @@ class Variables:
         """A module stands for its tensors."""
         self._own = {id(t) for t in (*self._model.parameters(), *self._model.buffers())}
         values: dict[str, Any] = {}
-        for name, value in list(self._namespace().items()):
+        for name, value in list(self._namespace.items()):
             if value is self._model or not self._is_carried(name, value):
                 continue
             if isinstance(value, nn.Module):
@@ -102,7 +102,7 @@ class Variables:
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Containers stay the same objects, since the script may have them under other names."""
-        namespace, now = self._namespace(), self._list_values()
+        namespace, now = self._namespace, self._list_values()
         for name, state in saved["holders"].items():
             if has_state(now.get(name)):
                 now[name].load_state_dict(state)

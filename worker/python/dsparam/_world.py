@@ -81,7 +81,8 @@ class World:
         self.on_barrier: list[Callable[[], None]] = []
         self.on_exit: list[Callable[[], None]] = []  # The launcher runs these if the script succeeds.
         self.on_error: list[Callable[[BaseException], BaseException]] = []  # And these if it fails.
-        self._has_role, self._index = connection.worker.standing().main, connection.worker.standing().index
+        self._has_role: bool = connection.worker.standing().main
+        self._index: int = connection.worker.standing().index
         self._has_begun = False
         self._barriers = Barriers(self.run_store, self.refresh_role, self.hold)
         self._barrier_depth = 0
@@ -190,8 +191,8 @@ class World:
     def require_no_engine(self) -> None:
         if self.engine:
             raise DsparamError(
-                "the script begins a second training, and a job has one. Run each in a dsrun of its own, with "
-                "the second loading what the first has saved"
+                "the script begins a second training, and a job has one. Run each in a dsrun of its own, "
+                "with the second loading what the first has saved"
             )
 
     def steps(

@@ -241,8 +241,8 @@ class Engine:
         return self._steps.iterate(self._feed_stream(data))
 
     def steps_from(self, count: int, data: Any) -> Iterator[Step]:
-        """For the adapters. It is `steps` for a loop that has been through `count` of them, and must go through
-        every later one. `data` may be an Order."""
+        """For the adapters. It is `steps` for a loop that has been through `count` of them, and must go
+        through every later one. `data` may be an Order."""
         self._member.count_script_steps(count)
         if not isinstance(data, Order):
             steps = self.steps(data)
@@ -254,7 +254,8 @@ class Engine:
         return self._steps.iterate(self._order_feed)
 
     def preview(self, step: Step) -> Loaded | None:
-        """For the adapters. Returns what is likely to be this worker's first micro-batch of an Order's step."""
+        """For the adapters. Returns what is likely to be this worker's first micro-batch of an Order's
+        step."""
         return self._order_feed.preview(step.number) if self._order_feed else None
 
     def _feed_leases(

@@ -117,8 +117,8 @@ class JobAccelerator(Accelerator):  # type: ignore[misc]
         return prepared
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
-        """Under `accelerate launch` it takes a step for each rank, and a script that knows that makes it so much
-        longer. Any other script means what it does in one process."""
+        """Under `accelerate launch` it takes a step for each rank, and a script that knows that makes it so
+        much longer. Any other script means what it does in one process."""
         prepared = super().prepare_scheduler(scheduler)
         prepared.__class__, prepared.loop, prepared.repeats = _Scheduler, self._loop, 1
         if self.step_scheduler_with_optimizer and not self.split_batches and self._world.size > 1:
@@ -187,7 +187,7 @@ class JobAccelerator(Accelerator):  # type: ignore[misc]
 
     # Files.
 
-    def _note_of(self, directory: Any) -> str:
+    def _note_of(self, directory: str) -> str:
         return "saved-" + os.path.realpath(directory).replace("/", "%")[-200:]
 
     def save_state(self, output_dir: str | None = None, *args: Any, **options: Any) -> Any:
@@ -237,4 +237,4 @@ def watch_lengths() -> None:
         setattr(loader, _WAS_MEASURED, True)
         return stock(loader)
 
-    DataLoader.__len__ = measure  # type: ignore[method-assign, assignment]
+    DataLoader.__len__ = measure  # type: ignore[method-assign]

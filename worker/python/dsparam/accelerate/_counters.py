@@ -73,7 +73,8 @@ def _find_loop(lines: list[Line]) -> tuple[str, ast.For] | None:
 
 
 def check(lines: list[Line]) -> None:
-    """`lines` are those of the script that were running when it asked for its first batch, innermost first."""
+    """`lines` are those of the script that were running when it asked for its first batch, innermost
+    first."""
     if not (found := _find_loop(lines)):
         return
     path, loop = found

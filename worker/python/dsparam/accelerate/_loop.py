@@ -2,8 +2,8 @@
 
 The script's first batch is the stock one, and the worker joins in its backward pass. From then on the loader
 gives this worker's micro-batches, and `sync_gradients` is true in the last of each step. Accelerate's
-optimizers and schedulers do nothing in the others. A step's body lasts until the script asks for another batch,
-so it includes the code between two epochs, and that after the last.
+optimizers and schedulers do nothing in the others. A step's body lasts until the script asks for another
+batch, so it includes the code between two epochs, and that after the last.
 """
 
 import contextlib
@@ -139,15 +139,16 @@ class Loop:
     def _choose_loader(self) -> _FirstBatch:
         if len(self._candidates) != 1:
             raise DsparamError(
-                "accelerator.backward() needs each batch to come straight from one prepared DataLoader, whose "
-                f"samples the job deals out, and this comes after {len(self._candidates) or 'none'}. Do not read "
-                "batches ahead, and join several data sets into one"
+                "accelerator.backward() needs each batch to come straight from one prepared DataLoader, "
+                f"whose samples the job deals out, and this comes after {len(self._candidates) or 'none'}. "
+                "Do not read batches ahead, and join several data sets into one"
             )
         first = self._candidates[0]
         if id(first.loader.prepared) in self._given_whole and first.loader.ranks > 1:
             raise DsparamError(
-                "the training loader has told the script its whole length, since it was taken for an evaluation's. "
-                "Prepare it before any other loader, and ask for its length before any pass without training"
+                "the training loader has told the script its whole length, since it was taken for an "
+                "evaluation's. Prepare it before any other loader, and ask for its length before any pass "
+                "without training"
             )
         return first
 
@@ -250,9 +251,9 @@ class Loop:
             self.iteration in (Iteration.FORWARD, Iteration.ASKED) and not has_batch
         ):
             raise DsparamError(
-                "an iteration has ended without accelerator.backward() and then optimizer.step(). To accumulate "
-                "gradients, call both each time, inside `with accelerator.accumulate(model):`; to evaluate on the "
-                "training loader, call model.eval() first"
+                "an iteration has ended without accelerator.backward() and then optimizer.step(). To "
+                "accumulate gradients, call both each time, inside `with accelerator.accumulate(model):`; to "
+                "evaluate on the training loader, call model.eval() first"
             )
         self._script.check_unchanged()
         if self._is_step_over and self._count != len(self._order.groups):
@@ -277,8 +278,9 @@ class Loop:
                 self._holding.enter_context(self._world.hold())
 
     def note_break(self) -> None:
-        """Comes when the script goes on outside its loop. A `break` before the forward pass leaves a step open,
-        which all workers then decline. That cannot be done as the loop ends, since an exception looks the same."""
+        """Comes when the script goes on outside its loop. A `break` before the forward pass leaves a step
+        open, which all workers then decline. That cannot be done as the loop ends, since an exception looks
+        the same."""
         if self.iteration is not Iteration.NONE or self._is_step_over or not self._step:
             return
         self._is_step_over, self._pending = True, []
@@ -286,8 +288,8 @@ class Loop:
             self._share.decline()
         if self._share and (self._share.weight or (not self._step.is_past and self._step.weight)):
             raise DsparamError(
-                "the script has left its loop in the middle of a step. Leave it where accelerator.sync_gradients "
-                "is true, and for a reason that is the same on every worker"
+                "the script has left its loop in the middle of a step. Leave it where "
+                "accelerator.sync_gradients is true, and for a reason that is the same on every worker"
             )
 
     # What the Accelerator and its optimizers call.
@@ -301,8 +303,8 @@ class Loop:
             )
         if self.iteration is Iteration.ASKED:
             raise DsparamError(
-                "sync_gradients has been read, or an optimizer stepped, before accelerator.backward(). Only after "
-                "that is it known whether this is the worker's last batch of the step"
+                "sync_gradients has been read, or an optimizer stepped, before accelerator.backward(). Only "
+                "after that is it known whether this is the worker's last batch of the step"
             )
         if self._is_misaligned:
             raise DsparamError(
@@ -345,8 +347,8 @@ class Loop:
     def warn_if_unguarded(self, what: str) -> None:
         if self._order.accumulation > 1 and self._world.engine:
             self._world.engine._member.pitfalls.warn_once(
-                "%s changes only the whole step's gradient, and not the sums on the way to it. If that is meant, "
-                "put it under `if accelerator.sync_gradients:`",
+                "%s changes only the whole step's gradient, and not the sums on the way to it. If that is "
+                "meant, put it under `if accelerator.sync_gradients:`",
                 what,
             )
 

@@ -1,4 +1,5 @@
-"""Finds what a script trains, and what else it keeps from step to step, when it makes its first backward pass."""
+"""Finds what a script trains, and what else it keeps from step to step, when it makes its first backward
+pass."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -89,13 +90,14 @@ class Script:
     def make_variables(self) -> Variables:
         """Those are moving averages, reference models and their like."""
         return Variables(
-            lambda: self._variables,
+            self._variables,
             self.model,
             lambda _, one: not isinstance(one, AcceleratedScheduler | Optimizer),
         )
 
     def expect_no_change(self) -> None:
-        """Comes in an iteration that is not a step's last. Looking takes time, so it is done ever more seldom."""
+        """Comes in an iteration that is not a step's last. Looking takes time, so it is done ever more
+        seldom."""
         self._others += 1
         self._before = self.make_variables() if self._others.bit_count() == 1 else None
 
@@ -108,6 +110,6 @@ class Script:
         buffers = {f"{name} {key}" for name, one in modules.items() for key, _ in one.named_buffers()}
         if changed := before.find_changed().keys() - buffers:
             raise DsparamError(
-                f"{min(changed).split()[0]} changes with every batch, and workers run unequal numbers of them. "
-                "Update it under `if accelerator.sync_gradients:`"
+                f"{min(changed).split()[0]} changes with every batch, and workers run unequal numbers of "
+                "them. Update it under `if accelerator.sync_gradients:`"
             )

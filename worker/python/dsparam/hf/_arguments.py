@@ -16,7 +16,7 @@ _STASH = "dsparam_deepspeed"
 
 @functools.cache
 def install(world: World) -> None:
-    stock_init = TrainingArguments.__post_init__
+    stock_init: Any = TrainingArguments.__post_init__
 
     def post_init(args: Any) -> None:
         if args.fsdp:
@@ -63,7 +63,8 @@ def fill(config: Mapping[str, Any], ours: Mapping[str, Any], path: str = "") -> 
             filled[key] = value
         elif value is not None and theirs != value:
             raise DsparamError(
-                f"{path}{key} is {theirs} in the DeepSpeed config, and {value} by TrainingArguments; make them "
+                f"{path}{key} is {theirs} in the DeepSpeed config, and {value} by TrainingArguments; make "
+                "them "
                 'agree, or write "auto" in the config'
             )
     return filled

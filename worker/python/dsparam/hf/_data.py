@@ -120,8 +120,8 @@ class StreamSplit:
         if first.is_as_first_workers() is False and engine.global_steps == 0:
             log.warning(
                 "dsparam: warning: the iterable data set begins with other samples here than on the first "
-                "worker. Each worker takes its own part, so unless they differ only by augmentation, some are "
-                "repeated and others never seen. Give all workers the same order, not split by rank"
+                "worker. Each worker takes its own part, so unless they differ only by augmentation, some "
+                "are repeated and others never seen. Give all workers the same order, not split by rank"
             )
 
     def state_dict(self) -> tuple[int, ...]:

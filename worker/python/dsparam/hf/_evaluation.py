@@ -81,7 +81,7 @@ class _Predictions:
 
     def _take_first(self, predict: Callable[[Any], Any]) -> bytes:
         """Every worker computes it, to see whether the trainer keeps notes of its own on each batch."""
-        notes = Variables(lambda: vars(self._trainer), self._trainer.model, is_trainers_state)
+        notes = Variables(vars(self._trainer), self._trainer.model, is_trainers_state)
         content = self._compute(self._load(0), predict)
         if notes.find_changed():
             return content

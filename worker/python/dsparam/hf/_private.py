@@ -16,9 +16,9 @@ require_names(
     "4.57",
     "5.27",
     {
-        transformers.Trainer: "_inner_training_loop _maybe_log_save_evaluate _save_checkpoint _load_best_model "
-        "_save_optimizer_and_scheduler _save_rng_state _load_rng_state _finish_current_push _prepare_inputs "
-        "_get_collator_with_removed_columns _get_train_sampler"
+        transformers.Trainer: "_inner_training_loop _maybe_log_save_evaluate _save_checkpoint "
+        "_load_best_model _save_optimizer_and_scheduler _save_rng_state _load_rng_state _finish_current_push "
+        "_prepare_inputs _get_collator_with_removed_columns _get_train_sampler"
     },
 )
 

@@ -1,7 +1,7 @@
 """Decides what resume_from_checkpoint means for a job whose update is on the workers.
 
-A new job begins at that checkpoint. A job that has taken steps has a newer state of its own, and a worker that
-joins it may load any checkpoint on the way, since that only shortens its replay.
+A new job begins at that checkpoint. A job that has taken steps has a newer state of its own, and a worker
+that joins it may load any checkpoint on the way, since that only shortens its replay.
 """
 
 import json
@@ -33,7 +33,7 @@ def choose(world: World, output_dir: str, given: Any) -> tuple[str | None, int]:
         raise DsparamError(f"resume_from_checkpoint finds no complete checkpoint in {path or output_dir}")
     first_path, first = world.store.agree("trainer", (path, (path and _step_of(path)) or 0))
     if not taken:
-        return first_path and str(first_path), first
+        return str(first_path) if first_path else None, first
 
     candidates = [one for one in (first_path, *(path.parent.glob("checkpoint-*") if path else ())) if one]
     usable = {
@@ -47,8 +47,8 @@ def choose(world: World, output_dir: str, given: Any) -> tuple[str | None, int]:
         )
     if path and path != first_path and (_step_of(path) or 0) < max(usable, default=0):
         log.warning(
-            "dsparam: warning: the job goes on from its own step %d, and not from %s. To go back to that, leave "
-            "out --job-dir",
+            "dsparam: warning: the job goes on from its own step %d, and not from %s. To go back to that, "
+            "leave out --job-dir",
             first + taken,
             path,
         )

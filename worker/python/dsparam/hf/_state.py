@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,12 +26,12 @@ class TrainerStates:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self.running_loss: Tensor | None = None
-        self._variables = {"trainer": Variables(lambda: vars(trainer), trainer.model, is_trainers_state)}
+        self._variables = {"trainer": Variables(vars(trainer), trainer.model, is_trainers_state)}
         for callback in trainer.callback_handler.callbacks:
             if isinstance(callback, ExportableState) or not is_stock(callback):
                 name = type(callback).__name__
                 name += "+" * sum(key.rstrip("+") == name for key in self._variables)
-                self._variables[name] = Variables(functools.partial(vars, callback), trainer.model)
+                self._variables[name] = Variables(vars(callback), trainer.model)
 
     def state_dict(self) -> dict[str, Any]:
         return {

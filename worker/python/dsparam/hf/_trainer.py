@@ -91,7 +91,7 @@ class Trainer(_private.Hooks):
         self.dsparam_loop = WorkersLoop(self, World.current, self._first_step, is_weighted)
         return self.dsparam_loop.run(stock)
 
-    def evaluation_loop(self, dataloader: Any, *args: Any, **options: Any) -> EvalLoopOutput:  # type: ignore[override]
+    def evaluation_loop(self, dataloader: Any, *args: Any, **options: Any) -> EvalLoopOutput:
         world, stock = World.current, super().evaluation_loop
         is_main_only = self.is_in_train and isinstance(self.dsparam_loop, DaemonsLoop)
         if not world or world.size == 1 or is_main_only:

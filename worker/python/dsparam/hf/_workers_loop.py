@@ -37,8 +37,8 @@ _ASKS_FOR_RANK = {
 
 
 def _is_token_mean(trainer: Any) -> bool:
-    """Whether the loss is known to be a sum over tokens, divided by their number. Any samples may then share a
-    micro-batch."""
+    """Whether the loss is known to be a sum over tokens, divided by their number. Any samples may then share
+    a micro-batch."""
     modules = {getattr(trainer, name).__module__ for name in ("compute_loss", "training_step")}
     return (
         modules <= {"transformers.trainer", "trl.trainer.sft_trainer"}

@@ -38,7 +38,8 @@ def install(world: World) -> None:
             )
             if (count := count * options.get("num_nodes", 1)) > 1 and count != world.size:
                 log.warning(
-                    "dsparam: warning: the script asks for %d devices, but its batch is that of dsrun's %d workers",
+                    "dsparam: warning: the script asks for %d devices, but its batch is that of dsrun's %d "
+                    "workers",
                     count,
                     world.size,
                 )

@@ -18,7 +18,8 @@ def _continue_csv(logger: Any) -> None:
 
 
 def prepare(world: World, trainer: Any) -> None:
-    """A logger numbers its directory after those that it finds, which would differ for a worker that is late."""
+    """A logger numbers its directory after those that it finds, which would differ for a worker that is
+    late."""
 
     def continue_files() -> None:
         for logger in trainer.loggers:

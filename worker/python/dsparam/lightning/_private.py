@@ -12,7 +12,7 @@ from ._package import pl
 _call, _loops = pl.trainer.call, pl.loops
 require_names(
     "Lightning",
-    pl.__version__,
+    pl.__version__,  # type: ignore[attr-defined]
     "2.5",
     "2.6",
     {
@@ -55,7 +55,7 @@ def as_training_step(module: Any) -> contextlib.AbstractContextManager[None]:
     return patched(module, _current_fx_name="training_step")
 
 
-class FitLoop(_loops._FitLoop):
+class FitLoop(pl.loops.fit_loop._FitLoop):
     """It takes over the stock loop, which has the Trainer's limits and data by then."""
 
     def __init__(self, stock: Any) -> None:

@@ -1,6 +1,6 @@
-"""A Trainer's part of the training state: all that its loop, its schedulers and its callbacks have counted."""
+"""A Trainer's part of the training state: all that its loop, its schedulers and its callbacks have
+counted."""
 
-import functools
 from typing import Any
 
 from .._variables import Variables
@@ -14,18 +14,19 @@ def _is_count(name: str, value: Any) -> bool:
     return type(value) in (int, float) and not name.startswith("_")
 
 
+def _is_no_clock(name: str, _value: Any) -> bool:
+    return "time" not in name.split("_")
+
+
 class TrainerState:
     def __init__(self, trainer: Any, logs: StepLogs) -> None:
         self._trainer, self._logs, module = trainer, logs, trainer.lightning_module
         self.schedulers = self._list_schedulers()  # The engine looks for them here.
         self.missed_logs: dict[str, float] | None = None  # A load leaves the epoch's sums so far here.
-        self._variables = {"module": Variables(functools.partial(vars, module), module, _is_count)}
+        self._variables = {"module": Variables(vars(module), module, _is_count)}
         for callback in trainer.callbacks:
             if not isinstance(callback, _OF_THIS_WORKER):
-                is_carried = lambda name, _: "time" not in name.split("_")  # noqa: E731
-                self._variables[callback.state_key] = Variables(
-                    functools.partial(vars, callback), module, is_carried
-                )
+                self._variables[callback.state_key] = Variables(vars(callback), module, _is_no_clock)
 
     def _list_schedulers(self) -> list[Any]:
         """A callback may replace them."""

@@ -41,8 +41,8 @@ class StepLogs:
             elif not is_mean or samples:
                 if not is_mean and self._world.size > 1 and self._world.is_main:
                     engine._member.pitfalls.warn_once(
-                        "%r is logged from the main worker's batches alone. For the whole step's, log a number "
-                        "that is a mean over the batch",
+                        "%r is logged from the main worker's batches alone. For the whole step's, log a "
+                        "number that is a mean over the batch",
                         name,
                     )
                 self._stock(*args, **options)

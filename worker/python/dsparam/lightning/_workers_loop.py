@@ -47,7 +47,7 @@ class _Combined:
         self.loaders = loaders if is_combined else pl.utilities.CombinedLoader(loaders, "max_size_cycle")
 
     def __len__(self) -> int:
-        return len(iter(self.loaders))  # type: ignore[arg-type]
+        return len(iter(self.loaders))
 
     def __iter__(self) -> Iterator[Any]:
         return (batch for batch, _, _ in self.loaders)
@@ -179,7 +179,8 @@ class WorkersLoop(_private.FitLoop):
     # Iterations.
 
     def _advance(self) -> None:
-        """A worker that is catching up runs the hooks with which each epoch begins, since they build things."""
+        """A worker that is catching up runs the hooks with which each epoch begins, since they build
+        things."""
         order, was_at_end = self._order, self._order.ends_epoch
         if not was_at_end and order.groups and self.trainer.current_epoch > order.epoch and self._has_run:
             raise refuse(
@@ -220,7 +221,8 @@ class WorkersLoop(_private.FitLoop):
         return self._batch, not self._left and self._order.ends_epoch
 
     def _begin_iteration_alone(self) -> tuple[Any, bool]:
-        """Weight averaging ends with an epoch of forward passes, for BatchNorm. Every worker runs all of it."""
+        """Weight averaging ends with an epoch of forward passes, for BatchNorm. Every worker runs all of
+        it."""
         self._world.end_training()
         if not self._left:
             self._order.advance()
@@ -255,13 +257,14 @@ class WorkersLoop(_private.FitLoop):
             self._logs.log(sums)
 
     def _forward(self, arguments: "OrderedDict[str, Any]", samples: int) -> Tensor | None:
-        with self._logs.taking(samples), torch.enable_grad():  # type: ignore[no-untyped-call]
+        with self._logs.taking(samples), torch.enable_grad():
             result = _private.call_strategy(self.trainer, "training_step", *arguments.values())
         outputs = dict(result) if isinstance(result, Mapping) else {"loss": result}
         if result is not None and not isinstance(outputs.get("loss"), Tensor):
             raise MisconfigurationException('training_step must return a loss, a dict with a "loss", or None')
         self._outputs = outputs | {"loss": None}
-        return outputs["loss"]
+        loss: Tensor | None = outputs["loss"]
+        return loss
 
     def _train_on(self, loaded: Loaded, arguments: "OrderedDict[str, Any]") -> None:
         if (loss := self._forward(arguments, loaded.samples)) is None:
