@@ -186,7 +186,7 @@ static enum dsp_status run_head(const struct arguments *a, struct dsp_head_setup
         DSP_TRY(dsp_checkpoint_dir_find(dir.checkpoints, NULL, &checkpoint, err));
         setup.resume = &checkpoint;
         setup.workers = checkpoint.workers;
-        if (!a->config)
+        if (!a->config && !checkpoint.spec->manifest->update_on_workers)
             dsp_log("there is no --config, so the settings are those of --set and of the job's first worker "
                     "alone");
     }

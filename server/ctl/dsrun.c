@@ -42,11 +42,20 @@ static void keep_failure(void *process, const char *line, size_t size)
     p->failure = dsp_format("%s%.*s", before ? before : "", (int)size, line);
 }
 
+/* A wrapper such as timeout gets Ctrl-C too, and passes it on. That is not a second one. */
+static bool repeats_terminals_signal(const struct signalfd_siginfo *info)
+{
+    static double pressed_s = -INFINITY;
+    if (info->ssi_code == SI_KERNEL)
+        pressed_s = dsp_now_s();
+    return info->ssi_code != SI_KERNEL && (pid_t)info->ssi_pid == getppid() && dsp_now_s() < pressed_s + 1;
+}
+
 static void take_events(struct dsp_supervisor *s, int signals)
 {
     struct signalfd_siginfo info;
     while (read(signals, &info, sizeof info) == sizeof info)
-        if (info.ssi_signo != SIGCHLD)
+        if (info.ssi_signo != SIGCHLD && !repeats_terminals_signal(&info))
             dsp_supervisor_on_signal(s, (int)info.ssi_signo);
     for (struct dsp_process *p = s->processes.items; p < s->processes.items + s->processes.count; p++) {
         bool exited = dsp_child_reap(&p->child);

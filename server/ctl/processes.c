@@ -23,8 +23,10 @@ struct dsp_processes dsp_processes_make(const struct dsp_launch *launch)
 
 void dsp_processes_free(struct dsp_processes *t)
 {
-    for (struct dsp_process *p = t->items; p < t->items + t->count; p++)
+    for (struct dsp_process *p = t->items; p < t->items + t->count; p++) {
         free(p->failure);
+        free(p->last_failure);
+    }
     free(t->items);
 }
 

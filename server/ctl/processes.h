@@ -22,12 +22,13 @@ struct dsp_process {
     char name[32];   /* For messages. */
     struct dsp_child child;
     struct dsp_restarts restarts;
-    double started_s; /* This and all other times are dsp_awake_s()'s. */
-    double restart_s; /* When it is to be started again; 0 if it runs, or is not to be. */
-    pid_t joined_pid; /* The process of its group that the job lists; 0 until it has been seen there. */
-    double dropped_s; /* When the job ceased to list that process; 0 if it has not. */
-    char *failure;    /* What a script's worker has said of its failure, until that is shown; or NULL. */
-    bool was_evicted; /* By an operator, so it is not started again. */
+    double started_s;   /* This and all other times are dsp_awake_s()'s. */
+    double restart_s;   /* When it is to be started again; 0 if it runs, or is not to be. */
+    pid_t joined_pid;   /* The process of its group that the job lists; 0 until it has been seen there. */
+    double dropped_s;   /* When the job ceased to list that process; 0 if it has not. */
+    char *failure;      /* What a script's worker has said of its failure, until that is shown; or NULL. */
+    char *last_failure; /* The one before. */
+    bool was_evicted;   /* By an operator, so it is not started again. */
 };
 
 struct dsp_processes {

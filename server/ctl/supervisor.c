@@ -73,6 +73,12 @@ static void give_up(struct dsp_supervisor *s, int exit_status, const char *why)
     stop_everything(s, exit_status);
 }
 
+static void say_how_to_resume(struct dsp_supervisor *s)
+{
+    dsp_progress_bar_clear(&s->bar);
+    dsp_log("to resume this job, run the same command with --job-dir %s", s->processes.launch->job_dir);
+}
+
 static void start(struct dsp_supervisor *s, struct dsp_process *p)
 {
     struct dsp_error err;
@@ -95,8 +101,6 @@ void dsp_supervisor_open(struct dsp_supervisor *s, const struct dsp_launch *laun
     *s = (struct dsp_supervisor){.processes = dsp_processes_make(launch)};
     s->poll = dsp_status_poll_make(&s->processes);
     s->bar.is_the_scripts = launch->runs_script;
-    if (launch->has_new_job_dir)
-        dsp_log("to resume this job, run the same command with --job-dir %s", launch->job_dir);
     start_all(s, DSP_PROCESS_HEAD);
 }
 
@@ -107,6 +111,10 @@ void dsp_supervisor_close(struct dsp_supervisor *s)
     DSP_AUTOFREE char *store = dsp_format("%s/" DSP_RUN_STORE_DIR, launch->job_dir);
     if (s->poll.contact != DSP_CONTACT_NONE_YET && !launch->follows && launch->nodes == 1)
         dsp_directory_remove(store);
+    if (launch->has_new_job_dir && s->has_idle_script && s->exit_status == 0)
+        dsp_directory_remove(launch->job_dir);
+    if (s->exit_status == EX_TEMPFAIL && (launch->has_new_job_dir || launch->runs_script))
+        say_how_to_resume(s);
     if (s->failure && s->exit_status != 0 && s->signal_count == 0)
         fputs(s->failure, stderr);
     free(s->failure);
@@ -180,11 +188,13 @@ void dsp_supervisor_poll(struct dsp_supervisor *s)
         DSP_FSM_MOVE(moves, s->state, DSP_RUN_STARTING);
         start_all(s, DSP_PROCESS_BUT_HEAD);
     }
+    if (trains && s->state == DSP_RUN_STARTING && s->processes.launch->has_new_job_dir)
+        say_how_to_resume(s);
     if (trains && (s->state == DSP_RUN_STARTING || (s->state == DSP_RUN_ENDED && s->signal_count == 0)))
         DSP_FSM_MOVE(moves, s->state, DSP_RUN_TRAINING);
     if (s->state == DSP_RUN_TRAINING && runs_head(s))
         give_up_if_stalled(s, status);
-    if (s->state == DSP_RUN_STARTING && s->awaits_scripts &&
+    if (s->state == DSP_RUN_STARTING && s->has_idle_script &&
         json_array_size(json_object_get(status, "workers")) > 0)
         give_up(s, 1, "the script trains in some workers, and has ended without training in another");
 
@@ -272,6 +282,8 @@ static bool restart_may_help(const struct dsp_supervisor *s, const struct dsp_pr
     if (s->state != DSP_RUN_TRAINING || status == 0 || p->was_evicted ||
         (is_follower(s) && lost_its_head(s, p)))
         return false;
+    if (p->failure && p->last_failure && strcmp(p->failure, p->last_failure) == 0)
+        return false; /* It is the same traceback in the same step. */
     /* Bad input would only be bad again, and a stream that does not rewind would start over. */
     return p->role == DSP_PROCESS_SHARD ||
            (status != EXIT_BAD_INPUT && (!s->poll.streams || s->poll.streams_rewind));
@@ -335,16 +347,35 @@ static bool is_left_out(const struct dsp_process *p)
 /* A script may only evaluate, or print its help. Its launcher has made sure that it has trained nothing. */
 static void on_script_without_training(struct dsp_supervisor *s)
 {
-    s->awaits_scripts = dsp_processes_running(&s->processes, DSP_PROCESS_WORKER) > 0;
-    if (!s->awaits_scripts)
+    s->has_idle_script = true;
+    if (dsp_processes_running(&s->processes, DSP_PROCESS_WORKER) == 0)
         stop_everything(s, 0);
+}
+
+static void fail_after_the_end(struct dsp_supervisor *s, const struct dsp_process *p)
+{
+    s->exit_status = 1;
+    if (s->processes.launch->runs_script && s->signal_count == 0)
+        dsp_warn("%s; to run the rest of its script, give the same command --job-dir %s",
+                 describe_exit(s, p, " after the training").text, s->processes.launch->job_dir);
+}
+
+/* A script that is given as a COMMAND trains alone, and never joins. */
+static const char *describe_early_exit(const struct dsp_launch *launch, const struct dsp_process *p)
+{
+    bool has_script = false;
+    for (size_t i = 1; i < launch->command.count; i++)
+        has_script |= strstr(launch->command.items[i], ".py") != NULL;
+    return has_script && p->child.status == 0
+               ? ", without joining; to run a script unchanged, leave out the python"
+               : ", before training began";
 }
 
 static void on_worker_gone(struct dsp_supervisor *s, const struct dsp_process *p)
 {
     /* A command that fails after the job's end fails the run, but the other commands may finish. */
     if (s->state == DSP_RUN_ENDED && p->child.status != 0 && !is_left_out(p))
-        s->exit_status = 1;
+        fail_after_the_end(s, p);
     /* A follower's worker exits 0 when it is drained, or sees an end that the file system does not show yet.
      */
     if (is_ending(s) || (p->child.status == 0 && is_follower(s)))
@@ -356,7 +387,7 @@ static void on_worker_gone(struct dsp_supervisor *s, const struct dsp_process *p
     if (s->state == DSP_RUN_STARTING && s->processes.launch->runs_script && p->child.status == 0)
         on_script_without_training(s);
     else if (s->state != DSP_RUN_TRAINING)
-        give_up_on(s, p, ", before training began");
+        give_up_on(s, p, describe_early_exit(s->processes.launch, p));
     else if (others > 0)
         dsp_warn("%s, and is left out; the other %zu go on", describe_exit(s, p, "").text, others);
     else if (job_has_more && !(is_follower(s) && lost_its_head(s, p)))
@@ -366,23 +397,26 @@ static void on_worker_gone(struct dsp_supervisor *s, const struct dsp_process *p
 }
 
 /* A traceback is shown once, however many workers have it. If the run is over, it waits until the end. */
-static void take_failure(struct dsp_supervisor *s, char *failure)
+static void take_failure(struct dsp_supervisor *s, struct dsp_process *p)
 {
-    if (!is_ending(s) && !(s->failure && strcmp(s->failure, failure) == 0))
-        fputs(failure, stderr);
+    if (!is_ending(s) && !(s->failure && strcmp(s->failure, p->failure) == 0))
+        fputs(p->failure, stderr);
     free(s->failure);
-    s->failure = failure;
+    s->failure = dsp_strdup(p->failure);
 }
 
 void dsp_supervisor_on_exit(struct dsp_supervisor *s, struct dsp_process *p)
 {
-    char *failure = p->failure;
-    p->failure = NULL;
     dsp_supervisor_poll(s);
     bool is_aftermath = s->state == DSP_RUN_FAILED && s->failure;
     dsp_progress_bar_clear(&s->bar);
     if (p->role == DSP_PROCESS_SHARD) /* The job rolls back, which disconnects every worker. */
         dsp_processes_expect_rejoin(&s->processes, DSP_PROCESS_WORKER);
+
+    bool has_crashed = p->child.status < 0 && p->child.status != -SIGKILL && p->child.status != -SIGTERM;
+    if (has_crashed && p->role == DSP_PROCESS_WORKER && s->processes.launch->runs_script)
+        dsp_log("unless %s was the main one, its last words are in %s/worker-logs", p->name,
+                s->processes.launch->job_dir);
 
     if (restart_may_help(s, p) && schedule_restart(s, p)) {
         if (p->role == DSP_PROCESS_HEAD)
@@ -396,10 +430,11 @@ void dsp_supervisor_on_exit(struct dsp_supervisor *s, struct dsp_process *p)
     } else {
         on_worker_gone(s, p);
     }
-    if (failure && !is_aftermath)
-        take_failure(s, failure);
-    else
-        free(failure);
+    if (p->failure && !is_aftermath)
+        take_failure(s, p);
+    free(p->last_failure);
+    p->last_failure = p->failure;
+    p->failure = NULL;
 }
 
 void dsp_supervisor_check_deadlines(struct dsp_supervisor *s)

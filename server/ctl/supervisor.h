@@ -26,11 +26,11 @@ struct dsp_supervisor {
     struct dsp_progress_bar bar;
     int exit_status;
     unsigned signal_count;
-    bool muted;          /* The children's output would only repeat a failure that has been shown. */
-    bool awaits_scripts; /* One has ended without training, and the others should too. */
-    char *failure;       /* A script's latest traceback, which ends the output of a run that fails. */
-    double moving_s;     /* When the job was last seen not to be stalled. */
-    double reminder_s;   /* When to say that workers outlast the job; 0 for never. */
+    bool muted;           /* The children's output would only repeat a failure that has been shown. */
+    bool has_idle_script; /* One has ended without training, and the others should too. */
+    char *failure;        /* A script's latest traceback, which ends the output of a run that fails. */
+    double moving_s;      /* When the job was last seen not to be stalled. */
+    double reminder_s;    /* When to say that workers outlast the job; 0 for never. */
 };
 
 /* Starts the head, if this node has it. `launch` is borrowed, and `s` must not move until it is closed. */

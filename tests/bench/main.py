@@ -11,6 +11,7 @@ import bad_workers
 import boundary
 import fleet
 import text
+import unchanged
 
 CASES = {
     "boundary": boundary.one_host,
@@ -19,6 +20,7 @@ CASES = {
     "link": boundary.slow_link,
     "dsworker": text.dsworker,
     "engine": text.engine,
+    "script": unchanged.against_torchrun,
     "straggler": fleet.straggler,
     "churn": fleet.churn,
     "bad": bad_workers.beside,

@@ -5,6 +5,7 @@ import collections
 import json
 import multiprocessing
 import os
+import re
 import runpy
 import signal
 import sys
@@ -42,7 +43,7 @@ def _begin(home, env):
 
     def note(path):
         name = os.path.relpath(path) if isinstance(path, str | os.PathLike) else ".."
-        if not name.startswith(("..", "job/")) and not name.endswith((".csv", ".yaml")):
+        if not name.startswith(("..", "job/")) and not name.endswith((".csv", ".yaml", "dsparam.json")):
             os.write(notes, f"{name}\n".encode())
 
     def noting(function, place):
@@ -60,8 +61,8 @@ def _has_newcomer(world):
     )
 
 
-def _add_troubles(dies_in, awaits_in):
-    stock = World.micro_batches
+def _add_troubles(dies_in=None, awaits_in=None, pauses_in=None, stalls_evaluations=False):
+    stock, pause = World.micro_batches, Path("job/paused")
 
     def micro_batches(world, step):
         for batch in stock(world, step):
@@ -72,8 +73,13 @@ def _add_troubles(dies_in, awaits_in):
             os.kill(os.getpid(), signal.SIGKILL)
         if step.number == awaits_in:
             wait_until(lambda: _has_newcomer(world), "the late worker")
+        if step.number == pauses_in:
+            pause.touch()
+            wait_until(lambda: not pause.exists(), "the end of the pause")
 
     World.micro_batches = micro_batches
+    if stalls_evaluations:
+        _stall_evaluations()
 
 
 def _stall_evaluations():
@@ -91,11 +97,9 @@ def _stall_evaluations():
     _Predictions._load_claimed = load_claimed
 
 
-def _work(home, name, words, env, dies_in, awaits_in):
+def _work(home, name, words, env, troubles):
     _begin(home, env | {"DSPARAM_JOB_DIR": str(home / "job"), "DSPARAM_WORKER_NAME": name})
-    _add_troubles(dies_in, awaits_in)
-    if "STALL_EVALUATION" in env:
-        _stall_evaluations()
+    _add_troubles(**troubles)
     sys.argv = ["dsparam", *words]
     _launcher.main()
 
@@ -118,9 +122,9 @@ class Run:
         self.head = self.job.listening(f"--workers={self.workers}", f"--device={self.device}")
         return self
 
-    def start(self, name, dies_in=None, awaits_in=None, **env):
+    def start(self, name, env=None, **troubles):
         words = [self.script, json.dumps(self.options)]
-        return self.job.fork(_work, self.job.home, name, words, self.env | env, dies_in, awaits_in)
+        return self.job.fork(_work, self.job.home, name, words, self.env | (env or {}), troubles)
 
     def start_without_launcher(self):
         words = [self.script, json.dumps(self.options)]
@@ -148,7 +152,7 @@ class Run:
         """The last worker gets `env`."""
         self.listen()
         return self.end(
-            *(self.start(f"w{i}", **env if i == self.workers - 1 else {}) for i in range(self.workers))
+            *(self.start(f"w{i}", env if i == self.workers - 1 else {}) for i in range(self.workers))
         )
 
     def with_a_death_and_a_joiner(self):
@@ -208,4 +212,15 @@ class Run:
         )
         assert writes["result.pt"] == 1 and not writes - plain
         assert "drifted" not in self.head.log
+        warnings = {
+            line
+            for process in self.job.processes
+            for line in process.log.splitlines()
+            if "dsparam: warning" in line
+        }
+        assert [
+            line
+            for line in warnings
+            if not re.search("on_train_begin again|out of memory|scheduler takes one", line)
+        ] == []
         return apart

@@ -37,6 +37,8 @@ def samples(pairs):
 TEXTS, PAIRS = list(samples(pairs=False)), list(samples(pairs=True))
 SGD = {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0}
 ADAMW = {"learning_rate": 0.01, "weight_decay": 0.1, "warmup_steps": 2, "max_grad_norm": 0.5}
+IS_4 = hf.__version__.startswith("4.")
+BY_LENGTH = {"group_by_length": True} if IS_4 else {"train_sampling_strategy": "group_by_length"}
 LOGGED = {"dsparam": {"log_samples": True}}
 
 
@@ -77,7 +79,7 @@ def t5():
 
 def arguments(output, **options):
     usual = {"per_device_train_batch_size": 4, "num_train_epochs": 2, "save_strategy": "no"}
-    quiet = {"use_cpu": True, "disable_tqdm": True, "logging_steps": 1}
+    quiet = {"use_cpu": True, "disable_tqdm": True, "logging_steps": 1, "report_to": "none"}
     return hf.Seq2SeqTrainingArguments(str(output), **usual | quiet | options)
 
 
@@ -148,7 +150,7 @@ def assert_same_logs(got, expected, *keys):
         (llama, TEXTS, ADAMW),
         (plain, TEXTS, SGD),
         (llama, TEXTS, SGD | {"label_smoothing_factor": 0.1}),
-        (t5, PAIRS, SGD | {"train_sampling_strategy": "group_by_length"}),
+        (t5, PAIRS, SGD | BY_LENGTH),
     ],
     ids=["sgd", "adamw", "no loss kwargs", "label smoothing", "seq2seq"],
 )
@@ -163,9 +165,12 @@ def test_two_unequal_workers_equal_one_stock_trainer(make_job, make_model, data,
         assert one.engine.micro_steps > 0 and one.state.global_step == 10
         assert distance(one.model, expected.model, make_model) < 1e-5
     history = trainers[0].state.log_history
-    assert_same_logs(history, expected.state.log_history, "loss", "learning_rate", "grad_norm", "train_loss")
+    norm = (
+        ["grad_norm"] if options["max_grad_norm"] or not IS_4 else []
+    )  # Version 4 logs it only if it clips.
+    assert_same_logs(history, expected.state.log_history, "loss", "learning_rate", "train_loss", *norm)
     assert logged(history, "epoch") == pytest.approx({step: step / 5 for step in range(1, 11)})
-    if "train_sampling_strategy" in options:
+    if make_model is t5:
         lengths = [[max(map(len, data[i].values())) for i in ids] for ids in job.sample_ids[:5]]
         assert all(min(a) >= max(b) for a, b in itertools.pairwise(lengths))
 
@@ -458,7 +463,7 @@ def test_the_config_chooses_what_the_arguments_leave_open(make_job):
         ({"optimizer": {"type": "AdamW", "params": {"lr": 0.5}}}, {}, "optimizer.params.lr"),
         (AUTO, {"lr_scheduler_type": "cosine"}, "lr_scheduler_type"),
         ({}, {"ignore_data_skip": True}, "ignore_data_skip"),
-        ({}, {"train_sampling_strategy": "batch_rebalance"}, "train_sampling_strategy"),
+        *([] if IS_4 else [({}, {"train_sampling_strategy": "batch_rebalance"}, "train_sampling_strategy")]),
         ({}, {"optim": "adafactor"}, "Adafactor"),
         ({}, {"resume_from_checkpoint": "elsewhere"}, "resume_from_checkpoint"),
     ],

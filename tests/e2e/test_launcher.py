@@ -25,12 +25,24 @@ def test_a_script_gets_its_arguments_and_only_the_main_worker_has_the_screen(mak
     job = make_job({})
     (job.home / "helper.py").write_text("WORD = 'beside'")
     text = "import os, sys, helper\nprint(__name__, helper.WORD, sys.argv, os.environ['DSPARAM_MICRO_BATCH'])"
-    run = dsrun(job, "--micro-batch=3,5", script(job, text), "--workers", "a b", "--", "--help").exits(0)
-    (directory,) = job.home.glob("dsparam-*")
-    assert f"the same command with --job-dir {directory}\n" in run.log
-    (log,) = directory.glob("worker-logs/*.log")
+    run = dsrun(
+        job, "--job-dir=job", "--micro-batch=3,5", script(job, text), "--workers", "a b", "--", "--help"
+    ).exits(0)
+    (log,) = job.dir.glob("worker-logs/*.log")
     line = "__main__ beside ['train.py', '--workers', 'a b', '--', '--help']"
     assert sorted([run.out, log.read_text()]) == [f"{line} 3\n", f"{line} 5\n"]
+
+
+def test_a_script_that_does_not_train_leaves_no_job_and_is_told_that_it_has_no_rank(make_job):
+    job = make_job({})
+    run = dsrun(job, "--workers=2", script(job, "import os\nprint(os.environ.get('RANK', 0))")).exits(0)
+    assert run.out == "0\n" and run.log.count("train.py:2 reads RANK, which is not set") == 1
+    assert not list(job.home.glob("dsparam-*")) and "resume" not in run.log
+
+
+def test_a_script_that_is_given_to_python_is_told_so(make_job):
+    job = make_job({})
+    assert "leave out the python" in dsrun(job, "--", sys.executable, script(job, "")).exits(1).log
 
 
 def test_workers_of_a_script_without_a_seed_draw_alike_and_jobs_do_not(make_job):
@@ -98,6 +110,21 @@ def test_a_bad_command_line_is_refused_and_leaves_nothing(make_job, words, messa
 def test_a_script_with_no_framework_is_refused(make_job, text, words):
     job = make_job({})
     Run(job, job.home / script(job, text)).is_refused(*words, "dsparam.initialize")
+
+
+@pytest.mark.heavy
+def test_a_bug_in_mid_training_is_tried_once_more_and_then_shown_last(make_job):
+    job = make_job({})
+    text = """import torch, dsparam
+engine = dsparam.initialize(model := torch.nn.Linear(1, 1), update="workers", batch_size=1)
+for step in engine.steps(torch.ones(9, 1)):
+    for batch in step:
+        engine.backward(model(batch).sum())
+    model.zero_grad()
+    assert step.number < 3, "my bug"
+"""
+    log = dsrun(job, script(job, text)).exits(1).log
+    assert log.count("; restart ") == 1 and log.endswith("AssertionError: my bug\n")
 
 
 @pytest.mark.heavy

@@ -5,7 +5,9 @@ import json
 import shutil
 
 import pytest
-from launched import FIGURES, Run
+import torch
+from launched import FIGURES, JOIN, Run
+from rig import wait_until
 
 pytestmark = pytest.mark.heavy
 
@@ -35,7 +37,36 @@ def test_a_script_ends_as_under_python(make_job, framework, troubles, device, re
         {path.relative_to(home) for path in home.glob("out/**/*")}
         for home in (run.job.home, run.job.home / "plain")
     ]
-    assert files[0] == files[1]
+    assert {path for path in files[0] if path.name != "dsparam.json"} == files[1]
+
+
+@pytest.mark.parametrize("framework", ["trainer", "accelerate", "lightning"])
+def test_the_head_is_killed_and_no_step_is_lost(make_job, framework):
+    run = Run(make_job({}), *FRAMEWORKS[framework]).listen()
+    workers = [run.start_main("main", pauses_in=JOIN), run.start("other")]
+    wait_until((run.job.home / "job/paused").exists, "the pause")
+    run.head.kill()
+    run.head.wait()
+    run.listen()
+    (run.job.home / "job/paused").unlink()
+    run.end(*workers).check(figures=UNPADDED)
+
+
+@pytest.mark.parametrize("kind", ["bf16", "fp16"])
+@pytest.mark.parametrize("framework", ["trainer", "accelerate", "lightning"])
+def test_mixed_precision_costs_only_its_rounding(make_job, framework, kind, device):
+    if (kind, device) == ("fp16", "cpu"):
+        pytest.skip("the frameworks scale a loss only on a GPU")
+    options = {
+        "trainer": {kind: True, "use_cpu": device == "cpu", "optim": "sgd", "max_steps": 6},
+        "accelerate": {"precision": kind},
+        "lightning": {"precision": {"bf16": "bf16-mixed", "fp16": "16-mixed"}[kind], "max_epochs": 1},
+    }[framework]
+    config = {"fp16": {"enabled": "auto", "initial_scale_power": 8}}
+    run = Run(make_job(config), framework, options, device=device).calmly()
+    exact = run.refer(**{kind: False} if framework == "trainer" else {"precision": None})
+    assert run.check(exact, tolerance=0.05, figures=()) > 1e-5
+    assert {step["loss_scale"] for step in run.job.steps} == {256 if kind == "fp16" else 1}
 
 
 # transformers.
@@ -44,7 +75,13 @@ def test_a_script_ends_as_under_python(make_job, framework, troubles, device, re
 @pytest.mark.parametrize(
     "options",
     [
-        {"variant": "lora", "optim": "adafactor", "gradient_checkpointing": True, ACCUMULATION: 2},
+        {
+            "variant": "lora",
+            "optim": "adafactor",
+            "gradient_checkpointing": True,
+            "gradient_checkpointing_kwargs": {"use_reentrant": False},
+            ACCUMULATION: 2,
+        },
         {"variant": "classifier", ACCUMULATION: 2, "optim": "sgd", "max_grad_norm": 0},
         {"variant": "stream", "max_steps": 9},
         {"variant": "small memory", "per_device_eval_batch_size": 2},
@@ -80,6 +117,7 @@ def test_trls_logs_are_the_whole_steps(make_job, kind):
     assert run.result["logs"][0]["num_tokens"] > 0
 
 
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="transformers loads no optimizer with this torch")
 def test_a_checkpoint_of_plain_python_is_resumed_and_a_joiner_finds_a_later_one(make_job):
     run = Run(make_job({}), "trainer", SAVES | {"num_train_epochs": 3})
     want = run.refer()
@@ -114,7 +152,7 @@ def test_an_evaluation_is_shared_and_a_slow_worker_delays_nobody(make_job):
     run = Run(
         make_job({}), "trainer", {"max_steps": 2, "per_device_eval_batch_size": 1} | SAVES | {"eval_steps": 1}
     )
-    workers = {"main": run.listen().start_main("main"), "other": run.start("other", STALL_EVALUATION="1")}
+    workers = {"main": run.listen().start_main("main"), "other": run.start("other", stalls_evaluations=True)}
     run.end(*workers.values()).check(figures=UNPADDED)
     main, other = (
         sum(line.startswith("evaluated") for line in run.read_output(w, name)) for name, w in workers.items()
@@ -134,6 +172,26 @@ def test_a_stream_with_shards_is_split_by_them(make_job):
     assert [step["samples"] for step in run.job.steps] == [8] * 12 and len(
         prepared[0] | prepared[1]
     ) <= 96 + 16
+
+
+def test_a_stream_that_skips_its_held_out_samples_is_not_split_by_shard(make_job):
+    Run(make_job({}), "trainer", {"variant": "shards skips", "max_steps": 4}).calmly().check(figures=UNPADDED)
+
+
+def test_a_script_that_has_failed_after_training_is_finished_by_another_run_and_then_extended(make_job):
+    run = Run(make_job({}), "trainer", {"max_steps": 6, "lr_scheduler_type": "constant"}, workers=1).listen()
+    run.start("w", {"FAILS_AFTERWARDS": "1"}).exits(1)
+    run.head.exits(0)
+    for name in ("writes", "texts.json"):
+        (run.job.home / name).unlink()
+    run.calmly().check()
+    run.options |= {"max_steps": 9, "learning_rate": 0.5}
+    worker = run.listen().start("w")
+    assert "learning rate is 0.5, but the job goes on" in worker.exits(0).log
+    losses = [step["loss"] for step in run.job.steps]
+    assert len(losses) == 9 and run.result["logs"][-2]["train_loss"] == pytest.approx(
+        sum(losses) / 9, rel=1e-4
+    )
 
 
 @pytest.mark.parametrize("script", ["trainer", "lightning"])
@@ -184,6 +242,18 @@ def test_a_joiner_that_loads_a_state_which_the_job_has_saved_counts_on_from_ther
     assert sorted(path.name for path in (run.job.home / "out").iterdir()) == ["step-12", "step-4", "step-8"]
 
 
+def test_a_look_at_the_training_loader_costs_no_step(make_job):
+    run = Run(make_job({}), "accelerate", {"variant": "peeks"}).calmly()
+    assert [step["samples"] for step in run.job.steps] == [8, 8, 8, 8, 8, 6] * 2
+
+
+def test_a_replay_saves_nothing_over_what_the_job_has_written(make_job):
+    run = Run(make_job({}), "accelerate", {"variant": "saves on all"}).with_two_main_workers_killed()
+    run.refer()
+    got, want = (torch.load(home / "epoch-0.pt") for home in (run.job.home, run.job.home / "plain"))
+    torch.testing.assert_close(got, want)
+
+
 def test_a_worker_with_no_share_still_makes_the_update(make_job):
     run = Run(make_job({}), "accelerate", {"variant": "each batch"}, workers=1).listen()
     run.end(run.start_main("main", awaits_in=0), run.start("idle")).check()
@@ -220,11 +290,32 @@ def test_manual_optimization_and_weight_averaging_outlive_their_workers(make_job
     assert {row["epoch"] for row in rows if row["loss"]} >= {"0", "1", "2"}
 
 
+def test_a_script_with_lightnings_old_name_resumes_from_a_checkpoint_of_plain_python(make_job):
+    run = Run(make_job({}), "lightning", {"variant": "old name", "max_epochs": 1})
+    run.refer()
+    (checkpoint,) = (run.job.home / "plain").glob("out/**/*.ckpt")
+    run.options |= {"max_epochs": 3, "ckpt_path": str(shutil.copy(checkpoint, run.job.home / "first.ckpt"))}
+    run.with_two_main_workers_killed().check()
+
+
 def test_weight_averaging_ends_with_its_pass_for_batch_norm(make_job):
     Run(make_job({}), "lightning", {"variant": "averages norm"}, workers=1).calmly().check()
 
 
 # What would train wrongly.
+
+
+@pytest.mark.parametrize(
+    "script, variant, words",
+    [
+        ("trainer", "own loss counts", "the trainer's self.calls changes in each micro-batch"),
+        ("lightning", "counts", "self.calls changes in each micro-batch"),
+        ("accelerate", "on main", "shadow changes on the main worker alone"),
+    ],
+)
+def test_it_is_warned_of_once_by_name(make_job, script, variant, words):
+    run = Run(make_job({}), script, {"variant": variant}).calmly()
+    assert sum(process.log.count(words) for process in run.job.processes) == 1
 
 
 @pytest.mark.parametrize(
@@ -242,6 +333,7 @@ def test_weight_averaging_ends_with_its_pass_for_batch_norm(make_job):
             {"variant": "by hand"},
             ["with_accelerate.py:", "`number` counts", "accelerator.accumulate"],
         ),
+        ("accelerate", {"variant": "range"}, ["a fixed number of batches"]),
         ("accelerate", {"variant": "turns"}, ["as in a GAN", "take turns by batch"]),
         (
             "accelerate",

@@ -19,7 +19,7 @@ accelerator = Accelerator(
     mixed_precision=options.get("precision"),
 )
 set_seed(0)
-x = torch.randn(67, 4)
+x, scale = torch.randn(67, 4), [1]
 data, held_out = (TensorDataset(one, one[:, :2].sin() * 3) for one in x.split(46))
 
 
@@ -28,6 +28,13 @@ class Stream(IterableDataset):
         return iter(data)
 
 
+class Scaled(TensorDataset):
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x, y * scale[0]
+
+
+data = Scaled(*data.tensors)
 if "by rank" in variant:
     data = TensorDataset(*data[accelerator.process_index : 40 + accelerator.process_index])
 loader = DataLoader(
@@ -44,6 +51,7 @@ steps = 12 if "stream" in variant else 2 * math.ceil(len(loader) / accelerator.g
 scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.1, steps)
 model, optimizer, loader, held_out = accelerator.prepare(model, optimizer, loader, DataLoader(held_out, 8))
 logs, done = [], 0
+shadow = {name: p.detach().clone() for name, p in model.named_parameters()}
 
 
 def loss_of(batch):
@@ -84,6 +92,12 @@ def accumulate():
                 mean.data.lerp_(p.data, 0.3)
         if accelerator.sync_gradients:
             done += 1
+            for name, p in (
+                model.named_parameters() if "on main" not in variant or accelerator.is_main_process else ()
+            ):
+                shadow[name].lerp_(p.detach(), 0.3)
+            if "peeks" in variant:
+                next(iter(loader))
             if done % 4 == 0:
                 accelerator.save_state(f"out/step-{done}")
         if "breaks last" in variant and done == 9:
@@ -109,6 +123,14 @@ def accumulate_by_hand():
             optimizer.zero_grad()
 
 
+def count_by_range():
+    batches = iter(loader)
+    for _ in range(3):
+        accelerator.backward(loss_of(next(batches)))
+        optimizer.step()
+        optimizer.zero_grad()
+
+
 def take_turns():
     for batch in loader:
         for _ in range(2):
@@ -126,10 +148,18 @@ if "resumes" in variant and os.path.exists("out/step-4"):
     done = 4
 accelerator.print("before", evaluate())
 for epoch in range(2):
-    {"each batch": step_each_batch, "by hand": accumulate_by_hand, "turns": take_turns}.get(
-        variant, accumulate
-    )()
+    {
+        "each batch": step_each_batch,
+        "by hand": accumulate_by_hand,
+        "turns": take_turns,
+        "range": count_by_range,
+    }.get(variant, accumulate)()
     logs.append({"step": epoch, "eval_loss": evaluate()})
+    scale[0] += 1
+    if "peeks" in variant:
+        next(iter(loader))
+    if "saves on all" in variant:
+        torch.save(model.state_dict(), f"epoch-{epoch}.pt")
 
 accelerator.wait_for_everyone()
 accelerator.print("done")
@@ -137,5 +167,6 @@ if accelerator.is_main_process:
     last = accelerator.unwrap_model(model).state_dict() | {
         f"average.{k}": t for k, t in average.state_dict().items()
     }
+    last |= {f"shadow.{name}": t for name, t in shadow.items()}
     torch.save({"first": first, "last": last, "logs": logs[-1:]}, "result.pt")
 accelerator.end_training()

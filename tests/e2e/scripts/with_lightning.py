@@ -1,10 +1,10 @@
 """A Lightning script, as people write them. Its argument is JSON: a variant, the batch, and the Trainer's."""
 
 import copy
+import importlib
 import json
 import sys
 
-import lightning.pytorch as pl
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 options = json.loads(sys.argv[1])
 variant, batch_size = options.pop("variant", ""), options.pop("per_device_train_batch_size", 4)
 options["accumulate_grad_batches"] = options.pop("gradient_accumulation_steps", 1)
+pl = importlib.import_module("pytorch_lightning" if "old name" in variant else "lightning.pytorch")
 checkpoint = options.pop("ckpt_path", None)
 pl.seed_everything(0)
 x = torch.randn(60, 4)
@@ -28,7 +29,7 @@ class Model(pl.LightningModule):
         super().__init__()
         self.body, self.head = nn.Sequential(nn.Linear(4, 6), nn.Tanh()), nn.Linear(6, 2)
         self.norm = nn.BatchNorm1d(4) if "norm" in variant else nn.Identity()
-        self.history = []
+        self.calls, self.factor = 0, torch.ones(())
 
     def loss_of(self, batch):
         outputs = self.head(self.body(self.norm(batch[0])))
@@ -37,8 +38,15 @@ class Model(pl.LightningModule):
         )
 
     def training_step(self, batch, _):
+        self.calls += "counts" in variant
         self.log("loss", loss := self.loss_of(batch), on_step=False, on_epoch=True)
-        return loss
+        return {"loss": loss * self.factor, "inputs": batch[0]}
+
+    def on_train_batch_end(self, outputs, batch, _):
+        assert not outputs or torch.equal(outputs["inputs"], batch[0])
+
+    def on_train_epoch_end(self):
+        self.factor = self.factor * 0.1
 
     def validation_step(self, batch, _):
         self.log("eval_loss", self.loss_of(batch), sync_dist=True)

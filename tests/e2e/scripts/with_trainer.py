@@ -43,6 +43,7 @@ class Average(hf.TrainerCallback):
     def on_train_begin(self, args, state, control, model, **_):
         self.average, self.count = model.lm_head.weight.detach().clone(), 0
         model.model.embed_tokens.requires_grad_(False)
+        model.model.norm.weight.data.fill_(0.5)
         if state.is_world_process_zero:
             self.notes = []
 
@@ -64,6 +65,8 @@ class OwnLoss(hf.Trainer):
     """Its loss is a mean over each batch's tokens, which takes no notice of the step's number of them."""
 
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        if "counts" in variant:
+            self.calls = getattr(self, "calls", 0) + 1
         outputs = model(**inputs)
         logits = self.accelerator.gather(outputs.logits) if "gathers" in variant else outputs.logits
         loss = outputs.loss + 0.01 * logits.square().mean()
@@ -90,7 +93,8 @@ def make_shards():
         return {key: sample[key] for key in ("input_ids", "labels")}
 
     numbered = [one | {"number": number} for number, one in enumerate(make_texts(400, 0))]
-    return datasets.Dataset.from_list(numbered).to_iterable_dataset(4).map(prepare, remove_columns=["number"])
+    stream = datasets.Dataset.from_list(numbered).to_iterable_dataset(4)
+    return (stream.skip(40) if "skips" in variant else stream).map(prepare, remove_columns=["number"])
 
 
 def note_evaluation(module, _args, inputs):
@@ -144,6 +148,8 @@ trainer = (OwnLoss if "own loss" in variant else OwnSampler if "own sampler" in 
     callbacks=[Average()] if "callback" in variant else [],
 )
 trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
+if os.environ.get("FAILS_AFTERWARDS"):
+    raise KeyError("afterwards")
 trainer.save_model()
 score = {} if "classifier" in variant else trainer.evaluate()
 print("done")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from . import _connection, _settings, engine
+from ._batches import tensors_in
 from ._library import DsparamError
 from ._order import Order
 from ._world import Phase, World
@@ -64,8 +65,22 @@ def initialize(
     )
 
 
-def guard_gathered(world: World, gathered: Any, name: str) -> Any:
-    """What a micro-batch gathers is its own. That does for a metric, but would change a loss."""
+def guard_gathered(world: World, gathered: Any, name: str, is_the_scripts: bool = True) -> Any:
+    """What a micro-batch gathers is its own. That does for a metric, but would change a loss. If the value
+    has no gradient, nothing shows which it is for."""
+    is_before_backward = (
+        world.engine and world.phase is Phase.IN_MICRO_BATCH and not world.engine.has_gradient
+    )
+    if (
+        world.size > 1
+        and is_the_scripts
+        and is_before_backward
+        and not any(t.requires_grad for t in tensors_in(gathered))
+    ):
+        world.warn_once(
+            f"{name}() sees only this worker's batch, since workers are not in lockstep. If the loss depends "
+            "on it, as on a count of all ranks' tokens, the training differs from DDP's"
+        )
 
     def refuse(_: Tensor) -> None:
         raise DsparamError(

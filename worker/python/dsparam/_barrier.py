@@ -9,6 +9,7 @@ import collections
 import contextlib
 import fcntl
 import math
+import os
 import pickle
 import time
 from collections.abc import Callable, Iterator
@@ -56,6 +57,15 @@ class Barriers:
         while len(self._used) > _STEPS_KEPT:
             self._used.popleft().clear()
 
+    def skip_set_up(self) -> None:
+        """For a worker that finds the job training. The main worker's marks may have gone with a head."""
+        self._store.set_default("ended", str(BEFORE_TRAINING).encode())
+
+    @property
+    def has_main_finished(self) -> bool:
+        """Whether the main worker's script has ended."""
+        return self._store.get("ended") == str(AFTER_TRAINING).encode()
+
     def place(self, kind: str) -> Store:
         """Returns the same part of the store on each worker that has got to the same point."""
         self._counts[kind] += 1
@@ -64,7 +74,9 @@ class Barriers:
     # After the job has ended, only a lock can tell whether the main worker is alive.
 
     def _take_lock(self) -> None:
-        if self._lock or not self._store.directory or not self._store.set("main.lock", b""):
+        """A head that restarts has removed the file."""
+        has_it = self._lock and os.fstat(self._lock.fileno()).st_nlink > 0
+        if has_it or not self._store.directory or not self._store.set("main.lock", b""):
             return
         with contextlib.suppress(OSError):
             self._lock = (self._store.directory / "main.lock").open("r+b")

@@ -100,12 +100,8 @@ class Batches:
         if count == 1:
             batch = self._collate(items)
             count = math.ceil(count_tokens(batch) / caps.tokens) if caps.tokens else 1
-            if count <= 1:
+            if count <= 1 or len(items) == 1:  # One sample cannot be cut, and may yet fit.
                 return [(len(items), batch)]
-            if len(items) == 1:
-                raise DsparamError(
-                    f"a sample of {count_tokens(batch)} tokens is past this worker's cap, {caps.tokens}"
-                )
         return [one for some in split_evenly(items, min(count, len(items))) for one in self.load(some, caps)]
 
 

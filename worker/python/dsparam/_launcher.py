@@ -8,8 +8,8 @@ import importlib
 import os
 import random
 import runpy
-import secrets
 import sys
+import sysconfig
 import traceback
 from typing import Any
 
@@ -18,7 +18,7 @@ import numpy as np
 from . import _connection
 from ._connection import Connection
 from ._library import DsparamError, Restart, Status
-from ._output import Output
+from ._output import Output, take_failure_pipe
 from ._patching import when_imported
 from ._world import World
 
@@ -30,6 +30,7 @@ _ADAPTERS = {
     "lightning.pytorch": "dsparam.lightning._launch",
     "pytorch_lightning": "dsparam.lightning._launch",
 }
+_TORCHRUNS = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
 _OWN_LOOP = (
     "dsrun runs scripts unchanged if they train with transformers' Trainer, Accelerate or Lightning. A loop "
     "of your own needs a few lines of dsparam.initialize(): see docs/migrating.md"
@@ -57,9 +58,32 @@ def _prepare_torch(world: World, seed: int) -> None:
     register_optimizer_step_pre_hook(refuse_step)
 
 
+def _warn_of_ranks(world: World) -> None:
+    """A default would make every worker rank 0 of 1. The frameworks' own reads are meant to find that."""
+    stock = type(os.environ).__getitem__
+    libraries = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib")} | {"<frozen"})
+
+    def get(environment: Any, name: str) -> Any:
+        if name in _TORCHRUNS:
+            frame = sys._getframe(1)
+            while frame.f_back and frame.f_globals.get("__name__") in ("os", "collections.abc"):
+                frame = frame.f_back
+            path = frame.f_code.co_filename
+            if not path.startswith(libraries) and "-packages/" not in path:
+                world.warn_once(
+                    f"{path}:{frame.f_lineno} reads {name}, which is not set, since a job has no fixed "
+                    "ranks. Ask the framework instead, as with is_main_process or world_size"
+                )
+        return stock(environment, name)
+
+    type(os.environ).__getitem__ = get  # type: ignore[method-assign]
+
+
 def _prepare(world: World) -> None:
     """A script without a seed gets one, so that all workers build the same model and split the data alike."""
-    seed = world.store.agree("seed", secrets.randbits(32))
+    seed = world.seed
+    if world.size > 1:
+        _warn_of_ranks(world)
     random.seed(seed)
     np.random.seed(seed)
     when_imported("torch", lambda: _prepare_torch(world, seed))
@@ -78,8 +102,7 @@ def _run(world: World, words: list[str]) -> None:
     except SystemExit as request:
         if request.code not in (None, 0):
             raise
-    for action in world.on_exit:
-        action()
+    world.end_script()
 
 
 def _describe(error: Exception) -> str:
@@ -88,7 +111,7 @@ def _describe(error: Exception) -> str:
     while entry and entry.tb_frame.f_globals["__name__"] in (__name__, "runpy"):
         entry = entry.tb_next
     text = "".join(traceback.format_exception(type(error), error, entry))
-    if isinstance(error, KeyError) and error.args in [("RANK",), ("LOCAL_RANK",), ("WORLD_SIZE",)]:
+    if isinstance(error, KeyError) and error.args in [(name,) for name in _TORCHRUNS]:
         text += f"dsparam: a job has no fixed ranks, so torchrun's variables are not set. {_OWN_LOOP}\n"
     return text
 
@@ -97,10 +120,21 @@ def _fail(world: World, output: Output, error: BaseException) -> int:
     """Returns the exit status. A refusal's is 2, since running the script again would not help."""
     for handler in world.on_error:
         error = handler(error)
+    why = (
+        "".join(traceback.format_exception_only(error)).strip()
+        if isinstance(error, Exception)
+        else "its script has exited"
+    )
+    world.connection.worker.call_unchecked("abandon", why[:200].encode(errors="replace"))
     if world.engine:
         world.engine.close()
     if isinstance(error, Exception):
-        output.report_failure(_describe(error))
+        when = (
+            f"dsparam: the script has failed after step {world.engine.global_steps}:\n"
+            if world.engine
+            else ""
+        )
+        output.report_failure(when + _describe(error))
         return 2 if isinstance(error, DsparamError) and error.code in (Status.INPUT, Status.MISMATCH) else 1
     if isinstance(error, Restart):
         output.report_failure(f"dsparam: {error.why}\n")
@@ -118,13 +152,14 @@ def main() -> None:
     if not words or (words[0].startswith("-") and (words[0] != "-m" or len(words) < 2)):
         print(_USAGE, file=sys.stderr)
         sys.exit(2)
+    failures = take_failure_pipe()
     try:
         world = World(Connection())
     except DsparamError as error:
         print(f"dsparam: error: {error}", file=sys.stderr)
         sys.exit(2 if error.code == Status.INPUT else 1)
     _connection.launched = world.connection
-    output = Output(world, os.environ.get("DSPARAM_WORKER_NAME", f"worker-{os.getpid()}"))
+    output = Output(world, os.environ.get("DSPARAM_WORKER_NAME", f"worker-{os.getpid()}"), failures)
     _prepare(world)
     try:
         _run(world, words)

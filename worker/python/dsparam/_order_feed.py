@@ -52,7 +52,8 @@ class OrderFeed:
         self._ahead: Prefetcher | None = None
         self._loaded: list[Loaded] = []  # The rest of the present lease.
         self._previewed: tuple[list[int], list[Loaded]] = ([], [])
-        self._samples = 0
+        self._ahead_epoch = order.epoch
+        self._samples = 0  # Of the present micro-batch.
 
     def join(self) -> None:
         order = self._order
@@ -71,9 +72,12 @@ class OrderFeed:
 
     def _prefetch(self, items: list[Any], step: int) -> list[tuple[int, Any]]:
         order, batches = self._order, self._order.batches
+        if self._ahead_epoch != order.epoch and not batches.loader.persistent_workers:
+            self.close()  # As a DataLoader's, its processes begin each epoch with the data set as it is then.
+        self._ahead_epoch = order.epoch
         if not self._ahead:
             options = batches.options | {"pin_memory": batches.loader.pin_memory}
-            self._ahead = Prefetcher(_Loading(batches, self._caps), list, seed=self._seed, **options)
+            self._ahead = Prefetcher(_Loading(batches, self._caps), list, seed=self._seed + step, **options)
         later = [
             order.items_at(lease.samples, order.groups if lease.step == step else order.ahead)
             for lease in self._member.worker.upcoming()
@@ -128,7 +132,9 @@ class OrderFeed:
         if self._samples <= 1:
             return False
         self._caps.samples = self._samples // 2
-        log.warning("dsparam: out of memory; going on with micro-batches of %d samples", self._caps.samples)
+        log.warning(
+            "dsparam: warning: out of memory; going on with micro-batches of %d samples", self._caps.samples
+        )
         self.close()
         return True
 

@@ -3,26 +3,53 @@
 import contextlib
 import logging
 import os
+import stat
 import sys
+import zlib
 
 from ._worker import log
 from ._world import World
 
 _TAIL_BYTES = 4000
+_ERASE_LINE = b"\r\033[K"  # A progress bar may be on it.
+
+
+def take_failure_pipe() -> int | None:
+    """Call it before opening anything. A wrapper may have passed on dsrun's variable without its
+    descriptor."""
+    with contextlib.suppress(KeyError, OSError):
+        fd = int(os.environ.pop("DSPARAM_FAILURE_FD"))
+        os.set_inheritable(fd, False)
+        return fd if stat.S_ISFIFO(os.fstat(fd).st_mode) else None
+    return None
+
+
+class _Lines(logging.Handler):
+    """A warning reaches the screen from any worker, but once. Other lines go with the worker's output, except
+    for those about leaving, which dsrun and the head say better."""
+
+    def __init__(self, world: World, screen: int) -> None:
+        super().__init__()
+        self._world, self._screen = world, screen
+
+    def emit(self, record: logging.LogRecord) -> None:
+        line = f"{record.getMessage()}\n".encode(errors="replace")
+        is_warning = line.startswith(b"dsparam: warning:")
+        is_new = is_warning and self._world.run_store.claim(f"warning-{zlib.crc32(line)}")
+        if is_new or not (is_warning or b"interrupted by SIG" in line or b"leaving the job" in line):
+            fd = self._screen if is_new else 2
+            os.write(fd, _ERASE_LINE + line if os.isatty(fd) else line)
 
 
 class Output:
-    """It moves the descriptors, so libraries in C and child processes follow. dsparam's own warnings reach
-    the screen from every worker."""
+    """It moves the descriptors, so libraries in C and child processes follow."""
 
-    def __init__(self, world: World, name: str) -> None:
+    def __init__(self, world: World, name: str, failures: int | None) -> None:
         self._world, self._is_diverted, self._start = world, False, 0
         self._screen = [os.dup(1), os.dup(2)]
+        self._failures = failures or self._screen[1]
         self.path = world.connection.job_dir and world.connection.job_dir / "worker-logs" / f"{name}.log"
-        log.addHandler(warnings := logging.StreamHandler(os.fdopen(self._screen[1], "w", closefd=False)))
-        warnings.setLevel(logging.WARNING)
-        log.addHandler(others := logging.StreamHandler())
-        others.addFilter(lambda record: record.levelno < logging.WARNING)
+        log.addHandler(_Lines(world, self._screen[1]))
         log.setLevel(logging.INFO)
         log.propagate = False
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
@@ -30,7 +57,8 @@ class Output:
         self._follow_role()
 
     def _follow_role(self) -> None:
-        if self._is_diverted != self._world.is_main or not self.path:
+        should_divert = not self._world.is_main
+        if should_divert == self._is_diverted or not self.path:
             return
         sys.stdout.flush()
         sys.stderr.flush()
@@ -58,6 +86,5 @@ class Output:
 
     def report_failure(self, text: str) -> None:
         """dsrun takes it, to show it once and last."""
-        fd = int(os.environ.get("DSPARAM_FAILURE_FD", self._screen[1]))
-        with os.fdopen(fd, "w", errors="replace", closefd=False) as file:
+        with os.fdopen(self._failures, "w", errors="replace", closefd=False) as file:
             file.write(text)

@@ -6,7 +6,7 @@ needs the gradient. A worker with no share still needs a last one, and is given 
 forward only.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from typing import Any
 
@@ -14,8 +14,13 @@ from torch import Tensor, nn
 
 from ._library import DsparamError
 from ._order_feed import Loaded
-from ._steps import Step
 from ._world import World
+
+SECOND_UPDATE = (
+    "a backward pass follows an optimizer's step on the same batch, as in a GAN, but a batch is one step of "
+    "the job, with one gradient. Make both backward passes before either step, or let the optimizers take "
+    "turns by batch"
+)
 
 
 class ShareState(Enum):
@@ -29,10 +34,10 @@ class Share:
     """`on_use` is called if the script touches a gradient that it has not asked for. It is to call
     `settle`."""
 
-    def __init__(self, world: World, step: Step, on_use: Callable[[], object]) -> None:
+    def __init__(self, world: World, micro_batches: Iterator[Loaded], on_use: Callable[[], object]) -> None:
         assert world.engine
         self._engine, self._member = world.engine, world.engine._member
-        self._batches = world.micro_batches(step)
+        self._batches = micro_batches
         self.state = ShareState.BETWEEN
         self.current: Loaded | None = None  # It is None for a spare.
         self.weight = 0.0  # Of all that this worker has added.
@@ -59,11 +64,7 @@ class Share:
 
     def backward(self, loss: Tensor, **options: Any) -> None:
         if self.state not in (ShareState.FORWARD, ShareState.BACKWARD):
-            raise DsparamError(
-                "a backward pass follows an optimizer's step on the same batch, as in a GAN, but a batch is "
-                "one step of the job, with one gradient. Make both backward passes before either step, or "
-                "let the optimizers take turns by batch"
-            )
+            raise DsparamError(SECOND_UPDATE)
         if loaded := self.current:
             is_first = self.state is ShareState.FORWARD
             sizes: dict[str, Any] = {"weight": loaded.weight, "samples": loaded.samples} if is_first else {}

@@ -20,6 +20,7 @@ from ._export import TYPES
 from ._library import DsparamError
 from ._own_tensors import OwnTensors
 from ._user_state import Stateful
+from ._worker import log
 
 Move = Callable[[Tensor], None]  # It sends or fills a contiguous tensor on the CPU.
 
@@ -131,6 +132,15 @@ def _read_bytes(receive: Move, size: int) -> bytes:
 def _load_optimizer(optimizer: Optimizer, parameters: list[list[Tensor]], saved: dict[str, Any]) -> None:
     """The groups become the saved ones, and stay the same objects, since the script may have kept them."""
     groups = optimizer.param_groups
+    for ours, theirs in zip(groups, saved.get("param_groups", ()), strict=False):
+        if "initial_lr" in ours and ours["initial_lr"] != theirs.get("initial_lr", ours["initial_lr"]):
+            log.warning(
+                "dsparam: warning: the script's learning rate is %g, but the job goes on with the schedule "
+                "that it began with, from %g. To change that, start a new job from a saved model",
+                ours["initial_lr"],
+                theirs["initial_lr"],
+            )
+            break
     groups[:] = [groups[i] if i < len(groups) else dict(optimizer.defaults) for i in range(len(parameters))]
     for group, members in zip(groups, parameters, strict=True):
         group["params"] = members

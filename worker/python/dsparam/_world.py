@@ -10,7 +10,7 @@ import functools
 import math
 import operator
 import os
-import sys
+import secrets
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -20,6 +20,7 @@ from ._barrier import AFTER_TRAINING, Barriers
 from ._connection import Connection
 from ._library import DsparamError, JobEnded, whole
 from ._store import Store
+from ._worker import log
 
 if TYPE_CHECKING:
     from ._steps import Step
@@ -69,6 +70,7 @@ class World:
         self.connection, status = connection, connection.status()
         self.size: int = status["workers_planned"]
         self.store = Store(connection.job_dir and connection.job_dir / "worker-store")
+        self.seed = self.store.agree("seed", secrets.randbits(32))  # It is this job's alone.
         self.run_store = self.store / "run"
         self.caps = Caps(*(_cap_from(f"DSPARAM_{name}") for name in ("MICRO_BATCH", "MAX_TOKENS")))
         self._cap_name = f"cap-{os.environ.get('DSPARAM_WORKER_NAME')}"
@@ -83,28 +85,47 @@ class World:
         self.on_error: list[Callable[[BaseException], BaseException]] = []  # And these if it fails.
         self._has_role: bool = connection.worker.standing().main
         self._index: int = connection.worker.standing().index
+        self._warnings: set[str] = set()
         self._has_begun = False
         self._barriers = Barriers(self.run_store, self.refresh_role, self.hold)
         self._barrier_depth = 0
-        if not self._has_role and status["workers"]:  # The main worker's set-up is long over.
-            self.run_store.set_default("ended", b"-1")
+        self._has_role &= not self._barriers.has_main_finished
+        self._steps: Iterator[Step] | None = None
+        self._count = 0  # The steps that the script has begun.
+        self._replay = contextlib.ExitStack()
+        if not self._has_role and status["workers"]:
+            self._barriers.skip_set_up()
         World.current = self
 
     def remember_cap(self, samples: int) -> None:
         """For the next process of this worker's name."""
         self.run_store.set(self._cap_name, str(samples).encode())
 
+    def warn_once(self, text: str) -> None:
+        if text not in self._warnings:
+            self._warnings.add(text)
+            log.warning("dsparam: warning: %s", text)
+
+    @property
+    def is_uneven(self) -> bool:
+        """Whether a step is likely to take other micro-batches than the script's own."""
+        return bool(self.size > 1 or self.caps.samples or self.caps.tokens)
+
     # Ranks.
 
     def refresh_role(self) -> bool:
         """The role changes only here, so that it holds from one of the script's lines to the next."""
         had_role = self._has_role
-        self._has_role = self.engine.is_main if self.engine else self.connection.worker.standing().main
+        self._has_role = self.engine.is_main if self.engine else self._is_main_before_training()
         if self._has_role != had_role:
             self._notify(self.on_role)
         if self._has_role and not had_role:
             self._notify(self.on_promotion)
         return self._has_role
+
+    def _is_main_before_training(self) -> bool:
+        """A script that does not train may end on the main worker before it has begun on another."""
+        return bool(self.connection.worker.standing().main) and not self._barriers.has_main_finished
 
     @staticmethod
     def _notify(listeners: list[Callable[[], None]]) -> None:
@@ -133,6 +154,15 @@ class World:
         self._has_begun = True
 
     @contextlib.contextmanager
+    def gathering(self) -> Iterator[None]:
+        """Around a loop that may come before training, and in which the size must be 1 too."""
+        self._has_begun = True
+        try:
+            yield
+        finally:
+            self._has_begun = self.engine is not None
+
+    @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
         """Inside, data that would split itself by rank stays whole."""
         was_alone, self.is_alone = self.is_alone, True
@@ -142,9 +172,15 @@ class World:
             self.is_alone = was_alone
 
     def move(self, phase: Phase) -> None:
-        was_main, self.phase = self.is_main, phase
+        from ._replay_writes import dropped
+
+        was_main, was_replaying, self.phase = self.is_main, self.phase is Phase.REPLAYING, phase
+        if phase is not Phase.REPLAYING:
+            self._replay.close()
         if self.is_main != was_main:
             self._notify(self.on_role)
+        if phase is Phase.REPLAYING and not was_replaying:
+            self._replay.enter_context(dropped())
 
     # Barriers.
 
@@ -173,10 +209,8 @@ class World:
         with self.main_first("barrier"):
             pass
 
-    def broadcast(self, value: T) -> T:
-        """Each caller of the caller is a kind of its own."""
-        kind = f"broadcast-{sys._getframe(2).f_code.co_name}"
-        return self._barriers.broadcast(kind, value) if self._is_in_common_code else value
+    def broadcast(self, value: T, kind: str) -> T:
+        return self._barriers.broadcast(f"broadcast-{kind}", value) if self._is_in_common_code else value
 
     def place(self, kind: str) -> Store:
         """Returns a part of the store that is the same for all workers at this point of the script."""
@@ -203,22 +237,31 @@ class World:
         joining: contextlib.AbstractContextManager[None] | None = None,
     ) -> Iterator["Step"]:
         """Yields every step from `first` on, to the job's end. Those that the job has taken without this
-        worker are `is_past`. It joins once it has caught up, or has ceased to gain."""
+        worker are `is_past`."""
+        self.begin_training()
+        self._count, self._steps = first, self._follow(engine, data, joining or contextlib.nullcontext())
+        return self._steps
+
+    def _follow(
+        self, engine: "Engine", data: Any, joining: contextlib.AbstractContextManager[None]
+    ) -> Iterator["Step"]:
+        """It joins once it has caught up, or has ceased to gain."""
         from ._steps import Step
 
-        self.begin_training()
-        count, gap = first, math.inf
-        while 0 < (behind := self.connection.status()["step"] - count) < gap:
+        gap = math.inf
+        while 0 < (behind := self.connection.status()["step"] - self._count) < gap:
             self.move(Phase.REPLAYING)
-            yield from map(Step.past, range(count, count + behind))
-            count, gap = count + behind, behind
+            for _ in range(behind):
+                self._count += 1
+                yield Step.past(self._count - 1)
+            gap = behind
         self.move(Phase.SETTING_UP)
         # The main worker would lose its role to one that overtook it.
-        with self.main_first("joining"), joining or contextlib.nullcontext():
-            steps = engine.steps_from(count, data)
+        with self.main_first("joining"), joining:
+            steps = engine.steps_from(self._count, data)
         self._barriers.leave()
         for step in steps:
-            count = step.number + 1
+            self._count = step.number + 1
             self._barriers.enter(step.number)
             self.move(Phase.REPLAYING if step.is_past else Phase.IN_STEP)
             if not step.is_past:
@@ -226,7 +269,7 @@ class World:
             yield step
             if not step.is_past:
                 self._barriers.leave()
-        if not engine.finished or count < engine.global_steps:
+        if not engine.finished or self._count < engine.global_steps:
             raise JobEnded
 
     def train_without_steps(self) -> None:
@@ -249,6 +292,8 @@ class World:
         assert self.engine
         if self.phase is Phase.ENDED:
             return
+        if self._steps and not self.engine.done and self._count == self.connection.status()["max_steps"]:
+            next(self._steps, None)  # The job ends by itself. If it had done so before, this loads its state.
         if self.phase is Phase.REPLAYING and not self.engine.finished:
             self.engine.close()
         self._barriers.leave()
@@ -258,6 +303,13 @@ class World:
         self._barriers.enter(AFTER_TRAINING)
         self.move(Phase.ENDED)
         self.refresh_role()
+
+    def end_script(self) -> None:
+        self._notify(self.on_exit)
+        if not self.engine:
+            self._barriers.enter(AFTER_TRAINING)
+            self._barriers.leave()
+            self.connection.worker.call_unchecked("abandon", b"its script has ended without training")
 
 
 def _cap_from(variable: str) -> int | None:

@@ -201,6 +201,11 @@ class Engine:
         """With a curriculum, the length to cut this micro-batch's samples to."""
         return self._current.batch.max_length if self._current.batch else None
 
+    @property
+    def has_gradient(self) -> bool:
+        """Whether the present micro-batch has had a backward pass."""
+        return self._current.has_gradient
+
     def is_gradient_accumulation_boundary(self) -> bool:
         """Whether the last `step` ended a global step."""
         return self._at_boundary

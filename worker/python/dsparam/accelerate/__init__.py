@@ -1,6 +1,7 @@
 """The adapter for Accelerate. The launcher installs it, and docs/scripts.md is the manual."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -29,10 +30,21 @@ def install(world: World) -> None:
     from ._accelerator import JobAccelerator, skip_first_batches, watch_lengths
 
     def broadcast_object_list(objects: list[Any], from_process: int = 0) -> list[Any]:
-        objects[:] = world.broadcast(objects)
+        objects[:] = world.broadcast(objects, "objects")
         return objects
 
-    stock_gather = Accelerator.gather
+    def guarded(stock: Callable[..., Any], name: str) -> Callable[..., Any]:
+        @functools.wraps(stock)
+        def call(*args: Any, **options: Any) -> Any:
+            caller = sys._getframe(1).f_globals.get("__name__", "")
+            is_the_scripts = not caller.startswith(("accelerate.", "transformers.", "trl."))
+            return guard_gathered(world, stock(*args, **options), name, is_the_scripts)
+
+        return call
+
+    for name in ("gather", "reduce"):
+        setattr(Accelerator, name, guarded(getattr(Accelerator, name), f"accelerator.{name}"))
+        setattr(accelerate.utils, name, guarded(getattr(accelerate.utils, name), name))
     for name in ("is_main_process", "is_local_main_process", "is_last_process"):
         setattr(PartialState, name, property(lambda _: world.is_main))
     PartialState.on_main_process = PartialState.on_local_main_process = PartialState.on_last_process = (
@@ -41,9 +53,6 @@ def install(world: World) -> None:
     PartialState.wait_for_everyone = lambda _: world.barrier()
     PartialState.main_process_first = PartialState.local_main_process_first = lambda _: world.main_first(
         "barrier"
-    )
-    Accelerator.gather = lambda self, tensor: guard_gathered(
-        world, stock_gather(self, tensor), "accelerator.gather"
     )
     accelerate.skip_first_batches = accelerate.data_loader.skip_first_batches = skip_first_batches
     accelerate.utils.broadcast_object_list = accelerate.utils.operations.broadcast_object_list = (

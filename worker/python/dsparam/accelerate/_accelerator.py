@@ -1,9 +1,11 @@
 """What a script's Accelerator becomes under the launcher. It passes the loop's calls on to Loop."""
 
 import contextlib
+import json
 import os
 import pickle
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,13 +16,13 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from .._library import DsparamError
-from .._worker import log
 from .._world import Phase, World
 from . import _private
 from ._loader import Loader
 from ._loop import Iteration, Loop
 
 _stock_skip = data_loader.skip_first_batches
+_NOTE = "dsparam.json"  # In a saved state.
 _WAS_MEASURED = "dsparam_was_measured"
 _PLUGINS = (
     "fsdp_plugin",
@@ -45,14 +47,14 @@ class _Optimizer(AcceleratedOptimizer):  # type: ignore[misc]
             raise DsparamError(
                 "a step has one gradient, so an optimizer cannot ask for more through a closure"
             )
-        if self.loop.is_last() and not (self.loop.step and self.loop.step.is_past):
+        if self.loop.settle() and not (self.loop.step and self.loop.step.is_past):
             super().step()
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         """Before the backward pass, it can only be meant for the last step's gradient."""
         if self.loop.iteration is Iteration.FORWARD:
             self.optimizer.zero_grad(**{} if set_to_none is None else {"set_to_none": set_to_none})
-        elif self.loop.is_last():
+        elif self.loop.settle():
             super().zero_grad(set_to_none)
 
 
@@ -61,7 +63,7 @@ class _Scheduler(AcceleratedScheduler):  # type: ignore[misc]
     repeats: int
 
     def step(self, *args: Any, **options: Any) -> None:
-        for _ in range(self.repeats if self.loop.is_last() else 0):
+        for _ in range(self.repeats if self.loop.settle() else 0):
             super().step(*args, **options)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -123,15 +125,12 @@ class JobAccelerator(Accelerator):  # type: ignore[misc]
         prepared.__class__, prepared.loop, prepared.repeats = _Scheduler, self._loop, 1
         if self.step_scheduler_with_optimizer and not self.split_batches and self._world.size > 1:
             prepared.repeats = self._world.size if self._has_sized_for_ranks else 1
-            log.info(
-                "dsparam: the scheduler takes %s in each step, since the script has %s num_processes or the "
-                "length of the unprepared loader",
-                *(
-                    (f"{prepared.repeats} steps, as under accelerate launch,", "read")
-                    if prepared.repeats > 1
-                    else ("one step", "not read")
-                ),
-            )
+            if prepared.repeats == 1:
+                self._world.warn_once(
+                    "the scheduler takes one step in each of the job's, as under python. Under accelerate "
+                    f"launch it would take {self._world.size}; if it is sized for that, read "
+                    "accelerator.num_processes before prepare()"
+                )
         return prepared
 
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
@@ -148,20 +147,20 @@ class JobAccelerator(Accelerator):  # type: ignore[misc]
 
     @property
     def sync_gradients(self) -> bool:
-        return self._loop.is_last()
+        return self._loop.settle()
 
     @sync_gradients.setter
     def sync_gradients(self, _value: bool) -> None:
         raise DsparamError("the job decides where a step ends, so sync_gradients cannot be set")
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
-        if self._loop.is_last():
+        if self._loop.settle():
             return super().clip_grad_norm_(parameters, max_norm, norm_type)
         self._loop.warn_if_unguarded("clip_grad_norm_")
         return torch.zeros((), device=self.device)
 
     def clip_grad_value_(self, parameters: Any, clip_value: float) -> None:
-        if self._loop.is_last():
+        if self._loop.settle():
             super().clip_grad_value_(parameters, clip_value)
         else:
             self._loop.warn_if_unguarded("clip_grad_value_")
@@ -174,7 +173,7 @@ class JobAccelerator(Accelerator):  # type: ignore[misc]
             super().set_trigger()
 
     def check_trigger(self) -> bool:
-        if not self._loop.is_last():
+        if not self._loop.settle():
             return False
         step = self._loop.step
         is_set = (
@@ -187,8 +186,16 @@ class JobAccelerator(Accelerator):  # type: ignore[misc]
 
     # Files.
 
-    def _note_of(self, directory: str) -> str:
-        return "saved-" + os.path.realpath(directory).replace("/", "%")[-200:]
+    def _note_step(self, _models: Any, _weights: Any, directory: str) -> None:
+        """The job's seed stands for the job."""
+        if self._loop.step:
+            note = {"job": self._world.seed, "steps": self._loop.step.number + 1}
+            (Path(directory) / _NOTE).write_text(json.dumps(note))
+
+    def _read_step(self, _models: Any, directory: str) -> None:
+        path = Path(directory) / _NOTE
+        note = json.loads(path.read_text()) if path.exists() else {}
+        self._loop.resumed_steps = note["steps"] if note.get("job") == self._world.seed else 0
 
     def save_state(self, output_dir: str | None = None, *args: Any, **options: Any) -> Any:
         world, project = self._world, self.project_configuration
@@ -201,19 +208,15 @@ class JobAccelerator(Accelerator):  # type: ignore[misc]
                     if is_named
                     else output_dir
                 )
-            saved = super().save_state(output_dir, *args, **options)
-        if world.engine and self._loop.step and not world.engine.done:
-            world.store.set(self._note_of(saved), str(self._loop.step.number + 1).encode())
+            with self.register_save_state_pre_hook(self._note_step):
+                saved = super().save_state(output_dir, *args, **options)
+        if world.engine and not world.engine.done:
             world.engine.checkpoint()
         return saved
 
     def load_state(self, input_dir: str | None = None, *args: Any, **options: Any) -> None:
         """A worker that joins may find a later state than the job began with, and count on from there."""
-
-        def note(_models: Any, directory: str) -> None:
-            self._loop.resumed_steps = int(self._world.store.get(self._note_of(directory)) or 0)
-
-        with self.register_load_state_pre_hook(note):
+        with self.register_load_state_pre_hook(self._read_step):
             super().load_state(input_dir, *args, **options)
 
     def init_trackers(self, *args: Any, **options: Any) -> None:

@@ -5,7 +5,9 @@ everywhere, or a multiple of the steps. That is refused where it decides when to
 """
 
 import ast
+import functools
 import linecache
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -40,9 +42,13 @@ def _find_increments(statements: list[ast.stmt]) -> Iterator[str]:
             yield from _find_increments(node.body)
 
 
-def _find_indices(loop: ast.For) -> list[str]:
-    is_enumerated = "enumerate(" in ast.unparse(loop.iter) and isinstance(loop.target, ast.Tuple)
-    return [ast.unparse(loop.target.elts[0])] if is_enumerated else []  # type: ignore[attr-defined]
+def _find_indices(loop: ast.For | ast.While) -> list[str]:
+    is_enumerated = (
+        isinstance(loop, ast.For)
+        and "enumerate(" in ast.unparse(loop.iter)
+        and isinstance(loop.target, ast.Tuple)
+    )
+    return [ast.unparse(loop.target.elts[0])] if is_enumerated else []  # type: ignore[union-attr]
 
 
 def _find_reads(scope: ast.AST, name: str) -> list[ast.expr]:
@@ -64,20 +70,46 @@ def _find_decision(scope: ast.AST, name: str) -> int | None:
     return None
 
 
-def _find_loop(lines: list[Line]) -> tuple[str, ast.For] | None:
-    for path, number in lines:
-        for node in ast.walk(ast.parse("".join(linecache.getlines(path)))):
-            if isinstance(node, ast.For) and node.lineno <= number <= (node.iter.end_lineno or 0):
-                return path, node
-    return None
+@functools.cache
+def _list_loops(path: str) -> list[ast.For | ast.While]:
+    """Inner ones come first."""
+    nodes = ast.walk(ast.parse("".join(linecache.getlines(path))))
+    return [node for node in nodes if isinstance(node, ast.For | ast.While)][::-1]
 
 
-def check(lines: list[Line]) -> None:
-    """`lines` are those of the script that were running when it asked for its first batch, innermost
-    first."""
-    if not (found := _find_loop(lines)):
+def _find_header(line: Line) -> ast.For | None:
+    loops = (one for one in _list_loops(line.path) if isinstance(one, ast.For))
+    return next((one for one in loops if one.lineno <= line.number <= (one.iter.end_lineno or 0)), None)
+
+
+def is_looping(line: Line) -> bool:
+    """Whether that is the first line of a `for`, or has no source to say otherwise."""
+    return _find_header(line) is not None or not linecache.getlines(line.path)
+
+
+def _find_loop(fetching: list[Line], training: list[Line]) -> tuple[str, ast.For | ast.While] | None:
+    """It has the backward pass in it. If several have, it is the one that takes the batch, or the
+    innermost."""
+    around = [
+        (path, loop)
+        for path, number in training
+        for loop in _list_loops(path)
+        if loop.lineno <= number <= (loop.end_lineno or 0)
+    ]
+    headers = [_find_header(line) for line in fetching]
+    return next((pair for pair in around if pair[1] in headers), around[0] if around else None)
+
+
+def check(fetching: list[Line], training: list[Line]) -> None:
+    """These are the script's lines at its first batch and at its first backward pass, innermost first."""
+    if not (found := _find_loop(fetching, training)):
         return
     path, loop = found
+    if isinstance(loop, ast.For) and re.search(r"range\(|islice\(", ast.unparse(loop.iter)):
+        raise DsparamError(
+            f"{path}:{loop.lineno}: the loop takes a fixed number of batches, but workers run unequal "
+            f"numbers of them. {_ADVICE}"
+        )
     for name in [*_find_indices(loop), *_find_increments(loop.body)]:
         text = f"`{name}` counts this worker's batches, and workers run unequal numbers of them"
         if number := _find_decision(loop, name):

@@ -1,4 +1,4 @@
-"""A prepared loader. Nothing says which of them is for training, so the first backward pass decides."""
+"""A prepared loader. It leaves its length and its batches to the loop."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -21,28 +21,27 @@ class Loader(Divided):
         prepared: Any,
         ranks: int,
         iterate: Callable[["Loader"], Iterator[Any]],
-        is_divided: Callable[["Loader"], bool],
+        measure: Callable[["Loader"], int],
         skipped: int = 0,
     ) -> None:
         super().__init__(prepared, None)
         self.prepared, self.ranks, self.skipped = prepared, ranks, skipped
         self.batches = Batches(prepared.base_dataloader)
-        self._iterate, self._is_divided = iterate, is_divided
+        self._iterate, self._measure = iterate, measure
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return DataLoader
 
     def skip(self, count: int) -> "Loader":
-        return Loader(self.prepared, self.ranks, self._iterate, self._is_divided, self.skipped + count)
+        return Loader(self.prepared, self.ranks, self._iterate, self._measure, self.skipped + count)
 
     @property
     def groups(self) -> int | None:
         return count_groups(self.batches, self.ranks)
 
     def __len__(self) -> int:
-        whole = len(self.prepared)
-        return max(((self.groups or 0) if self._is_divided(self) else whole) - self.skipped, 0)
+        return max(self._measure(self) - self.skipped, 0)
 
     def __iter__(self) -> Iterator[Any]:
         return self._iterate(self)

@@ -10,7 +10,6 @@ import contextlib
 import copy
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
@@ -21,15 +20,16 @@ from torch import Tensor
 from .. import _adapters
 from .._library import DsparamError, JobEnded, Restart
 from .._member import is_out_of_memory
-from .._order import Order, Start
-from .._share import Share, ShareState
+from .._order import Order
+from .._order_feed import load_spare
+from .._share import SECOND_UPDATE, Share
 from .._steps import Step
 from .._training_state import checksums
-from .._worker import log
 from .._world import Phase, World
 from . import _counters, _private, _replay
-from ._loader import Loader, cut_to_fit
-from ._script import Script, list_frames
+from ._choice import FirstBatch, LoaderChoice
+from ._loader import Loader
+from ._script import Script, list_lines
 
 
 class Iteration(Enum):
@@ -41,124 +41,78 @@ class Iteration(Enum):
     LAST = auto()
 
 
-@dataclass
-class _FirstBatch:
-    """Of a loader that may turn out to be the one for training."""
-
-    loader: Loader
-    start: Start
-    spare: Any
-    is_whole: bool
-    lines: list[_counters.Line]
-
-
 class Loop:
     def __init__(self, world: World, accelerator: Any, is_fp16: bool) -> None:
         self._world, self._accelerator, self._is_fp16 = world, accelerator, is_fp16
         self.iteration = Iteration.NONE
         self.resumed_steps = 0  # The script has loaded a state that this job has saved after so many.
-        self._guess: Any = (
-            None  # The prepared loader that is taken for the training one, until that is known.
-        )
-        self._given_whole: set[int] = set()  # These have given the script their undivided lengths.
-        self._candidates: list[_FirstBatch] = []
-        self._first: _FirstBatch | None = None
+        self._choice = LoaderChoice(world)
         self._step: Step | None = None
-        self._share: Share | None = None
+        self._share: Share | None = None  # A step that is past has none.
         self._pending: list[Any] = []  # A micro-batch that has begun, and that the script has yet to get.
         self._count = 0  # Of the iterations in this step.
         self._is_step_over = True
-        self._is_misaligned = self._has_read_counters = False
+        self._is_misaligned = False  # The script's epochs have ceased to be the job's.
+        self._unread: list[
+            _counters.Line
+        ] = []  # The lines of the first backward pass, until they are checked.
         self._holding, self._replaying = contextlib.ExitStack(), contextlib.ExitStack()
 
     @property
     def step(self) -> Step | None:
         return self._step
 
+    @property
+    def _first(self) -> FirstBatch | None:
+        return self._choice.chosen
+
     # Loaders.
 
     def wrap(self, prepared: Any) -> Loader:
-        self._guess = prepared if self._guess is None else self._guess
+        self._choice.add(prepared)
         ranks = 1 if self._accelerator.split_batches else self._world.size
-        return Loader(prepared, ranks, self._iterate, self._is_divided)
-
-    def _is_divided(self, loader: Loader) -> bool:
-        """Every worker reads the whole of any loader but the training one."""
-        if loader.prepared is not self._guess:
-            self._given_whole.add(id(loader.prepared))
-        return loader.prepared is self._guess
+        return Loader(prepared, ranks, self._iterate, self._choice.measure)
 
     def _is_training(self) -> bool:
         return any(model.training for model in _private.get_models(self._accelerator))
 
     def _iterate(self, loader: Loader) -> Iterator[Any]:
-        self._world.begin_training()
         self.note_break()
+        if loader.skipped and not len(loader):
+            return
         if not self._first and torch.is_grad_enabled():
-            yield from self._try_as_training(loader)
-        elif self._first and self._trains_on(loader):
+            if (yield from self._choice.try_out(loader, may_cut=self._is_training())):
+                yield from self._run_pass(is_begun=True)
+        elif self._first and self._trains_on(loader, self._first):
             yield from self._run_pass(is_begun=False)
-        else:
-            with self._world.hold():  # What a replay finds out is of no use, so it gets just one batch.
-                stop = loader.skipped + 1 if self._world.phase is Phase.REPLAYING else None
+        else:  # What a replay finds out is of no use, so it gets just one batch.
+            stop = loader.skipped + 1 if self._world.phase is Phase.REPLAYING else None
+            with self._world.hold(), self._world.gathering():
                 yield from itertools.islice(loader.prepared, loader.skipped, stop)
 
-    def _trains_on(self, loader: Loader) -> bool:
-        assert self._first
+    def _trains_on(self, loader: Loader, first: FirstBatch) -> bool:
+        """A script may also evaluate on the training loader, or take one batch of it to look at."""
+        if loader.prepared is not first.loader.prepared or self.iteration is not Iteration.NONE:
+            return False
         is_evaluating = not torch.is_grad_enabled() or (
             self._began_in_training_mode and not self._is_training()
         )
-        return loader.prepared is self._first.loader.prepared and not is_evaluating
-
-    def _try_as_training(self, loader: Loader) -> Iterator[Any]:
-        if loader.skipped and not len(loader):
-            return
-        start = Start.now(loader.batches.loader, loader.prepared.iteration, loader.skipped)
-        stock = iter(loader.prepared)
-        for batch in itertools.islice(stock, 1):
-            parts = cut_to_fit(batch, self._world.caps) if self._is_training() else [batch]
-            lines = [_counters.Line(frame.f_code.co_filename, frame.f_lineno) for frame in list_frames()]
-            first = _FirstBatch(
-                loader, start, copy.deepcopy(parts[0]), len(parts) == 1 and not loader.skipped, lines
-            )
-            self._candidates.append(first)
-            try:
-                yield parts[0]
-            finally:
-                self._candidates.remove(first)
-            if self._first is first:
-                stock.close()
-                yield from self._run_pass(is_begun=True)
-                return
-            self._guess = None if self._guess is loader.prepared and not self._first else self._guess
-            yield from parts[1:]
-        yield from stock
+        line = list_lines()[0]
+        return not is_evaluating and (
+            line == first.lines[0] or _counters.is_looping(line) or not _counters.is_looping(first.lines[0])
+        )
 
     # Joining.
 
-    def _choose_loader(self) -> _FirstBatch:
-        if len(self._candidates) != 1:
-            raise DsparamError(
-                "accelerator.backward() needs each batch to come straight from one prepared DataLoader, "
-                f"whose samples the job deals out, and this comes after {len(self._candidates) or 'none'}. "
-                "Do not read batches ahead, and join several data sets into one"
-            )
-        first = self._candidates[0]
-        if id(first.loader.prepared) in self._given_whole and first.loader.ranks > 1:
-            raise DsparamError(
-                "the training loader has told the script its whole length, since it was taken for an "
-                "evaluation's. Prepare it before any other loader, and ask for its length before any pass "
-                "without training"
-            )
-        return first
-
     def _join(self) -> None:
         world, accelerator = self._world, self._accelerator
-        first = self._first = self._choose_loader()
-        self._guess, self._began_in_training_mode = first.loader.prepared, self._is_training()
-        if world.size > 1 or world.caps.samples or world.caps.tokens:
+        first = self._choice.choose()
+        self._began_in_training_mode, self._unread = self._is_training(), list_lines()
+        if world.is_uneven:
             self._read_counters()
-        self._script = Script(accelerator, self.is_last)
+        if not accelerator.gradient_state.sync_with_dataloader:
+            raise DsparamError("sync_with_dataloader=False would let a step span two epochs; leave it out")
+        self._script = Script(accelerator, self.settle)
         order = self._order = Order(
             world,
             first.loader.batches,
@@ -181,7 +135,8 @@ class Loop:
             offer={"train_batch_size": order.step_size, "fp16": {"enabled": self._is_fp16}}
             | ({} if self._updates_here else self._offer_clipping()),
         )
-        engine.register_state("script", self._script.make_variables(), per_worker=False)
+        self._variables = self._script.make_variables()
+        engine.register_state("script", self._variables, per_worker=False)
         world.on_exit.append(self._finish)
         world.on_error.append(self._shrink_if_out_of_memory)
         self._steps = world.steps(engine, order, self.resumed_steps)
@@ -205,22 +160,30 @@ class Loop:
         return {} if "gradient_clipping" in self._world.connection.config else {"gradient_clipping": 0}
 
     def _read_counters(self) -> None:
-        if self._first and not self._has_read_counters:
-            self._has_read_counters = True
-            _counters.check(self._first.lines)
+        lines, self._unread = self._unread, []
+        if self._first and lines:
+            _counters.check(self._first.lines, lines)
 
     # A pass over the training loader.
 
     def _begin_step(self) -> bool:
         """Returns False if the loader is empty."""
+        if self._accelerator.gradient_accumulation_steps != self._order.accumulation:
+            raise DsparamError("gradient_accumulation_steps has changed, and a job's steps keep their size")
         if not self._order.advance():
             return False
+        if self._step and not self._step.is_past:
+            self._script.compare_with_main(self._world, self._variables, self._step.number)
         self._holding.close()
         was_past = self._step and self._step.is_past
         self._step, self._count, self._is_step_over = next(self._steps, None), 0, False
         if not self._step:  # An operator, or the end of the main worker's script, has stopped the job.
             raise JobEnded
-        self._share = None if self._step.is_past else Share(self._world, self._step, self._on_gradient_use)
+        self._share = (
+            None
+            if self._step.is_past
+            else Share(self._world, self._world.micro_batches(self._step), self._on_gradient_use)
+        )
         if not self._step.is_past:
             self._replaying.close()
         elif not was_past:
@@ -236,14 +199,11 @@ class Loop:
         if not self._pending and self._share and (loaded := self._share.begin()):
             self._pending = [loaded.batch]
         self._begin_iteration()
-        if not self._pending:
-            return copy.deepcopy(self._first.spare)
+        if not self._share:
+            return copy.deepcopy(self._first.copy)
+        batch = self._pending.pop() if self._pending else load_spare(self._order)
         device = getattr(self._first.loader.prepared, "device", self._accelerator.device)
-        return (
-            send_to_device(self._pending.pop(), device, self._accelerator.non_blocking)
-            if device
-            else self._pending.pop()
-        )
+        return send_to_device(batch, device, self._accelerator.non_blocking) if device else batch
 
     def _end_iteration(self) -> None:
         has_batch = self._pending or (self._share and self._share.current)
@@ -272,10 +232,14 @@ class Loop:
                 yield self._take_batch()
                 self._end_iteration()
         finally:
-            self.iteration = Iteration.NONE
-            self._accelerator.gradient_state.sync_gradients = True
-            if self._is_step_over:
-                self._holding.enter_context(self._world.hold())
+            if self._step:  # A script's generator may keep the pass open until Python exits.
+                self._leave_pass()
+
+    def _leave_pass(self) -> None:
+        self.iteration = Iteration.NONE
+        self._accelerator.gradient_state.sync_gradients = True
+        if self._is_step_over:
+            self._holding.enter_context(self._world.hold())
 
     def note_break(self) -> None:
         """Comes when the script goes on outside its loop. A `break` before the forward pass leaves a step
@@ -310,15 +274,16 @@ class Loop:
             raise DsparamError(
                 "the script has left an epoch early, which needs drop_last=True and full steps"
             )
-        if self._share and (not self._pending or self.iteration is Iteration.NOT_LAST):
-            if self.iteration is Iteration.NOT_LAST:
-                self._share.state = ShareState.BETWEEN
+        if self.iteration in (Iteration.NOT_LAST, Iteration.LAST):
+            raise DsparamError(SECOND_UPDATE)
+        if self._share and not self._pending:
             self._share.backward(loss, **options)
         if self.iteration is Iteration.FORWARD:
             self.iteration = Iteration.BACKWARD
 
-    def is_last(self) -> bool:
-        """Whether this iteration ends a step. The first call after a backward pass finds out."""
+    def settle(self) -> bool:
+        """Returns whether this iteration ends a step. The first call after a backward pass waits to find
+        out."""
         if self.iteration is Iteration.FORWARD:
             self.iteration = Iteration.ASKED
         elif self.iteration is Iteration.BACKWARD:
@@ -340,31 +305,36 @@ class Loop:
         return self.iteration in (Iteration.NONE, Iteration.LAST)
 
     def _on_gradient_use(self) -> None:
-        if not self.is_last() and self._share:
+        if not self.settle() and self._share:
             self.warn_if_unguarded("the script's use of p.grad")
             self._share.lend_partial_gradient()
 
     def warn_if_unguarded(self, what: str) -> None:
-        if self._order.accumulation > 1 and self._world.engine:
-            self._world.engine._member.pitfalls.warn_once(
-                "%s changes only the whole step's gradient, and not the sums on the way to it. If that is "
-                "meant, put it under `if accelerator.sync_gradients:`",
-                what,
+        if self._order.accumulation > 1:
+            self._world.warn_once(
+                f"{what} changes only the whole step's gradient, and not the sums on the way to it. If that "
+                "is meant, put it under `if accelerator.sync_gradients:`"
             )
 
     # Leaving.
 
     def _finish(self) -> None:
         world = self._world
+        self._leave_pass()
         self.note_break()
-        if world.phase is Phase.REPLAYING:
-            log.warning(
-                "dsparam: the job has taken all the steps that the script asks for; its model is in model/"
-            )
+        count, self._step = str(self._step.number + 1 if self._step else 0).encode(), None
+        if world.phase is Phase.REPLAYING and world.store.get("script-steps") == count:
+            world.warn_once("the job has already run this script to its end; its model is in its directory")
             raise JobEnded
+        if world.phase is Phase.REPLAYING:
+            raise DsparamError(
+                f"the script has ended at step {int(count)}, while this worker was catching up with the job. "
+                "Its evaluations meanwhile are of an untrained model, and may have made it stop early. To "
+                "resume such a script, have it load_state() from the job's latest save_state()"
+            )
         assert world.engine
         was_main = world.is_main
-        if world.engine.done or not world.broadcast(was_main):
+        if world.engine.done or not world.broadcast(was_main, "end"):
             world.engine.close()
             if world.is_main and not was_main:
                 raise RuntimeError(
@@ -372,6 +342,7 @@ class Loop:
                 )
             return
         self._holding.close()
+        world.store.set("script-steps", count)
         world.engine._member.ignore_later_changes()
         world.end_training()
 

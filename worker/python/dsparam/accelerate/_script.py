@@ -7,19 +7,21 @@ from types import FrameType
 from typing import Any
 
 from accelerate.scheduler import AcceleratedScheduler
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from .._leftovers import parameters_of
 from .._library import DsparamError
-from .._variables import Variables, has_state
+from .._variables import Key, Variables, has_state
+from .._world import World
 from . import _private
+from ._counters import Line
 
 _NOT_THE_SCRIPT = ("dsparam", "accelerate", "torch", "tqdm", "contextlib", "runpy")
 
 
-def list_frames() -> Iterator[FrameType]:
+def _list_frames() -> Iterator[FrameType]:
     """Yields the script's own, innermost first."""
     frame = inspect.currentframe()
     while frame:
@@ -30,13 +32,24 @@ def list_frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _list_variables() -> dict[str, Any]:
+def list_lines() -> list[Line]:
+    return [Line(frame.f_code.co_filename, frame.f_lineno) for frame in _list_frames()]
+
+
+def _is_like_weights(value: Any, shapes: set[Any]) -> bool:
+    """Whether it is a dict or a list of tensors such as the model has, as a moving average may be."""
+    items = list(value.values()) if isinstance(value, dict) else value if isinstance(value, list) else []
+    return len(items) > 0 and all(type(t) is Tensor and t.shape in shapes for t in items)
+
+
+def _list_variables(model: nn.Module) -> dict[str, Any]:
     """An object that has several names gets the first."""
     found: dict[int, tuple[str, Any]] = {}
-    for frame in list_frames():
+    shapes = {t.shape for t in (*model.parameters(), *model.buffers())}
+    for frame in _list_frames():
         attributes = getattr(frame.f_locals.get("self"), "__dict__", {})
         for name, value in [*frame.f_locals.items(), *attributes.items(), *frame.f_globals.items()]:
-            if has_state(value) or isinstance(value, Optimizer):
+            if has_state(value) or isinstance(value, Optimizer) or _is_like_weights(value, shapes):
                 found.setdefault(id(value), (f"{frame.f_code.co_name}.{name}", value))
     return dict(sorted(found.values(), key=lambda pair: pair[0]))
 
@@ -65,7 +78,7 @@ class Script:
         self.model = models[0] if len(models) == 1 else nn.ModuleList(models)
         self.models = models
 
-        self._variables = _list_variables()
+        self._variables = _list_variables(self.model)
         self._others = 0  # The iterations that have not been a step's last.
         self._before: Variables | None = None
         self._refuse_unprepared_optimizers()
@@ -107,9 +120,19 @@ class Script:
         if not before:
             return
         modules = {name: one for name, one in self._variables.items() if isinstance(one, nn.Module)}
-        buffers = {f"{name} {key}" for name, one in modules.items() for key, _ in one.named_buffers()}
+        buffers = {Key(name, key) for name, one in modules.items() for key, _ in one.named_buffers()}
         if changed := before.find_changed().keys() - buffers:
             raise DsparamError(
-                f"{min(changed).split()[0]} changes with every batch, and workers run unequal numbers of "
+                f"{min(changed).name} changes with every batch, and workers run unequal numbers of "
                 "them. Update it under `if accelerator.sync_gradients:`"
             )
+
+    def compare_with_main(self, world: World, variables: Variables, number: int) -> None:
+        """Comes at the end of that step's body, ever more seldom."""
+        if (number + 1).bit_count() == 1 and world.size > 1:
+            ours = {key.name for key in variables.find_changed()}
+            for name in sorted(world.broadcast(ours, "changes") - ours):
+                world.warn_once(
+                    f"{name} changes on the main worker alone, so it would be lost with that worker. Update "
+                    "it on all"
+                )

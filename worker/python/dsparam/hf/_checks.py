@@ -19,7 +19,6 @@ _OWN_SAMPLER = (
     "RLOO and KTO do, need torchrun, or a loop over engine.steps()"
 )
 _UNCALLED_METHODS = {
-    "get_train_dataloader": _OWN_SAMPLER,
     _private.SAMPLER_METHOD: _OWN_SAMPLER,
     "get_batch_samples": "no worker has all of a step's batches; to weigh them, override count_targets",
 }
@@ -86,8 +85,20 @@ def check_for_workers(trainer: Any, resumes: bool) -> None:
     )
 
 
+def check_loader(trainer: Any, loader: Any) -> None:
+    """A subclass may make it, as long as it is like the stock one."""
+    base = getattr(loader, "base_dataloader", None)
+    sampler = getattr(getattr(base, "batch_sampler", None), "sampler", None)
+    is_stock = type(sampler).__module__.startswith(("torch.", "accelerate.", "transformers."))
+    if not is_stock or base.batch_sampler.batch_size != trainer.args.train_batch_size:  # type: ignore[union-attr]
+        raise ValueError(
+            f"dsparam cannot use what {type(trainer).__name__}.get_train_dataloader returns: {_OWN_SAMPLER}"
+        )
+
+
 def check_for_daemons(trainer: Any) -> None:
     args, streams = trainer.args, isinstance(trainer.train_dataset, IterableDataset)
+    _refuse_overrides(trainer, transformers.Trainer, {"get_train_dataloader": _OWN_SAMPLER})
     needs_indices = "it needs a data set with indices"
     _refuse_arguments(
         {

@@ -14,6 +14,7 @@ from .._loader import Collate, unchanged
 from .._sharding import FirstData
 from .._worker import log
 from ..engine import Engine
+from . import _private
 
 IGNORED_LABEL = -100
 _PEEKED = 4
@@ -63,7 +64,12 @@ class LengthReader:
 
 def can_shard(dataset: Any, count: int) -> bool:
     """Whether it is a stream of the `datasets` library with a shard for each of that many workers."""
-    return count > 1 and hasattr(dataset, "shard") and getattr(dataset, "num_shards", 0) >= count
+    return (
+        count > 1
+        and hasattr(dataset, "shard")
+        and getattr(dataset, "num_shards", 0) >= count
+        and not _private.counts_samples(dataset)
+    )
 
 
 class StreamSplit:

@@ -18,10 +18,8 @@ from torch.utils.data import DataLoader
 from .. import _rng
 from .._batches import Batches
 from .._patching import patched
-from .._variables import Variables
 from .._world import World
 from . import _private
-from ._state import is_trainers_state
 
 
 class _Result(NamedTuple):
@@ -44,14 +42,14 @@ class _Predictions:
         self._store = world.place("evaluation") / f"{prefix}-{_sign(trainer.model, self._indices)}".replace(
             "/", "-"
         )
-        self._claimed: Iterator[tuple[int, Any]] | None = None
+        self._claimed = self._load_claimed()
         self._next = 0
 
     def _load_claimed(self) -> Iterator[tuple[int, Any]]:
         numbers: collections.deque[int] = collections.deque()
 
         def claim() -> Iterator[list[int]]:
-            for number in range(1, len(self._indices)):
+            for number in range(len(self._indices)):
                 if self._store.claim(f"{number}.claim"):
                     numbers.append(number)
                     yield self._indices[number]
@@ -79,18 +77,7 @@ class _Predictions:
     def _load(self, number: int) -> Any:
         return self._batches.loader.collate_fn(self._batches.fetch(self._indices[number]))
 
-    def _take_first(self, predict: Callable[[Any], Any]) -> bytes:
-        """Every worker computes it, to see whether the trainer keeps notes of its own on each batch."""
-        notes = Variables(vars(self._trainer), self._trainer.model, is_trainers_state)
-        content = self._compute(self._load(0), predict)
-        if notes.find_changed():
-            return content
-        self._claimed = self._load_claimed()
-        return self._store.set_default("0", content)
-
-    def _take_later(self, number: int, predict: Callable[[Any], Any]) -> bytes:
-        if not self._claimed:
-            return self._compute(self._load(number), predict)
+    def _take(self, number: int, predict: Callable[[Any], Any]) -> bytes:
         while (content := self._store.get(str(number))) is None:
             other, inputs = next(self._claimed, None) or (number, self._load(number))
             content = self._store.set_default(str(other), self._compute(inputs, predict))
@@ -106,7 +93,7 @@ class _Predictions:
                 return self._predict(model, batch, *args, **options)
 
         number, self._next = self._next, self._next + 1
-        content = self._take_later(number, predict) if number else self._take_first(predict)
+        content = self._take(number, predict)
         # It is a pickle, from the job's directory, which is trusted.
         result = _Result(*torch.load(io.BytesIO(content), self._trainer.args.device, weights_only=False))
         inputs.clear()
@@ -117,11 +104,22 @@ class _Predictions:
         return result.prediction
 
 
+def _is_stock(trainer: Any) -> bool:
+    """A script's own code may count what it sees, and must then see every batch."""
+    modules = [getattr(trainer, name).__module__ for name in ("prediction_step", "compute_loss")]
+    return (
+        all(module.startswith(("transformers.", "trl.")) for module in modules)
+        and not trainer.compute_loss_func
+    )
+
+
 def share(trainer: Any, world: World, loader: Any, stock: Callable[[Any], Any], prefix: str) -> Any:
     """`stock` is the trainer's evaluation_loop, which lacks only its loader."""
     batches = Batches(getattr(loader, "base_dataloader", loader))
     with world.hold(), _rng.using(_rng.get_states(trainer.args.device), trainer.args.device):
-        if not (batches.is_indexed and batches.size and isinstance(loader, DataLoaderShard)):
+        if not (
+            batches.is_indexed and batches.size and isinstance(loader, DataLoaderShard) and _is_stock(trainer)
+        ):
             return stock(loader)
         predictions = _Predictions(trainer, world, batches, prefix)
         # Accelerate cuts the last batch's losses to size by what its loader knows.

@@ -1,5 +1,6 @@
 """Every private name of transformers and TRL that the adapter uses. The other modules call these instead."""
 
+import collections
 import contextlib
 import functools
 from collections.abc import Callable
@@ -32,6 +33,9 @@ class Loop:
     def note_running_loss(self, total: Tensor) -> None:
         """It is the stock loop's sum of the losses since the last log."""
 
+    def after_saving(self) -> None:
+        """Comes after each step's and each epoch's logs, evaluation and checkpoint, if it has any."""
+
     def saving(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
@@ -55,6 +59,7 @@ class Hooks(transformers.Trainer):
     def _maybe_log_save_evaluate(self, tr_loss: Tensor, *args: Any, **options: Any) -> None:
         self.dsparam_loop.note_running_loss(tr_loss)
         super()._maybe_log_save_evaluate(tr_loss, *args, **options)
+        self.dsparam_loop.after_saving()
 
     def _save_checkpoint(self, *args: Any, **options: Any) -> None:
         with self.dsparam_loop.saving():
@@ -106,8 +111,9 @@ def add_memory_metrics(trainer: Any, metrics: dict[str, float]) -> None:
 
 def get_trl_metrics(trainer: Any, mode: str) -> dict[str, list[float]]:
     """TRL's trainers append to these lists for each batch, and log their means. Other trainers have none."""
-    lists = getattr(trainer, "_metrics", None)
-    return lists[mode] if isinstance(lists, dict) and isinstance(lists.get(mode), dict) else {}
+    lists = getattr(trainer, "_metrics", getattr(trainer, "_stored_metrics", None))
+    has_mode = isinstance(lists, dict) and (mode in lists or isinstance(lists, collections.defaultdict))
+    return lists[mode] if lists is not None and has_mode and isinstance(lists[mode], dict) else {}
 
 
 def get_trl_tokens(trainer: Any) -> int | None:
@@ -126,3 +132,25 @@ def enable_checkpointing_if_left_to_loop(trainer: Any) -> None:
         trainer.model.gradient_checkpointing_enable(
             gradient_checkpointing_kwargs=args.gradient_checkpointing_kwargs
         )
+
+
+def counts_first_labels(trainer: Any) -> bool:
+    """Older versions divide a causal model's loss by all its labels, though each row's first is no target."""
+    return not hasattr(trainer, "_loss_shifts_labels")
+
+
+def is_count(name: str) -> bool:
+    """Whether a number of the trainer's is one that its loop keeps, and not a setting."""
+    return name.startswith("_")
+
+
+def counts_samples(stream: Any) -> bool:
+    """Whether a stream of the `datasets` library has had skip() or take(). Its shards would each skip or take
+    a part of that count, and so give other samples."""
+    stages = [getattr(stream, "_ex_iterable", None)]
+    for stage in stages:
+        if stage is None or type(stage).__name__.startswith(("Skip", "Take")):
+            return True
+        inner = [getattr(stage, "ex_iterable", None), *getattr(stage, "ex_iterables", ())]
+        stages += [one for one in inner if one is not None]
+    return False

@@ -15,6 +15,8 @@ from .._library import DsparamError
 from .._worker import log
 from .._world import World
 
+_SHARDED = "dsparam-split-by-shard"  # Only the job knows each worker's place in such a stream.
+
 
 def _step_of(checkpoint: Path) -> int | None:
     """The state is written last, so a checkpoint without it is not complete."""
@@ -24,6 +26,10 @@ def _step_of(checkpoint: Path) -> int | None:
         return None
 
 
+def mark_as_sharded(trainer: Any) -> None:
+    (Path(trainer.args.output_dir) / f"checkpoint-{trainer.state.global_step}" / _SHARDED).touch()
+
+
 def choose(world: World, output_dir: str, given: Any) -> tuple[str | None, int]:
     """Returns the checkpoint to load, and the trainer's step at which the job began."""
     last = get_last_checkpoint(output_dir) if given is True and os.path.isdir(output_dir) else None  # type: ignore[no-untyped-call]
@@ -31,6 +37,10 @@ def choose(world: World, output_dir: str, given: Any) -> tuple[str | None, int]:
     taken = world.connection.status()["step"]
     if not taken and given and (not path or _step_of(path) is None):
         raise DsparamError(f"resume_from_checkpoint finds no complete checkpoint in {path or output_dir}")
+    if not taken and path and (path / _SHARDED).exists():
+        raise DsparamError(
+            f"{path} is of a stream that was split by shard; resume it with its job's --job-dir"
+        )
     first_path, first = world.store.agree("trainer", (path, (path and _step_of(path)) or 0))
     if not taken:
         return str(first_path) if first_path else None, first

@@ -46,7 +46,10 @@ class Trainer(_private.Hooks):
             return int((labels != IGNORED_LABEL).sum())
         if not isinstance(labels := inputs.get("labels"), Tensor):
             return None
-        if shifts_labels(self.model, smoothed=self.label_smoother is not None):
+        as_stock = (
+            _private.counts_first_labels(self) and self.model_accepts_loss_kwargs and not self.label_smoother
+        )
+        if shifts_labels(self.model, smoothed=self.label_smoother is not None) and not as_stock:
             labels = labels[..., 1:]
         return int((labels != IGNORED_LABEL).sum())
 

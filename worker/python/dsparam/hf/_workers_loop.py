@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.trainer_callback import ExportableState
 
 from .. import _adapters
 from .._batches import Batches, Divided
@@ -18,10 +19,11 @@ from .._library import DsparamError
 from .._order import Order, Start, count_groups
 from .._order_feed import Loaded
 from .._patching import patched
+from .._per_batch import PerBatchChanges
 from .._steps import Step
 from .._world import World
 from ..accelerate import _private as accelerate
-from . import _arguments, _private
+from . import _arguments, _checks, _private, _resume
 from ._data import LengthReader, StreamSplit, can_shard, shifts_labels
 from ._state import TrainerStates, is_stock
 from ._training_step import TrainingStep
@@ -63,6 +65,7 @@ class WorkersLoop(_private.Loop):
         self._steps: Iterator[Step] | None = None
         self._step: Step | None = None
         self._has_run = False  # This worker's share of that step.
+        self._has_ended_epoch = False
         self._epoch: object = None  # The stock loop's iterator stands for it.
 
     def run(self, stock: Callable[[], Any]) -> Any:
@@ -88,6 +91,7 @@ class WorkersLoop(_private.Loop):
         trainer = self._trainer
         with self._world.alone():
             self._loader = type(trainer).get_train_dataloader(trainer)
+        _checks.check_loader(trainer, self._loader)
         self._batches = Batches(self._loader.base_dataloader)
         self._splits_batches = bool(trainer.args.accelerator_config.split_batches)
         self._groups = count_groups(self._batches, 1 if self._splits_batches else self._world.size)
@@ -157,6 +161,9 @@ class WorkersLoop(_private.Loop):
         )
         self._training = TrainingStep(trainer, engine, self._stock_step)
         self._states = TrainerStates(trainer)
+        self._changes = PerBatchChanges(
+            world, trainer.model, {"the trainer's self": trainer, "the model's self": trainer.model}
+        )
         engine.register_state("trainer", self._states)
         count = trainer.state.global_step - self._first
         if self._order:
@@ -208,7 +215,7 @@ class WorkersLoop(_private.Loop):
         trainer, counts = self._trainer, self._count_inputs(loaded.batch)
         if self._is_weighted:
             self._training.run_weighted(loaded.batch, samples=loaded.samples)
-        else:
+        else:  # The stock loop adds up a step's losses, so each is that much less than its mean.
             scale = loaded.scale * trainer.args.gradient_accumulation_steps
             self._divides = self._training.run_as_stock(
                 loaded.batch, loaded.samples, loaded.weight, scale, self._divides
@@ -220,9 +227,10 @@ class WorkersLoop(_private.Loop):
         has_run, self._has_run = self._has_run, True
         if has_run or not step or step.is_past:
             return zero
-        for item in self._world.micro_batches(step):
+        for item in self._changes.watch(self._world.micro_batches(step)):
             if not self._order:
-                self._train_on(Loaded(item[0], len(item[1]), len(item[1]), 1, 0))
+                batch, lengths = item
+                self._train_on(Loaded(batch, samples=len(lengths), weight=len(lengths), scale=1, position=0))
                 continue
             with trainer.engine.survive_out_of_memory():
                 self._train_on(item)
@@ -237,6 +245,9 @@ class WorkersLoop(_private.Loop):
     # Callbacks.
 
     def _call_event(self, event: str, args: Any, state: Any, control: Any, **options: Any) -> Any:
+        self._has_ended_epoch = event == "on_epoch_end" or (
+            self._has_ended_epoch and event != "on_epoch_begin"
+        )
         if event == "on_train_end":
             self.end_training()
         if self._step and self._step.is_past and event not in ("on_epoch_begin", "on_train_end"):
@@ -254,22 +265,37 @@ class WorkersLoop(_private.Loop):
 
         def asks_for_rank(callback: Any) -> bool:
             code = getattr(callback.on_train_begin, "__code__", None)
-            return is_stock(callback) or not _ASKS_FOR_RANK.isdisjoint(code.co_names if code else ())
+            return (
+                is_stock(callback) and not isinstance(callback, ExportableState)
+            ) or not _ASKS_FOR_RANK.isdisjoint(code.co_names if code else ())
 
-        if self._steps:
-            callbacks = list(filter(asks_for_rank, handler.callbacks))
-            with self._states.kept(), patched(handler, callbacks=callbacks):
-                self._stock_event("on_train_begin", trainer.args, trainer.state, trainer.control)
+        if not self._steps or trainer.engine.done:
+            return
+        callbacks = list(filter(asks_for_rank, handler.callbacks))
+        own = [type(one).__name__ for one in callbacks if not is_stock(one)]
+        if own:
+            self._world.warn_once(
+                f"the main worker has changed, so {' and '.join(own)} gets on_train_begin again"
+            )
+        with self._states.kept() if own else contextlib.nullcontext(), patched(handler, callbacks=callbacks):
+            self._stock_event("on_train_begin", trainer.args, trainer.state, trainer.control)
 
     # What the stock loop has no hook for.
 
     def note_running_loss(self, total: Tensor) -> None:
         self._states.running_loss = total
 
+    def after_saving(self) -> None:
+        """The job's last state is from before the stock loop adds up its totals."""
+        if self._has_ended_epoch and self._trainer.control.should_training_stop:
+            self.end_training()
+
     @contextlib.contextmanager
     def saving(self) -> Iterator[None]:
         with self._world.hold(), self._world.main_first("checkpoint"):
             yield
+            if self._world.is_main and not self._order:
+                _resume.mark_as_sharded(self._trainer)
         if self._world.is_main and not self._trainer.args.save_only_model and not self._trainer.engine.done:
             self._trainer.engine.checkpoint()
 

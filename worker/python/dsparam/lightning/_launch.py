@@ -49,5 +49,6 @@ def install(world: World) -> None:
         follow_role(world)
 
     pl.Trainer.__init__ = init  # type: ignore[method-assign, assignment]
+    pl.Trainer.num_devices = property(lambda _: world.apparent_size)  # type: ignore[method-assign, assignment]
     world.on_role.append(functools.partial(follow_role, world))
     follow_role(world)

@@ -26,7 +26,10 @@ class TrainerState:
         self._variables = {"module": Variables(vars(module), module, _is_count)}
         for callback in trainer.callbacks:
             if not isinstance(callback, _OF_THIS_WORKER):
-                self._variables[callback.state_key] = Variables(vars(callback), module, _is_no_clock)
+                name = callback.state_key + "+" * sum(
+                    key.rstrip("+") == callback.state_key for key in self._variables
+                )
+                self._variables[name] = Variables(vars(callback), module, _is_no_clock)
 
     def _list_schedulers(self) -> list[Any]:
         """A callback may replace them."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .. import _means
 from .._patching import patched
+from .._steps import Step
 from .._world import Phase, World
 from . import _private
 
@@ -23,8 +24,8 @@ class StepLogs:
         self._signature = inspect.signature(self._stock)
         self.epoch_sums: dict[str, float] = {}
 
-    def taking(self, samples: int) -> contextlib.AbstractContextManager[None]:
-        """Around a training_step. With no samples, what it logs is dropped."""
+    def taking(self, step: Step, samples: int) -> contextlib.AbstractContextManager[None]:
+        """Around a training_step. A spare has no samples, and adds nothing to the step's figures."""
 
         @torch.compiler.disable  # type: ignore[untyped-decorator]
         def log(*args: Any, **options: Any) -> None:
@@ -35,17 +36,19 @@ class StepLogs:
                 torch.mean,
             )
             assert engine
-            if is_mean and samples and self._world.phase is Phase.IN_MICRO_BATCH:
+            is_in_share = self._world.phase is Phase.IN_MICRO_BATCH
+            if is_mean and samples and is_in_share:
                 tag = "".join("-" if (one := given.get(key)) is None else "ny"[bool(one)] for key in _OPTIONS)
                 engine.add_metrics(_means.encode(name, value, given.get("batch_size") or samples, tag))
-            elif not is_mean or samples:
-                if not is_mean and self._world.size > 1 and self._world.is_main:
-                    engine._member.pitfalls.warn_once(
-                        "%r is logged from the main worker's batches alone. For the whole step's, log a "
-                        "number that is a mean over the batch",
-                        name,
-                    )
-                self._stock(*args, **options)
+                return
+            if is_mean and not samples and (step.is_past or name in step.metrics):
+                return
+            if self._world.is_uneven and self._world.phase is not Phase.ENDED:
+                self._world.warn_once(
+                    f"{name!r} is logged from the main worker's batches alone. For the whole step's figure, "
+                    "log a number that is a mean over the batch, before any optimizer's step()"
+                )
+            self._stock(*args, **options)
 
         return patched(self._module, log=log)
 

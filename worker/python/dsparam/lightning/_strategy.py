@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import signal
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -125,11 +126,16 @@ class DsparamStrategy(pl.strategies.SingleDeviceStrategy):
             World.current.barrier()
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
-        return World.current.broadcast(obj) if World.current else obj
+        """Calls are paired by the function that makes them, since some are made on the main worker alone."""
+        return World.current.broadcast(obj, sys._getframe(1).f_code.co_name) if World.current else obj
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         """Workers on unlike devices may round a metric differently."""
-        return World.current.broadcast(bool(decision)) if World.current else decision
+        return (
+            World.current.broadcast(bool(decision), sys._getframe(1).f_code.co_name)
+            if World.current
+            else decision
+        )
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Any:
         return _adapters.guard_gathered(World.current, tensor, "all_gather") if World.current else tensor

@@ -16,11 +16,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .. import _adapters
+from .. import _adapters, _rng
 from .._batches import Batches, Divided, length_of, tensors_in
 from .._order import Order, Start, count_groups
 from .._order_feed import Loaded, load_spare
 from .._patching import patched
+from .._per_batch import PerBatchChanges
 from .._share import Share
 from .._steps import Step
 from .._world import Phase, World
@@ -89,7 +90,10 @@ class WorkersLoop(_private.FitLoop):
         self._left = 0  # The iterations that this step has yet to begin.
         self._has_run = False  # This worker's share of the step.
         self._shown: Loaded | None = None  # Lightning's hooks get this one, or else a spare.
-        self._outputs: dict[str, Any] = {}
+        self._outputs: dict[str, Any] = {}  # Of the last training_step.
+        self._pairs: list[
+            tuple[Any, dict[str, Any]]
+        ] = []  # The batch and the outputs for each iteration's hooks.
 
     # Setting up.
 
@@ -159,6 +163,7 @@ class WorkersLoop(_private.FitLoop):
             offer={"train_batch_size": self._order.step_size, "fp16": {"enabled": is_fp16}},
         )
         self._logs = StepLogs(world, trainer.lightning_module)
+        self._changes = PerBatchChanges(world, trainer.lightning_module, {"self": trainer.lightning_module})
         self._state = TrainerState(trainer, self._logs)
         self.engine.register_state("lightning", self._state)
         return world.steps(self.engine, self._order)
@@ -178,8 +183,19 @@ class WorkersLoop(_private.FitLoop):
 
     # Iterations.
 
+    def _replay_epoch_end(self) -> None:
+        """A hook may count on the epoch's outputs, which this worker lacks."""
+        try:
+            _private.call_callbacks(self.trainer, "on_train_epoch_end", monitoring_callbacks=False)
+            _private.call_module(self.trainer, "on_train_epoch_end")
+        except Exception as error:
+            self._world.warn_once(
+                f"on_train_epoch_end has failed for an epoch that this worker has missed ({error!r}). If it "
+                "goes on to change the data or the model, do that in on_train_epoch_start instead"
+            )
+
     def _advance(self) -> None:
-        """A worker that is catching up runs the hooks with which each epoch begins, since they build
+        """A worker that is catching up runs the hooks between epochs, since they build and change
         things."""
         order, was_at_end = self._order, self._order.ends_epoch
         if not was_at_end and order.groups and self.trainer.current_epoch > order.epoch and self._has_run:
@@ -192,6 +208,7 @@ class WorkersLoop(_private.FitLoop):
         if was_at_end:
             self._logs.epoch_sums = {}
         if order.epoch > self.trainer.current_epoch:
+            self._replay_epoch_end()
             self.epoch_progress.increment_by(1)
             _private.call_all(self.trainer, "on_train_epoch_start")
 
@@ -209,7 +226,10 @@ class WorkersLoop(_private.FitLoop):
                 break
         self._step, self._left = step, len(self._order.groups)
         self._shown = self.engine.preview(step)
-        self._batch = self._shown.batch if self._shown else load_spare(self._order)
+        self._pairs = [(self._shown.batch if self._shown else load_spare(self._order), {})]
+
+    def _get_pair(self) -> tuple[Any, dict[str, Any]]:
+        return self._pairs[(len(self._order.groups) - 1 - self._left) % len(self._pairs)]
 
     def begin_iteration(self) -> tuple[Any, bool]:
         """Returns the batch for Lightning's hooks, and whether it ends the epoch."""
@@ -218,7 +238,7 @@ class WorkersLoop(_private.FitLoop):
         if not self._left:
             self._begin_step()
         self._left -= 1
-        return self._batch, not self._left and self._order.ends_epoch
+        return self._get_pair()[0], not self._left and self._order.ends_epoch
 
     def _begin_iteration_alone(self) -> tuple[Any, bool]:
         """Weight averaging ends with an epoch of forward passes, for BatchNorm. Every worker runs all of
@@ -257,7 +277,7 @@ class WorkersLoop(_private.FitLoop):
             self._logs.log(sums)
 
     def _forward(self, arguments: "OrderedDict[str, Any]", samples: int) -> Tensor | None:
-        with self._logs.taking(samples), torch.enable_grad():
+        with self._logs.taking(self._step, samples), torch.enable_grad():
             result = _private.call_strategy(self.trainer, "training_step", *arguments.values())
         outputs = dict(result) if isinstance(result, Mapping) else {"loss": result}
         if result is not None and not isinstance(outputs.get("loss"), Tensor):
@@ -274,6 +294,20 @@ class WorkersLoop(_private.FitLoop):
         scale, weight = (loaded.scale, loaded.weight) if weight is None else (1, weight)
         self.engine.backward(loss * scale, weight, loaded.samples)
 
+    def _run_share(self, arguments: "OrderedDict[str, Any]") -> None:
+        for loaded in self._changes.watch(self._world.micro_batches(self._step)):
+            with self.engine.survive_out_of_memory():
+                self._train_on(loaded, self._make_arguments(loaded, arguments))
+                if self._shown and loaded is self._shown:
+                    self._pairs[0] = loaded.batch, self._outputs
+                elif len(self._pairs) < len(self._order.groups):
+                    self._pairs.append((loaded.batch, self._outputs))
+        if not self._pairs[0][1]:  # The hooks are to get outputs for the batch that they have seen.
+            device = self.engine.device
+            with _rng.using(_rng.get_states(device), device):
+                self._forward(arguments, 0)
+            self._pairs[0] = self._pairs[0][0], self._outputs
+
     def _run_alone(self, index: int, arguments: "OrderedDict[str, Any]") -> Any:
         others = (self.make_arguments(_private.transfer(self.trainer, batch), index) for batch in self._rest)
         for given in [arguments, *others]:
@@ -289,29 +323,26 @@ class WorkersLoop(_private.FitLoop):
         if not self._has_run:
             self._begin_share(arguments)
             self.zero_grad(optimizer, index)
-            for loaded in self._world.micro_batches(step):
-                with self.engine.survive_out_of_memory():
-                    self._train_on(loaded, self._make_arguments(loaded, arguments))
-            if not self._outputs:  # The hooks may expect more than a loss.
-                with torch.random.fork_rng([self.engine.device] if self.engine.device.type == "cuda" else []):
-                    self._forward(arguments, 0)
+            self._run_share(arguments)
             self._logs.log(step.metrics)
             _private.call_all(self.trainer, "on_after_backward")
         loss = torch.tensor(step.loss / self._order.accumulation, device=self.engine.device)
         if not self.is_accumulating:
             self.step_optimizer(index, lambda: loss)
-        return self._outputs | {"loss": loss} if step.weight else {}
+        return self._get_pair()[1] | {"loss": loss} if step.weight else {}
 
     # Manual optimization.
 
     def _run_manual(self, arguments: "OrderedDict[str, Any]") -> Any:
         self._begin_share(arguments)
-        share = self._share = Share(self._world, self._step, self.need_gradient)
+        share = self._share = Share(
+            self._world, self._changes.watch(self._world.micro_batches(self._step)), self.need_gradient
+        )
         parameters = [(p, p.requires_grad) for p in self.trainer.lightning_module.parameters()]
         while True:
             loaded, outputs = share.begin(), None
             with contextlib.suppress(_NotLast), self.engine.survive_out_of_memory():
-                with self._logs.taking(loaded.samples if loaded else 0):
+                with self._logs.taking(self._step, loaded.samples if loaded else 0):
                     outputs = self._stock_manual(self._make_arguments(loaded, arguments))
                 if share.settle():
                     break
