@@ -4,9 +4,12 @@ import sys
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-_STANDALONE = "lightning.pytorch" not in sys.modules and (
+from . import package
+
+_SEEMS_STANDALONE = "lightning.pytorch" not in sys.modules and (
     "pytorch_lightning" in sys.modules or (not find_spec("lightning") and find_spec("pytorch_lightning"))
 )
+_STANDALONE = package == "pytorch_lightning" if package else _SEEMS_STANDALONE
 
 if TYPE_CHECKING or not _STANDALONE:
     import lightning.fabric as fabric

@@ -22,7 +22,7 @@ from ._package import pl
 from ._workers_loop import WorkersLoop
 
 
-def follow_role(world: World) -> None:
+def _follow_role(world: World) -> None:
     pl.utilities.rank_zero_only.rank = world.rank  # type: ignore[attr-defined]
 
 
@@ -78,8 +78,8 @@ class DsparamStrategy(pl.strategies.SingleDeviceStrategy):
         world = World.current or World(connection)
         world.require_no_engine()
         world.caps.tokens = world.caps.tokens or self.max_tokens
-        world.on_role.append(functools.partial(follow_role, world))
-        follow_role(world)
+        world.on_role.append(functools.partial(_follow_role, world))
+        _follow_role(world)
         _loggers.prepare(world, trainer)
         return WorkersLoop(trainer.fit_loop, self, world, signal.getsignal(signal.SIGTERM))
 
