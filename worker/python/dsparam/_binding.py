@@ -87,8 +87,9 @@ class Binding:
         return torch.frombuffer(memory, dtype=torch.float32).view(like.shape)
 
     def synchronize(self) -> None:
+        """Waits for the whole device, since a script may have run its backward pass on any stream."""
         if self.device.type == "cuda":
-            torch.cuda.current_stream(self.device).synchronize()
+            torch.cuda.synchronize(self.device)
 
     def checksums(self) -> list[float]:
         """Returns each parameter's sum, which is enough to show whether they have changed."""
