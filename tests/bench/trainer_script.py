@@ -1,6 +1,7 @@
 """A Trainer script that knows nothing of dsparam: a byte-level Llama on the records of a JSON file."""
 
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -16,7 +17,7 @@ class Clock(hf.TrainerCallback):
     def on_step_end(self, args, state, control, **_):
         if state.is_world_process_zero:
             with (home / "times").open("a") as file:
-                print(time.monotonic(), file=file)
+                print(time.monotonic(), os.getpid(), file=file)
 
 
 def collate(batch):

@@ -3,27 +3,31 @@
 import contextlib
 import json
 import os
+import signal
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
 from harness import HERE, Row, in_turn, scratch_job
 from rig import fortunes, wait_until
 
-WARM_UP, STEPS, SAMPLES, LONGEST = 4, 24, 64, 256
+WARM_UP, STEPS, SAMPLES, LONGEST = 4, 20, 64, 128
 SCRIPT = HERE / "trainer_script.py"
 
 
-def find_workers(launcher):
-    """Returns their ids, in the order in which they were started."""
+def find_workers(job, launcher):
+    """Returns their ids, the main one's first."""
     children = [
         int(pid)
         for path in Path(f"/proc/{launcher.pid}/task").glob("*/children")
         for pid in path.read_text().split()
     ]
-    with contextlib.suppress(FileNotFoundError):
-        pids = sorted(pid for pid in children if str(SCRIPT) in Path(f"/proc/{pid}/cmdline").read_text())
-        return pids if len(pids) == 2 else None
+    main = int((job.home / "times").read_text().split()[1])
+    (other,) = (
+        pid for pid in children if pid != main and str(SCRIPT) in Path(f"/proc/{pid}/cmdline").read_text()
+    )
+    return main, other
 
 
 def pin(pid, core):
@@ -32,9 +36,20 @@ def pin(pid, core):
             os.sched_setaffinity(int(thread.name), {core})
 
 
+def slow_down(pid, launcher):
+    """Lets it run for a third of the time, until the launcher has ended."""
+    with contextlib.suppress(ProcessLookupError):
+        handle, due = os.pidfd_open(pid), time.monotonic()
+        while launcher.poll() is None:
+            for number, seconds in ((signal.SIGSTOP, 0.02), (signal.SIGCONT, 0.01)):
+                signal.pidfd_send_signal(handle, number)
+                due += seconds
+                time.sleep(max(due - time.monotonic(), 0))
+
+
 def read_times(job):
     path = job.home / "times"
-    return [float(line) for line in path.read_text().split()] if path.exists() else []
+    return [float(line.split()[0]) for line in path.read_text().splitlines()] if path.exists() else []
 
 
 def run(launcher, trouble=None):
@@ -50,11 +65,11 @@ def run(launcher, trouble=None):
                 Path(sys.executable).with_name("torchrun"), *options, *words, env={"GLOO_SOCKET_IFNAME": "lo"}
             )
         wait_until(lambda: read_times(job), "the first step")
-        workers, cores = find_workers(process), sorted(os.sched_getaffinity(0))
+        workers, cores = find_workers(job, process), sorted(os.sched_getaffinity(0))
         for pid, core in zip(workers, cores, strict=False):
             pin(pid, core)
-        for _ in range(2 if trouble == "slow" else 0):  # They leave the worker a third of its core.
-            pin(job.start(sys.executable, "-c", "while True: pass").pid, cores[1])
+        if trouble in ("slow", "slow main"):
+            slow_down(workers[trouble == "slow"], process)
         if trouble == "killed":
             wait_until(lambda: len(read_times(job)) >= WARM_UP + 2, "a few steps")
             job.kill(workers[1])
@@ -80,10 +95,22 @@ def against_torchrun(quick):
         return rate
 
     cases = [(launcher, trouble) for trouble in (None, "slow") for launcher in ("torchrun", "dsrun")]
-    speeds = in_turn({case: lambda case=case: speed(*case) for case in [*cases, ("dsrun", "killed")]}, quick)
+    speeds = in_turn(
+        {
+            case: lambda case=case: speed(*case)
+            for case in [*cases, ("dsrun", "slow main"), ("dsrun", "killed")]
+        },
+        quick,
+    )
     assert run("torchrun", "killed") is None
-    for work, trouble, aim in (("2 equal workers", None, 1), ("one of 2 workers 3x slower", "slow", 1.8)):
-        ours, theirs = speeds["dsrun", trouble], speeds["torchrun", trouble]
-        yield Row(f"An unchanged Trainer script, {work}", ours, "torchrun", theirs, "samples/s", at_least=aim)
-    work = "The same, one of 2 killed and restarted; torchrun dies"
+    for work, trouble, theirs, aim in (
+        ("2 equal workers", None, None, 1),
+        ("one of 2 workers 3x slower", "slow", "slow", 1.8),
+        ("the main one of 2 workers 3x slower", "slow main", "slow", None),
+    ):
+        work = f"An unchanged Trainer script, {work}"
+        yield Row(
+            work, speeds["dsrun", trouble], "torchrun", speeds["torchrun", theirs], "samples/s", at_least=aim
+        )
+    work = "The same, one of 2 killed and restarted, where torchrun dies"
     yield Row(work, speeds["dsrun", "killed"], "the calm run", speeds["dsrun", None], "samples/s")

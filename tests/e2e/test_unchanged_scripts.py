@@ -98,8 +98,15 @@ def test_a_trainer_with_other_habits(make_job, options):
     Run(make_job({}), "trainer", options).calmly().check(figures=UNPADDED)
 
 
-def test_a_loss_of_the_scripts_own_keeps_its_batches(make_job):
-    run = Run(make_job({}), "trainer", {"variant": "own loss", "max_steps": 5, "optim": "sgd"}).calmly()
+def test_a_step_is_sorted_so_that_it_pads_less(make_job):
+    run = Run(make_job({}), "trainer", {ACCUMULATION: 3}, workers=1).calmly()
+    run.check(want := run.refer(ACCUMULATION), figures=UNPADDED)
+    assert run.result["logs"][-2]["total_flos"] < 0.9 * want["logs"][-2]["total_flos"]
+
+
+@pytest.mark.parametrize("variant", ["own loss", "labelled padding"])
+def test_a_loss_that_couples_samples_keeps_its_batches(make_job, variant):
+    run = Run(make_job({}), "trainer", {"variant": variant, "max_steps": 5, "optim": "sgd"}).calmly()
     run.check(run.refer(ACCUMULATION), figures=("loss", "grad_norm", "total_flos"))
 
 

@@ -29,6 +29,8 @@ def collate(batch):
         pad_sequence([torch.tensor(one[key]) for one in batch], True, pad)
         for key, pad in [("input_ids", 0), ("labels", -100)]
     )
+    if "labelled padding" in variant:
+        labels = ids
     return {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": labels}
 
 

@@ -23,6 +23,7 @@ _PEEKED = 4
 _STREAM_STEPS = 1024  # In an epoch of the job's. A stream's epochs are not known to it.
 
 Group = list[list[Any]]
+Measure = Callable[[list[Any]], list[int]]  # It gives each item's length.
 
 
 class Start(NamedTuple):
@@ -57,7 +58,8 @@ def _digest(samples: Any) -> int:
 
 
 class Order:
-    """After `advance`, `groups` are those of the next step. `limit` is the most groups in an epoch."""
+    """After `advance`, `groups` are those of the next step. `limit` is the most groups in an epoch. With
+    `measure`, each step's samples are sorted, longest first, so that its batches need less padding."""
 
     def __init__(
         self,
@@ -69,6 +71,7 @@ class Order:
         set_epoch: Callable[[int], object],
         splits_batches: bool = False,
         limit: int | None = None,
+        measure: Measure | None = None,
     ) -> None:
         self.world, self.batches, self.accumulation = world, batches, accumulation
         self.start = world.store.agree("order", start)
@@ -81,7 +84,7 @@ class Order:
         self.ahead: list[Group] = []  # The next step's, unless this one ends the epoch.
         self._set_epoch, self._limit, self._states = set_epoch, limit, dict(self.start.states)
         self._rest: Iterator[Group] = iter(())
-        self._steps = 0
+        self._steps, self._measure = 0, measure
         if self.start.generator:
             batches.loader.generator.set_state(torch.tensor(list(self.start.generator), dtype=torch.uint8))
         with self._drawing():
@@ -99,18 +102,26 @@ class Order:
             if len(group) == self.ranks or not self.batches.drops_last:
                 yield group
 
+    def _read_step(self) -> list[Group]:
+        groups = list(itertools.islice(self._rest, self.accumulation))
+        if not (groups and self._measure):
+            return groups
+        items = [item for group in groups for batch in group for item in batch]
+        pairs = iter(sorted(zip(self._measure(items), items, strict=True), reverse=True))
+        return [[[next(pairs)[1] for _ in batch] for batch in group] for group in groups]
+
     def _begin_epoch(self, skipped: int = 0) -> None:
         self.epoch += 1
         self._set_epoch(self.epoch)
         self._rest = itertools.islice(self._read_groups(), skipped, self._limit)
-        self.ahead = list(itertools.islice(self._rest, self.accumulation))
+        self.ahead = self._read_step()
 
     def advance(self) -> bool:
         """Returns False if it has begun an epoch that has no data."""
         with self._drawing():
             if self.ends_epoch and (self._steps or self.start.groups):
                 self._begin_epoch()
-            self.groups, self.ahead = self.ahead, list(itertools.islice(self._rest, self.accumulation))
+            self.groups, self.ahead = self.ahead, self._read_step()
         self._steps += bool(self.groups)
         return bool(self.groups)
 

@@ -24,6 +24,11 @@ def _config_has(model: nn.Module, key: str) -> bool:
     return bool(getattr(getattr(model, "config", None), key, None))
 
 
+def balances_experts(model: nn.Module) -> bool:
+    """Whether the loss has a term for the load on a mixture's experts, which couples a batch's samples."""
+    return _config_has(model, "output_router_logits")
+
+
 def shifts_labels(model: Any, smoothed: bool) -> bool:
     """Whether the loss pairs each position with the next one's label, so that the first is no target."""
     model = model.get_base_model() if hasattr(model, "get_base_model") else model  # This unwraps peft.

@@ -23,8 +23,8 @@ from .._per_batch import PerBatchChanges
 from .._steps import Step
 from .._world import World
 from ..accelerate import _private as accelerate
-from . import _arguments, _checks, _private, _resume
-from ._data import LengthReader, StreamSplit, can_shard, shifts_labels
+from . import _arguments, _checks, _padding, _private, _resume
+from ._data import LengthReader, StreamSplit, balances_experts, can_shard, shifts_labels
 from ._state import TrainerStates, is_stock
 from ._training_step import TrainingStep
 
@@ -46,6 +46,7 @@ def _is_token_mean(trainer: Any) -> bool:
         modules <= {"transformers.trainer", "trl.trainer.sft_trainer"}
         and shifts_labels(trainer.model, smoothed=False)
         and trainer.model_accepts_loss_kwargs
+        and not balances_experts(trainer.model)
         and not (trainer.compute_loss_func or trainer.label_smoother)
         and type(getattr(trainer.model, "get_base_model", lambda: trainer.model)()).__module__.startswith(
             "transformers."
@@ -97,7 +98,7 @@ class WorkersLoop(_private.Loop):
         self._groups = count_groups(self._batches, 1 if self._splits_batches else self._world.size)
         return Divided(self._loader, self._groups)
 
-    def _make_order(self) -> Order:
+    def _make_order(self, may_regroup: bool) -> Order:
         accumulation = self._trainer.args.gradient_accumulation_steps
         epoch, steps = divmod(self._first, -(-self._groups // accumulation)) if self._groups else (0, 0)
         order = Order(
@@ -108,6 +109,7 @@ class WorkersLoop(_private.Loop):
             set_epoch=self._loader.set_epoch,
             splits_batches=self._splits_batches,
             limit=self._groups,
+            measure=_padding.find_measure(self._batches.loader.dataset) if may_regroup else None,
         )
         for _ in range(self._trainer.state.global_step - (self._first if self._groups else 0)):
             order.advance()
@@ -146,7 +148,8 @@ class WorkersLoop(_private.Loop):
         is_sharded = can_shard(self._batches.loader.dataset, world.size) and not (
             self._first or self._splits_batches
         )
-        self._order = None if is_sharded else self._make_order()
+        may_regroup = bool(self._divides) and _padding.is_harmless(self._batches)
+        self._order = None if is_sharded else self._make_order(may_regroup)
         per_rank = args.per_device_train_batch_size * args.gradient_accumulation_steps
         engine = trainer.engine = _adapters.initialize(
             world,
@@ -155,7 +158,7 @@ class WorkersLoop(_private.Loop):
             [trainer.lr_scheduler],
             update="workers",
             order=self._order,
-            keeps_batches=not (self._divides or self._is_weighted),
+            keeps_batches=not (may_regroup or self._is_weighted),
             max_steps=trainer.state.max_steps - self._first,
             offer=self._offer(self._order.step_size if self._order else per_rank * world.size),
         )
