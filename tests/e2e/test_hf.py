@@ -158,16 +158,15 @@ def test_two_unequal_workers_equal_one_stock_trainer(make_job, make_model, data,
     job = make_job(LOGGED)
     trainers = run(job, options, make_model=make_model, data=data)
     expected = stock(job, options, make_model, data)
-    assert trainers[0].model_accepts_loss_kwargs == (make_model is not plain)
+    assert trainers[0].model_accepts_loss_kwargs == (make_model not in ((plain, t5) if IS_4 else (plain,)))
     assert [step["samples"] for step in job.steps] == [8, 8, 8, 8, 4] * 2
     record_property("distance", distance(trainers[0].model, expected.model, make_model))
     for one in trainers:
         assert one.engine.micro_steps > 0 and one.state.global_step == 10
         assert distance(one.model, expected.model, make_model) < 1e-5
     history = trainers[0].state.log_history
-    norm = (
-        ["grad_norm"] if options["max_grad_norm"] or not IS_4 else []
-    )  # Version 4 logs it only if it clips.
+    # Version 4 logs the norm only if it clips.
+    norm = ["grad_norm"] if options["max_grad_norm"] or not IS_4 else []
     assert_same_logs(history, expected.state.log_history, "loss", "learning_rate", "train_loss", *norm)
     assert logged(history, "epoch") == pytest.approx({step: step / 5 for step in range(1, 11)})
     if make_model is t5:

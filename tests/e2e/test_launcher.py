@@ -137,9 +137,8 @@ def test_a_script_that_is_interrupted_resumes_by_the_line_that_dsrun_gave(make_j
     again = shlex.split(re.search("the same command with (.*)", first.exits(75).log)[1])
     assert "done" not in first.out and "Traceback" not in first.log and not (job.home / "result.pt").exists()
 
-    second = dsrun(job, *again, "--workers=1", *words).exits(
-        0
-    )  # The step keeps the size that two have given it.
+    # The step keeps the size that two have given it.
+    second = dsrun(job, *again, "--workers=1", *words).exits(0)
     assert second.out.count("done") == 1 and "400/400" in second.log and "dsrun: step" not in second.log
     (job.home / "writes").write_text("result.pt")
     run = Run(job, "trainer", options)

@@ -12,6 +12,15 @@ from accelerate.utils import set_seed
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
+
+class Lazy(dict):
+    """It stands for the tables of models that scripts import from transformers."""
+
+    def values(self):
+        raise ImportError
+
+
+MODELS = Lazy()
 options = json.loads(sys.argv[1])
 variant, batch_size = options.get("variant", ""), options.get("per_device_train_batch_size", 4)
 accelerator = Accelerator(

@@ -79,7 +79,7 @@ class Variables:
         if isinstance(value, np.ndarray) and value.dtype != object:
             return zlib.crc32(value.tobytes())
         if isinstance(value, dict):
-            return self._sign_plain(list(value.items()))
+            return self._sign_plain(list(dict.items(value)))
         if isinstance(value, list | tuple | set | collections.deque):
             return hash(tuple(map(self._sign_plain, value)))
         if value is None or isinstance(value, int | float | str | np.number):

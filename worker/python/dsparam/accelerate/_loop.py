@@ -53,9 +53,7 @@ class Loop:
         self._count = 0  # Of the iterations in this step.
         self._is_step_over = True
         self._is_misaligned = False  # The script's epochs have ceased to be the job's.
-        self._unread: list[
-            _counters.Line
-        ] = []  # The lines of the first backward pass, until they are checked.
+        self._unread: list[_counters.Line] = []  # Those of the first backward pass, until they are checked.
         self._holding, self._replaying = contextlib.ExitStack(), contextlib.ExitStack()
 
     @property

@@ -25,9 +25,8 @@ def _list_frames() -> Iterator[FrameType]:
     """Yields the script's own, innermost first."""
     frame = inspect.currentframe()
     while frame:
-        if (frame.f_globals.get("__package__") or frame.f_globals.get("__name__", "")).partition(".")[
-            0
-        ] not in _NOT_THE_SCRIPT:
+        module = frame.f_globals.get("__package__") or frame.f_globals.get("__name__", "")
+        if module.partition(".")[0] not in _NOT_THE_SCRIPT:
             yield frame
         frame = frame.f_back
 
@@ -37,8 +36,9 @@ def list_lines() -> list[Line]:
 
 
 def _is_like_weights(value: Any, shapes: set[Any]) -> bool:
-    """Whether it is a dict or a list of tensors such as the model has, as a moving average may be."""
-    items = list(value.values()) if isinstance(value, dict) else value if isinstance(value, list) else []
+    """Whether it is a dict or a list of tensors such as the model has, as a moving average may be. A
+    subclass's own values() is not called, since it may do anything, such as import every model."""
+    items = list(dict.values(value)) if isinstance(value, dict) else value if isinstance(value, list) else []
     return len(items) > 0 and all(type(t) is Tensor and t.shape in shapes for t in items)
 
 

@@ -79,9 +79,8 @@ class DaemonsLoop(_private.Loop):
             self._trainer.optimizer,
             self._trainer.lr_scheduler,
         )
-        reactive = _follows_metric(
-            self._trainer.lr_scheduler
-        )  # Stock evaluation steps it, and the engine notices.
+        # Stock evaluation steps such a scheduler, and the engine notices.
+        reactive = _follows_metric(self._trainer.lr_scheduler)
         engine = initialize(
             self._trainer.model,
             self._trainer.optimizer,

@@ -91,9 +91,8 @@ class WorkersLoop(_private.FitLoop):
         self._has_run = False  # This worker's share of the step.
         self._shown: Loaded | None = None  # Lightning's hooks get this one, or else a spare.
         self._outputs: dict[str, Any] = {}  # Of the last training_step.
-        self._pairs: list[
-            tuple[Any, dict[str, Any]]
-        ] = []  # The batch and the outputs for each iteration's hooks.
+        # The batch and the outputs for each iteration's hooks.
+        self._pairs: list[tuple[Any, dict[str, Any]]] = []
 
     # Setting up.
 
