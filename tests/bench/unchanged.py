@@ -73,7 +73,9 @@ def run(launcher, trouble=None):
         if trouble == "killed":
             wait_until(lambda: len(read_times(job)) >= WARM_UP + 2, "a few steps")
             job.kill(workers[1])
-        if process.wait(1200) != 0:
+        # A rank of torchrun's now and then aborts as it exits, with all its work done.
+        has_failed = process.wait(1200) != 0
+        if has_failed and (launcher == "dsrun" or len(read_times(job)) < WARM_UP + STEPS):
             assert trouble == "killed", process.log
             return None
         times, history = (
