@@ -16,9 +16,9 @@ _PEEKED = 16
 
 def is_harmless(batches: Batches) -> bool:
     """Whether the first samples have the same targets together as apart, and at the same places. They do not
-    if the collator labels its padding, or puts it on the left. A stream is taken on trust."""
+    if the collator labels its padding, or puts it on the left. A stream cannot be looked at twice."""
     if not batches.is_indexed:
-        return True
+        return False
     items = list(range(min(_PEEKED, len(batches.loader.dataset))))
     with _rng.using(_rng.get_states(_rng.CPU)):
         together, *apart = (
