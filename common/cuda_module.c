@@ -72,3 +72,15 @@ int dsp_device_gpu_count(void)
     struct dsp_error ignored;
     return dsp_cuda_load(&cuda, &ignored) == DSP_OK ? cuda->count() : 0;
 }
+
+bool dsp_device_gpus_are_exclusive(void)
+{
+    const struct dsp_cuda_entry *cuda;
+    struct dsp_error ignored;
+    if (dsp_cuda_load(&cuda, &ignored) != DSP_OK)
+        return false;
+    for (int index = 0, count = cuda->count(); index < count; index++)
+        if (cuda->is_exclusive(index))
+            return true;
+    return false;
+}

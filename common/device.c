@@ -33,6 +33,19 @@ static enum dsp_status open_cuda(uint32_t index, bool needs_layers, struct dsp_d
     return DSP_OK;
 }
 
+static enum dsp_status open_any_gpu(const struct dsp_device_request *request, struct dsp_device **out,
+                                    struct dsp_error *err)
+{
+    const struct dsp_cuda_entry *cuda;
+    DSP_TRY(dsp_cuda_load(&cuda, err));
+    uint32_t index = own_gpu(cuda);
+    if (request->shares_gpu && cuda->is_exclusive((int)index))
+        return dsp_fail(err, DSP_ERR_DEVICE,
+                        "GPU %" PRIu32 " is in exclusive-process compute mode, so it is left to a worker",
+                        index);
+    return open_cuda(index, request->needs_layers, out, err);
+}
+
 enum dsp_status dsp_device_open(const struct dsp_device_request *request, struct dsp_device **out,
                                 struct dsp_error *err)
 {
@@ -41,7 +54,7 @@ enum dsp_status dsp_device_open(const struct dsp_device_request *request, struct
     if (strcmp(choice, "cpu") == 0) {
         DSP_TRY(request->open_cpu(request->threads, out, err));
     } else if (strcmp(choice, "auto") == 0) {
-        if (open_cuda(ANY_GPU, request->needs_layers, out, &no_gpu) != DSP_OK)
+        if (open_any_gpu(request, out, &no_gpu) != DSP_OK)
             DSP_TRY(request->open_cpu(request->threads, out, err));
     } else if (strcmp(choice, "cuda") == 0 || strncmp(choice, "cuda:", 5) == 0) {
         uint32_t index = ANY_GPU;

@@ -2,7 +2,12 @@
  *
  * One thread at a time may use a device, though not always the same thread. Operations that return nothing
  * may only enqueue their work. They run in order, and the memory that they read or write stays borrowed until
- * sync(), which reports the first fault. Their argument structs and arrays are free again on return.
+ * sync(), which reports the first fault. Their argument structs and arrays are free again on return. With
+ * pinned host memory, upload(), download(), download_as() and a reduce() without a norm never wait.
+ *
+ * A GPU's fault may be sticky: CUDA then fails every later call of the process, and only a new process can
+ * use the GPU again. Nothing tells the two kinds apart, so never discard a fault. All memory can still be
+ * released after one, and the device closed.
  *
  * A pointer is to device memory unless it is marked "host". Any count is allowed, and any alignment that
  * suits the element type. Results depend on the arguments alone: never on timing or on the number of threads.
@@ -117,7 +122,27 @@ struct dsp_memory_handle {
     unsigned char bytes[64];
 };
 
+/* What a struct dsp_shared_memory holds. Each of the last three states adds to the one before it. */
+enum dsp_shared_state {
+    DSP_SHARED_EMPTY,
+    DSP_SHARED_PRIVATE,  /* Ordinary memory, on a GPU that cannot share any. */
+    DSP_SHARED_RESERVED, /* An address. */
+    DSP_SHARED_HELD,     /* A handle of physical memory. */
+    DSP_SHARED_MAPPED,   /* That memory at that address. */
+};
+
+/* Device memory that the other processes of its host can map. It lasts while any of them has it mapped or has
+ * a copy of its descriptor, as a forked child does. All zero is empty. */
+struct dsp_shared_memory {
+    void *memory;
+    size_t size;
+    int fd; /* Owned; send it over a Unix socket. It is -1 if the memory was imported, or cannot be shared. */
+    enum dsp_shared_state state; /* These two are for the device. */
+    unsigned long long handle;
+};
+
 struct dsp_device;
+struct dsp_device_event;
 struct dsp_layer_ops;
 
 struct dsp_device_ops {
@@ -130,9 +155,10 @@ struct dsp_device_ops {
     void (*upload)(struct dsp_device *d, void *to, const void *host, size_t bytes);
     void (*download)(struct dsp_device *d, void *host, const void *from, size_t bytes);
     void (*copy)(struct dsp_device *d, void *to, const void *from, size_t bytes);
-    /* A download of `count` values that rounds each to `type`, and stores it as that. */
+    /* A download of `count` values that multiplies each by `scale` in fp32, rounds it to `type`, and stores
+     * it as that. But for a NaN's payload, the bits are those of dsp_narrow(). */
     void (*download_as)(struct dsp_device *d, void *host, enum dsp_dtype type, const float *from,
-                        size_t count);
+                        size_t count, float scale);
     void (*reduce)(struct dsp_device *d, const struct dsp_reduce *args);
     void (*merge)(struct dsp_device *d, const struct dsp_merge *args);
     /* Lamb's first pass over an update: it changes moments only. `norms` is host, with one for each span.
@@ -140,15 +166,44 @@ struct dsp_device_ops {
     void (*lamb_norms)(struct dsp_device *d, const struct dsp_update *args, struct dsp_norms *norms);
     void (*update)(struct dsp_device *d, const struct dsp_update *args);
     enum dsp_status (*sync)(struct dsp_device *d, struct dsp_error *err);
+    /* These two are NULL for a device whose operations have finished when they return.
+     *
+     * record() marks the work that is enqueued so far, and does not wait for it. After a fault it acts as
+     * sync() does, and `*out` is NULL. Every event must be given to wait() before the device is closed. */
+    enum dsp_status (*record)(struct dsp_device *d, struct dsp_device_event **out, struct dsp_error *err);
+    /* Sleeps until that work is done, so that what it borrowed is free again, and releases the event, even if
+     * it reports a fault. Any thread may call this, while another goes on using the device. */
+    enum dsp_status (*wait)(struct dsp_device *d, struct dsp_device_event *event, struct dsp_error *err);
     void (*close)(struct dsp_device *d);
 };
 
 /* For a device with memory of its own: ways to move vectors with no copy through the host's buffers. A
- * failure of these does the device no harm, so a caller can fall back on a slower way. */
+ * refusal by pin() or import() leaves no fault behind, so a caller can fall back on a slower way. If its
+ * cause was a sticky fault, the next sync() reports that. */
 struct dsp_sharing_ops {
     /* Lets the device reach host memory directly. Unpin it, by the same address, before it is unmapped. */
     enum dsp_status (*pin)(struct dsp_device *d, void *host, size_t bytes, struct dsp_error *err);
     void (*unpin)(struct dsp_device *d, void *host); /* Waits for the work that is enqueued. */
+
+    /* Makes zeroed memory, and ends as sync() does. Its size is `bytes` rounded up to the GPU's granularity.
+     * If the GPU or its driver cannot share memory, as under WSL, it is as alloc() gives it, and has no
+     * descriptor. A failure leaves `*out` empty. */
+    enum dsp_status (*create)(struct dsp_device *d, size_t bytes, struct dsp_shared_memory *out,
+                              struct dsp_error *err);
+    /* Puts new memory with the same values at the same address, and gives it a new descriptor, so that no
+     * process that had the old memory reaches it. The values wait on the host, so the GPU needs no room for
+     * both, if the others let go of the old memory within a few seconds. It ends as sync() does, and does
+     * nothing to memory without a descriptor. After a failure, only destroy() is allowed. */
+    enum dsp_status (*renew)(struct dsp_device *d, struct dsp_shared_memory *m, struct dsp_error *err);
+    /* Makes what another process created device memory here too, any number of times. `fd` is borrowed, and
+     * `size` is the creator's. The memory stays until destroy(), whatever becomes of its creator. It fails,
+     * and leaves
+     * `*out` empty, if this GPU has no peer access to that one. Nothing orders the two processes' work: one
+     * must sync() before it lets the other go on. */
+    enum dsp_status (*import)(struct dsp_device *d, int fd, size_t size, struct dsp_shared_memory *out,
+                              struct dsp_error *err);
+    /* Waits for the work that is enqueued, and leaves `m` empty. It takes an empty one too. */
+    void (*destroy)(struct dsp_device *d, struct dsp_shared_memory *m);
 
     /* `memory` is what alloc() gave; release it only once the others have detached. They may also reach its
      * neighbours in a page of 2 MiB, unless its size is a multiple of that. */
@@ -179,6 +234,8 @@ struct dsp_device {
 struct dsp_cuda_entry {
     const char *version; /* DSP_VERSION. */
     int (*count)(void);  /* Of usable GPUs; 0 on any fault. */
+    /* True if only one process at a time may use that GPU. Like count(), it makes no context. */
+    bool (*is_exclusive)(int index);
     enum dsp_status (*open)(int index, struct dsp_device **out, struct dsp_error *err);
     enum dsp_status (*add_layers)(struct dsp_device *d, struct dsp_error *err); /* Only this loads cuBLAS. */
 };
@@ -189,6 +246,7 @@ struct dsp_device_request {
     const char *choice; /* As users write it: auto, cpu, cuda or cuda:N. */
     unsigned threads;   /* For the CPU; 0 means every core that the process may use. */
     bool needs_layers;
+    bool shares_gpu; /* A worker needs the same GPU, so "auto" leaves one in exclusive-process mode alone. */
     enum dsp_status (*open_cpu)(unsigned threads, struct dsp_device **out, struct dsp_error *err);
 };
 
@@ -202,3 +260,7 @@ enum dsp_status dsp_device_open_gpu(uint32_t index, struct dsp_device **out, str
 
 /* How many GPUs dsp_device_open() could choose from. */
 int dsp_device_gpu_count(void);
+
+/* True if any of those is in exclusive-process compute mode. It makes no context, and so takes none of them.
+ */
+bool dsp_device_gpus_are_exclusive(void);

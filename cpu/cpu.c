@@ -48,9 +48,9 @@ static void copy(struct dsp_device *d DSP_UNUSED, void *to, const void *from, si
 }
 
 static void download_as(struct dsp_device *d, void *host, enum dsp_dtype type, const float *from,
-                        size_t count)
+                        size_t count, float scale)
 {
-    dsp_cpu_of(d)->simd->convert->narrow(host, type, from, count, 1);
+    dsp_cpu_of(d)->simd->convert->narrow(host, type, from, count, scale);
 }
 
 struct reduce_round {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/blas.h"
+#include "cuda/driver.h"
 #include "cuda/kernels.h"
 #include "cuda/queue.h"
 
@@ -28,6 +29,7 @@ struct dsp_gpu {
     cudaEvent_t bank_read[DSP_GPU_BANKS]; /* Follows the last kernel to read that bank of parts. */
     size_t pass_count;                    /* They take the banks in turn. */
     struct dsp_cuda_blas blas;            /* Open only with layers. */
+    struct dsp_cuda_driver driver;        /* Loaded when memory is first shared. */
 };
 
 /* Starts an operation. */
@@ -40,13 +42,28 @@ static inline struct dsp_gpu *dsp_gpu_enter(struct dsp_device *d)
 
 /* Returns a download of up to DSP_GPU_FLOATS values, made as dsp_cuda_launch_narrow() makes them. */
 struct dsp_cuda_download dsp_gpu_round(struct dsp_gpu *g, enum dsp_dtype type, bool widened,
-                                       const float *from, size_t count);
+                                       const float *from, size_t count, float scale);
+
+/* Fails as an allocation would, if that many bytes would leave too little for cuBLAS. */
+cudaError_t dsp_gpu_check_room(const struct dsp_gpu *g, size_t bytes);
+
+/* Reports an allocation that failed. That is not a fault of the queue: the caller may go on with less. */
+enum dsp_status dsp_gpu_cannot_allocate(const struct dsp_gpu *g, size_t bytes, cudaError_t status,
+                                        struct dsp_error *err);
 
 /* step.c */
 void dsp_gpu_reduce(struct dsp_device *d, const struct dsp_reduce *r);
 void dsp_gpu_merge(struct dsp_device *d, const struct dsp_merge *m);
 void dsp_gpu_lamb_norms(struct dsp_device *d, const struct dsp_update *u, struct dsp_norms *norms);
 void dsp_gpu_update(struct dsp_device *d, const struct dsp_update *u);
+
+/* shared_memory.c */
+enum dsp_status dsp_gpu_create(struct dsp_device *d, size_t bytes, struct dsp_shared_memory *out,
+                               struct dsp_error *err);
+enum dsp_status dsp_gpu_renew(struct dsp_device *d, struct dsp_shared_memory *m, struct dsp_error *err);
+enum dsp_status dsp_gpu_import(struct dsp_device *d, int fd, size_t size, struct dsp_shared_memory *out,
+                               struct dsp_error *err);
+void dsp_gpu_destroy(struct dsp_device *d, struct dsp_shared_memory *m);
 
 /* sharing.c */
 extern const struct dsp_sharing_ops dsp_gpu_sharing;

@@ -8,17 +8,24 @@
  * less. */
 #define LAYERS_HEADROOM ((size_t)256 << 20)
 
-static cudaError_t allocate(const struct dsp_gpu *g, size_t bytes, void **out)
+cudaError_t dsp_gpu_check_room(const struct dsp_gpu *g, size_t bytes)
 {
-    if (g->device.layers) {
-        size_t spare, total;
-        cudaError_t status = cudaMemGetInfo(&spare, &total);
-        if (status != cudaSuccess)
-            return status;
-        if (spare < LAYERS_HEADROOM || bytes > spare - LAYERS_HEADROOM)
-            return cudaErrorMemoryAllocation;
-    }
-    return cudaMalloc(out, DSP_MAX(bytes, 1));
+    if (!g->device.layers)
+        return cudaSuccess;
+    size_t spare, total;
+    cudaError_t status = cudaMemGetInfo(&spare, &total);
+    if (status != cudaSuccess)
+        return status;
+    return spare < LAYERS_HEADROOM || bytes > spare - LAYERS_HEADROOM ? cudaErrorMemoryAllocation
+                                                                      : cudaSuccess;
+}
+
+enum dsp_status dsp_gpu_cannot_allocate(const struct dsp_gpu *g, size_t bytes, cudaError_t status,
+                                        struct dsp_error *err)
+{
+    return dsp_fail(err, status == cudaErrorMemoryAllocation ? DSP_ERR_MEMORY : DSP_ERR_DEVICE,
+                    "GPU %d: cannot allocate %sB: %s", g->queue.gpu, dsp_text_count((double)bytes).text,
+                    cudaGetErrorString(status));
 }
 
 static enum dsp_status gpu_alloc(struct dsp_device *d, size_t bytes, void **out, struct dsp_error *err)
@@ -26,11 +33,11 @@ static enum dsp_status gpu_alloc(struct dsp_device *d, size_t bytes, void **out,
     struct dsp_gpu *g = dsp_gpu_enter(d);
     struct dsp_cuda_queue *q = &g->queue;
     void *memory;
-    cudaError_t status = allocate(g, bytes, &memory);
-    if (status != cudaSuccess) /* Not a fault of the queue: the caller may go on with less. */
-        return dsp_fail(err, status == cudaErrorMemoryAllocation ? DSP_ERR_MEMORY : DSP_ERR_DEVICE,
-                        "GPU %d: cannot allocate %sB: %s", q->gpu, dsp_text_count((double)bytes).text,
-                        cudaGetErrorString(status));
+    cudaError_t status = dsp_gpu_check_room(g, bytes);
+    if (status == cudaSuccess)
+        status = cudaMalloc(&memory, DSP_MAX(bytes, 1));
+    if (status != cudaSuccess)
+        return dsp_gpu_cannot_allocate(g, bytes, status, err);
     /* Even after a fault, since the memory outlives the sync() that reports it. */
     dsp_cuda_check(q, cudaMemsetAsync(memory, 0, bytes, q->stream), "cudaMemsetAsync");
     *out = memory;
@@ -83,11 +90,11 @@ static void gpu_copy(struct dsp_device *d, void *to, const void *from, size_t by
 }
 
 struct dsp_cuda_download dsp_gpu_round(struct dsp_gpu *g, enum dsp_dtype type, bool widened,
-                                       const float *from, size_t count)
+                                       const float *from, size_t count, float scale)
 {
-    if (type != DSP_F32) {
+    if (type != DSP_F32 || scale != 1) {
         DSP_CUDA_CALL(&g->queue, dsp_cuda_launch_narrow, g->queue.stream, g->scratch->floats, type, widened,
-                      from, count);
+                      from, count, scale);
         from = g->scratch->floats;
     }
     return (struct dsp_cuda_download){.from = from,
@@ -95,17 +102,28 @@ struct dsp_cuda_download dsp_gpu_round(struct dsp_gpu *g, enum dsp_dtype type, b
 }
 
 static void gpu_download_as(struct dsp_device *d, void *host, enum dsp_dtype type, const float *from,
-                            size_t count)
+                            size_t count, float scale)
 {
     struct dsp_gpu *g = dsp_gpu_enter(d);
     for (size_t at = 0; at < count; at += DSP_GPU_FLOATS)
         fetch(&g->queue, (char *)host + at * dsp_dtype_size(type),
-              dsp_gpu_round(g, type, false, from + at, DSP_MIN(count - at, DSP_GPU_FLOATS)));
+              dsp_gpu_round(g, type, false, from + at, DSP_MIN(count - at, DSP_GPU_FLOATS), scale));
 }
 
 static enum dsp_status gpu_sync(struct dsp_device *d, struct dsp_error *err)
 {
     return dsp_cuda_queue_sync(&dsp_gpu_enter(d)->queue, err);
+}
+
+static enum dsp_status gpu_record(struct dsp_device *d, struct dsp_device_event **out, struct dsp_error *err)
+{
+    return dsp_cuda_queue_record(&dsp_gpu_enter(d)->queue, out, err);
+}
+
+static enum dsp_status gpu_wait(struct dsp_device *d DSP_UNUSED, struct dsp_device_event *event,
+                                struct dsp_error *err)
+{
+    return dsp_cuda_event_wait(event, err);
 }
 
 static void gpu_close(struct dsp_device *d)
@@ -132,6 +150,8 @@ static const struct dsp_device_ops gpu_ops = {
     .lamb_norms = dsp_gpu_lamb_norms,
     .update = dsp_gpu_update,
     .sync = gpu_sync,
+    .record = gpu_record,
+    .wait = gpu_wait,
     .close = gpu_close,
 };
 

@@ -33,9 +33,9 @@ cudaError_t dsp_cuda_launch_lamb_norms(cudaStream_t stream, const struct dsp_upd
 /* Writes the first DSP_CUDA_MAX_COPIES copies in the same pass, and takes another for each as many more. */
 cudaError_t dsp_cuda_launch_update(cudaStream_t stream, const struct dsp_update *u);
 
-/* Rounds to a 16-bit `type`, and stores the values as that or, if `widened`, as fp32. */
+/* Multiplies by `scale`, rounds to `type`, and stores the values as that or, if `widened`, as fp32. */
 cudaError_t dsp_cuda_launch_narrow(cudaStream_t stream, void *to, enum dsp_dtype type, bool widened,
-                                   const float *from, size_t count);
+                                   const float *from, size_t count, float scale);
 
 /* Succeeds if this build has code that the current GPU can run, and says what for: 80 for sm_80. */
 cudaError_t dsp_cuda_probe_kernels(int *architecture);

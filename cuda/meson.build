@@ -53,7 +53,18 @@ endforeach
 
 # tests/device builds the same sources against an emulated GPU.
 have_cuda = true
-cuda_host_sources = files('blas.c', 'gpu.c', 'layers.c', 'linear.c', 'module.c', 'queue.c', 'sharing.c', 'step.c')
+cuda_host_sources = files(
+  'blas.c',
+  'driver.c',
+  'gpu.c',
+  'layers.c',
+  'linear.c',
+  'module.c',
+  'queue.c',
+  'shared_memory.c',
+  'sharing.c',
+  'step.c',
+)
 cuda_headers = declare_dependency(
   compile_args: [
     toolkit_includes,

@@ -56,6 +56,13 @@ static int count_gpus(void)
     return usable;
 }
 
+static bool is_exclusive(int index)
+{
+    int mode;
+    return cudaDeviceGetAttribute(&mode, cudaDevAttrComputeMode, index) == cudaSuccess &&
+           mode == cudaComputeModeExclusiveProcess;
+}
+
 /* Finds out now, and not in the first step, that the GPU is taken or that no kernel suits it. `code` gets the
  * architecture of those that do. */
 static enum dsp_status try_out(int index, const struct cudaDeviceProp *gpu, int *code, struct dsp_error *err)
@@ -98,6 +105,7 @@ static enum dsp_status open_gpu(int index, struct dsp_device **out, struct dsp_e
 __attribute__((visibility("default"))) const struct dsp_cuda_entry dsp_cuda = {
     .version = DSP_VERSION,
     .count = count_gpus,
+    .is_exclusive = is_exclusive,
     .open = open_gpu,
     .add_layers = dsp_gpu_add_layers,
 };

@@ -3,12 +3,23 @@
 /* Without the first flag, a thread that waits for the event spins. */
 #define EVENT_FLAGS (cudaEventBlockingSync | cudaEventDisableTiming)
 
+/* It has all that a wait needs, since the queue may be another thread's by then. */
+struct dsp_device_event {
+    int gpu;
+    cudaEvent_t reached;
+};
+
+static void keep_first(struct dsp_error *fault, int gpu, cudaError_t status, const char *function)
+{
+    if (status != cudaSuccess && fault->code == DSP_OK)
+        dsp_error_set(fault, status == cudaErrorMemoryAllocation ? DSP_ERR_MEMORY : DSP_ERR_DEVICE,
+                      "GPU %d: %s (CUDA error %d in %s)", gpu, cudaGetErrorString(status), (int)status,
+                      function);
+}
+
 bool dsp_cuda_check(struct dsp_cuda_queue *q, cudaError_t status, const char *function)
 {
-    if (status != cudaSuccess && q->fault.code == DSP_OK)
-        dsp_error_set(&q->fault, status == cudaErrorMemoryAllocation ? DSP_ERR_MEMORY : DSP_ERR_DEVICE,
-                      "GPU %d: %s (CUDA error %d in %s)", q->gpu, cudaGetErrorString(status), (int)status,
-                      function);
+    keep_first(&q->fault, q->gpu, status, function);
     return q->fault.code == DSP_OK;
 }
 
@@ -89,6 +100,34 @@ enum dsp_status dsp_cuda_queue_sync(struct dsp_cuda_queue *q, struct dsp_error *
     *err = q->fault;
     q->fault.code = DSP_OK;
     return dsp_error_code(err);
+}
+
+enum dsp_status dsp_cuda_queue_record(struct dsp_cuda_queue *q, struct dsp_device_event **out,
+                                      struct dsp_error *err)
+{
+    struct dsp_device_event event = {.gpu = q->gpu};
+    *out = NULL;
+    if (!DSP_CUDA_CALL(q, cudaEventCreateWithFlags, &event.reached, EVENT_FLAGS))
+        return dsp_cuda_queue_sync(q, err);
+    if (!DSP_CUDA_CALL(q, cudaEventRecord, event.reached, q->stream)) {
+        (void)cudaEventDestroy(event.reached);
+        return dsp_cuda_queue_sync(q, err);
+    }
+    *out = dsp_duplicate(&event, sizeof event);
+    return DSP_OK;
+}
+
+enum dsp_status dsp_cuda_event_wait(struct dsp_device_event *event, struct dsp_error *err)
+{
+    struct dsp_error fault = {0};
+    /* Or a new thread would make a context on the first GPU. */
+    keep_first(&fault, event->gpu, cudaSetDevice(event->gpu), "cudaSetDevice");
+    keep_first(&fault, event->gpu, cudaEventSynchronize(event->reached), "cudaEventSynchronize");
+    keep_first(&fault, event->gpu, cudaEventDestroy(event->reached), "cudaEventDestroy");
+    free(event);
+    if (fault.code != DSP_OK)
+        *err = fault;
+    return fault.code;
 }
 
 void dsp_cuda_upload(struct dsp_cuda_queue *q, void *to, const void *host, size_t bytes)

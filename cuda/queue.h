@@ -53,8 +53,15 @@ void *dsp_cuda_device_pointer(struct dsp_cuda_queue *q, const void *memory);
 /* Sleeps until the streams are idle. It waits even after a fault, since earlier work may still be running. */
 void dsp_cuda_queue_wait(struct dsp_cuda_queue *q);
 
-/* Waits, then reports the fault and forgets it. */
+/* Waits, then reports the fault, and lets later calls be tried. That does not clear a sticky error: CUDA
+ * gives it again at the next call, so every later sync reports it too. */
 enum dsp_status dsp_cuda_queue_sync(struct dsp_cuda_queue *q, struct dsp_error *err);
+
+/* The device's record() and wait(). */
+struct dsp_device_event;
+enum dsp_status dsp_cuda_queue_record(struct dsp_cuda_queue *q, struct dsp_device_event **out,
+                                      struct dsp_error *err);
+enum dsp_status dsp_cuda_event_wait(struct dsp_device_event *event, struct dsp_error *err);
 
 /* Has read all of `host` when it returns; the last pieces may still be on their way. The caller orders
  * `uploads` with `stream`. */

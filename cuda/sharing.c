@@ -76,6 +76,10 @@ static void bind_thread(const struct dsp_device *d)
 const struct dsp_sharing_ops dsp_gpu_sharing = {
     .pin = pin,
     .unpin = unpin,
+    .create = dsp_gpu_create,
+    .renew = dsp_gpu_renew,
+    .import = dsp_gpu_import,
+    .destroy = dsp_gpu_destroy,
     .share = share,
     .attach = attach,
     .detach = detach,

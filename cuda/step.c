@@ -153,7 +153,7 @@ static void stage_range(struct dsp_gpu *g, const struct dsp_update *u, size_t be
 {
     for (size_t at = begin; at < end; at += DSP_GPU_FLOATS) {
         struct dsp_cuda_download download =
-            dsp_gpu_round(g, u->copy_type, true, u->params + at, DSP_MIN(end - at, DSP_GPU_FLOATS));
+            dsp_gpu_round(g, u->copy_type, true, u->params + at, DSP_MIN(end - at, DSP_GPU_FLOATS), 1);
         while (dsp_cuda_download_next(&g->queue, &download))
             for (size_t i = 0; i < u->copy_count; i++)
                 memcpy((char *)(u->copies[i] + at) + download.offset, download.piece, download.size);

@@ -83,7 +83,7 @@ enum dsp_status dsp_store_read(struct dsp_store *s, struct dsp_extent extent, en
         };
         s->device->ops->update(s->device, &no_change);
     } else {
-        s->device->ops->download_as(s->device, values, type, params, extent.count);
+        s->device->ops->download_as(s->device, values, type, params, extent.count, 1);
     }
     return s->device->ops->sync(s->device, err);
 }

@@ -85,7 +85,7 @@ static enum dsp_status exercise(struct dsp_device *d, struct dsp_error *err)
     d->ops->update(d, &(struct dsp_update){params, NULL, NULL, sum, 1, &span, 1, (float *[]){copy}, 1,
                                            .copy_type = DSP_BF16});
     d->ops->download(d, got, params, sizeof got);
-    d->ops->download_as(d, &half, DSP_F16, params, 1);
+    d->ops->download_as(d, &half, DSP_F16, params, 1, 1);
     d->ops->release(d, memory);
     DSP_TRY(d->ops->sync(d, err));
     DSP_ASSERT(squared_norm == 9 * COUNT && copy[COUNT - 1] == -2 && got[COUNT - 1] == -2 && half == 0xc000);

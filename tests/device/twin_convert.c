@@ -99,10 +99,10 @@ static void compare(const struct twin *from, enum dsp_dtype type, size_t skew, f
         .copy_count = 1,
         .copy_type = type,
     };
-    device->ops->download_as(device, narrow.values, type, from->on_device, from->count);
+    device->ops->download_as(device, narrow.values, type, from->on_device, from->count, scale);
     device->ops->update(device, &hold);
     sync_device(device);
-    output_check(narrow, "download_as", from->want, 1, type);
+    output_check(narrow, "download_as", from->want, scale, type);
     output_check(wide, "a copy", from->want, 1, type);
 }
 

@@ -174,34 +174,6 @@ TEST(a_gradient_comes_from_another_process_and_parameters_go_back)
     close(from);
 }
 
-/* A daemon hears of a worker's death only after it. */
-TEST(attached_memory_outlives_its_owner)
-{
-    int to, from;
-    pid_t peer = start_peer(&to, &from);
-    struct dsp_memory_handle handle;
-    struct dsp_error err;
-    void *theirs;
-    assert_int_equal(read(from, &handle, sizeof handle), sizeof handle);
-    assert_ok(device->sharing->attach(device, &handle, &theirs, &err), &err);
-    assert_int_equal(kill(peer, SIGKILL), 0);
-    assert_int_equal(waitpid(peer, NULL, 0), peer);
-
-    struct twin sum = twin_new(device, SHARED, 0);
-    float *copy = (float *)theirs + SHARED;
-    device->ops->reduce(
-        device,
-        &(struct dsp_reduce){copy, SHARED, false, &(struct dsp_part){theirs, DSP_F32, 2}, .part_count = 1});
-    device->ops->copy(device, sum.on_device, copy, sizeof(float[SHARED]));
-    device->sharing->detach(device, theirs);
-    for (size_t i = 0; i < SHARED; i++)
-        sum.want[i] = 2 * (float)i;
-    twin_check(&sum, "sum", 0);
-    twin_free(&sum);
-    close(to);
-    close(from);
-}
-
 int run_sharing_tests(void)
 {
     const struct CMUnitTest tests[] = {
@@ -209,7 +181,6 @@ int run_sharing_tests(void)
         cmocka_unit_test(pinned_transfers_keep_their_turn_among_kernels),
         cmocka_unit_test(a_refusal_does_the_device_no_harm),
         cmocka_unit_test(a_gradient_comes_from_another_process_and_parameters_go_back),
-        cmocka_unit_test(attached_memory_outlives_its_owner),
     };
     return cmocka_run_group_tests_name("sharing", tests, NULL, NULL);
 }

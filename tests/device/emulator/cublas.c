@@ -30,6 +30,7 @@ const char *cublasGetStatusString(cublasStatus_t status)
 
 cublasStatus_t cublasCreate(cublasHandle_t *handle)
 {
+    MACHINE_HOLD();
     const char *kernels;
     if (dsp_blas_load(&kernels, &(struct dsp_error){0}) != DSP_OK)
         return CUBLAS_STATUS_NOT_INITIALIZED;
@@ -43,6 +44,7 @@ cublasStatus_t cublasCreate(cublasHandle_t *handle)
 
 cublasStatus_t cublasDestroy(cublasHandle_t handle)
 {
+    MACHINE_HOLD();
     free(handle);
     machine.live_objects--;
     return status_of(machine_call());

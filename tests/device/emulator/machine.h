@@ -1,5 +1,5 @@
-/* The emulated machine. machine.c, memory.c, stream.c and cublas.c implement on it the part of the CUDA
- * runtime and of cuBLAS that cuda/ uses. Threads take turns at it.
+/* The emulated machine. The files beside this implement on it the part of the CUDA
+ * runtime, of the driver and of cuBLAS that cuda/ uses. Threads take turns at it.
  *
  * They do as little as CUDA promises: work stays in its stream until something waits for it, new memory is
  * full of NaNs, and the host cannot touch it. What real CUDA would do slowly or by luck stops the process: a
@@ -10,21 +10,29 @@
 #include <cuda_runtime_api.h>
 #include <stdbool.h>
 
-/* For tests to change and inspect. It starts with a current driver and one suitable GPU. */
+#define MACHINE_MAX_GPUS 16
+
+/* For tests to change and inspect. It starts with a current driver and one suitable GPU. Its GPUs are the
+ * physical ones, and the runtime's calls take their numbers among those in CUDA_VISIBLE_DEVICES. */
 struct machine {
     int driver_version; /* As cudaDriverGetVersion() gives it; 0 for no driver. */
     int gpu_count;
-    int architectures[2];  /* 90 for sm_90. */
-    int lacking_code;      /* An architecture for which there are no kernels. */
-    long calls_to_failure; /* Counts down; the call that takes it to 0 fails. */
-    long live_objects;     /* Allocations, streams, events and the like. */
-    size_t memory_bytes;   /* Of each GPU; 0 for 16 GiB. */
+    int architectures[MACHINE_MAX_GPUS]; /* 90 for sm_90. */
+    int lacking_code;                    /* An architecture for which there are no kernels. */
+    long calls_to_failure;               /* Counts down; the call that takes it to 0 fails. */
+    bool failure_sticks;                 /* That failure is a sticky error. */
+    cudaError_t sticky_error; /* Once it is set, every call returns it, and no more work is done. */
+    long live_objects;        /* Allocations, streams, events and the like. */
+    size_t memory_bytes;      /* Of each GPU; 0 for 16 GiB. */
     bool lacks_cublas;
-    /* Any of no-pinning, no-ipc, wrong-ipc (handles lead elsewhere), no-peer (only copies can follow them)
-     * and no-downloads. */
-    const char *quirk;
-    long allocations;  /* So far. */
-    long kernel_waits; /* How often the host has waited for work that included a kernel. */
+    const char *quirk;     /* Any of those in docs/cuda.md. */
+    const char *directory; /* Through which processes share the machine, or NULL. */
+    long allocations;      /* So far. */
+    long waits;            /* How often the host has waited for the GPU. */
+    long kernel_waits;     /* How often that was for work that included a kernel. */
+    bool has_context[MACHINE_MAX_GPUS];
+    bool started; /* CUDA_VISIBLE_DEVICES has been read into these. */
+    int visible_count, visible[MACHINE_MAX_GPUS];
 };
 extern struct machine machine;
 
@@ -33,9 +41,14 @@ extern struct machine machine;
 int machine_hold(void);
 void machine_let_go(const int *held);
 
+/* The calling thread's, as the runtime numbers it. */
 int machine_current_gpu(void);
+
+/* Returns the physical GPU that has that number in this process, or -1. */
+int machine_physical_gpu(int device);
 
 bool machine_has_quirk(const char *name);
 
-/* Counts a call, and returns the status that `calls_to_failure` gives it. */
+/* Counts a call, which makes a context on the current GPU if there is none, and returns the status that it is
+ * to have. */
 cudaError_t machine_call(void);

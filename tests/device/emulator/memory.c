@@ -1,4 +1,4 @@
-/* Each allocation on a GPU is a memfd, which another process can map as CUDA IPC would. */
+/* Each allocation on a GPU is a mapping of a file. */
 #include "tests/device/emulator/memory.h"
 
 #include <fcntl.h>
@@ -6,26 +6,27 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "common/base.h"
+#include "tests/device/emulator/capacity.h"
+#include "tests/device/emulator/legacy_ipc.h"
 #include "tests/device/emulator/machine.h"
 
 #define PAGE ((size_t)4096)
-#define DEFAULT_BYTES ((size_t)16 << 30)
 
 /* Heaps, stacks and mappings lie above this, and no count or pair of floats in the tests points into them. */
 #define LOWEST_ADDRESS ((uintptr_t)0x5000 << 32)
 
 struct allocation {
     struct allocation *next;
-    enum origin { ALLOCATED, ATTACHED, HOST_ALLOCATED, REGISTERED } origin;
+    enum origin { ALLOCATED, MAPPED, HOST_ALLOCATED, REGISTERED } origin;
     int place;
     char *memory;
     size_t size;
-    int fd; /* These two are for one on a GPU. */
+    int fd; /* The rest is for one on a GPU. */
     bool open;
+    bool loses_writes; /* The mapping is private, so a page that is written parts from the file. */
 };
 
 static struct allocation *allocations;
@@ -53,9 +54,10 @@ bool memory_holds(int place, const void *memory, size_t size)
 
 static void protect(struct allocation *a, bool open)
 {
-    if (a->place == MEMORY_PINNED || a->open == open)
+    if (a->place == MEMORY_PINNED || a->open == open || (!open && machine_has_quirk("open-memory")))
         return;
-    if (!open) /* The file keeps the values. Otherwise mprotect() would walk every page that was ever used. */
+    /* The file keeps the values. Otherwise mprotect() would walk every page that was ever used. */
+    if (!open && !a->loses_writes)
         madvise(a->memory, a->size, MADV_DONTNEED);
     int refused = mprotect(a->memory, a->size, open ? PROT_READ | PROT_WRITE : PROT_NONE);
     DSP_ASSERT(!refused);
@@ -66,6 +68,7 @@ static struct allocation *reach(const void *memory, size_t size)
 {
     struct allocation *a = find(memory, size);
     DSP_ASSERT(a);
+    legacy_ipc_touch(a->memory);
     return a;
 }
 
@@ -73,6 +76,12 @@ static struct allocation *reach(const void *memory, size_t size)
 void memory_copy(void *to, const void *from, size_t size)
 {
     struct allocation *target = reach(to, size), *source = reach(from, size);
+    if (target->loses_writes || source->loses_writes) {
+        protect(target, true);
+        protect(source, true);
+        memcpy(to, from, size);
+        return;
+    }
     ssize_t moved;
     if (target->place == MEMORY_PINNED) {
         moved = pread(source->fd, to, size, (const char *)from - source->memory);
@@ -95,8 +104,18 @@ static void fill_file(int fd, size_t offset, int value, size_t size)
 
 void memory_fill(void *to, int value, size_t size)
 {
-    const struct allocation *a = reach(to, size);
-    fill_file(a->fd, (char *)to - a->memory, value, size);
+    struct allocation *a = reach(to, size);
+    if (a->loses_writes) {
+        protect(a, true);
+        memset(to, value, size);
+    } else {
+        fill_file(a->fd, (char *)to - a->memory, value, size);
+    }
+}
+
+void memory_spoil(int fd, size_t size)
+{
+    fill_file(fd, 0, 0xff, size);
 }
 
 static char *word_at(const void *arguments, size_t index)
@@ -110,8 +129,10 @@ void memory_expose(const void *arguments, size_t size)
 {
     for (size_t i = 0; i < size / sizeof(char *); i++) {
         struct allocation *a = word_at(arguments, i) ? find(word_at(arguments, i), 0) : NULL;
-        if (a)
+        if (a) {
+            legacy_ipc_touch(a->memory);
             protect(a, true);
+        }
     }
 }
 
@@ -143,62 +164,95 @@ static void *keep(struct allocation a)
     return a.memory;
 }
 
-/* There is a page that never opens on each side, and AddressSanitizer watches what is left of the last. */
-static void *map(enum origin origin, int fd, size_t size)
+/* There is a page that never opens on each side. */
+void *memory_reserve(size_t size)
 {
-    size_t pages = dsp_round_up(size, PAGE);
-    char *fence = mmap(NULL, pages + 2 * PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    DSP_ASSERT(fence != MAP_FAILED);
-    char *memory = mmap(fence + PAGE, pages, PROT_NONE, MAP_SHARED | MAP_FIXED, fd, 0);
-    DSP_ASSERT(memory != MAP_FAILED);
-    if (__asan_poison_memory_region)
-        __asan_poison_memory_region(memory + size, pages - size);
-    return keep((struct allocation){NULL, origin, machine_current_gpu(), memory, size, .fd = fd});
+    char *fence =
+        mmap(NULL, dsp_round_up(size, PAGE) + 2 * PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    return fence == MAP_FAILED ? NULL : fence + PAGE;
 }
 
-static cudaError_t forget(enum origin origin, void *memory)
+void memory_unreserve(void *address, size_t size)
+{
+    munmap((char *)address - PAGE, dsp_round_up(size, PAGE) + 2 * PAGE);
+}
+
+static int new_file(size_t size)
+{
+    int fd = memfd_create("emulated GPU", MFD_CLOEXEC);
+    DSP_ASSERT(fd >= 0);
+    memory_spoil(fd, size);
+    return fd;
+}
+
+/* AddressSanitizer watches what is left of the last page. */
+static void *map(struct allocation a)
+{
+    size_t pages = dsp_round_up(a.size, PAGE);
+    a.place = machine_current_gpu();
+    DSP_ASSERT(a.memory && a.fd >= 0);
+    void *mapped =
+        mmap(a.memory, pages, PROT_NONE, (a.loses_writes ? MAP_PRIVATE : MAP_SHARED) | MAP_FIXED, a.fd, 0);
+    DSP_ASSERT(mapped != MAP_FAILED);
+    if (__asan_poison_memory_region)
+        __asan_poison_memory_region(a.memory + a.size, pages - a.size);
+    protect(&a, machine_has_quirk("open-memory"));
+    return keep(a);
+}
+
+static void unmap(const struct allocation *a)
+{
+    DSP_ASSERT(a->place == machine_current_gpu());
+    size_t pages = dsp_round_up(a->size, PAGE);
+    if (__asan_unpoison_memory_region)
+        __asan_unpoison_memory_region(a->memory + a->size, pages - a->size);
+    void *reserved = mmap(a->memory, pages, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+    DSP_ASSERT(reserved != MAP_FAILED);
+    close(a->fd);
+}
+
+/* Returns what it was. */
+static struct allocation forget(enum origin origin, const void *memory)
 {
     MACHINE_HOLD();
     struct allocation **link = &allocations;
     while (*link && (*link)->memory != memory)
         link = &(*link)->next;
-    struct allocation *a = *link;
+    DSP_AUTOFREE struct allocation *a = *link;
     DSP_ASSERT(a && a->origin == origin);
     *link = a->next;
-    if (origin == HOST_ALLOCATED) {
-        free(memory);
-    } else if (origin != REGISTERED) {
-        DSP_ASSERT(a->place == machine_current_gpu());
-        size_t pages = dsp_round_up(a->size, PAGE);
-        if (__asan_unpoison_memory_region)
-            __asan_unpoison_memory_region(a->memory + a->size, pages - a->size);
-        munmap(a->memory - PAGE, pages + 2 * PAGE);
-        close(a->fd);
-    }
-    free(a);
     machine.live_objects--;
-    return machine_call();
+    return *a;
 }
 
-static size_t total_bytes(void)
+void memory_map(void *address, size_t size, int fd, bool imported)
 {
-    return machine.memory_bytes ? machine.memory_bytes : DEFAULT_BYTES;
+    map((struct allocation){
+        .origin = MAPPED,
+        .memory = address,
+        .size = size,
+        .fd = imported && machine_has_quirk("wrong-ipc") ? new_file(size) : fcntl(fd, F_DUPFD_CLOEXEC, 0),
+        .loses_writes = imported && machine_has_quirk("lost-writes"),
+    });
 }
 
-static size_t spare_bytes(void)
+void memory_unmap(void *address)
+{
+    struct allocation a = forget(MAPPED, address);
+    unmap(&a);
+}
+
+int memory_file(const void *memory)
 {
     MACHINE_HOLD();
-    size_t spare = total_bytes();
-    for (const struct allocation *a = allocations; a; a = a->next)
-        if (a->origin == ALLOCATED && a->place == machine_current_gpu())
-            spare -= a->size;
-    return spare;
+    const struct allocation *a = find(memory, 1);
+    return a && a->origin == ALLOCATED && a->memory == memory ? a->fd : -1;
 }
 
 cudaError_t cudaMemGetInfo(size_t *free, size_t *total)
 {
-    *free = spare_bytes();
-    *total = total_bytes();
+    *free = capacity_spare(machine_physical_gpu(machine_current_gpu()));
+    *total = capacity_total();
     return machine_call();
 }
 
@@ -208,18 +262,21 @@ cudaError_t cudaMalloc(void **devPtr, size_t size)
     cudaError_t status = machine_call();
     if (status != cudaSuccess)
         return status;
-    if (size > spare_bytes())
+    if (size > capacity_total() ||
+        !capacity_charge(machine_physical_gpu(machine_current_gpu()), (long long)size))
         return cudaErrorMemoryAllocation;
-    int fd = memfd_create("emulated GPU", MFD_CLOEXEC);
-    DSP_ASSERT(fd >= 0);
-    fill_file(fd, 0, 0xff, size);
-    *devPtr = map(ALLOCATED, fd, size);
+    *devPtr = map((struct allocation){
+        .origin = ALLOCATED, .memory = memory_reserve(size), .size = size, .fd = new_file(size)});
     return cudaSuccess;
 }
 
 cudaError_t cudaFree(void *devPtr)
 {
-    return forget(ALLOCATED, devPtr);
+    struct allocation a = forget(ALLOCATED, devPtr);
+    unmap(&a);
+    memory_unreserve(a.memory, a.size);
+    capacity_charge(machine_physical_gpu(a.place), -(long long)a.size);
+    return machine_call();
 }
 
 cudaError_t cudaMallocHost(void **ptr, size_t size)
@@ -233,7 +290,9 @@ cudaError_t cudaMallocHost(void **ptr, size_t size)
 
 cudaError_t cudaFreeHost(void *ptr)
 {
-    return forget(HOST_ALLOCATED, ptr);
+    forget(HOST_ALLOCATED, ptr);
+    free(ptr);
+    return machine_call();
 }
 
 cudaError_t cudaHostRegister(void *ptr, size_t size, unsigned flags DSP_UNUSED)
@@ -251,7 +310,8 @@ cudaError_t cudaHostRegister(void *ptr, size_t size, unsigned flags DSP_UNUSED)
 
 cudaError_t cudaHostUnregister(void *ptr)
 {
-    return forget(REGISTERED, ptr);
+    forget(REGISTERED, ptr);
+    return machine_call();
 }
 
 cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, const void *ptr)
@@ -261,59 +321,7 @@ cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, c
     *attributes = (struct cudaPointerAttributes){.type = cudaMemoryTypeUnregistered};
     if (a) {
         attributes->type = a->place == MEMORY_PINNED ? cudaMemoryTypeHost : cudaMemoryTypeDevice;
-        attributes->devicePointer =
-            a->origin == ATTACHED && machine_has_quirk("no-peer") ? NULL : (void *)ptr;
+        attributes->devicePointer = legacy_ipc_hides(a->memory) ? NULL : (void *)ptr;
     }
     return machine_call();
-}
-
-/* The inode tells an allocation from a later one with the same descriptor. */
-struct handle {
-    pid_t process;
-    int fd;
-    ino_t inode;
-};
-
-cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t *handle, void *devPtr)
-{
-    MACHINE_HOLD();
-    const struct allocation *a = find(devPtr, 1);
-    struct stat about;
-    if (!a || a->origin != ALLOCATED || a->memory != devPtr || fstat(a->fd, &about) != 0)
-        return cudaErrorInvalidValue;
-    *handle = (cudaIpcMemHandle_t){0};
-    memcpy(handle, &(struct handle){getpid(), a->fd, about.st_ino}, sizeof(struct handle));
-    return machine_call();
-}
-
-cudaError_t cudaIpcOpenMemHandle(void **devPtr, cudaIpcMemHandle_t handle, unsigned flags)
-{
-    DSP_ASSERT(flags == cudaIpcMemLazyEnablePeerAccess);
-    if (machine_has_quirk("no-ipc"))
-        return cudaErrorPeerAccessUnsupported;
-    struct handle h;
-    memcpy(&h, &handle, sizeof h);
-    if (h.process == getpid()) /* CUDA refuses a process its own handles. */
-        return cudaErrorDeviceUninitialized;
-    char path[64];
-    struct stat about;
-    snprintf(path, sizeof path, "/proc/%d/fd/%d", h.process, h.fd);
-    if (stat(path, &about) != 0 || about.st_ino != h.inode)
-        return cudaErrorInvalidResourceHandle;
-    cudaError_t status = machine_call();
-    if (status != cudaSuccess)
-        return status;
-    bool wrong = machine_has_quirk("wrong-ipc");
-    int fd = wrong ? memfd_create("other memory", MFD_CLOEXEC) : open(path, O_RDWR | O_CLOEXEC);
-    if (fd < 0) /* Its owner has just died. */
-        return cudaErrorInvalidResourceHandle;
-    if (wrong)
-        fill_file(fd, 0, 0xff, (size_t)about.st_size);
-    *devPtr = map(ATTACHED, fd, (size_t)about.st_size);
-    return cudaSuccess;
-}
-
-cudaError_t cudaIpcCloseMemHandle(void *devPtr)
-{
-    return forget(ATTACHED, devPtr);
 }

@@ -15,6 +15,21 @@ extern "C" {
 /* True if one allocation in `place` has all these bytes. */
 bool memory_holds(int place, const void *memory, size_t size);
 
+/* Takes addresses with nothing at them, or returns NULL; and gives them back. */
+void *memory_reserve(size_t size);
+void memory_unreserve(void *address, size_t size);
+
+/* Makes a file the current GPU's memory at a reserved address; and leaves that reserved again. `fd` is
+ * borrowed. The quirks wrong-ipc and lost-writes spoil what is `imported`. */
+void memory_map(void *address, size_t size, int fd, bool imported);
+void memory_unmap(void *address);
+
+/* Fills a file with NaNs, as new memory is. */
+void memory_spoil(int fd, size_t size);
+
+/* Returns the file of what cudaMalloc() gave, or -1 for any other address. */
+int memory_file(const void *memory);
+
 /* A transfer. It stops the process if the memory has been freed since it was enqueued. */
 void memory_copy(void *to, const void *from, size_t size);
 void memory_fill(void *to, int value, size_t size);

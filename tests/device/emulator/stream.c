@@ -50,6 +50,7 @@ static size_t kernels_run;
 /* Even a call that is to fail enqueues, as when real CUDA uses it to report an earlier kernel's fault. */
 static cudaError_t enqueue(cudaStream_t stream, struct work work)
 {
+    MACHINE_HOLD();
     DSP_ASSERT(stream->gpu == machine_current_gpu());
     struct work **end = stream->first ? &stream->last->next : &stream->first;
     *end = stream->last = dsp_duplicate(&work, sizeof work);
@@ -57,10 +58,21 @@ static cudaError_t enqueue(cudaStream_t stream, struct work work)
     return machine_call();
 }
 
-/* Runs nothing but what the point depends on. */
+static void retire(cudaStream_t stream)
+{
+    struct work *w = stream->first;
+    if (w->kind == KERNEL || w->kind == CALL)
+        free(w->context);
+    stream->first = w->next;
+    stream->done_count++;
+    free(w);
+}
+
+/* Runs nothing but what the point depends on, and nothing at all after a sticky error. */
 static void run_until(struct point point)
 {
-    for (cudaStream_t stream = point.stream; stream && stream->done_count < point.done_count;) {
+    cudaStream_t stream = point.stream;
+    while (machine.sticky_error == cudaSuccess && stream && stream->done_count < point.done_count) {
         struct work *w = stream->first;
         switch (w->kind) {
         case COPY:
@@ -77,15 +89,12 @@ static void run_until(struct point point)
                 grid_run(w->blocks, w->block_threads, w->body, w->context);
             else
                 w->body(w->context);
-            free(w->context);
             break;
         case WAIT:
             run_until(w->awaited);
             break;
         }
-        stream->first = w->next;
-        stream->done_count++;
-        free(w);
+        retire(stream);
     }
 }
 
@@ -141,10 +150,8 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream)
 {
     MACHINE_HOLD();
     while (stream->first) { /* A wait with nothing behind it is no work. */
-        struct work *w = stream->first;
-        DSP_ASSERT(w->kind == WAIT);
-        stream->first = w->next;
-        free(w);
+        DSP_ASSERT(stream->first->kind == WAIT || machine.sticky_error != cudaSuccess);
+        retire(stream);
     }
     free(stream);
     machine.live_objects--;
@@ -172,12 +179,14 @@ cudaError_t cudaEventDestroy(cudaEvent_t event)
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream)
 {
+    MACHINE_HOLD();
     event->recorded = (struct point){stream, stream->enqueued_count};
     return machine_call();
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags DSP_UNUSED)
 {
+    MACHINE_HOLD();
     return enqueue(stream, (struct work){.kind = WAIT, .awaited = event->recorded});
 }
 
@@ -186,8 +195,10 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event)
     MACHINE_HOLD();
     DSP_ASSERT(event->flags & cudaEventBlockingSync);
     size_t before = kernels_run;
+    cudaError_t status = machine_call();
     run_until(event->recorded);
     memory_conceal();
+    machine.waits++;
     machine.kernel_waits += kernels_run > before;
-    return machine_call();
+    return status != cudaSuccess ? status : machine.sticky_error;
 }

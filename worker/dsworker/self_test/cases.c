@@ -27,7 +27,7 @@ static void sum_parts(struct dsp_case *t, struct dsp_device *d, const size_t sha
     double squared_norm = 0;
     d->ops->copy(d, before, sum + skew, count * sizeof *sum);
     d->ops->reduce(d, &(struct dsp_reduce){sum + skew, count, true, parts, .part_count = 1});
-    d->ops->download_as(d, host, t->type, sum + skew, count);
+    d->ops->download_as(d, host, t->type, sum + skew, count, 0.37F);
     d->ops->reduce(d, &(struct dsp_reduce){sum + skew, count, true, parts, 2, &squared_norm});
     d->ops->sync(d, &t->fault);
     t->tolerance = 1e-6;
