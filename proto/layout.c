@@ -78,21 +78,3 @@ size_t dsp_layout_most_shards(const struct dsp_layout *layout)
 {
     return dsp_ceil_div(layout->count, DSP_MAX(layout->norm_block, 1));
 }
-
-static size_t slice_start(const struct dsp_layout *layout, size_t shard, size_t shard_count)
-{
-    if (shard == shard_count)
-        return layout->count;
-    if (layout->norm_block)
-        return dsp_layout_most_shards(layout) * shard / shard_count * layout->norm_block;
-    struct dsp_extent last = layout->tensors[layout->tensor_count - 1];
-    size_t used = last.offset + last.count,
-           unit = used / shard_count >= DSP_TENSOR_ALIGN ? DSP_TENSOR_ALIGN : 1;
-    return DSP_MAX(shard, used * shard / shard_count / unit * unit);
-}
-
-struct dsp_extent dsp_layout_slice(const struct dsp_layout *layout, size_t shard, size_t shard_count)
-{
-    size_t start = slice_start(layout, shard, shard_count);
-    return (struct dsp_extent){start, slice_start(layout, shard + 1, shard_count) - start};
-}

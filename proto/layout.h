@@ -8,13 +8,14 @@
 /* Tensors start at multiples of this many elements. The gaps are zeros. */
 #define DSP_TENSOR_ALIGN 16
 
-/* A slice of it travels in chunks of this many elements, which pay no heed to where tensors begin. */
+/* It travels in chunks of up to this many elements, which pay no heed to where tensors begin. */
 #ifndef DSP_CHUNK_ELEMENTS /* The simulator makes them tiny. */
 #define DSP_CHUNK_ELEMENTS ((size_t)1 << 18)
 #endif
+#define DSP_CHUNK_BYTES (DSP_CHUNK_ELEMENTS * sizeof(float))
 
 /* The training state travels in pieces of this many bytes. */
-#define DSP_PIECE_SIZE (DSP_CHUNK_ELEMENTS * sizeof(float))
+#define DSP_PIECE_SIZE DSP_CHUNK_BYTES
 
 struct dsp_extent {
     size_t offset, count;
@@ -43,25 +44,3 @@ enum dsp_status dsp_layout_make(struct dsp_layout *layout, const Dsp__Manifest *
 void dsp_layout_cut_norm_blocks(struct dsp_layout *layout);
 
 size_t dsp_layout_most_shards(const struct dsp_layout *layout);
-
-/* The part of the vector that a shard owns, which is never empty. `shard_count` is at most the above. */
-struct dsp_extent dsp_layout_slice(const struct dsp_layout *layout, size_t shard, size_t shard_count);
-
-/* Binned elements are wider, so a chunk has fewer of them. */
-static inline size_t dsp_chunk_elements(enum dsp_dtype type)
-{
-    return type == DSP_BINNED ? DSP_CHUNK_ELEMENTS * sizeof(float) / sizeof(struct dsp_binned)
-                              : DSP_CHUNK_ELEMENTS;
-}
-
-static inline size_t dsp_chunk_count(size_t count, enum dsp_dtype type)
-{
-    return dsp_ceil_div(count, dsp_chunk_elements(type));
-}
-
-/* `chunk` is below dsp_chunk_count(). */
-static inline struct dsp_extent dsp_chunk_extent(size_t count, enum dsp_dtype type, size_t chunk)
-{
-    size_t offset = chunk * dsp_chunk_elements(type);
-    return (struct dsp_extent){offset, DSP_MIN(dsp_chunk_elements(type), count - offset)};
-}

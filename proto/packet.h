@@ -1,7 +1,7 @@
 /* The header of every data-plane message. No I/O here.
  *
  * A shard's slice of a vector moves either as one packet per chunk, each with a payload, or through
- * shared memory: a single packet without a payload then says that all of it is in the worker's region. */
+ * mapped memory: a packet without a payload then speaks of what is in the worker's own vectors. */
 #pragma once
 
 #include "common/device.h"
@@ -28,14 +28,22 @@ struct dsp_packet {
     struct dsp_stamp stamp;
     uint32_t chunk;
     enum dsp_dtype type; /* Of the payload; for a PULL, what the values are to be rounded to. */
-    float scale;         /* PUSH: as in struct dsp_part. */
+    float scale;         /* PUSH: as in struct dsp_part. To a relay, it is the sum's weight. */
     uint32_t serial;     /* Of a PULL, and the VALUES that answer it; or of a handover. */
     union {
         uint64_t have_version; /* PULL: the version in the worker's buffer, or DSP_NO_VERSION. */
         uint64_t piece_size;   /* PUT and GET: in bytes. Only the last is less than DSP_PIECE_SIZE. */
+        uint64_t ready_from;   /* PUSH to a relay: where in the vector the finished part of the sum begins. */
     };
-    uint16_t shard; /* VALUES: whose slice they are of. ECHO: whom it is for. */
+    uint16_t shard; /* Whose slice it is about. If that is not the receiver's, the receiver is to relay it. */
 };
+
+/* The scale of a PUSH of a sum that has that weight. 16 bits carry the mean, since a sum would overflow fp16.
+ */
+static inline float dsp_push_scale(enum dsp_dtype type, double weight)
+{
+    return dsp_dtype_size(type) == 2 && weight > 0 ? (float)weight : 1;
+}
 
 #define DSP_PACKET_SIZE 52
 

@@ -53,12 +53,17 @@ static void *map_aligned(size_t size, int flags, int fd)
 
 /* The worker's side. */
 
-/* All pages are allocated at once, because one that could not be had later would raise SIGBUS, perhaps in a
- * daemon. */
-static void *map_shared(size_t size, Dsp__Region *handle)
+/* Pages are allocated before they are used, because one that could not be had later would raise SIGBUS,
+ * perhaps in a daemon. */
+static bool allocate_pages(int fd, size_t size)
+{
+    return size == 0 || TEMP_FAILURE_RETRY(fallocate(fd, 0, 0, (off_t)size)) == 0;
+}
+
+static void *map_shared(size_t size, size_t used, Dsp__Region *handle)
 {
     struct rlimit files;
-    if (getrlimit(RLIMIT_FSIZE, &files) != 0 || files.rlim_cur < size) /* fallocate() would raise SIGXFSZ. */
+    if (getrlimit(RLIMIT_FSIZE, &files) != 0 || files.rlim_cur < size) /* ftruncate() would raise SIGXFSZ. */
         return MAP_FAILED;
     uint64_t secret = dsp_secret_number();
     DSP_AUTOFREE char *name = dsp_format(NAME_FORMAT, secret);
@@ -66,43 +71,61 @@ static void *map_shared(size_t size, Dsp__Region *handle)
     if (fd < 0)
         return MAP_FAILED;
     void *memory = MAP_FAILED;
-    if (TEMP_FAILURE_RETRY(fallocate(fd, 0, 0, (off_t)size)) == 0 &&
+    if (ftruncate(fd, (off_t)size) == 0 && allocate_pages(fd, used) &&
         fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK) == 0)
-        memory = map_aligned(size, MAP_POPULATE, fd);
+        memory = map_aligned(size, used == size ? MAP_POPULATE : 0, fd);
     if (memory == MAP_FAILED) {
         close(fd);
         return MAP_FAILED;
     }
-    madvise(memory, size, MADV_COLLAPSE); /* Most systems give shared memory no huge pages otherwise. */
+    madvise(memory, used, MADV_COLLAPSE); /* Most systems give shared memory no huge pages otherwise. */
     handle->pid = (uint32_t)getpid();
     handle->fd = fd;
     handle->secret = secret;
     return memory;
 }
 
+static size_t window_size(struct dsp_region_shape shape)
+{
+    return shape.has_window ? DSP_PIECE_SIZE : 0;
+}
+
+static enum dsp_status fail_for_memory(size_t size, struct dsp_error *err)
+{
+    return dsp_fail(err, DSP_ERR_MEMORY, "cannot allocate %zu bytes for parameters and gradients: %m", size);
+}
+
 enum dsp_status dsp_region_create(struct dsp_region *r, struct dsp_region_shape shape, bool share,
-                                  struct dsp_error *err)
+                                  bool sparse, struct dsp_error *err)
 {
     size_t size = dsp_region_size(shape);
     Dsp__Region handle = DSP__REGION__INIT;
-    float *memory = share ? map_shared(size, &handle) : MAP_FAILED;
+    float *memory = share ? map_shared(size, sparse ? window_size(shape) : size, &handle) : MAP_FAILED;
     if (memory == MAP_FAILED)
-        memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        memory = mmap(NULL, size, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS | (sparse ? MAP_NORESERVE : 0), -1, 0);
     if (memory == MAP_FAILED)
-        return dsp_fail(err, DSP_ERR_MEMORY, "cannot allocate %zu bytes for parameters and gradients: %m",
-                        size);
+        return fail_for_memory(size, err);
     madvise(memory, size, MADV_HUGEPAGE);
     *r = dsp_region_at(memory, shape);
     r->handle = handle;
+    r->sparse = sparse;
     return DSP_OK;
+}
+
+enum dsp_status dsp_region_commit(struct dsp_region *r, struct dsp_error *err)
+{
+    size_t size = dsp_region_size(r->shape);
+    return !r->handle.secret || allocate_pages(r->handle.fd, size) ? DSP_OK : fail_for_memory(size, err);
 }
 
 enum dsp_status dsp_region_renew(struct dsp_region *r, struct dsp_error *err)
 {
     struct dsp_region made;
     size_t size = dsp_region_size(r->shape);
-    DSP_TRY(dsp_region_create(&made, r->shape, r->handle.secret != 0, err));
-    memcpy(made.base, r->base, dsp_region_front(r->shape) * sizeof(float));
+    DSP_TRY(dsp_region_create(&made, r->shape, r->handle.secret != 0, r->sparse, err));
+    memcpy(made.base, r->base,
+           r->sparse ? window_size(r->shape) : dsp_region_front(r->shape) * sizeof(float));
     if (mremap(made.base, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, r->base) == MAP_FAILED) {
         dsp_error_set(err, DSP_ERR_MEMORY, "cannot move the parameters to new memory: %m");
         dsp_region_destroy(&made);
@@ -143,7 +166,7 @@ static int open_handle(const Dsp__Region *handle)
 }
 
 enum dsp_status dsp_mapping_open(struct dsp_mapping *m, const Dsp__Region *handle,
-                                 struct dsp_region_shape shape, size_t offset, struct dsp_error *err)
+                                 struct dsp_region_shape shape, struct dsp_error *err)
 {
     size_t size = dsp_region_size(shape);
     if (handle->secret == 0)
@@ -159,7 +182,7 @@ enum dsp_status dsp_mapping_open(struct dsp_mapping *m, const Dsp__Region *handl
     close(fd);
     if (memory == MAP_FAILED)
         return dsp_fail(err, DSP_ERR_SYSTEM, "the daemon cannot map the worker's memory: %m");
-    *m = dsp_mapping_at(memory, shape, offset);
+    *m = (struct dsp_mapping){memory, size};
     return DSP_OK;
 }
 

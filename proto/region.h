@@ -8,6 +8,7 @@
  * needs room in /dev/shm, of which containers have little. */
 #pragma once
 
+#include "common/bounds.h"
 #include "proto/layout.h"
 
 /* Equal only between processes that can map each other's memory. Empty if that cannot be told, or is not
@@ -43,6 +44,7 @@ struct dsp_region {
     struct dsp_binned *bins;  /* NULL unless the job is reproducible. It is then these that are pushed. */
     struct dsp_region_shape shape;
     Dsp__Region handle; /* Its `secret` is 0 if the memory is private. The caller adds the machine. */
+    bool sparse;        /* It was made so. */
 };
 
 static inline struct dsp_region dsp_region_at(float *base, struct dsp_region_shape shape)
@@ -50,34 +52,46 @@ static inline struct dsp_region dsp_region_at(float *base, struct dsp_region_sha
     float *gradient = base + dsp_region_front(shape);
     return (struct dsp_region){base,     shape.has_window ? gradient : base,
                                gradient, shape.binned ? (void *)(gradient + shape.count) : NULL,
-                               shape,    DSP__REGION__INIT};
+                               shape,    DSP__REGION__INIT,
+                               false};
 }
 
-/* The memory may end up private even if `share` is set. */
+/* The memory may end up private even if `share` is set. A `sparse` region takes none but its window's, and
+ * its vectors may be used only after dsp_region_commit(). */
 enum dsp_status dsp_region_create(struct dsp_region *r, struct dsp_region_shape shape, bool share,
-                                  struct dsp_error *err);
+                                  bool sparse, struct dsp_error *err);
+enum dsp_status dsp_region_commit(struct dsp_region *r, struct dsp_error *err);
 
-/* Puts new memory at the same addresses, with the same parameters and a zero gradient, so that no mapping
- * made so far reaches them. The handle changes. A failure changes nothing. */
+/* Puts new memory at the same addresses, so that no mapping made so far reaches them. It has the same window,
+ * a zero gradient and, unless it is sparse, the same parameters. The handle changes. A failure changes
+ * nothing. */
 enum dsp_status dsp_region_renew(struct dsp_region *r, struct dsp_error *err);
 void dsp_region_destroy(struct dsp_region *r); /* Takes a zeroed one. */
 
-/* One slice of each vector. */
+/* A daemon's view of a worker's region, for dsp_region_at(). */
 struct dsp_mapping {
-    float *params;        /* NULL if nothing is mapped. */
-    const void *gradient; /* Or the bins. */
-    void *base;
+    void *base; /* NULL if nothing is mapped. */
     size_t size;
 };
 
-static inline struct dsp_mapping dsp_mapping_at(float *base, struct dsp_region_shape shape, size_t offset)
-{
-    struct dsp_region r = dsp_region_at(base, shape);
-    return (struct dsp_mapping){r.params + offset, r.bins ? (void *)(r.bins + offset) : r.gradient + offset,
-                                base, dsp_region_size(shape)};
-}
-
 /* A failure leaves `*m` alone. */
 enum dsp_status dsp_mapping_open(struct dsp_mapping *m, const Dsp__Region *handle,
-                                 struct dsp_region_shape shape, size_t offset, struct dsp_error *err);
+                                 struct dsp_region_shape shape, struct dsp_error *err);
 void dsp_mapping_close(struct dsp_mapping *m); /* Takes a zeroed one. */
+
+/* A worker on a GPU shares two allocations there: the vector that pulls write, and the one that pushes read.
+ * Peer access can be claimed and yet not work, so each has a tail. The second's holds the probe, a float,
+ * which every daemon that maps them has a kernel copy to its own place in the first's. */
+#define DSP_PROBE_TAIL_BYTES ((DSP_MAX_DAEMONS + 1) * sizeof(float))
+#define DSP_MAX_PROBE (1 << 24)
+
+static inline size_t dsp_region_sums_size(struct dsp_region_shape shape)
+{
+    return shape.count * dsp_dtype_size(shape.binned ? DSP_BINNED : DSP_F32);
+}
+
+/* The two may be one allocation, so the probe comes after every daemon's place. */
+static inline float *dsp_probe_at(void *sums, struct dsp_region_shape shape)
+{
+    return (float *)sums + dsp_region_sums_size(shape) / sizeof(float) + DSP_MAX_DAEMONS;
+}

@@ -1,5 +1,5 @@
 /* dsparamd: reads the command line and the config, and opens the job directory and a device. With
- * --shard, it needs only the device. */
+ * --shard or --relay, it needs only the device. */
 #include <sys/resource.h>
 #include <sysexits.h>
 
@@ -21,7 +21,13 @@ struct arguments {
     const char *config, *listen, *control, *metrics, *device, *data_path;
     struct dsp_words overrides;
     uint32_t workers, shards, shard, threads;
+    bool only_relays;
 };
+
+static bool is_head(const struct arguments *a)
+{
+    return a->shard == 0 && !a->only_relays;
+}
 
 static enum dsp_status parse(struct arguments *a, int argc, char **argv, struct dsp_error *err)
 {
@@ -39,7 +45,9 @@ static enum dsp_status parse(struct arguments *a, int argc, char **argv, struct 
          .number = &a->shards, .min = 1, .max = DSP_MAX_SHARDS},
         {"shard", "I", "be one of the others, from 1 to N - 1", .number = &a->shard,
          .max = DSP_MAX_SHARDS - 1},
-        {"server", "HOST:PORT", "with --shard: the head, without a shared directory (or DSPARAM_SERVER)",
+        {"relay", NULL, "hold no shard, and only sum the gradients of this machine's workers",
+         .flag = &a->only_relays},
+        {"server", "HOST:PORT", "for those two: the head, without a shared directory (or DSPARAM_SERVER)",
          .text = &a->job.server},
         {"key-file", "FILE", "with --server: a copy of job.key (or DSPARAM_KEY_FILE)",
          .text = &a->job.key_file},
@@ -53,23 +61,27 @@ static enum dsp_status parse(struct arguments *a, int argc, char **argv, struct 
         .name = "dsparamd",
         .usage =
             "Usage: dsparamd --job-dir DIR [OPTION]...\n"
-            "       dsparamd (--job-dir DIR | --server HOST:PORT --key-file FILE) --shard I [OPTION]...\n\n"
+            "       dsparamd (--job-dir DIR | --server HOST:PORT --key-file FILE) (--shard I | --relay) "
+            "[OPTION]...\n\n"
             "Runs a training job: hands out its samples, sums the workers' gradients and updates the model.",
         .options = options,
         .option_count = DSP_COUNT_OF(options),
     };
     DSP_TRY(dsp_cli_parse(&program, argc, argv, err));
-    if (a->shard > 0 &&
-        (a->config || a->overrides.count || a->control || a->metrics || a->workers || a->shards))
+    if (a->shard > 0 && a->only_relays)
         return dsp_fail(err, DSP_ERR_INPUT,
-                        "--config, --set, --control, --metrics, --workers and --shards are for the head, not "
-                        "for --shard %u",
-                        a->shard);
-    if (a->shard > 0)
+                        "--relay is for a daemon without a shard; one with --shard relays anyway");
+    if (!is_head(a) &&
+        (a->config || a->overrides.count || a->control || a->metrics || a->workers || a->shards))
+        return dsp_fail(
+            err, DSP_ERR_INPUT,
+            "--config, --set, --control, --metrics, --workers and --shards are for the head, not for %s",
+            a->only_relays ? "--relay" : "--shard");
+    if (!is_head(a))
         return dsp_locator_complete(&a->job, err);
     if (a->job.server || a->job.key_file)
         return dsp_fail(err, DSP_ERR_INPUT,
-                        "--server and --key-file go with --shard; the head takes --listen");
+                        "--server and --key-file go with --shard or --relay; the head takes --listen");
     a->job.job_dir = a->job.job_dir ? a->job.job_dir : getenv("DSPARAM_JOB_DIR");
     if (!a->job.job_dir || !a->job.job_dir[0])
         return dsp_fail(err, DSP_ERR_INPUT, "--job-dir is needed; see --help");
@@ -107,7 +119,8 @@ static void allow_many_files(void)
 static enum dsp_status open_device(const struct arguments *a, struct dsp_device **out, struct dsp_error *err)
 {
     return dsp_device_open(
-        &(struct dsp_device_request){.choice = a->device, .threads = a->threads, .open_cpu = dsp_cpu_open},
+        &(struct dsp_device_request){
+            .choice = a->device, .threads = a->threads, .shares_gpu = true, .open_cpu = dsp_cpu_open},
         out, err);
 }
 
@@ -122,7 +135,7 @@ static enum dsp_status run_shard_server(const struct arguments *a, const union d
 {
     static char name[32];
     snprintf(name, sizeof name, "shard-%u", a->shard);
-    dsp_log_name(name);
+    dsp_log_name(a->only_relays ? "relay" : name);
     DSP_SCOPED(close_device) struct dsp_device *device = NULL;
     DSP_TRY(open_device(a, &device, err));
     enum dsp_status status =
@@ -219,8 +232,8 @@ static enum dsp_status run(const struct arguments *a, struct dsp_error *err)
     DSP_TRY(dsp_machine_identify(&setup.machine, a->data_path, err));
     DSP_TRY(dsp_ucx_load(err)); /* It changes the environment for a moment, so it goes before any thread. */
     allow_many_files();
-    return a->shard > 0 ? run_shard_server(a, a->listen ? &setup.listen : NULL, setup.machine, err)
-                        : run_head(a, setup, err);
+    return is_head(a) ? run_head(a, setup, err)
+                      : run_shard_server(a, a->listen ? &setup.listen : NULL, setup.machine, err);
 }
 
 /* Until the event loop takes over, there is nothing to save. */

@@ -10,6 +10,7 @@
 
 struct server {
     struct dsp_shard_server_setup setup;
+    char role[24]; /* For messages. */
     uint64_t process;
     uv_loop_t loop;
     uv_timer_t timer; /* For the next try at a head or, once it has one, the next check on it. */
@@ -24,6 +25,7 @@ struct server {
 
     unsigned signalled;            /* A bit for each signal that has come. */
     struct dsp_error interruption; /* What a signal has made of the outcome. */
+    double interrupted_s;
     struct dsp_error outcome;
 };
 
@@ -37,6 +39,11 @@ static void end(struct server *s, const struct dsp_error *outcome)
         s->outcome = *outcome;
     uv_timer_stop(&s->timer);
     uv_stop(&s->loop);
+}
+
+static bool only_relays(const struct server *s)
+{
+    return s->setup.shard == 0;
 }
 
 /* Looking for a head. */
@@ -124,6 +131,17 @@ static void on_failed(void *server, const struct dsp_error *why)
     end(server, why);
 }
 
+/* A relay has nothing to save. But its workers may have had the same signal, and need it to finish their
+ * step, so it gives them a worker's timeout to leave first. The head's pings bring it here meanwhile. */
+static void leave_if_idle(struct server *s)
+{
+    if (only_relays(s) && s->interruption.code != DSP_OK &&
+        (!dsp_shard_has_workers(s->shard) || dsp_now_s() > s->interrupted_s + s->silence_s)) {
+        s->outcome = s->interruption;
+        end(s, &(struct dsp_error){DSP_RELEASED, "it was interrupted"});
+    }
+}
+
 static void on_frame(void *server, const Dsp__Frame *frame)
 {
     struct server *s = server;
@@ -135,11 +153,13 @@ static void on_frame(void *server, const Dsp__Frame *frame)
         dsp_channel_keep_alive(s->channel, s->silence_s);
         dsp_channel_outlast_silence(s->channel);
         dsp_timer_start(&s->timer, check_head, s->silence_s);
-        dsp_log("joined the head at %s as shard %u", s->head.text, s->setup.shard);
+        dsp_log("joined the head at %s as %s", s->head.text, s->role);
     } else if (frame->body_case != DSP__FRAME__BODY_COMMAND || !s->joined) {
         end(s, DSP_ERROR(DSP_ERR_PROTOCOL, "the head sent a frame of kind %d out of turn", frame->body_case));
     } else if (dsp_shard_execute(s->shard, frame->command, dsp_frame_stamp(frame), &err) != DSP_OK) {
         end(s, &err);
+    } else {
+        leave_if_idle(s);
     }
 }
 
@@ -156,6 +176,7 @@ static void on_opened(void *server)
     }
     Dsp__ShardJoin *join = dsp_shard_describe(s->shard);
     join->shard = s->setup.shard;
+    join->only_relays = only_relays(s);
     join->process = s->process;
     dsp_channel_send(s->channel, DSP_FRAME(SHARD_JOIN, shard_join, join), NULL);
     dsp_message_free(join);
@@ -185,10 +206,13 @@ static void on_signal(uv_signal_t *handle, int number)
     bool again = s->signalled & 1U << number;
     s->signalled |= 1U << number;
     s->interruption = *DSP_INTERRUPTION(number);
-    if (s->joined && !again)
-        dsp_channel_send(s->channel, DSP_EMPTY_FRAME(DRAIN, drain), NULL);
-    else
+    s->interrupted_s = dsp_now_s();
+    if (!s->joined || again)
         end(s, &s->interruption);
+    else if (only_relays(s))
+        leave_if_idle(s);
+    else
+        dsp_channel_send(s->channel, DSP_EMPTY_FRAME(DRAIN, drain), NULL);
 }
 
 static char *status_line(void *server)
@@ -199,13 +223,17 @@ static char *status_line(void *server)
     if (!s->joined)
         return dsp_format("waiting for the head%s%s", s->search.last_miss.code ? ": " : "",
                           s->search.last_miss.text);
-    return dsp_format("shard %u of the head at %s%s", s->setup.shard, s->head.text,
-                      s->interruption.code ? "; leaving once the job is saved" : "");
+    return dsp_format("%s of the head at %s%s", s->role, s->head.text,
+                      !s->interruption.code ? ""
+                      : only_relays(s)      ? "; leaving after its workers"
+                                            : "; leaving once the job is saved");
 }
 
 enum dsp_status dsp_shard_server_run(const struct dsp_shard_server_setup *setup, struct dsp_error *err)
 {
-    struct server s = {.setup = *setup, .process = dsp_secret_number()};
+    struct server s = {.setup = *setup, .role = "a relay", .process = dsp_secret_number()};
+    if (!only_relays(&s))
+        snprintf(s.role, sizeof s.role, "shard %u", setup->shard);
     DSP_TRY(dsp_loop_open(&s.loop, err));
     dsp_signals_watch(s.signals, &s.loop, on_signal, &s);
     uv_timer_init(&s.loop, &s.timer);

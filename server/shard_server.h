@@ -1,5 +1,5 @@
-/* A shard server: a daemon that has one of the shards after the first. It only carries commands and notices
- * between that shard and the head, and has neither a config nor any files. */
+/* A shard server: a daemon that has one of the shards after the first, or only relays. It only carries
+ * commands and notices between that shard and the head, and has neither a config nor any files. */
 #pragma once
 
 #include "common/device.h"
@@ -9,7 +9,7 @@
 /* All of it is borrowed until dsp_shard_server_run() returns. */
 struct dsp_shard_server_setup {
     struct dsp_locator job;
-    uint32_t shard;
+    uint32_t shard;                 /* 0 for a daemon that only relays. */
     const union dsp_address *local; /* Of the interface for UCX; NULL for the one that reaches the head. */
     struct dsp_machine machine;
     struct dsp_device *device;

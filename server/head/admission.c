@@ -79,14 +79,31 @@ enum dsp_status dsp_admission_on_job_request(struct dsp_steps *s, const struct d
     if (!dsp_lifecycle_is_ending(life))
         dsp_main_role_elect(&s->main_role);
     bool near = dsp_shards_are_near(s->shards, request->machine);
-    return send_job(s, life, frame->conn, "the worker", near ? NULL : request->ucx, near, err);
+    bool share = request->machine[0] && s->spec->setup->machine.id[0]; /* A relay may come at any time. */
+    return send_job(s, life, frame->conn, "the worker", near ? NULL : request->ucx, share, err);
+}
+
+/* A daemon that only relays gets the slot that it had, if that is still its own, or else the first empty one.
+ */
+static uint32_t number_relay(const struct dsp_shards *shards, uint64_t process)
+{
+    size_t number = shards->daemon_count;
+    for (size_t i = shards->daemon_count; i-- > shards->count;) {
+        if (!shards->slots[i].join)
+            number = i;
+        else if (shards->slots[i].join->process == process)
+            return (uint32_t)i;
+    }
+    return (uint32_t)number;
 }
 
 enum dsp_status dsp_admission_on_shard_join(struct dsp_steps *s, const struct dsp_lifecycle *life,
                                             const struct dsp_head_event *frame, struct dsp_error *err)
 {
-    const Dsp__ShardJoin *join = frame->frame->shard_join;
-    bool exists = join->shard > 0 && join->shard < s->shards->count;
+    Dsp__ShardJoin numbered = *frame->frame->shard_join, *join = &numbered;
+    if (join->only_relays)
+        join->shard = number_relay(s->shards, join->process);
+    bool exists = join->shard > 0 && join->shard < (join->only_relays ? DSP_MAX_DAEMONS : s->shards->count);
     const struct dsp_shard_slot *slot = exists ? &s->shards->slots[join->shard] : NULL;
     if (slot && slot->join && slot->join->process == join->process)
         return replace(slot->conn, &(struct dsp_error){DSP_ERR_LOST, "it had lost its connection"}, frame);
@@ -94,19 +111,23 @@ enum dsp_status dsp_admission_on_shard_join(struct dsp_steps *s, const struct ds
         return replace(slot->conn,
                        &(struct dsp_error){DSP_ERR_TIMEOUT, "it was silent, and has been replaced"}, frame);
     frame->conn->role = DSP_ROLE_SHARD;
+    if (!slot && join->only_relays)
+        return dsp_fail(err, DSP_ERR_SYSTEM, "the job has %d daemons, which is the limit", DSP_MAX_DAEMONS);
     if (!slot)
         return dsp_fail(err, DSP_ERR_INPUT, "the job has no shard %u: it was started with --shards %zu",
                         join->shard, s->shards->count);
     if (slot->join) /* That daemon's host may have died, so this one should try again. */
         return dsp_fail(err, DSP_ERR_LOST, "shard %u is taken, by pid %u on %s", join->shard, slot->join->pid,
                         slot->join->host);
-    DSP_AUTOFREE char *name = dsp_format("shard %u", join->shard);
+    struct dsp_daemon_name name = dsp_shard_slot_name(&(struct dsp_shard_slot){.join = join});
     bool near = join->machine[0] && strcmp(join->machine, s->spec->setup->machine.id) == 0;
-    DSP_TRY(send_job(s, life, frame->conn, name, near ? NULL : join->ucx, false, err));
+    DSP_TRY(send_job(s, life, frame->conn, name.text, near ? NULL : join->ucx, false, err));
     if (!dsp_lifecycle_is_ending(life)) { /* Otherwise it stays only to be told how the job has ended. */
         dsp_shards_add(s->shards, frame->conn, join);
-        dsp_channel_outlast_silence(frame->conn->channel);
-        dsp_log("%s joined from %s (pid %u)", name, join->host, join->pid);
+        dsp_nodes_on_daemon_joined(&s->nodes, slot);
+        if (!join->only_relays) /* The job does not need a relay, so it does not wait for one to wake. */
+            dsp_channel_outlast_silence(frame->conn->channel);
+        dsp_log("%s joined from %s (pid %u)", name.text, join->host, join->pid);
     }
     return DSP_OK;
 }
@@ -236,7 +257,7 @@ void dsp_admission_begin(struct dsp_steps *s, struct dsp_worker_entry *w)
     dsp_workers_move(s->workers, w, DSP_ENTRY_ADMITTING);
 
     Dsp__Admit admit = {DSP_MESSAGE(admit), .ucx_address = w->join->ucx_address,
-                        .region = s->spec->setup->machine.id[0] ? w->join->region : NULL,
+                        .region = dsp_shards_region(s->shards, w->join),
                         .init_push = w->sends_parameters && !s->spec->config.update_on_workers};
     dsp_shards_send_all(s->shards, DSP_COMMAND(ADMIT, admit, &admit), w->stamp);
 }
@@ -256,7 +277,7 @@ static void send_routes(const struct dsp_steps *s, const struct dsp_worker_entry
     DSP_AUTOFREE Dsp__Route *routes = dsp_alloc(count, sizeof *routes);
     DSP_AUTOFREE Dsp__Route **list = dsp_alloc(count, sizeof(Dsp__Route *));
     for (size_t i = 0; i < count; i++) {
-        routes[i] = (Dsp__Route){DSP_MESSAGE(route), s->shards->slots[i].join->ucx_address, w->data_paths[i]};
+        routes[i] = dsp_shards_route(s->shards, i, w->data_paths[i]);
         list[i] = &routes[i];
     }
     Dsp__Routes message = {DSP_MESSAGE(routes), .n_routes = count, .routes = list,
@@ -275,6 +296,7 @@ void dsp_admission_on_admitted(struct dsp_steps *s, struct dsp_worker_entry *w, 
         return;
     dsp_workers_move(s->workers, w, DSP_ENTRY_PROVING);
     send_routes(s, w);
+    dsp_nodes_add_worker(&s->nodes, w);
 }
 
 void dsp_admission_on_ready(struct dsp_steps *s, struct dsp_worker_entry *w, const Dsp__TransferTimes *times)
@@ -292,6 +314,7 @@ void dsp_admission_on_ready(struct dsp_steps *s, struct dsp_worker_entry *w, con
             describe_paths(w, s->shards->count), w->fallback_reason ? ", because " : "",
             w->fallback_reason ? w->fallback_reason : "");
     dsp_steps_on_ready(w, times);
+    s->nodes.has_changed = true;
     if (is_newcomer)
         dsp_workers_move(s->workers, w, DSP_ENTRY_NEWCOMER);
     else

@@ -16,14 +16,10 @@ static void open_ledger(struct dsp_bootstrap *b, const struct dsp_checkpoint *at
 
 static void init_shards(const struct dsp_steps *s)
 {
-    Dsp__Init init = {DSP_MESSAGE(init),
-                      .total = s->spec->layout.count,
-                      .moments = s->spec->shape.moments,
-                      .norm_block = s->spec->layout.norm_block,
-                      .averaged = s->spec->shape.averaged,
-                      .broadcast_type = s->spec->config.broadcast_type,
-                      .update_on_workers = s->spec->shape.sum_only};
-    dsp_shards_init_model(s->shards, &s->spec->layout, init, s->ledger.committed);
+    Dsp__Init init = dsp_shards_describe_model(s->shards, &s->spec->layout, s->spec->shape);
+    init.push_type = s->spec->config.push_type;
+    init.broadcast_type = s->spec->config.broadcast_type;
+    dsp_shards_init_model(s->shards, init, s->ledger.committed);
 }
 
 /* From a checkpoint. */

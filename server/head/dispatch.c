@@ -1,6 +1,7 @@
 #include "server/head/dispatch.h"
 
 #include "server/head/admission.h"
+#include "server/head/room.h"
 #include "server/head/update.h"
 
 /* A push arrives in parts: each shard says when it has its slice, and the worker when it has sent its user
@@ -22,29 +23,41 @@ static void close_worker(const struct dsp_head_job *j, struct dsp_worker_entry *
 {
     enum dsp_status code = reason->code == DSP_ERR_LOST ? DSP_ERR_LOST : DSP_ERR_PROTOCOL;
     struct dsp_error *why = DSP_ERROR(code, "%s", reason->text);
-    if (j->shards.count > 1)
-        dsp_error_prefix(why, "at shard %zu", shard);
+    if (j->shards.daemon_count > 1)
+        dsp_error_prefix(why, "at %s", dsp_shard_slot_name(&j->shards.slots[shard]).text);
     dsp_conn_close(w->conn, why);
 }
 
 /* The worker is asked to join again, and is not closed here. If it has died, its own connection says so,
  * after the reports that show which samples it was running. */
-static void pass_on_link_down(struct dsp_worker_entry *w, size_t shard, const Dsp__Reason *reason)
+static void pass_on_link_down(struct dsp_worker_entry *w, const struct dsp_shard_slot *slot,
+                              const Dsp__Reason *reason)
 {
     w->link_broke = true;
-    const struct dsp_error *why = DSP_ERROR(DSP_ERR_LOST, "shard %zu lost it: %s", shard, reason->text);
+    const struct dsp_error *why =
+        DSP_ERROR(DSP_ERR_LOST, "%s lost it: %s", dsp_shard_slot_name(slot).text, reason->text);
     dsp_worker_entry_send(w, DSP_FRAME(LINK_DOWN, link_down, DSP_REASON(why)), 0, 0);
 }
 
 static enum dsp_status on_notice(struct dsp_head_job *j, size_t shard, const Dsp__Notice *notice,
                                  struct dsp_stamp stamp, struct dsp_error *err)
 {
-    if (notice->what_case == DSP__NOTICE__WHAT_PONG)
+    Dsp__Notice__WhatCase what = notice->what_case;
+    if (what == DSP__NOTICE__WHAT_PONG)
         dsp_watch_on_pong(&j->shards.slots[shard]);
+    if (what == DSP__NOTICE__WHAT_PONG && notice->pong->relay_moved)
+        dsp_nodes_on_progress(&j->steps.nodes, &j->shards.slots[shard]);
+    if (what == DSP__NOTICE__WHAT_RESERVED)
+        dsp_room_on_reserved(&j->workers, stamp);
     if (!j->shards.incarnation || stamp.incarnation != j->shards.incarnation)
         return DSP_OK;
-    Dsp__Notice__WhatCase what = notice->what_case;
-    struct dsp_worker_entry *w = dsp_workers_find_credential(&j->workers, stamp.credential);
+    struct dsp_worker_entry *w;
+    if (dsp_nodes_take_notice(&j->steps.nodes, shard, notice, stamp, &w)) {
+        if (w)
+            on_push_part(j, w, stamp);
+        return DSP_OK;
+    }
+    w = dsp_workers_find_credential(&j->workers, stamp.credential);
     bool complete = false;
     if (what == DSP__NOTICE__WHAT_ADMITTED && w && w->state == DSP_ENTRY_ADMITTING)
         dsp_admission_on_admitted(&j->steps, w, shard, notice->admitted);
@@ -53,7 +66,7 @@ static enum dsp_status on_notice(struct dsp_head_job *j, size_t shard, const Dsp
     else if (what == DSP__NOTICE__WHAT_LINK_DOWN && w && w->state != DSP_ENTRY_WORKING)
         close_worker(j, w, shard, notice->link_down);
     else if (what == DSP__NOTICE__WHAT_LINK_DOWN && w)
-        pass_on_link_down(w, shard, notice->link_down);
+        pass_on_link_down(w, &j->shards.slots[shard], notice->link_down);
     else if (what == DSP__NOTICE__WHAT_PUSHED && w)
         on_push_part(j, w, stamp);
     else if (what == DSP__NOTICE__WHAT_PIECE && shard == 0)
@@ -89,6 +102,7 @@ static const unsigned senders[] = {
     [DSP__FRAME__BODY_NOTICE] = SHARD,
     [DSP__FRAME__BODY_DRAIN] = SHARD | JOINED,
     [DSP__FRAME__BODY_JOB_REQUEST] = CLIENT,
+    [DSP__FRAME__BODY_ROOM_REQUEST] = WORKER(PREPARING),
     [DSP__FRAME__BODY_JOIN] = WORKER(PREPARING),
     [DSP__FRAME__BODY_FLOW_CONTROL] = ANY_WORKER,
     [DSP__FRAME__BODY_TRANSFER] = WORKER(PROVING) | JOINED,
@@ -100,6 +114,7 @@ static const unsigned senders[] = {
     [DSP__FRAME__BODY_REPORT] = WORKER(WORKING),
     [DSP__FRAME__BODY_USER_STATE] = JOINED,
     [DSP__FRAME__BODY_PUSH_SENT] = WORKER(WORKING),
+    [DSP__FRAME__BODY_PUSH_RETRACTED] = WORKER(WORKING),
     [DSP__FRAME__BODY_NORM] = WORKER(WORKING),
     [DSP__FRAME__BODY_STEP_DONE] = WORKER(WORKING),
     [DSP__FRAME__BODY_LAYOUT_REQUEST] = WORKER(WORKING),
@@ -117,7 +132,8 @@ static enum dsp_status check_sender(const struct dsp_conn *c, const Dsp__Frame *
         return dsp_fail(err, DSP_ERR_PROTOCOL, "it sent a frame with someone else's stamp");
     unsigned sender = w ? 1U << w->state : c->role == DSP_ROLE_SHARD ? SHARD : CLIENT;
     if (kind >= DSP_COUNT_OF(senders) || !(senders[kind] & sender) ||
-        (kind == DSP__FRAME__BODY_REQUEST && c->request.wait))
+        (kind == DSP__FRAME__BODY_REQUEST && c->request.wait) ||
+        (kind == DSP__FRAME__BODY_JOIN && w->room_request))
         return dsp_fail(err, DSP_ERR_PROTOCOL, "it sent a frame of kind %zu out of turn", kind);
     return DSP_OK;
 }
@@ -151,11 +167,13 @@ static enum dsp_status on_frame(struct dsp_dispatch *d, const struct dsp_head_ev
     case DSP__FRAME__BODY_DRAIN:
         if (w)
             dsp_steps_drain_worker(&j->steps, w);
-        else if (c->slot)
+        else if (c->slot && !c->slot->join->only_relays)
             on_shard_drain(j, c->slot);
         break;
     case DSP__FRAME__BODY_JOB_REQUEST:
         return dsp_admission_on_job_request(&j->steps, &j->life, e, err);
+    case DSP__FRAME__BODY_ROOM_REQUEST:
+        return dsp_room_on_request(&j->workers, w, frame->room_request, err);
     case DSP__FRAME__BODY_JOIN:
         DSP_TRY(dsp_admission_on_join(&j->steps, w, frame->join, err));
         dsp_watch_delays(&d->watch);
@@ -189,6 +207,11 @@ static enum dsp_status on_frame(struct dsp_dispatch *d, const struct dsp_head_ev
     case DSP__FRAME__BODY_PUSH_SENT:
         DSP_TRY(dsp_steps_on_metrics(w, frame->push_sent, err));
         on_push_part(j, w, stamp);
+        break;
+    case DSP__FRAME__BODY_PUSH_RETRACTED:
+        dsp_steps_apply_to(
+            &j->steps, w,
+            (struct dsp_event){DSP_EVENT_PUSH_RETRACTED, .step = stamp.step, .attempt = stamp.attempt});
         break;
     case DSP__FRAME__BODY_STEP_DONE:
         dsp_steps_on_step_done(&j->steps, w, stamp.step, frame->step_done);

@@ -121,8 +121,8 @@ static void begin(struct dsp_handover *h, struct dsp_worker_entry *source, uint6
                                h->file,
                                .started_s = dsp_now_s(),
                                .moved_s = dsp_now_s()};
-    Dsp__Relay relay = {DSP_MESSAGE(relay), source ? source->stamp.credential : 0, count, readers};
-    command(h, DSP_COMMAND(RELAY, relay, &relay));
+    Dsp__Pipe pipe = {DSP_MESSAGE(pipe), source ? source->stamp.credential : 0, count, readers};
+    command(h, DSP_COMMAND(PIPE, pipe, &pipe));
     Dsp__Handover order = {DSP_MESSAGE(handover), .serial = h->serial};
     if (source)
         dsp_worker_entry_send(source, DSP_FRAME(SAVE, save, &order), 0, 0);

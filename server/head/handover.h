@@ -1,8 +1,8 @@
 /* Moves the training state of a job whose update is on the workers: from the leader to a checkpoint, from the
  * leader to workers that lack it, or from a checkpoint to them if no worker has it.
  *
- * Shard 0 relays the pieces, so those between two workers never reach the head. One handover runs at a time,
- * between two steps. */
+ * Shard 0 passes the pieces on, so those between two workers never reach the head. One handover runs at a
+ * time, between two steps. */
 #pragma once
 
 #include "common/file.h"

@@ -36,6 +36,7 @@ static enum dsp_status open_job(struct dsp_head_job *j, const struct dsp_head_se
         .transfers.shards = &j->shards,
         .steps = {&j->events, &j->spec, &j->shards, &j->workers, &j->changes,
                   .main_role.workers = &j->workers, .log.logs = &j->logs,
+                  .nodes = {&j->shards, .workers = &j->workers},
                   .drift = {&j->workers, .ledger = &j->steps.ledger},
                   .followers = {&j->workers, &j->steps.ledger, &j->steps.log,
                                 .main_role = &j->steps.main_role}},

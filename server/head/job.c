@@ -7,6 +7,7 @@
 #include "server/head/admission.h"
 #include "server/head/between_steps.h"
 #include "server/head/ending.h"
+#include "server/head/room.h"
 #include "server/head/whole_batches.h"
 #include "server/signals.h"
 
@@ -334,6 +335,7 @@ static void remove_shard(struct dsp_head_job *j, struct dsp_shard_slot *slot)
     enum dsp_head_state state = j->life.state;
     DSP_AUTOFREE char *why = dsp_format("shard %u was lost", slot->join->shard);
     dsp_shards_remove(&j->shards, slot);
+    dsp_room_on_shard_lost(&j->workers);
     dsp_transfer_abort(&j->transfers, why);
     if (state == DSP_HEAD_TRAINING ||
         (state == DSP_HEAD_FINAL_SAVE && dsp_checkpointer_needs_shards(&j->checkpointer))) {
@@ -347,6 +349,12 @@ static void remove_shard(struct dsp_head_job *j, struct dsp_shard_slot *slot)
     else if (!dsp_lifecycle_is_ending(&j->life))
         dsp_workers_close(&j->workers, DSP_ENTRY_ADMITTING,
                           &(struct dsp_error){DSP_ERR_LOST, "it has lost a shard, and is rolling back"});
+}
+
+static void remove_relay(struct dsp_head_job *j, struct dsp_shard_slot *slot)
+{
+    dsp_nodes_on_daemon_lost(&j->steps.nodes, slot);
+    dsp_shards_remove(&j->shards, slot);
 }
 
 /* The head's own shard cannot be replaced, so the head exits. A device may well work after a restart. The
@@ -370,7 +378,7 @@ static void log_departure(const struct dsp_head_job *j, const struct dsp_conn *c
                       (c->role == DSP_ROLE_CLIENT || j->life.state > DSP_HEAD_TRAINING);
     if (why->code == DSP_DONE || j->life.outcome.code != DSP_OK || is_routine)
         return;
-    DSP_AUTOFREE char *who = c->slot                           ? dsp_format("shard %u", c->slot->join->shard)
+    DSP_AUTOFREE char *who = c->slot                           ? dsp_strdup(dsp_shard_slot_name(c->slot).text)
                              : c->worker && c->worker->name[0] ? dsp_format("worker %s", c->worker->name)
                                                                : NULL;
     if (who && why->code == DSP_RELEASED)
@@ -395,6 +403,8 @@ void dsp_job_on_closed(struct dsp_head_job *j, struct dsp_conn *c)
     dsp_handover_on_closed(&j->handover, c->worker);
     if (c->worker)
         dsp_steps_remove_worker(&j->steps, c->worker, !dsp_lifecycle_is_ending(&j->life));
+    else if (c->slot && c->slot->join->only_relays)
+        remove_relay(j, c->slot);
     else if (c->slot)
         remove_shard(j, c->slot);
     dsp_conn_free(c);
@@ -530,6 +540,9 @@ bool dsp_job_advance(struct dsp_head_job *j)
     if (release_draining_shard(j) || (updates_on_workers(j) && carry_out_stop(j, false)))
         return true;
     dsp_handover_advance(&j->handover);
+    dsp_room_advance(&j->workers, &j->shards, &j->spec);
+    if (!dsp_lifecycle_is_ending(&j->life))
+        dsp_nodes_advance(&j->steps.nodes);
     switch (before) {
     case DSP_HEAD_AWAIT_SHARDS:
         if (j->shards.present == j->shards.count)

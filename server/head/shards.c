@@ -1,5 +1,7 @@
 #include "server/head/shards.h"
 
+#include "common/bounds.h"
+
 static void on_own_notice(void *events, const Dsp__Notice *notice, struct dsp_stamp stamp)
 {
     dsp_events_deliver(events, (struct dsp_head_event){DSP_HEAD_NOTICE, .notice = notice, .stamp = stamp});
@@ -17,9 +19,9 @@ enum dsp_status dsp_shards_open(struct dsp_shards *s, size_t count, struct dsp_s
     setup.failed = on_own_failure;
     setup.owner = s->events;
     DSP_TRY(dsp_shard_open(&setup, &s->own, err));
-    s->count = count;
+    s->count = s->daemon_count = count;
     s->present = 1;
-    s->slots = dsp_alloc(count, sizeof *s->slots);
+    s->slots = dsp_alloc(DSP_MAX_DAEMONS, sizeof *s->slots);
     for (size_t shard = 0; shard < count; shard++)
         s->slots[shard].since_s = dsp_now_s();
     s->slots[0].join = dsp_shard_describe(s->own);
@@ -36,22 +38,44 @@ void dsp_shards_close(struct dsp_shards *s)
     free(s->slots);
 }
 
+struct dsp_daemon_name dsp_shard_slot_name(const struct dsp_shard_slot *slot)
+{
+    struct dsp_daemon_name name;
+    snprintf(name.text, sizeof name.text, "%s %u", slot->join->only_relays ? "relay" : "shard",
+             slot->join->shard);
+    return name;
+}
+
+static void send_model(struct dsp_shards *s, size_t daemon, uint64_t step)
+{
+    Dsp__Init init = s->model;
+    init.shard = (uint32_t)daemon;
+    s->slots[daemon].slice =
+        dsp_slice_of((struct dsp_slice){init.total, init.stripe, .shard_count = s->count}, daemon);
+    dsp_shards_send(s, daemon, DSP_COMMAND(INIT, init, &init), (struct dsp_stamp){.step = step});
+}
+
 void dsp_shards_add(struct dsp_shards *s, struct dsp_conn *conn, const Dsp__ShardJoin *join)
 {
     conn->slot = &s->slots[join->shard];
-    DSP_ASSERT(!conn->slot->join);
+    DSP_ASSERT(!conn->slot->join && join->only_relays == dsp_shards_only_relays(s, conn->slot));
     *conn->slot = (struct dsp_shard_slot){dsp_message_copy(join), .conn = conn};
-    s->present++;
+    s->daemon_count = DSP_MAX(s->daemon_count, join->shard + 1);
+    s->present += !join->only_relays;
+    if (join->only_relays && s->incarnation)
+        send_model(s, join->shard, 0);
 }
 
 void dsp_shards_remove(struct dsp_shards *s, struct dsp_shard_slot *slot)
 {
-    s->present--;
     s->draining -= slot->draining;
     dsp_message_free(slot->join);
     dsp_message_free(slot->answer);
     *slot = (struct dsp_shard_slot){.since_s = dsp_now_s()};
-    dsp_shards_lose_model(s);
+    if (!dsp_shards_only_relays(s, slot)) {
+        s->present--;
+        dsp_shards_lose_model(s);
+    }
 }
 
 void dsp_shards_lose_model(struct dsp_shards *s)
@@ -68,6 +92,16 @@ bool dsp_shards_are_near(const struct dsp_shards *s, const char *machine)
     for (size_t shard = 0; shard < s->count && !near; shard++)
         near = strcmp(s->slots[shard].join->machine, machine) == 0;
     return near && machine[0] && s->slots[0].join->machine[0];
+}
+
+Dsp__Region *dsp_shards_region(const struct dsp_shards *s, const Dsp__Join *join)
+{
+    return s->slots[0].join->machine[0] ? join->region : NULL;
+}
+
+Dsp__Route dsp_shards_route(const struct dsp_shards *s, size_t daemon, Dsp__DataPath path)
+{
+    return (Dsp__Route){DSP_MESSAGE(route), s->slots[daemon].join->ucx_address, path, (uint32_t)daemon};
 }
 
 /* Commands. */
@@ -89,18 +123,26 @@ void dsp_shards_send_all(struct dsp_shards *s, const Dsp__Command *command, stru
         dsp_shards_send(s, shard, command, stamp);
 }
 
-void dsp_shards_init_model(struct dsp_shards *s, const struct dsp_layout *layout, Dsp__Init init,
-                           uint64_t step)
+Dsp__Init dsp_shards_describe_model(const struct dsp_shards *s, const struct dsp_layout *layout,
+                                    struct dsp_store_shape shape)
+{
+    return (Dsp__Init){DSP_MESSAGE(init),
+                       .shard_count = (uint32_t)s->count,
+                       .total = layout->count,
+                       .stripe = dsp_layout_slice(layout, 0, s->count).stripe,
+                       .moments = shape.moments,
+                       .averaged = shape.averaged,
+                       .norm_block = layout->norm_block,
+                       .update_on_workers = shape.sum_only};
+}
+
+void dsp_shards_init_model(struct dsp_shards *s, Dsp__Init init, uint64_t step)
 {
     DSP_ASSERT(s->present == s->count);
     s->incarnation = dsp_secret_number();
-    init.shard_count = (uint32_t)s->count;
-    for (init.shard = 0; init.shard < init.shard_count; init.shard++) {
-        struct dsp_extent slice = s->slots[init.shard].slice = dsp_layout_slice(layout, init.shard, s->count);
-        init.offset = slice.offset;
-        init.count = slice.count;
-        dsp_shards_send(s, init.shard, DSP_COMMAND(INIT, init, &init), (struct dsp_stamp){.step = step});
-    }
+    s->model = init;
+    for (size_t daemon = 0; daemon < s->daemon_count; daemon++)
+        send_model(s, daemon, step);
 }
 
 /* Questions and answers. */

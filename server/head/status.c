@@ -181,7 +181,7 @@ static json_t *describe_worker(const struct dsp_steps *s, const struct dsp_worke
     const struct dsp_ledger_worker *w = &s->ledger.workers[entry->number];
     DSP_AUTOFREE char *left_out = dsp_findings_why_left_out(w);
     /* clang-format off */
-    return json_pack("{ss so sI sI sI sI so so so so so so sb sb ss so ss? so}",
+    return json_pack("{ss so sI sI sI sI so so so so so so sb sb ss sb so ss? so}",
         "name", entry->name,
         "host", escaped(entry->join->host),
         "pid", (json_int_t)entry->join->pid,
@@ -197,6 +197,7 @@ static json_t *describe_worker(const struct dsp_steps *s, const struct dsp_worke
         "draining", w->draining,
         "main", entry == s->main_role.worker,
         "data_path", data_path(entry, s->shards->count),
+        "relayed", entry->relaying == DSP_RELAYING_ATTACHED,
         "transfer_seconds", dsp_json_rounded(w->cost.transfers.pull_s + w->cost.transfers.push_s, 1e6),
         "left_out", left_out,
         "faults", faults_of(s->workers, entry->name));
@@ -276,6 +277,18 @@ static json_t *list_daemons(const struct dsp_shards *shards)
     return daemons;
 }
 
+static json_t *list_relays(const struct dsp_shards *shards)
+{
+    json_t *relays = json_array();
+    for (size_t i = shards->count; i < shards->daemon_count; i++) {
+        const Dsp__ShardJoin *join = shards->slots[i].join;
+        if (join)
+            json_array_append_new(
+                relays, json_pack("{so sI}", "host", escaped(join->host), "pid", (json_int_t)join->pid));
+    }
+    return relays;
+}
+
 /* The whole. */
 
 /* The job ends at whichever limit it meets first. Nobody knows how long a stream is. */
@@ -353,6 +366,7 @@ json_t *dsp_status_encode(const struct dsp_status_view *v, bool ended, bool with
         "checkpoint_error", checkpoint_error->code ? checkpoint_error->text : NULL);
     /* clang-format on */
     json_object_update_new(status, describe_trouble(v));
+    json_object_set_new(status, "relays", list_relays(s->shards));
     json_object_set(status, "group_options", s->rates.options ? s->rates.options : json_null());
     json_object_set_new(status, "worker_timeout_s", json_real(s->spec->setup->config->worker_timeout_s));
     json_object_set_new(status, "update", json_string(config->update_on_workers ? "workers" : "daemons"));

@@ -129,11 +129,13 @@ static bool may_supply_buffers(const struct dsp_steps *s, const struct dsp_worke
 }
 
 /* Workers are asked in the order of their numbers, so the job's buffers are the lowest-numbered worker's. */
-static void request_push(struct dsp_steps *s, const struct dsp_worker_entry *w, const struct dsp_action *a)
+static void request_push(struct dsp_steps *s, struct dsp_worker_entry *w, const struct dsp_action *a)
 {
     dsp_debug("asking worker %s to push step %" PRIu64 ", attempt %u", w->name, a->step, a->attempt + 1);
     Dsp__PushRequest message = {DSP_MESSAGE(push_request),
                                 .with_buffers = !s->buffers_requested && may_supply_buffers(s, w)};
+    message.through_relays =
+        dsp_nodes_join_sum(&s->nodes, w, (struct dsp_stamp){.step = a->step, .attempt = a->attempt});
     s->buffers_requested |= message.with_buffers;
     dsp_worker_entry_send(w, DSP_FRAME(PUSH_REQUEST, push_request, &message), a->step, a->attempt);
 }
@@ -168,22 +170,23 @@ enum dsp_status dsp_steps_on_metrics(struct dsp_worker_entry *w, const Dsp__Metr
 static void reduce(struct dsp_steps *s, const struct dsp_action *a)
 {
     for (size_t shard = 0; shard < s->shards->count; shard++) {
-        struct dsp_store_shape shape = {s->shards->slots[shard].slice.count,
-                                        .norm_block = s->spec->layout.norm_block};
+        const struct dsp_slice *slice = &s->shards->slots[shard].slice;
         dsp_shards_ask(s->shards, shard, DSP_COMMAND(REDUCE, reduce, &(Dsp__Empty)DSP__EMPTY__INIT),
                        (struct dsp_stamp){.step = a->step, .attempt = a->attempt},
-                       dsp_store_norm_count(shape));
+                       dsp_ceil_div(slice->count, dsp_store_norm_length(s->spec->layout.norm_block, slice)));
     }
 }
 
+/* The norms are added in the order of the vector, which a reproducible job has on any number of shards. */
 void dsp_steps_on_reduced(struct dsp_steps *s)
 {
     struct dsp_event event = {DSP_EVENT_REDUCED, .step = s->shards->stamp.step,
                               .attempt = s->shards->stamp.attempt};
-    for (size_t shard = 0; shard < s->shards->count; shard++) {
-        const Dsp__Norms *norms = s->shards->slots[shard].answer->reduced;
-        for (size_t i = 0; i < norms->n_squares; i++)
-            event.squared_norm += norms->squares[i];
+    const struct dsp_slice *cut = &s->shards->slots->slice;
+    size_t length = dsp_store_norm_length(s->spec->layout.norm_block, cut);
+    for (size_t at = 0; at < cut->total; at += length) {
+        const Dsp__Norms *norms = s->shards->slots[dsp_slice_owner(cut, at)].answer->reduced;
+        event.squared_norm += norms->squares[dsp_vector_stretch(cut, at).in_slice / length];
     }
     dsp_steps_apply(s, event);
 }
@@ -378,6 +381,7 @@ void dsp_steps_apply(struct dsp_steps *s, struct dsp_event event)
     dsp_ledger_apply(l, &event);
     for (const struct dsp_action *a; (a = dsp_ledger_next_action(l));)
         perform(s, a);
+    dsp_nodes_send_sums(&s->nodes);
     if (!had_started && l->state == DSP_LEDGER_RUNNING)
         dsp_events_post(s->events, (struct dsp_head_event){.kind = DSP_HEAD_LEDGER_STARTED});
 
@@ -469,6 +473,7 @@ void dsp_steps_remove_worker(struct dsp_steps *s, struct dsp_worker_entry *w, bo
         warn_if_stranded(s);
     if (w->stamp.credential)
         dsp_shards_send_all(s->shards, DSP_COMMAND(REVOKE, revoke, &(Dsp__Empty)DSP__EMPTY__INIT), w->stamp);
+    dsp_nodes_remove_worker(&s->nodes, w);
     dsp_workers_remove(s->workers, w);
 }
 

@@ -7,6 +7,7 @@
 #include "server/head/drift.h"
 #include "server/head/followers.h"
 #include "server/head/main_role.h"
+#include "server/head/nodes.h"
 #include "server/head/rates.h"
 #include "server/head/step_log.h"
 
@@ -27,6 +28,7 @@ struct dsp_steps {
     struct dsp_step_log log;
     struct dsp_followers followers;
     struct dsp_drift drift;
+    struct dsp_nodes nodes;
 
     uv_timer_t tick;
     double tick_s;                         /* When that is due. */

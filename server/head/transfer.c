@@ -7,7 +7,7 @@ const char *const dsp_vector_names[] = {"parameters", "moment1", "moment2", "ave
 struct chunk {
     struct dsp_transfer *transfer;
     struct dsp_range range;
-    size_t shard;
+    size_t shard, in_slice;
     float *values;
     enum { READING, READ, WRITING, WRITTEN } state; /* It passes through these in order. */
     bool at_shard;
@@ -132,8 +132,7 @@ static void on_file_used(void *chunk)
 static void use_shard(struct chunk *c)
 {
     struct dsp_shards *shards = c->transfer->all->shards;
-    Dsp__Chunk message = {DSP_MESSAGE(chunk), .vector = c->range.vector,
-                          .offset = c->range.extent.offset - shards->slots[c->shard].slice.offset,
+    Dsp__Chunk message = {DSP_MESSAGE(chunk), .vector = c->range.vector, .offset = c->in_slice,
                           .count = c->range.extent.count};
     if (c->state == WRITING)
         message.values = (ProtobufCBinaryData){message.count * sizeof(float), (uint8_t *)c->values};
@@ -165,8 +164,7 @@ enum dsp_status dsp_transfer_on_chunk(struct dsp_transfers *all, size_t shard, c
     if (!c || stamp.attempt != all->serial)
         return DSP_OK;
     size_t size = c->state == READING ? c->range.extent.count * sizeof(float) : 0;
-    if (answer->vector != c->range.vector || answer->values.len != size ||
-        answer->offset + all->shards->slots[shard].slice.offset != c->range.extent.offset)
+    if (answer->vector != c->range.vector || answer->values.len != size || answer->offset != c->in_slice)
         return dsp_fail(err, DSP_ERR_PROTOCOL, "it sent a chunk of a checkpoint that was not asked for");
     if (size > 0)
         memcpy(c->values, answer->values.data, size);
@@ -186,19 +184,19 @@ static void begin_io(struct chunk *c, bool with_file)
         use_shard(c);
 }
 
-/* A chunk never spans two shards. */
+/* A chunk never spans two stripes. */
 static void cut_chunk(struct dsp_transfer *t, struct chunk *c)
 {
     struct dsp_extent *rest = &t->rest->extent;
-    size_t shard = 0, count = DSP_MIN(rest->count, DSP_CHUNK_ELEMENTS);
-    if (needs_shards(t)) {
-        const struct dsp_shard_slot *slots = t->all->shards->slots;
-        while (rest->offset >= slots[shard].slice.offset + slots[shard].slice.count)
-            shard++;
-        count = DSP_MIN(count, slots[shard].slice.offset + slots[shard].slice.count - rest->offset);
-    }
-    *c = (struct chunk){
-        t, {t->rest->vector, {rest->offset, count}}, shard, .values = dsp_alloc(count, sizeof(float))};
+    const struct dsp_slice *cut = &t->all->shards->slots->slice;
+    struct dsp_stretch at =
+        needs_shards(t) ? dsp_vector_stretch(cut, rest->offset) : (struct dsp_stretch){.count = rest->count};
+    size_t count = DSP_MIN(DSP_MIN(rest->count, at.count), DSP_CHUNK_ELEMENTS);
+    *c = (struct chunk){t,
+                        {t->rest->vector, {rest->offset, count}},
+                        needs_shards(t) ? dsp_slice_owner(cut, rest->offset) : 0,
+                        at.in_slice,
+                        .values = dsp_alloc(count, sizeof(float))};
     *rest = (struct dsp_extent){rest->offset + count, rest->count - count};
 }
 

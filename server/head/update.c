@@ -1,22 +1,24 @@
 #include "server/head/update.h"
 
-/* A walk over a shard's spans: its part of each tensor, cut where norm blocks begin. */
+/* A walk over the vector's spans: each tensor, cut where stripes and norm blocks begin. */
 struct walk {
     const struct dsp_layout *layout;
-    struct dsp_extent slice, span; /* The span's offset counts from the slice's start. */
-    size_t tensor;
+    const struct dsp_slice *cut; /* Any shard's. */
+    struct dsp_stretch span;
+    size_t tensor, shard;
 };
 
 static bool next_span(struct walk *w)
 {
-    size_t block = w->layout->norm_block, from = w->slice.offset + w->span.offset + w->span.count;
+    size_t block = w->layout->norm_block, from = w->span.in_vector + w->span.count;
     for (; w->tensor < w->layout->tensor_count; w->tensor++) {
         struct dsp_extent tensor = w->layout->tensors[w->tensor];
-        size_t start = DSP_MAX(from, tensor.offset);
-        size_t end = DSP_MIN(tensor.offset + tensor.count, w->slice.offset + w->slice.count);
+        size_t start = DSP_MAX(from, tensor.offset), end = tensor.offset + tensor.count;
         if (start < end) {
             end = block ? DSP_MIN(end, dsp_round_up(start + 1, block)) : end;
-            w->span = (struct dsp_extent){start - w->slice.offset, end - start};
+            w->span = dsp_vector_stretch(w->cut, start);
+            w->span.count = DSP_MIN(w->span.count, end - start);
+            w->shard = dsp_slice_owner(w->cut, start);
             return true;
         }
     }
@@ -26,20 +28,26 @@ static bool next_span(struct walk *w)
 static void send_rules(const struct dsp_spec *spec, struct dsp_shards *shards, const struct dsp_commit *c,
                        bool for_norms)
 {
-    DSP_AUTOFREE struct dsp_span *spans =
-        dsp_alloc(spec->layout.tensor_count + DSP_MAX_NORM_BLOCKS, sizeof *spans);
+    DSP_AUTOFREE struct list {
+        struct dsp_span *spans;
+        size_t count, capacity;
+    } *lists = dsp_alloc(shards->count, sizeof *lists);
+    for (struct walk w = {&spec->layout, .cut = &shards->slots->slice}; next_span(&w);) {
+        struct list *l = &lists[w.shard];
+        l->spans = dsp_reserve(l->spans, &l->capacity, l->count + 1, sizeof *l->spans);
+        l->spans[l->count++] = (struct dsp_span){w.span.in_slice, w.span.count, spec->tensors[w.tensor].rule};
+    }
     Dsp__Update update = {DSP_MESSAGE(update), .scale = (float)c->scale,
                           .average_gain =
                               c->verdict == DSP_VERDICT_APPLY ? (float)(1 - spec->config.ema_decay) : 0};
     for (size_t shard = 0; shard < shards->count; shard++) {
-        size_t count = 0;
-        for (struct walk w = {&spec->layout, .slice = shards->slots[shard].slice}; next_span(&w);)
-            spans[count++] = (struct dsp_span){w.span.offset, w.span.count, spec->tensors[w.tensor].rule};
-        update.spans = (ProtobufCBinaryData){count * sizeof *spans, (uint8_t *)spans};
+        const struct list *l = &lists[shard];
+        update.spans = (ProtobufCBinaryData){l->count * sizeof *l->spans, (uint8_t *)l->spans};
         dsp_shards_ask(shards, shard,
                        for_norms ? DSP_COMMAND(LAMB_NORMS, lamb_norms, &update)
                                  : DSP_COMMAND(UPDATE, update, &update),
-                       (struct dsp_stamp){.step = c->plan.step}, 2 * count);
+                       (struct dsp_stamp){.step = c->plan.step}, 2 * l->count);
+        free(l->spans);
     }
 }
 
@@ -66,12 +74,11 @@ void dsp_update_begin(struct dsp_spec *spec, struct dsp_shards *shards, const st
 
 void dsp_update_on_lamb_norms(struct dsp_spec *spec, struct dsp_shards *shards, const struct dsp_commit *c)
 {
-    for (size_t shard = 0; shard < shards->count; shard++) {
-        const double *squares = shards->slots[shard].answer->lamb_norms->squares;
-        for (struct walk w = {&spec->layout, .slice = shards->slots[shard].slice}; next_span(&w);) {
-            spec->tensors[w.tensor].norms.params += *squares++;
-            spec->tensors[w.tensor].norms.direction += *squares++;
-        }
+    DSP_AUTOFREE size_t *taken = dsp_alloc(shards->count, sizeof *taken);
+    for (struct walk w = {&spec->layout, .cut = &shards->slots->slice}; next_span(&w);) {
+        const double *squares = shards->slots[w.shard].answer->lamb_norms->squares;
+        spec->tensors[w.tensor].norms.params += squares[taken[w.shard]++];
+        spec->tensors[w.tensor].norms.direction += squares[taken[w.shard]++];
     }
     for (struct dsp_tensor_optimizer *t = spec->tensors; t < spec->tensors + spec->layout.tensor_count; t++)
         if (t->rule.kind == DSP_RULE_LAMB)

@@ -51,8 +51,8 @@ void dsp_watch_on_pong(struct dsp_shard_slot *slot)
 static void on_silence(const struct dsp_watch *watch, struct dsp_shard_slot *slot, double silent_s)
 {
     const struct dsp_lifecycle *life = &watch->job->life;
-    if (life->stop.code != DSP_OK || dsp_job_stop_is_pending(watch->job) || life->outcome.code != DSP_OK ||
-        dsp_lifecycle_has_ended(life))
+    if (slot->join->only_relays || life->stop.code != DSP_OK || dsp_job_stop_is_pending(watch->job) ||
+        life->outcome.code != DSP_OK || dsp_lifecycle_has_ended(life))
         dsp_conn_close(slot->conn,
                        DSP_ERROR(DSP_ERR_TIMEOUT, "the connection was silent for %g s", silent_s));
     else if (!slot->silent)
@@ -65,9 +65,9 @@ static void on_silence(const struct dsp_watch *watch, struct dsp_shard_slot *slo
 
 static void on_hung_device(const struct dsp_watch *watch, struct dsp_shard_slot *slot)
 {
-    const struct dsp_error *why = DSP_ERROR(
-        DSP_ERR_DEVICE, "the device of shard %u has made no progress within dsparam.lease_timeout_s",
-        slot->join->shard);
+    const struct dsp_error *why =
+        DSP_ERROR(DSP_ERR_DEVICE, "the device of %s has made no progress within dsparam.lease_timeout_s",
+                  dsp_shard_slot_name(slot).text);
     if (slot->conn)
         dsp_conn_close(slot->conn, why);
     else if (!watch->job->life.device_error.code)
@@ -119,6 +119,7 @@ static void check_transfers(const struct dsp_watch *watch, struct dsp_worker_ent
         dsp_channel_silent_s(w->conn->channel) >= worker_timeout_s(watch) / 2)
         return;
 
+    dsp_nodes_on_stall(&watch->job->steps.nodes, w);
     DSP_AUTOFREE char *shard = is_known ? dsp_format("shard %u", w->transfer.shard) : dsp_strdup("a shard");
     if (w->state == DSP_ENTRY_PROVING)
         dsp_conn_close(w->conn, DSP_ERROR(DSP_ERR_TIMEOUT,
@@ -176,7 +177,8 @@ void dsp_watch_on_tick(struct dsp_watch *watch)
     struct dsp_head_job *j = watch->job;
     bool excused = has_overslept(watch);
     watch->woke_s = excused ? dsp_now_s() : watch->woke_s;
-    for (struct dsp_shard_slot *slot = j->shards.slots; slot < j->shards.slots + j->shards.count; slot++)
+    for (struct dsp_shard_slot *slot = j->shards.slots; slot < j->shards.slots + j->shards.daemon_count;
+         slot++)
         if (slot->join && !check_shard(watch, slot))
             excused = true;
     if (excused) {
@@ -213,7 +215,8 @@ void dsp_watch_delays(struct dsp_watch *watch)
 
 static bool a_shard_is_slow(const struct dsp_shards *shards)
 {
-    for (const struct dsp_shard_slot *slot = shards->slots; slot < shards->slots + shards->count; slot++)
+    for (const struct dsp_shard_slot *slot = shards->slots; slot < shards->slots + shards->daemon_count;
+         slot++)
         if (slot->silent || slot->stuck_s > 0)
             return true;
     return false;

@@ -45,7 +45,9 @@ void dsp_workers_remove(struct dsp_workers *all, struct dsp_worker_entry *w)
     dsp_user_states_clear(&w->pushed);
     dsp_user_states_clear(&w->at_once);
     dsp_metrics_clear(&w->metrics);
+    dsp_message_free(w->room_request);
     free(w->data_paths);
+    free(w->relay_paths);
     free(w->fallback_reason);
     free(w);
 }

@@ -18,6 +18,14 @@ enum dsp_entry_state {
     DSP_ENTRY_WORKING,   /* The ledger knows it. */
 };
 
+/* Whether a worker goes through its node's relays. It only ever rises. */
+enum dsp_relaying {
+    DSP_RELAYING_NOT_YET,
+    DSP_RELAYING_MAPPING, /* They are mapping its memory. */
+    DSP_RELAYING_ATTACHED,
+    DSP_RELAYING_NEVER, /* One of them cannot, or has failed. */
+};
+
 struct dsp_worker_entry {
     struct dsp_conn *conn;
     TAILQ_ENTRY(dsp_worker_entry) next;
@@ -31,6 +39,7 @@ struct dsp_worker_entry {
     bool on_probation;      /* or, with this, even when the job has no other worker. */
     bool is_unreachable;    /* The last two of those were of its data path, as it tried to join. */
     bool can_be_main;
+    Dsp__RoomRequest *room_request; /* NULL unless it is waiting for the answer. */
 
     /* From its admission on. */
     struct dsp_stamp stamp; /* The incarnation, and its credential. */
@@ -41,7 +50,12 @@ struct dsp_worker_entry {
     char *fallback_reason;              /* Why some shard has no faster one, or NULL. */
     bool sends_lengths;                 /* It is the first worker. */
     bool sends_parameters;              /* It is the first worker of a new job. */
-    size_t shards_due;                  /* How many have yet to admit it. */
+    size_t shards_due;                  /* How many have yet to admit it or, before that, to make room. */
+
+    struct dsp_node *node; /* NULL unless it has its routes, and shares its memory. */
+    enum dsp_relaying relaying;
+    Dsp__DataPath *relay_paths; /* By its node's relays. */
+    size_t relays_due;
 
     struct {
         Dsp__Transfer__Kind kind; /* These two are as the worker last said. */
@@ -72,6 +86,7 @@ struct dsp_workers {
     TAILQ_HEAD(, dsp_worker_entry) list; /* Oldest first. */
     struct dsp_worker_entry **by_number; /* DSP_MAX_WORKERS long, and NULL where there is none. */
     size_t queued;
+    bool has_room_requests;             /* That no shard has been told of. */
     struct dsp_user_states user_states; /* The job's, as of the last commit. */
     struct dsp_faults faults;
 };

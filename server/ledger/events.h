@@ -74,6 +74,7 @@ enum dsp_event_kind {
     DSP_EVENT_SUSPECTS_BEGUN,  /* worker: it is about to run its oldest lease of the open step. */
     DSP_EVENT_REPORTED,        /* worker, report. */
     DSP_EVENT_PUSHED,          /* worker, step, attempt: one part of its push has arrived. */
+    DSP_EVENT_PUSH_RETRACTED,  /* worker, step, attempt: what it had pushed early has changed. */
     DSP_EVENT_REDUCED,         /* step, attempt, squared_norm. */
     DSP_EVENT_NORM,            /* worker, step, attempt, squared_norm: of that worker's own sum. */
     DSP_EVENT_CHECKPOINT, /* blocks: whether a checkpoint or a handover needs the job to stay as it is. */

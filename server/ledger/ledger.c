@@ -412,6 +412,10 @@ void dsp_ledger_apply(struct dsp_ledger *l, const struct dsp_event *e)
         if (is_current(l, e) && l->phase == DSP_PHASE_PUSHING)
             live_worker(l, e->worker)->share.push_parts++;
         break;
+    case DSP_EVENT_PUSH_RETRACTED:
+        if (is_current(l, e) && l->phase >= DSP_PHASE_PUSHING)
+            dsp_ledger_begin_attempt(l);
+        break;
     case DSP_EVENT_REDUCED:
         on_reduced(l, e);
         break;

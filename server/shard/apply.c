@@ -5,46 +5,128 @@
 #define DSP_INLINE static inline
 #include "common/rules.h"
 
-struct pass {
-    struct dsp_op op;
-    struct dsp_update update;
-    struct dsp_norms *norms;       /* Only in Lamb's first pass. */
-    struct dsp_peer *recipients[]; /* The peers that `update.copies` belong to. */
-};
+#define PARTS 16 /* Of an update, if its beginning can be sent while the rest is being made. */
 
-static enum dsp_status run_pass(struct dsp_op *op, struct dsp_store *store, struct dsp_error *err)
+static struct dsp_update read_update(const Dsp__Update *command)
 {
-    struct pass *pass = (struct pass *)op;
-    return dsp_store_update(store, pass->update, pass->norms, err);
+    return (struct dsp_update){
+        .scale = command->scale,
+        .spans = command->spans.len ? dsp_duplicate(command->spans.data, command->spans.len) : NULL,
+        .span_count = command->spans.len / sizeof(struct dsp_span),
+        .average_gain = command->average_gain,
+    };
 }
 
-static void on_pass_done(struct dsp_op *op)
+/* Lamb's first pass. */
+
+struct lamb_pass {
+    struct dsp_op op;
+    struct dsp_update update;
+    struct dsp_norms norms[];
+};
+
+static enum dsp_status take_lamb_norms(struct dsp_op *op, struct dsp_store *store,
+                                       DSP_UNUSED struct dsp_error *err)
 {
-    struct pass *pass = (struct pass *)op;
+    struct lamb_pass *pass = (struct lamb_pass *)op;
+    dsp_store_update(store, pass->update, pass->norms);
+    return DSP_OK;
+}
+
+static void on_lamb_norms(struct dsp_op *op)
+{
+    struct lamb_pass *pass = (struct lamb_pass *)op;
     Dsp__Norms norms = {DSP_MESSAGE(norms), .n_squares = 2 * pass->update.span_count,
                         .squares = (double *)pass->norms};
-    if (pass->norms)
-        dsp_shard_notify(op->core, DSP_NOTICE(LAMB_NORMS, lamb_norms, &norms), op->packet.stamp);
-    for (size_t i = 0; i < pass->update.copy_count; i++) {
-        dsp_pull_on_written(pass->recipients[i]);
-        dsp_peer_unref(pass->recipients[i]);
-    }
+    dsp_shard_notify(op->core, DSP_NOTICE(LAMB_NORMS, lamb_norms, &norms), op->packet.stamp);
     free((void *)pass->update.spans);
-    free((void *)pass->update.copies);
-    free(pass->norms);
     dsp_op_free(op);
+}
+
+/* The update itself. It is made in parts, none of which spans two stripes, and the last part frees it. */
+
+struct pass {
+    struct dsp_update update;
+    size_t next_span;              /* Only the work queue touches it. */
+    struct dsp_peer *recipients[]; /* There are `update.copy_count`. */
+};
+
+struct part {
+    struct dsp_op op;
+    struct pass *pass;
+    bool is_last;
+};
+
+/* Returns the spans of the next part, cut to fit it. Release them with free(). */
+static struct dsp_span *take_spans(struct pass *pass, struct dsp_stretch at, size_t *count)
+{
+    const struct dsp_span *rest = pass->update.spans + pass->next_span;
+    size_t end = at.in_slice + at.count;
+    for (*count = 0; pass->next_span + *count < pass->update.span_count && rest[*count].offset < end;)
+        ++*count;
+    struct dsp_span *spans = dsp_alloc(*count, sizeof *spans);
+    for (size_t i = 0; i < *count; i++) {
+        size_t first = DSP_MAX(rest[i].offset, at.in_slice), last = rest[i].offset + rest[i].count;
+        spans[i] = (struct dsp_span){first, DSP_MIN(last, end) - first, rest[i].rule};
+        pass->next_span += last <= end;
+    }
+    return spans;
+}
+
+static enum dsp_status update_part(struct dsp_op *op, struct dsp_store *store,
+                                   DSP_UNUSED struct dsp_error *err)
+{
+    struct pass *pass = ((struct part *)op)->pass;
+    struct dsp_update update = pass->update;
+    DSP_AUTOFREE struct dsp_span *spans = take_spans(pass, op->at, &update.span_count);
+    DSP_AUTOFREE float **copies = dsp_alloc(update.copy_count, sizeof *copies);
+    for (size_t i = 0; i < update.copy_count; i++)
+        copies[i] = pass->recipients[i]->memory.params + (op->at.in_vector - op->at.in_slice);
+    update.spans = spans;
+    update.copies = copies;
+    dsp_store_update(store, update, NULL);
+    return DSP_OK;
+}
+
+static void on_part_done(struct dsp_op *op)
+{
+    struct pass *pass = ((struct part *)op)->pass;
+    if (((struct part *)op)->is_last) {
+        for (size_t i = 0; i < pass->update.copy_count; i++) {
+            dsp_pull_on_written(pass->recipients[i]);
+            dsp_peer_unref(pass->recipients[i]);
+        }
+        free((void *)pass->update.spans);
+        free(pass);
+    }
+    dsp_op_free(op);
+}
+
+static void defer_parts(struct dsp_shard_core *c, struct pass *pass, size_t length)
+{
+    for (size_t done = 0; done < c->slice.count;) {
+        struct part *part = dsp_op_new(c, NULL, sizeof *part);
+        part->op.at = dsp_slice_stretch(&c->slice, done);
+        part->op.at.count = DSP_MIN(part->op.at.count, length);
+        part->pass = pass;
+        done += part->op.at.count;
+        part->is_last = done == c->slice.count;
+        dsp_op_defer(&part->op, update_part, on_part_done);
+    }
 }
 
 /* The notice is an op of its own, so that workers do not wait for a reproducible job's digest. */
 
 struct notice {
     struct dsp_op op;
+    struct dsp_slice slice;
     Dsp__Updated updated;
 };
 
 static enum dsp_status take_digest(struct dsp_op *op, struct dsp_store *store, struct dsp_error *err)
 {
-    return dsp_store_digest(store, op->extent.offset, &((struct notice *)op)->updated.digest, err);
+    struct notice *notice = (struct notice *)op;
+    return dsp_store_digest(store, &notice->slice, &notice->updated.digest, err);
 }
 
 static void notify_updated(struct dsp_op *op)
@@ -54,29 +136,31 @@ static void notify_updated(struct dsp_op *op)
     dsp_op_free(op);
 }
 
-static void make_next_version(struct dsp_shard_core *c, const struct dsp_peers *peers, struct pass *pass)
+static void make_next_version(struct dsp_shard_core *c, const struct dsp_peers *peers,
+                              struct dsp_update update, struct dsp_stamp stamp)
 {
-    float **copies = dsp_alloc(peers->count, sizeof *copies);
-    pass->update.copies = copies;
+    struct pass *pass = dsp_alloc(1, sizeof *pass + peers->count * sizeof(struct dsp_peer *));
+    pass->update = update;
     pass->update.copy_type = c->broadcast_type;
     c->version++;
-    for (size_t n = 0; n < peers->count; n++) {
-        struct dsp_peer *p = peers->by_worker[n];
-        if (p && dsp_pull_take_for_update(p)) {
-            copies[pass->update.copy_count] = p->memory.params;
+    bool sends = false;
+    DSP_EACH_PEER(p, peers) {
+        if (dsp_pull_take_for_update(p))
             pass->recipients[pass->update.copy_count++] = dsp_peer_ref(p);
-        }
+        sends |= p->pull.waiting && !p->memory.params;
     }
-    dsp_op_run(&pass->op, run_pass, on_pass_done);
-    for (size_t n = 0; n < peers->count; n++) /* Their reads are queued behind the update. */
-        if (peers->by_worker[n])
-            dsp_pull_serve(peers->by_worker[n]);
+    defer_parts(c, pass,
+                sends ? dsp_round_up(dsp_ceil_div(c->slice.count, PARTS), DSP_CHUNK_ELEMENTS) : SIZE_MAX);
+    DSP_EACH_PEER(p, peers)
+        dsp_pull_serve(p);
 
     struct notice *notice = dsp_op_new(c, NULL, sizeof *notice);
     dsp__updated__init(&notice->updated);
-    notice->op.packet.stamp = pass->op.packet.stamp;
-    notice->op.extent.offset = c->offset;
-    dsp_op_run(&notice->op, c->shape.norm_block ? take_digest : NULL, notify_updated);
+    notice->slice = c->slice;
+    notice->op.packet.stamp = stamp;
+    notice->op.at.in_slice = c->slice.count;
+    (sends ? dsp_op_defer : dsp_op_run)(&notice->op, c->shape.norm_block ? take_digest : NULL,
+                                        notify_updated);
 }
 
 /* A device trusts its arguments, so they are checked here. */
@@ -97,21 +181,16 @@ enum dsp_status dsp_apply_update(struct dsp_shard_core *c, const struct dsp_peer
                                  const Dsp__Update *command, bool only_norms, struct dsp_stamp stamp,
                                  struct dsp_error *err)
 {
-    if (stamp.step != c->version + 1 || !spans_fit(command->spans, c->shape))
+    if (stamp.step != c->version + 1 || c->slice.count == 0 || !spans_fit(command->spans, c->shape))
         return dsp_fail(err, DSP_ERR_PROTOCOL, "an update does not fit the shard");
-    struct pass *pass = dsp_op_new(c, NULL, sizeof *pass + peers->count * sizeof(struct dsp_peer *));
-    pass->op.packet.stamp = stamp;
-    pass->update = (struct dsp_update){
-        .scale = command->scale,
-        .spans = command->spans.len ? dsp_duplicate(command->spans.data, command->spans.len) : NULL,
-        .span_count = command->spans.len / sizeof(struct dsp_span),
-        .average_gain = command->average_gain,
-    };
+    struct dsp_update update = read_update(command);
     if (only_norms) {
-        pass->norms = dsp_alloc(pass->update.span_count, sizeof *pass->norms);
-        dsp_op_run(&pass->op, run_pass, on_pass_done);
+        struct lamb_pass *pass = dsp_op_new(c, NULL, sizeof *pass + update.span_count * sizeof *pass->norms);
+        pass->op.packet.stamp = stamp;
+        pass->update = update;
+        dsp_op_run(&pass->op, take_lamb_norms, on_lamb_norms);
     } else {
-        make_next_version(c, peers, pass);
+        make_next_version(c, peers, update, stamp);
     }
     return DSP_OK;
 }

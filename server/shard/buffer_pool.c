@@ -1,10 +1,11 @@
 #include "server/shard/buffer_pool.h"
 
 #include "common/log.h"
+#include "proto/loop.h"
 #include "proto/packet.h"
 
 #define STALL_MS 100
-#define POOL_BYTES (DSP_SHARD_BUFFERS * DSP_CHUNK_ELEMENTS * sizeof(float))
+#define POOL_BYTES (DSP_SHARD_BUFFERS * DSP_CHUNK_BYTES)
 
 static void put(struct dsp_spare_buffers *s, void *bytes)
 {
@@ -13,21 +14,24 @@ static void put(struct dsp_spare_buffers *s, void *bytes)
 }
 
 /* If the memory is pinned, a GPU works on one chunk where it lies while the network fills the next. */
-void dsp_buffer_pool_open(struct dsp_buffer_pool *p, uv_loop_t *loop, struct dsp_device *d,
-                          struct dsp_ucx *ucx)
+struct dsp_buffer_pool *dsp_buffer_pool_open(uv_loop_t *loop, struct dsp_device *d, struct dsp_ucx *ucx,
+                                             const size_t *device_work)
 {
+    struct dsp_buffer_pool *p = DSP_NEW(struct dsp_buffer_pool);
     size_t page = (size_t)sysconf(_SC_PAGESIZE);
     *p = (struct dsp_buffer_pool){aligned_alloc(page, dsp_round_up(POOL_BYTES, page)), .ucx = ucx,
-                                  .waiting = STAILQ_HEAD_INITIALIZER(p->waiting)};
+                                  .waiting = STAILQ_HEAD_INITIALIZER(p->waiting), .device_work = device_work};
     DSP_ASSERT(p->memory);
     for (size_t i = 0; i < DSP_SHARD_BUFFERS; i++)
         put(&p->spare, p->memory[i]);
     uv_timer_init(loop, &p->stall_timer);
+    p->stall_timer.data = p;
     struct dsp_error why;
     if (d->sharing && d->sharing->pin(d, p->memory, POOL_BYTES, &why) == DSP_OK)
         p->pinned_by = d;
     else if (d->sharing)
         dsp_log("messages will reach the GPU more slowly: %s", why.text);
+    return p;
 }
 
 enum dsp_status dsp_buffer_pool_register(struct dsp_buffer_pool *p, struct dsp_error *err)
@@ -35,7 +39,7 @@ enum dsp_status dsp_buffer_pool_register(struct dsp_buffer_pool *p, struct dsp_e
     return dsp_ucx_register(p->ucx, p->memory, POOL_BYTES, UCS_MEMORY_TYPE_HOST, err);
 }
 
-void dsp_buffer_pool_close(struct dsp_buffer_pool *p, uv_close_cb closed)
+void dsp_buffer_pool_close(struct dsp_buffer_pool *p)
 {
     dsp_ucx_deregister(p->ucx, p->memory);
     if (p->pinned_by)
@@ -43,7 +47,7 @@ void dsp_buffer_pool_close(struct dsp_buffer_pool *p, uv_close_cb closed)
     free(p->memory);
     free(p->spare.items);
     free(p->spare_extra.items);
-    uv_close((uv_handle_t *)&p->stall_timer, closed);
+    uv_close((uv_handle_t *)&p->stall_timer, dsp_handle_free_data);
 }
 
 static void count(struct dsp_buffer_pool *p, struct dsp_buffer_user *user, int change)
@@ -53,13 +57,14 @@ static void count(struct dsp_buffer_pool *p, struct dsp_buffer_user *user, int c
     DSP_ASSERT(user->count >= 0 && p->granted >= 0);
 }
 
+static void grant_waiting(struct dsp_buffer_pool *p);
+
 void dsp_buffer_write_off(struct dsp_buffer_pool *p, struct dsp_buffer_user *user)
 {
     p->granted -= user->count;
     user->written_off = true;
+    grant_waiting(p);
 }
-
-static void grant_waiting(struct dsp_buffer_pool *p);
 
 /* A frozen worker keeps its buffers until it is evicted, and must not make the others look late meanwhile. So
  * if nothing has moved for a while and the device is not the cause, the pool grows for as long as that lasts.
@@ -67,7 +72,7 @@ static void grant_waiting(struct dsp_buffer_pool *p);
 static void on_stalled(uv_timer_t *timer)
 {
     struct dsp_buffer_pool *p = DSP_OWNER_OF(timer, struct dsp_buffer_pool, stall_timer);
-    if (p->device_work == 0)
+    if (*p->device_work == 0)
         p->extra += DSP_PACKET_WINDOW;
     grant_waiting(p);
 }
@@ -119,17 +124,26 @@ static void grant_waiting(struct dsp_buffer_pool *p)
     free_surplus(p);
 }
 
-void dsp_buffer_request(struct dsp_buffer_pool *p, struct dsp_buffer *b)
+void dsp_buffer_request(struct dsp_buffer *b)
 {
-    STAILQ_INSERT_TAIL(&p->waiting, b, next);
-    grant_waiting(p);
+    STAILQ_INSERT_TAIL(&b->pool->waiting, b, next);
+    grant_waiting(b->pool);
 }
 
-void dsp_buffer_release(struct dsp_buffer_pool *p, struct dsp_buffer b)
+void dsp_buffer_cancel_all(struct dsp_buffer_pool *p)
 {
-    if (b.bytes) {
-        count(p, b.user, -1);
-        put((uintptr_t)b.bytes - (uintptr_t)p->memory < POOL_BYTES ? &p->spare : &p->spare_extra, b.bytes);
+    for (struct dsp_buffer *b; (b = STAILQ_FIRST(&p->waiting));) {
+        STAILQ_REMOVE_HEAD(&p->waiting, next);
+        b->granted(b->context);
     }
+}
+
+void dsp_buffer_release(struct dsp_buffer b)
+{
+    struct dsp_buffer_pool *p = b.pool;
+    if (!b.bytes)
+        return;
+    count(p, b.user, -1);
+    put((uintptr_t)b.bytes - (uintptr_t)p->memory < POOL_BYTES ? &p->spare : &p->spare_extra, b.bytes);
     grant_waiting(p);
 }

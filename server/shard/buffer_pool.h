@@ -10,17 +10,18 @@
 
 #define DSP_SHARD_BUFFERS 16
 
-/* The buffers that one worker's chunks have. */
+/* The buffers that the chunks of one worker or relay have. */
 struct dsp_buffer_user {
     int count;
     bool written_off;
 };
 
 struct dsp_buffer {
-    void *bytes; /* NULL until it is granted. */
+    struct dsp_buffer_pool *pool;
     struct dsp_buffer_user *user;
     void (*granted)(void *context);
     void *context;
+    void *bytes; /* NULL until it is granted. */
     STAILQ_ENTRY(dsp_buffer) next;
 };
 
@@ -37,23 +38,25 @@ struct dsp_buffer_pool {
     bool granting;
     bool was_refused; /* An extra buffer could not be had, and the log has said so. */
     uv_timer_t stall_timer;
-    size_t device_work; /* The owner counts its items on the work queue here. */
+    const size_t *device_work; /* How much the device has yet to do. */
 };
 
-/* Both use the device, so the work queue must be idle. Closing ends in `closed`, with the timer as its
- * handle, and comes before that of `ucx`. */
-void dsp_buffer_pool_open(struct dsp_buffer_pool *p, uv_loop_t *loop, struct dsp_device *d,
-                          struct dsp_ucx *ucx);
-void dsp_buffer_pool_close(struct dsp_buffer_pool *p, uv_close_cb closed);
+/* Both use the device, so the work queue must be idle. Close it before `ucx`. */
+struct dsp_buffer_pool *dsp_buffer_pool_open(uv_loop_t *loop, struct dsp_device *d, struct dsp_ucx *ucx,
+                                             const size_t *device_work);
+void dsp_buffer_pool_close(struct dsp_buffer_pool *p);
 
 /* Registers the buffers with UCX, unless that has been done. None may be requested before. */
 enum dsp_status dsp_buffer_pool_register(struct dsp_buffer_pool *p, struct dsp_error *err);
 
 /* Calls the buffer's `granted` with `bytes` set, now or when one comes free. */
-void dsp_buffer_request(struct dsp_buffer_pool *p, struct dsp_buffer *b);
+void dsp_buffer_request(struct dsp_buffer *b);
+
+/* Calls `granted` for every request that is waiting, without `bytes`. */
+void dsp_buffer_cancel_all(struct dsp_buffer_pool *p);
 
 /* Takes one that was never requested too. */
-void dsp_buffer_release(struct dsp_buffer_pool *p, struct dsp_buffer b);
+void dsp_buffer_release(struct dsp_buffer b);
 
 /* Stops counting the buffers of a worker that was revoked, since its link may keep them for as long as it is
  * frozen. */

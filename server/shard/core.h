@@ -15,23 +15,30 @@ struct dsp_shard_core {
     enum { DSP_SHARD_SERVING, DSP_SHARD_FAILED, DSP_SHARD_CLOSING } state; /* It only ever rises. */
     struct dsp_ucx *ucx;
     struct dsp_transport *transport;
-    struct dsp_work_queue *queue;
-    struct dsp_buffer_pool buffers;
+
+    /* Two daemons may relay for each other, so sends that wait must not hold what receives need. */
+    struct dsp_buffer_pool *buffers, *relay_buffers;
+
+    /* These belong to op.c. */
+    struct dsp_work_queue *queue, *waits; /* The second is NULL for a device that needs no waiting. */
+    size_t device_work;                   /* How many ops are on them. */
+    STAILQ_HEAD(, dsp_op) deferred;
+    size_t deferred_out;
 
     /* As the last `init` gave them. */
     uint64_t incarnation; /* 0 before the first. */
-    uint16_t index;
-    size_t total, offset; /* The whole vector's length, and where in it the slice starts. */
+    struct dsp_slice slice;
     struct dsp_store_shape shape;
-    enum dsp_dtype broadcast_type;
+    enum dsp_dtype push_type, broadcast_type;
 
-    /* How many steps the parameters have been through, counting updates that are still on the work queue. Any
-     * read is queued behind those, and so sees this version. */
+    /* How many steps the parameters have been through, counting updates that the device has yet to make. Any
+     * read is queued behind what it needs of those, and so sees this version. */
     uint64_t version;
     uint64_t pushed_step; /* The last for which anything was pushed. */
 
     /* Only the work queue touches these. */
     struct dsp_store store;
+    bool store_is_reserved; /* It was opened ahead of an `init`, and is still all zeros. */
     struct dsp_error store_error;
 };
 
@@ -47,5 +54,5 @@ static inline void dsp_shard_notify(const struct dsp_shard_core *c, const Dsp__N
 /* The most chunks that a vector from a worker can have. */
 static inline size_t dsp_shard_most_chunks(const struct dsp_shard_core *c)
 {
-    return dsp_chunk_count(c->shape.count, c->shape.norm_block ? DSP_BINNED : DSP_F32);
+    return dsp_slice_chunks(&c->slice, c->shape.norm_block ? DSP_BINNED : DSP_F32);
 }

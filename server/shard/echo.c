@@ -31,7 +31,7 @@ static void receive(void *context)
 enum dsp_status dsp_echo_send_back(struct dsp_peer *p, const struct dsp_packet *packet,
                                    struct dsp_payload payload, struct dsp_error *err)
 {
-    if (payload.size > (p->memory.params ? 0 : DSP_CHUNK_ELEMENTS * sizeof(float)))
+    if (payload.size > (p->memory.params ? 0 : DSP_CHUNK_BYTES))
         return dsp_fail(err, DSP_ERR_PROTOCOL, "it sent an echo of %zu bytes", payload.size);
     if (!payload.descriptor) {
         dsp_link_notify(p->link, packet);

@@ -2,83 +2,68 @@
 
 #include "common/log.h"
 
-/* A handle says nothing of what it leads to, so the worker has left a value after the vector. */
-static enum dsp_status attach(struct dsp_device *d, ProtobufCBinaryData bytes, size_t total, uint64_t probe,
-                              void **out, struct dsp_error *err)
+/* The worker looks for the copy too, since a write may seem to work from here and never reach it. */
+static enum dsp_status copy_probe(const struct dsp_peer_memory *m, struct dsp_device *d,
+                                  const struct dsp_memory_offer *offer, struct dsp_error *err)
 {
-    struct dsp_memory_handle handle;
-    if (bytes.len != sizeof handle)
-        return dsp_fail(err, DSP_ERR_PROTOCOL, "the worker's handle to its GPU is malformed");
-    memcpy(&handle, bytes.data, sizeof handle);
-    DSP_TRY(d->sharing->attach(d, &handle, out, err));
-    uint64_t seen;
-    d->ops->download(d, &seen, (const float *)*out + total, sizeof seen);
+    float *copy = (float *)m->gpu_params.memory + offer->shape.count + offer->daemon, seen = 0;
+    struct dsp_part probe = {dsp_probe_at(m->gpu_sums.memory, offer->shape), DSP_F32, 1};
+    d->ops->reduce(d, &(struct dsp_reduce){copy, 1, .parts = &probe, .part_count = 1});
+    d->ops->download(d, &seen, copy, sizeof seen);
     DSP_TRY(d->ops->sync(d, err));
-    if (seen != probe)
-        return dsp_fail(err, DSP_ERR_DEVICE, "CUDA IPC does not show what the worker wrote");
+    if (seen != (float)offer->handle->gpu->probe)
+        return dsp_fail(err, DSP_ERR_DEVICE, "the worker's GPU memory does not show what the worker wrote");
     return DSP_OK;
 }
 
 static enum dsp_status open_on_gpu(struct dsp_peer_memory *m, struct dsp_device *d,
-                                   const Dsp__GpuHandles *handle, size_t total, size_t offset,
-                                   struct dsp_error *err)
+                                   const struct dsp_memory_offer *offer, struct dsp_error *err)
 {
-    if (!d->sharing)
-        return dsp_fail(err, DSP_ERR_DEVICE, "the daemon is not on a GPU");
-    if (handle->failure[0])
-        return dsp_fail(err, DSP_ERR_DEVICE, "the worker cannot offer its GPU: %s", handle->failure);
-    DSP_TRY(attach(d, handle->staging, total, handle->probe, &m->staging, err));
-    DSP_TRY(attach(d, handle->gradient, total, handle->probe, &m->attached_gradient, err));
+    const Dsp__GpuHandles *handles = offer->handle->gpu;
+    if (handles->params_size < offer->shape.count * sizeof(float) + DSP_PROBE_TAIL_BYTES ||
+        handles->sums_size < dsp_region_sums_size(offer->shape) + DSP_PROBE_TAIL_BYTES)
+        return dsp_fail(err, DSP_ERR_PROTOCOL, "the worker's GPU memory is too small for the model");
+    DSP_TRY(d->sharing->import(d, offer->gpu_fds[0], handles->params_size, &m->gpu_params, err));
+    DSP_TRY(d->sharing->import(d, offer->gpu_fds[1], handles->sums_size, &m->gpu_sums, err));
+    DSP_TRY(copy_probe(m, d, offer, err));
     m->path = DSP__DATA_PATH__CUDA_IPC;
-    m->params = (float *)m->staging + offset;
-    m->gradient = (const float *)m->attached_gradient + offset;
+    m->params = m->gpu_params.memory;
+    m->sums = m->gpu_sums.memory;
     return DSP_OK;
 }
 
-/* Both slices are pinned as one range, since they may share a page. */
-static void pin(struct dsp_peer_memory *m, struct dsp_device *d, size_t gradient_bytes)
+void dsp_peer_memory_open(struct dsp_peer_memory *m, struct dsp_device *d,
+                          const struct dsp_memory_offer *offer, struct dsp_error *fallback_reason)
 {
-    struct dsp_error why;
-    size_t bytes = (size_t)((const char *)m->gradient - (const char *)m->params) + gradient_bytes;
-    m->pinned = d->sharing->pin(d, m->params, bytes, &why) == DSP_OK;
-    if (!m->pinned)
-        dsp_log("copies to and from a worker's memory will be slower: %s", why.text);
-}
-
-void dsp_peer_memory_open(struct dsp_peer_memory *m, struct dsp_device *d, const Dsp__Region *handle,
-                          struct dsp_region_shape shape, struct dsp_extent slice,
-                          struct dsp_error *fallback_reason)
-{
-    bool on_gpu = handle->gpu && !shape.binned &&
-                  open_on_gpu(m, d, handle->gpu, shape.count, slice.offset, fallback_reason) == DSP_OK;
+    bool on_gpu = offer->gpu_fds && open_on_gpu(m, d, offer, fallback_reason) == DSP_OK;
     if (!on_gpu)
         dsp_peer_memory_close(m, d);
-    if ((!on_gpu || shape.has_window) &&
-        dsp_mapping_open(&m->mapping, handle, shape, slice.offset, fallback_reason) != DSP_OK) {
+    if ((!on_gpu || offer->shape.has_window) &&
+        dsp_mapping_open(&m->mapping, offer->handle, offer->shape, fallback_reason) != DSP_OK) {
         dsp_peer_memory_close(m, d);
         return;
     }
-    m->window = shape.has_window ? m->mapping.base : NULL;
+    m->window = offer->shape.has_window ? m->mapping.base : NULL;
     if (on_gpu)
         return;
+    struct dsp_region region = dsp_region_at(m->mapping.base, offer->shape);
     m->path = DSP__DATA_PATH__SHARED_MEMORY;
-    m->params = m->mapping.params;
-    m->gradient = m->mapping.gradient;
-    if (d->sharing)
-        pin(m, d, slice.count * dsp_dtype_size(shape.binned ? DSP_BINNED : DSP_F32));
+    m->params = region.params;
+    m->sums = region.bins ? (const void *)region.bins : region.gradient;
+    struct dsp_error why;
+    m->pinned = d->sharing && d->sharing->pin(d, m->mapping.base, m->mapping.size, &why) == DSP_OK;
+    if (d->sharing && !m->pinned)
+        dsp_log("copies to and from a worker's memory will be slower: %s", why.text);
 }
 
 void dsp_peer_memory_close(struct dsp_peer_memory *m, struct dsp_device *d)
 {
-    if (m->staging)
-        d->sharing->detach(d, m->staging);
-    if (m->attached_gradient)
-        d->sharing->detach(d, m->attached_gradient);
-    /* The worker may be dead, and a complaint about its memory must not be taken for the next step's. */
-    if (m->staging)
-        d->ops->sync(d, &(struct dsp_error){0});
-    if (m->pinned)
-        d->sharing->unpin(d, m->params);
+    if (d->sharing) {
+        d->sharing->destroy(d, &m->gpu_params);
+        d->sharing->destroy(d, &m->gpu_sums);
+    }
+    if (d->sharing && m->pinned)
+        d->sharing->unpin(d, m->mapping.base);
     dsp_mapping_close(&m->mapping);
     *m = (struct dsp_peer_memory){0};
 }

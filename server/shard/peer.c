@@ -7,6 +7,14 @@ struct dsp_peer *dsp_peers_find(const struct dsp_peers *all, uint64_t credential
     return p && p->credential == credential ? p : NULL;
 }
 
+struct dsp_peer *dsp_peers_after(const struct dsp_peers *all, const struct dsp_peer *p)
+{
+    for (size_t n = p ? dsp_credential_worker(p->credential) + 1U : 0; n < all->count; n++)
+        if (all->by_worker[n])
+            return all->by_worker[n];
+    return NULL;
+}
+
 struct dsp_peer *dsp_peer_ref(struct dsp_peer *p)
 {
     p->references++;

@@ -1,7 +1,8 @@
-/* The workers that a shard has admitted. A peer lives on after it is revoked, for as long as an op refers to
- * it. */
+/* The workers that a daemon has admitted, and the relays of other nodes, which it treats alike. A peer lives
+ * on after it is revoked, for as long as an op refers to it. */
 #pragma once
 
+#include "proto/lending.h"
 #include "server/shard/core.h"
 #include "server/shard/memory.h"
 
@@ -11,14 +12,14 @@ struct dsp_peer {
     uint64_t credential;
     struct dsp_link *link;         /* NULL once it is revoked. */
     struct dsp_peer_memory memory; /* The work queue opens it on admission, and closes it on revocation. */
+    struct dsp_borrower *borrower; /* NULL unless that is waiting for descriptors. */
     struct dsp_buffer_user buffers;
 
     struct {
         bool is_init;     /* What it has to send is the job's initial parameters. */
         uint8_t *started; /* By chunk. */
         size_t chunks_in;
-        struct dsp_part
-            mapped; /* `values` is NULL unless it has pushed by memory that the shard has mapped. */
+        bool is_mapped; /* It has pushed by memory that the shard has mapped. */
     } push;
 
     struct {
@@ -31,13 +32,19 @@ struct dsp_peer {
     struct dsp_reader {
         enum { DSP_READER_NONE, DSP_READER_IDLE, DSP_READER_ASKING, DSP_READER_COPYING } state;
         uint32_t pieces; /* How many it has had. */
-    } reader;            /* Its part in the relay. */
+    } reader;            /* Its part in the pipe. */
 };
 
 struct dsp_peers {
     struct dsp_peer **by_worker; /* NULL where there is none. */
     size_t count, capacity;
 };
+
+/* The peer with the next number, or with NULL the first; or NULL if there is none. */
+struct dsp_peer *dsp_peers_after(const struct dsp_peers *all, const struct dsp_peer *p);
+
+#define DSP_EACH_PEER(p, all) \
+    for (struct dsp_peer * (p) = dsp_peers_after(all, NULL); (p); (p) = dsp_peers_after(all, p))
 
 /* Returns NULL if that credential is not admitted. */
 struct dsp_peer *dsp_peers_find(const struct dsp_peers *all, uint64_t credential);

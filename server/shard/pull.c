@@ -1,7 +1,7 @@
 #include "server/shard/pull.h"
 
 /* With the update on the workers, the next step's pushes overwrite what is pulled. Only a worker that has
- * been evicted can still be pulling then, if a push has overtaken the head's word of that. */
+ * been evicted, or its relay, can still be pulling then, if a push has overtaken the head's word of that. */
 static bool is_overwritten(const struct dsp_shard_core *c)
 {
     return c->shape.sum_only && c->pushed_step > c->version;
@@ -20,15 +20,17 @@ static bool take_pull(struct dsp_peer *p)
                                          {c->incarnation, c->version, .credential = p->credential},
                                          .type = request->type,
                                          .serial = request->serial,
-                                         .shard = c->index};
+                                         .shard = (uint16_t)c->slice.shard};
     return true;
 }
 
-static enum dsp_status read_parameters(struct dsp_op *op, struct dsp_store *store, struct dsp_error *err)
+static enum dsp_status read_parameters(struct dsp_op *op, struct dsp_store *store,
+                                       DSP_UNUSED struct dsp_error *err)
 {
     void *chunk = op->buffer.bytes;
-    return dsp_store_read(store, op->extent, op->packet.type, !chunk, chunk ? chunk : op->peer->memory.params,
-                          err);
+    dsp_store_read(store, op->at, op->packet.type, !chunk,
+                   chunk ? chunk : op->peer->memory.params + op->at.in_vector);
+    return DSP_OK;
 }
 
 /* Into mapped memory. */
@@ -57,6 +59,19 @@ static void on_read_into_memory(struct dsp_op *op)
     dsp_op_free(op);
 }
 
+static void read_into_memory(struct dsp_peer *p)
+{
+    const struct dsp_slice *slice = &p->core->slice;
+    p->pull.ops_out++;
+    DSP_EACH_STRIPE(stripe, slice) {
+        struct dsp_op *op = dsp_op_new(p->core, p, sizeof *op);
+        op->packet = p->pull.answer;
+        op->at = stripe;
+        dsp_op_run(op, read_parameters,
+                   stripe.in_slice + stripe.count == slice->count ? on_read_into_memory : dsp_op_free);
+    }
+}
+
 /* As messages. A chunk goes through send_more(), read_chunk() once it has a buffer, send_chunk() and
  * on_sent(). */
 
@@ -76,7 +91,7 @@ static void send_chunk(struct dsp_op *op)
 {
     if (op->peer->link && op->core->state == DSP_SHARD_SERVING)
         dsp_link_send(op->peer->link, &op->packet, op->buffer.bytes,
-                      op->extent.count * dsp_dtype_size(op->packet.type), UCS_MEMORY_TYPE_HOST, on_sent, op);
+                      op->at.count * dsp_dtype_size(op->packet.type), UCS_MEMORY_TYPE_HOST, on_sent, op);
     else
         dsp_op_free(op);
 }
@@ -85,20 +100,22 @@ static void read_chunk(void *context)
 {
     struct dsp_op *op = context;
     op->packet.stamp.step = op->core->version;
-    if (op->peer->link && !is_overwritten(op->core))
-        dsp_op_run(op, read_parameters, send_chunk);
-    else
-        dsp_op_free(op);
+    if (op->peer->link && !is_overwritten(op->core)) {
+        dsp_op_run_needing(op, op->at.in_slice + op->at.count, read_parameters, send_chunk);
+    } else {
+        op->peer->pull.chunks_unsent = 0;
+        on_sent(op, false);
+    }
 }
 
 static void send_more(struct dsp_peer *p)
 {
     while (p->link && p->pull.chunks_unsent > 0 && p->pull.ops_out < DSP_PACKET_WINDOW) {
-        size_t count = p->core->shape.count;
+        const struct dsp_slice *slice = &p->core->slice;
         struct dsp_op *op = dsp_op_new(p->core, p, sizeof *op);
         op->packet = p->pull.answer;
-        op->packet.chunk = (uint32_t)(dsp_chunk_count(count, op->packet.type) - p->pull.chunks_unsent--);
-        op->extent = dsp_chunk_extent(count, op->packet.type, op->packet.chunk);
+        op->packet.chunk = (uint32_t)(dsp_slice_chunks(slice, op->packet.type) - p->pull.chunks_unsent--);
+        op->at = dsp_slice_chunk(slice, op->packet.type, op->packet.chunk);
         p->pull.ops_out++;
         dsp_op_request_buffer(op, read_chunk);
     }
@@ -112,13 +129,9 @@ void dsp_pull_serve(struct dsp_peer *p)
     if (p->pull.request.have_version == c->version) {
         dsp_link_notify(p->link, &p->pull.answer);
     } else if (p->memory.params) {
-        struct dsp_op *op = dsp_op_new(c, p, sizeof *op);
-        op->packet = p->pull.answer;
-        op->extent.count = c->shape.count;
-        p->pull.ops_out++;
-        dsp_op_run(op, read_parameters, on_read_into_memory);
+        read_into_memory(p);
     } else {
-        p->pull.chunks_unsent = dsp_chunk_count(c->shape.count, p->pull.answer.type);
+        p->pull.chunks_unsent = dsp_slice_chunks(&c->slice, p->pull.answer.type);
         send_more(p);
     }
 }

@@ -13,13 +13,10 @@ static void begin_attempt_if_newer(struct dsp_push_sum *sum, struct dsp_stamp st
     sum->core->pushed_step = stamp.step;
     sum->open = true;
     memset(sum->has_chunk, 0, dsp_shard_most_chunks(sum->core));
-    for (size_t n = 0; n < sum->peers->count; n++) {
-        struct dsp_peer *p = sum->peers->by_worker[n];
-        if (p) {
-            memset(p->push.started, 0, dsp_shard_most_chunks(sum->core));
-            p->push.chunks_in = 0;
-            p->push.mapped.values = NULL;
-        }
+    DSP_EACH_PEER(p, sum->peers) {
+        memset(p->push.started, 0, dsp_shard_most_chunks(sum->core));
+        p->push.chunks_in = 0;
+        p->push.is_mapped = false;
     }
 }
 
@@ -35,8 +32,7 @@ static bool is_wanted(const struct dsp_push_sum *sum, const struct dsp_peer *p,
 {
     if (p->push.is_init)
         return p->link && packet->kind == DSP_PACKET_INIT_PUSH;
-    return p->link && packet->kind == DSP_PACKET_PUSH && is_open(sum, packet->stamp) &&
-           !p->push.mapped.values;
+    return p->link && packet->kind == DSP_PACKET_PUSH && is_open(sum, packet->stamp) && !p->push.is_mapped;
 }
 
 /* The additions may still be on the work queue, but whatever the head does next is queued behind them. */
@@ -47,11 +43,14 @@ static void notify_pushed(struct dsp_peer *p, struct dsp_stamp stamp)
     dsp_shard_notify(p->core, DSP_NOTICE(PUSHED, pushed, &(Dsp__Empty)DSP__EMPTY__INIT), stamp);
 }
 
-static enum dsp_status write_parameters(struct dsp_op *op, struct dsp_store *store, struct dsp_error *err)
+static enum dsp_status write_parameters(struct dsp_op *op, struct dsp_store *store,
+                                        DSP_UNUSED struct dsp_error *err)
 {
     const struct dsp_peer_memory *m = &op->peer->memory;
-    return dsp_store_init_parameters(store, op->extent, op->buffer.bytes ? op->buffer.bytes : m->params,
-                                     m->path == DSP__DATA_PATH__CUDA_IPC, err);
+    dsp_store_init_parameters(store, op->at,
+                              op->buffer.bytes ? op->buffer.bytes : m->params + op->at.in_vector,
+                              m->path == DSP__DATA_PATH__CUDA_IPC);
+    return DSP_OK;
 }
 
 /* A chunk goes through take_chunk(), receive_chunk() once it has a buffer, on_received(), and add_chunk() on
@@ -62,10 +61,11 @@ struct chunk {
     struct dsp_push_sum *sum;
 };
 
-static enum dsp_status add_chunk(struct dsp_op *op, struct dsp_store *store, struct dsp_error *err)
+static enum dsp_status add_chunk(struct dsp_op *op, struct dsp_store *store, DSP_UNUSED struct dsp_error *err)
 {
     struct dsp_part part = {op->buffer.bytes, op->packet.type, op->packet.scale};
-    return dsp_store_add(store, op->extent, op->accumulate, &part, 1, NULL, err);
+    dsp_store_add(store, op->at, op->accumulate, &part, 1, NULL);
+    return DSP_OK;
 }
 
 static void on_received(void *context, bool ok)
@@ -82,7 +82,7 @@ static void on_received(void *context, bool ok)
     op->accumulate = sum->has_chunk[op->packet.chunk];
     sum->has_chunk[op->packet.chunk] = true;
     dsp_op_run(op, p->push.is_init ? write_parameters : add_chunk, dsp_op_free);
-    if (++p->push.chunks_in == dsp_chunk_count(op->core->shape.count, op->packet.type))
+    if (++p->push.chunks_in == dsp_slice_chunks(&op->core->slice, op->packet.type))
         notify_pushed(p, op->packet.stamp);
 }
 
@@ -102,20 +102,18 @@ static enum dsp_status take_chunk(struct dsp_push_sum *sum, struct dsp_peer *p,
                                   const struct dsp_packet *packet, struct dsp_payload payload,
                                   struct dsp_error *err)
 {
-    size_t chunks = dsp_chunk_count(p->core->shape.count, packet->type);
-    if (packet->chunk >= chunks || p->push.started[packet->chunk])
-        return dsp_fail(err, DSP_ERR_PROTOCOL, "it sent chunk %u of %zu out of turn", packet->chunk, chunks);
-    struct dsp_extent extent = dsp_chunk_extent(p->core->shape.count, packet->type, packet->chunk);
-    if (payload.size != extent.count * dsp_dtype_size(packet->type))
-        return dsp_fail(err, DSP_ERR_PROTOCOL, "it sent %zu bytes for %zu values", payload.size,
-                        extent.count);
+    const struct dsp_slice *slice = &p->core->slice;
+    if (!dsp_slice_has_chunk(slice, packet->type, packet->chunk, payload.size))
+        return dsp_fail(err, DSP_ERR_PROTOCOL, "it sent a chunk that does not fit the model");
+    if (p->push.started[packet->chunk])
+        return dsp_fail(err, DSP_ERR_PROTOCOL, "it sent chunk %u twice", packet->chunk);
 
     p->push.started[packet->chunk] = true;
     struct chunk *c = dsp_op_new(p->core, p, sizeof *c);
     c->sum = sum;
     c->op.packet = *packet;
     c->op.payload = payload;
-    c->op.extent = extent;
+    c->op.at = dsp_slice_chunk(slice, packet->type, packet->chunk);
     dsp_op_request_buffer(&c->op, receive_chunk);
     return DSP_OK;
 }
@@ -124,11 +122,13 @@ static enum dsp_status take_chunk(struct dsp_push_sum *sum, struct dsp_peer *p,
 static void take_mapped(struct dsp_peer *p, const struct dsp_packet *packet)
 {
     if (p->push.is_init) {
-        struct dsp_op *op = dsp_op_new(p->core, p, sizeof *op);
-        op->extent.count = p->core->shape.count;
-        dsp_op_run(op, write_parameters, dsp_op_free);
+        DSP_EACH_STRIPE(stripe, &p->core->slice) {
+            struct dsp_op *op = dsp_op_new(p->core, p, sizeof *op);
+            op->at = stripe;
+            dsp_op_run(op, write_parameters, dsp_op_free);
+        }
     } else {
-        p->push.mapped = (struct dsp_part){p->memory.gradient, packet->type, packet->scale};
+        p->push.is_mapped = true;
     }
     notify_pushed(p, packet->stamp);
 }
@@ -160,21 +160,30 @@ enum dsp_status dsp_push_on_packet(struct dsp_push_sum *sum, struct dsp_peer *p,
 
 struct reduction {
     struct dsp_op op;
-    double squared_norms[DSP_MAX_NORM_BLOCKS + 1];
-    size_t norm_count, part_count;
-    struct dsp_part parts[];
+    struct dsp_slice slice;
+    double squared_norms[DSP_MAX_STRIPES + 1];
+    size_t norm_length, worker_count;
+    const struct dsp_peer_memory *workers[];
 };
 
-static enum dsp_status reduce(struct dsp_op *op, struct dsp_store *store, struct dsp_error *err)
+static enum dsp_status reduce(struct dsp_op *op, struct dsp_store *store, DSP_UNUSED struct dsp_error *err)
 {
     struct reduction *r = (struct reduction *)op;
-    return dsp_store_add(store, op->extent, op->accumulate, r->parts, r->part_count, r->squared_norms, err);
+    DSP_AUTOFREE struct dsp_part *parts = dsp_alloc(r->worker_count, sizeof *parts);
+    DSP_EACH_STRIPE(stripe, &r->slice) {
+        for (size_t i = 0; i < r->worker_count; i++)
+            parts[i] = dsp_peer_memory_part(r->workers[i], store->bins, stripe.in_vector);
+        dsp_store_add(store, stripe, op->accumulate, parts, r->worker_count,
+                      &r->squared_norms[stripe.in_slice / r->norm_length]);
+    }
+    return DSP_OK;
 }
 
 static void on_reduced(struct dsp_op *op)
 {
     struct reduction *r = (struct reduction *)op;
-    Dsp__Norms norms = {DSP_MESSAGE(norms), .n_squares = r->norm_count, .squares = r->squared_norms};
+    Dsp__Norms norms = {DSP_MESSAGE(norms), .n_squares = dsp_ceil_div(r->slice.count, r->norm_length),
+                        .squares = r->squared_norms};
     dsp_shard_notify(op->core, DSP_NOTICE(REDUCED, reduced, &norms), op->packet.stamp);
     dsp_op_free(op);
 }
@@ -184,15 +193,14 @@ void dsp_push_reduce(struct dsp_push_sum *sum, struct dsp_stamp stamp)
     if (!is_open(sum, stamp))
         return;
     sum->open = false;
-    struct reduction *r = dsp_op_new(sum->core, NULL, sizeof *r + sum->peers->count * sizeof *r->parts);
+    struct reduction *r = dsp_op_new(sum->core, NULL, sizeof *r + sum->peers->count * sizeof(void *));
     r->op.packet.stamp = stamp;
-    r->op.extent.count = sum->core->shape.count;
+    r->slice = sum->core->slice;
     r->op.accumulate = sum->has_chunk[0]; /* Every push is complete, so all chunks are alike in this. */
-    r->norm_count = dsp_store_norm_count(sum->core->shape);
-    DSP_ASSERT(r->norm_count <= DSP_COUNT_OF(r->squared_norms));
-    for (size_t n = 0; n < sum->peers->count; n++)
-        if (sum->peers->by_worker[n] && sum->peers->by_worker[n]->push.mapped.values)
-            r->parts[r->part_count++] = sum->peers->by_worker[n]->push.mapped;
+    r->norm_length = dsp_store_norm_length(sum->core->shape.norm_block, &r->slice);
+    DSP_EACH_PEER(p, sum->peers)
+        if (p->push.is_mapped)
+            r->workers[r->worker_count++] = &p->memory;
     dsp_op_run(&r->op, reduce, on_reduced);
 }
 

@@ -1,237 +1,176 @@
 #include "server/shard/relay.h"
 
-/* One piece on its way between the relay and a worker, or the head if the op has no peer. */
-struct copy {
-    struct dsp_op op;
-    struct dsp_relay *relay;
-    uint8_t for_head[];
-};
+#include "server/shard/node_pull.h"
+#include "server/shard/node_sum.h"
 
-static struct dsp_packet make_packet(const struct dsp_relay *r, enum dsp_packet_kind kind,
-                                     uint64_t credential)
+#define EACH_UPSTREAM(u, relay)                                           \
+    for (struct dsp_upstream * (u) = (relay) ? (relay)->upstreams : NULL; \
+         (u) && (u) < (relay)->upstreams + (relay)->upstream_count; (u)++)
+
+static struct dsp_upstream *find_upstream(const struct dsp_relay *r, size_t shard)
 {
-    return (struct dsp_packet){kind,
-                               {r->core->incarnation, .attempt = r->serial, .credential = credential},
-                               .chunk = r->piece,
-                               .serial = r->serial,
-                               .piece_size = r->size};
+    EACH_UPSTREAM(u, r)
+        if (u->slice.shard == shard && u->link)
+            return u;
+    return NULL;
 }
 
-static struct dsp_op *new_copy(struct dsp_relay *r, struct dsp_peer *p, enum dsp_packet_kind kind)
-{
-    struct copy *c = dsp_op_new(r->core, p, sizeof *c + (p ? 0 : r->size));
-    c->relay = r;
-    c->op.packet = make_packet(r, kind, p ? p->credential : 0);
-    return &c->op;
-}
+/* Packets from shards. */
 
-static struct dsp_relay *relay_of(const struct dsp_op *op)
+static void on_echo(struct dsp_upstream *u)
 {
-    return ((const struct copy *)op)->relay;
-}
-
-/* This is asked again after every wait, since another handover may have begun meanwhile. */
-static bool is_wanted(const struct dsp_op *op)
-{
-    return op->packet.serial == relay_of(op)->serial && (!op->peer || op->peer->link) &&
-           op->core->state == DSP_SHARD_SERVING;
-}
-
-static bool is_message(const struct dsp_op *op)
-{
-    return op->peer && !op->peer->memory.window && op->packet.piece_size > 0;
-}
-
-static enum dsp_status copy_piece(struct dsp_op *op, DSP_UNUSED struct dsp_store *store,
-                                  DSP_UNUSED struct dsp_error *err)
-{
-    struct copy *c = (struct copy *)op;
-    void *theirs = !op->peer ? c->for_head : op->buffer.bytes ? op->buffer.bytes : op->peer->memory.window;
-    bool is_put = op->packet.kind == DSP_PACKET_PUT;
-    if (op->packet.piece_size > 0)
-        memcpy(is_put ? c->relay->bytes : theirs, is_put ? theirs : c->relay->bytes, op->packet.piece_size);
-    return DSP_OK;
-}
-
-static void notify_head(struct dsp_op *op)
-{
-    Dsp__Piece piece = {DSP_MESSAGE(piece),
-                        .bytes = {op->peer ? 0 : op->packet.piece_size, ((struct copy *)op)->for_head},
-                        .last = op->packet.piece_size < DSP_PIECE_SIZE};
-    dsp_shard_notify(op->core, DSP_NOTICE(PIECE, piece, &piece), op->packet.stamp);
-}
-
-/* To a reader. */
-
-static void on_sent(void *op, DSP_UNUSED bool ok)
-{
-    dsp_op_free(op);
-}
-
-static void on_copied_out(struct dsp_op *op)
-{
-    struct dsp_relay *r = relay_of(op);
-    if (is_wanted(op)) {
-        *(op->peer ? &op->peer->reader : &r->head) =
-            (struct dsp_reader){DSP_READER_IDLE, op->packet.chunk + 1};
-        dsp_relay_advance(r);
-        notify_head(op);
-    }
-    if (is_wanted(op) && is_message(op)) {
-        dsp_link_send(op->peer->link, &op->packet, op->buffer.bytes, op->packet.piece_size,
-                      UCS_MEMORY_TYPE_HOST, on_sent, op);
+    struct dsp_relay *r = u->relay;
+    if (u->is_proven)
         return;
-    }
-    if (is_wanted(op) && op->peer)
-        dsp_link_notify(op->peer->link, &op->packet);
-    dsp_op_free(op);
+    u->is_proven = true;
+    if (--r->unproven == 0)
+        dsp_shard_notify(r->core, DSP_NOTICE(RELAY_READY, relay_ready, &(Dsp__Empty)DSP__EMPTY__INIT),
+                         r->stamp);
 }
 
-static void copy_out(void *op)
+static void on_shard_packet(void *relay, const struct dsp_packet *packet, struct dsp_payload payload)
 {
-    if (is_wanted(op))
-        dsp_op_run(op, copy_piece, on_copied_out);
-    else
-        dsp_op_free(op);
-}
-
-/* Returns whether the reader has yet to get the piece. */
-static bool serve(struct dsp_relay *r, struct dsp_reader *reader, struct dsp_peer *p)
-{
-    if (reader->state == DSP_READER_NONE || reader->pieces > r->piece)
-        return false;
-    if (reader->state == DSP_READER_ASKING) {
-        reader->state = DSP_READER_COPYING;
-        struct dsp_op *op = new_copy(r, p, DSP_PACKET_GET);
-        if (is_message(op))
-            dsp_op_request_buffer(op, copy_out);
-        else
-            copy_out(op);
-    }
-    return true;
-}
-
-void dsp_relay_advance(struct dsp_relay *r)
-{
-    if (r->state != DSP_RELAY_FULL)
-        return;
-    bool is_needed = serve(r, &r->head, NULL);
-    for (size_t n = 0; n < r->peers->count; n++)
-        if (r->peers->by_worker[n])
-            is_needed |= serve(r, &r->peers->by_worker[n]->reader, r->peers->by_worker[n]);
-    if (is_needed)
-        return;
-    const struct dsp_peer *source = dsp_peers_find(r->peers, r->source);
-    struct dsp_packet answer = make_packet(r, DSP_PACKET_PUT, r->source);
-    if (source)
-        dsp_link_notify(source->link, &answer);
-    r->state = DSP_RELAY_EMPTY;
-    r->piece++;
-}
-
-void dsp_relay_get(struct dsp_relay *r)
-{
-    r->head.state = DSP_READER_ASKING;
-    dsp_relay_advance(r);
-}
-
-/* From the source. */
-
-static void on_copied_in(struct dsp_op *op)
-{
-    if (is_wanted(op)) {
-        relay_of(op)->state = DSP_RELAY_FULL;
-        dsp_relay_advance(relay_of(op));
-        if (op->peer)
-            notify_head(op);
-    }
-    dsp_op_free(op);
-}
-
-static void on_received(void *context, bool ok)
-{
-    struct dsp_op *op = context;
-    if (!ok && op->peer->link)
-        dsp_peer_notify_link_down(op->peer,
-                                  &(struct dsp_error){DSP_ERR_LOST, "a transfer from it broke off"});
-    if (ok && is_wanted(op))
-        dsp_op_run(op, copy_piece, on_copied_in);
-    else
-        dsp_op_free(op);
-}
-
-static void receive(void *context)
-{
-    struct dsp_op *op = context;
-    if (is_wanted(op)) {
-        dsp_transport_receive(op->core->transport, op->payload, op->buffer.bytes, UCS_MEMORY_TYPE_HOST,
-                              on_received, op);
-    } else {
-        dsp_transport_decline(op->core->transport, op->payload);
-        dsp_op_free(op);
+    struct dsp_relay *r = relay;
+    bool is_ours =
+        packet->stamp.credential == r->stamp.credential && packet->stamp.incarnation == r->stamp.incarnation;
+    struct dsp_upstream *u = is_ours ? find_upstream(r, packet->shard) : NULL;
+    struct dsp_error err;
+    if (!u || packet->kind != DSP_PACKET_VALUES) {
+        dsp_transport_decline(r->transport, payload);
+        if (u && packet->kind == DSP_PACKET_ECHO)
+            on_echo(u);
+    } else if (dsp_node_pull_on_values(u, packet, payload, &err) != DSP_OK) {
+        dsp_transport_decline(r->transport, payload);
+        dsp_upstream_notify_down(u, &err);
     }
 }
 
-static enum dsp_status begin_filling(struct dsp_relay *r, size_t size, struct dsp_error *err)
-{
-    if (!r->bytes || r->state != DSP_RELAY_EMPTY || size > DSP_PIECE_SIZE)
-        return dsp_fail(err, DSP_ERR_PROTOCOL, "a piece of the training state is too large, or out of turn");
-    r->state = DSP_RELAY_FILLING;
-    r->size = size;
-    return DSP_OK;
-}
-
-enum dsp_status dsp_relay_put(struct dsp_relay *r, const Dsp__Piece *piece, struct dsp_error *err)
-{
-    DSP_TRY(begin_filling(r, piece->bytes.len, err));
-    struct dsp_op *op = new_copy(r, NULL, DSP_PACKET_PUT);
-    if (r->size > 0)
-        memcpy(((struct copy *)op)->for_head, piece->bytes.data, r->size);
-    dsp_op_run(op, copy_piece, on_copied_in);
-    return DSP_OK;
-}
+/* Workers. Their packets may outlast the relay that they were meant for, until the head's word reaches them.
+ */
 
 enum dsp_status dsp_relay_on_packet(struct dsp_relay *r, struct dsp_peer *p, const struct dsp_packet *packet,
                                     struct dsp_payload payload, struct dsp_error *err)
 {
-    bool is_get = packet->kind == DSP_PACKET_GET;
-    if (packet->serial != r->serial) {
-        dsp_transport_decline(r->core->transport, payload);
-        return DSP_OK;
-    }
-    if (payload.size != (is_get || p->memory.window ? 0 : packet->piece_size) ||
-        !(is_get ? p->reader.state == DSP_READER_IDLE && packet->chunk == p->reader.pieces
-                 : p->credential == r->source && packet->chunk == r->piece))
-        return dsp_fail(err, DSP_ERR_PROTOCOL,
-                        "it sent or asked for a piece of the training state out of turn");
-    if (!is_get)
-        DSP_TRY(begin_filling(r, packet->piece_size, err));
-    if (payload.size == 0)
-        dsp_transport_decline(r->core->transport, payload);
-    if (is_get) {
-        p->reader.state = DSP_READER_ASKING;
-        dsp_relay_advance(r);
-        return DSP_OK;
-    }
-    struct dsp_op *op = new_copy(r, p, DSP_PACKET_PUT);
-    op->payload = payload;
-    if (is_message(op))
-        dsp_op_request_buffer(op, receive);
-    else
-        dsp_op_run(op, copy_piece, on_copied_in);
+    if (!p->memory.params || payload.descriptor)
+        return dsp_fail(err, DSP_ERR_PROTOCOL, "it did not use the data path that it was given");
+    struct dsp_upstream *u = find_upstream(r, packet->shard);
+    if (u && packet->kind == DSP_PACKET_PUSH)
+        dsp_node_sum_on_push(u, p, packet);
+    else if (u)
+        dsp_node_pull_on_request(u, p, packet);
     return DSP_OK;
 }
 
-void dsp_relay_begin(struct dsp_relay *r, const Dsp__Relay *command, uint32_t serial)
+void dsp_relay_forget(struct dsp_relay *r, const struct dsp_peer *p)
 {
-    *r = (struct dsp_relay){r->core, r->peers, serial, command->source,
-                            .bytes = r->bytes ? r->bytes : dsp_alloc(DSP_PIECE_SIZE, 1)};
-    for (size_t n = 0; n < r->peers->count; n++)
-        if (r->peers->by_worker[n])
-            r->peers->by_worker[n]->reader = (struct dsp_reader){.state = DSP_READER_NONE};
-    for (size_t i = 0; i < command->n_readers; i++) {
-        struct dsp_peer *p = dsp_peers_find(r->peers, command->readers[i]);
-        if (p || command->readers[i] == 0)
-            (p ? &p->reader : &r->head)->state = DSP_READER_IDLE;
+    EACH_UPSTREAM(u, r) {
+        if (dsp_upstream_remove_client(u, p).is_member)
+            dsp_node_sum_abandon(u);
+        dsp_node_pull_advance(u);
     }
+}
+
+/* The daemon may have revoked a member by itself, and the head will void the attempt when it hears. */
+void dsp_relay_node_sum(struct dsp_relay *r, const struct dsp_peers *peers, const Dsp__NodeSum *command,
+                        struct dsp_stamp stamp)
+{
+    DSP_AUTOFREE struct dsp_peer **members = dsp_alloc(command->n_credentials, sizeof(struct dsp_peer *));
+    for (size_t i = 0; i < command->n_credentials; i++)
+        if (!(members[i] = dsp_peers_find(peers, command->credentials[i])) || !members[i]->memory.params)
+            return;
+    EACH_UPSTREAM(u, r)
+        dsp_node_sum_begin(u, stamp, members, command->n_credentials);
+}
+
+bool dsp_relay_take_progress(struct dsp_relay *r)
+{
+    bool moved = r && r->has_moved;
+    if (r)
+        r->has_moved = false;
+    return moved;
+}
+
+/* Opening and closing. */
+
+struct dsp_relay *dsp_relay_open(struct dsp_shard_core *c, struct dsp_stamp stamp)
+{
+    struct dsp_relay *r = DSP_NEW(struct dsp_relay);
+    *r = (struct dsp_relay){c, .stamp = stamp};
+    struct dsp_error why;
+    if (dsp_buffer_pool_register(c->relay_buffers, &why) != DSP_OK ||
+        dsp_transport_open(c->setup.loop, c->ucx, on_shard_packet, r, &r->transport, &why) != DSP_OK) {
+        dsp_op_notify(c, DSP_NOTICE(LOST, lost, DSP_REASON(&why)), stamp);
+        free(r);
+        return NULL;
+    }
+    Dsp__Route route = {DSP_MESSAGE(route), .ucx_address = dsp_transport_address(r->transport)};
+    dsp_op_notify(c, DSP_NOTICE(RELAY_OPENED, relay_opened, &route), stamp);
+    return r;
+}
+
+static enum dsp_status open_upstream(struct dsp_relay *r, const Dsp__Route *route, struct dsp_error *err)
+{
+    struct dsp_upstream *u = &r->upstreams[r->upstream_count];
+    *u = (struct dsp_upstream){r, .slice = dsp_slice_of(r->core->slice, route->daemon)};
+    DSP_TRY(dsp_link_open(r->transport, route->ucx_address, dsp_upstream_notify_down, u, &u->link, err));
+    r->upstream_count++;
+    DSP_TRY(dsp_link_allow_payloads(u->link, err));
+    dsp_link_notify(u->link,
+                    &(struct dsp_packet){DSP_PACKET_ECHO, r->stamp, .shard = (uint16_t)route->daemon});
+    return DSP_OK;
+}
+
+enum dsp_status dsp_relay_connect(struct dsp_relay *r, const Dsp__Routes *routes, struct dsp_error *err)
+{
+    bool fits = !r->upstreams;
+    for (size_t i = 0; i < routes->n_routes; i++)
+        fits &= routes->routes[i]->daemon < r->core->slice.shard_count;
+    if (!fits)
+        return dsp_fail(err, DSP_ERR_PROTOCOL,
+                        "a relay cannot connect twice, or to a shard that is not there");
+    r->upstreams = dsp_alloc(r->unproven = routes->n_routes, sizeof *r->upstreams);
+    struct dsp_error why;
+    for (size_t i = 0; i < routes->n_routes; i++) {
+        if (open_upstream(r, routes->routes[i], &why) != DSP_OK) {
+            dsp_op_notify(r->core, DSP_NOTICE(LOST, lost, DSP_REASON(&why)), r->stamp);
+            break;
+        }
+    }
+    return DSP_OK;
+}
+
+struct closing {
+    struct dsp_op op;
+    struct dsp_relay *relay;
+};
+
+/* The relay's last work on the device is over, and closing its transport ends the ops that are on the
+ * network.
+ */
+static void finish_closing(struct dsp_op *op)
+{
+    struct dsp_relay *r = ((struct closing *)op)->relay;
+    dsp_transport_close(r->transport);
+    DSP_ASSERT(r->buffers.count == 0);
+    EACH_UPSTREAM(u, r)
+        free(u->clients);
+    free(r->upstreams);
+    free(r);
+    dsp_op_free(op);
+}
+
+void dsp_relay_close(struct dsp_relay *r)
+{
+    if (!r)
+        return;
+    EACH_UPSTREAM(u, r) {
+        dsp_link_close(u->link);
+        u->link = NULL;
+        u->client_count = 0;
+    }
+    dsp_buffer_cancel_all(r->core->relay_buffers);
+    dsp_buffer_write_off(r->core->relay_buffers, &r->buffers);
+    struct closing *op = dsp_op_new(r->core, NULL, sizeof *op);
+    op->relay = r;
+    dsp_op_run(&op->op, NULL, finish_closing);
 }

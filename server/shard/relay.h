@@ -1,31 +1,31 @@
-/* Passes a training state from its source to its readers, a piece at a time. Either may be the head, which
- * has the checkpoints. The source may put a piece once every reader has had the last, so the shard needs room
- * for only one, whatever the size of the state. */
+/* A relay stands between the workers of its daemon's node and some shards on other nodes, so that one copy of
+ * each slice crosses the network each way, however many workers there are.
+ *
+ * To the workers it is those shards, with their memory mapped. To the shards it is one more worker, with a
+ * credential of its own. It holds nothing that outlasts a transfer, so losing it costs no step. node_sum.h
+ * and node_pull.h have the two directions, and head/nodes.h decides who relays what. */
 #pragma once
 
-#include "server/shard/op.h"
+#include "server/shard/upstream.h"
 
-struct dsp_relay {
-    struct dsp_shard_core *core;
-    const struct dsp_peers *peers;
-    uint32_t serial;
-    uint64_t source; /* Its credential, or 0 for the head. */
-    struct dsp_reader head;
+/* These carry out the commands of the same names. A relay that cannot be opened is NULL, and the head is told
+ * why. */
+struct dsp_relay *dsp_relay_open(struct dsp_shard_core *c, struct dsp_stamp stamp);
+enum dsp_status dsp_relay_connect(struct dsp_relay *r, const Dsp__Routes *routes, struct dsp_error *err);
+void dsp_relay_node_sum(struct dsp_relay *r, const struct dsp_peers *peers, const Dsp__NodeSum *command,
+                        struct dsp_stamp stamp);
 
-    enum { DSP_RELAY_EMPTY, DSP_RELAY_FILLING, DSP_RELAY_FULL } state;
-    uint32_t piece; /* The number of the one that is here, or is to come. */
-    size_t size;
-    uint8_t *bytes; /* Release it with free(). Only the work queue touches what it leads to. */
-};
+/* The rest take NULL for a relay. */
 
-/* These carry out the commands of the same names. */
-void dsp_relay_begin(struct dsp_relay *r, const Dsp__Relay *command, uint32_t serial);
-enum dsp_status dsp_relay_put(struct dsp_relay *r, const Dsp__Piece *piece, struct dsp_error *err);
-void dsp_relay_get(struct dsp_relay *r);
+void dsp_relay_close(struct dsp_relay *r);
 
-/* Takes a PUT or a GET. After a failure, decline the payload and revoke the peer. */
+/* Takes a worker's PUSH or PULL for another shard. After a failure, decline the payload and revoke the peer.
+ */
 enum dsp_status dsp_relay_on_packet(struct dsp_relay *r, struct dsp_peer *p, const struct dsp_packet *packet,
                                     struct dsp_payload payload, struct dsp_error *err);
 
-/* Call it when a peer has been revoked, since the piece may have been waiting for that reader alone. */
-void dsp_relay_advance(struct dsp_relay *r);
+/* Call it before a peer is revoked. */
+void dsp_relay_forget(struct dsp_relay *r, const struct dsp_peer *p);
+
+/* Whether a chunk has left or arrived since the last call. */
+bool dsp_relay_take_progress(struct dsp_relay *r);

@@ -4,10 +4,10 @@
 #include "common/bounds.h"
 #include "common/log.h"
 #include "common/text.h"
-#include "proto/loop.h"
 #include "server/shard/admit.h"
 #include "server/shard/apply.h"
 #include "server/shard/echo.h"
+#include "server/shard/pipe.h"
 #include "server/shard/pull.h"
 #include "server/shard/push.h"
 #include "server/shard/relay.h"
@@ -18,7 +18,8 @@ struct dsp_shard {
     struct dsp_shard_core core;
     struct dsp_peers peers;
     struct dsp_push_sum sum;
-    struct dsp_relay relay;
+    struct dsp_pipe pipe;
+    struct dsp_relay *relay; /* NULL unless the head has opened one. */
     bool stuck;
 };
 
@@ -26,13 +27,17 @@ struct dsp_shard {
 
 static void revoke_peer(struct dsp_shard *s, struct dsp_peer *p)
 {
+    dsp_relay_forget(s->relay, p);
     dsp_revoke(&s->peers, p);
-    dsp_relay_advance(&s->relay);
+    dsp_pipe_advance(&s->pipe);
 }
 
 static enum dsp_status take_packet(struct dsp_shard *s, struct dsp_peer *p, const struct dsp_packet *packet,
                                    struct dsp_payload payload, struct dsp_error *err)
 {
+    bool is_ours = packet->shard == s->core.slice.shard && s->core.slice.count > 0;
+    if (!is_ours && (packet->kind == DSP_PACKET_PUSH || packet->kind == DSP_PACKET_PULL))
+        return dsp_relay_on_packet(s->relay, p, packet, payload, err);
     switch (packet->kind) {
     case DSP_PACKET_PULL:
         dsp_transport_decline(s->core.transport, payload);
@@ -44,7 +49,7 @@ static enum dsp_status take_packet(struct dsp_shard *s, struct dsp_peer *p, cons
         return dsp_echo_send_back(p, packet, payload, err);
     case DSP_PACKET_PUT:
     case DSP_PACKET_GET:
-        return dsp_relay_on_packet(&s->relay, p, packet, payload, err);
+        return dsp_pipe_on_packet(&s->pipe, p, packet, payload, err);
     default:
         return dsp_push_on_packet(&s->sum, p, packet, payload, err);
     }
@@ -66,11 +71,22 @@ static void on_packet(void *shard, const struct dsp_packet *packet, struct dsp_p
 
 /* A new incarnation. */
 
+static void close_relay(struct dsp_shard *s)
+{
+    dsp_relay_close(s->relay);
+    s->relay = NULL;
+}
+
 void dsp_shard_revoke_all(struct dsp_shard *s)
 {
-    for (size_t n = 0; n < s->peers.count; n++)
-        if (s->peers.by_worker[n])
-            dsp_revoke(&s->peers, s->peers.by_worker[n]);
+    close_relay(s);
+    for (struct dsp_peer *p; (p = dsp_peers_after(&s->peers, NULL));)
+        dsp_revoke(&s->peers, p);
+}
+
+bool dsp_shard_has_workers(const struct dsp_shard *s)
+{
+    return dsp_peers_after(&s->peers, NULL);
 }
 
 struct init {
@@ -78,32 +94,79 @@ struct init {
     struct dsp_store_shape shape;
 };
 
+static enum dsp_status read_init(const Dsp__Init *command, struct dsp_slice *slice,
+                                 struct dsp_store_shape *shape, struct dsp_error *err)
+{
+    *slice = (struct dsp_slice){command->total, command->stripe, .shard_count = command->shard_count};
+    bool fits = command->total <= DSP_MAX_PARAMETERS && command->stripe > 0 &&
+                command->stripe <= command->total && command->shard_count > 0 &&
+                command->shard_count <= DSP_MAX_SHARDS && command->shard < DSP_MAX_DAEMONS &&
+                command->moments <= 2 && command->broadcast_type <= DSP_F16 &&
+                command->push_type <= DSP_BINNED;
+    if (fits)
+        *slice = dsp_slice_of(*slice, command->shard);
+    if (!fits || slice->count / dsp_store_norm_length(command->norm_block, slice) > DSP_MAX_STRIPES)
+        return dsp_fail(err, DSP_ERR_PROTOCOL, "no model has such a slice");
+    *shape = (struct dsp_store_shape){slice->count, command->moments, command->averaged, command->norm_block,
+                                      command->update_on_workers};
+    return DSP_OK;
+}
+
+/* A reserved store is kept if it fits, since a worker could take the memory between a close and an open. */
 static enum dsp_status open_store(struct dsp_op *op, struct dsp_store *store, struct dsp_error *err)
 {
+    struct dsp_store_shape had = store->shape, shape = ((struct init *)op)->shape;
+    bool fits = op->core->store_is_reserved && had.count == shape.count && had.moments == shape.moments &&
+                had.averaged == shape.averaged && had.norm_block == shape.norm_block &&
+                had.sum_only == shape.sum_only;
+    op->core->store_is_reserved = false;
+    if (fits)
+        return DSP_OK;
     dsp_store_close(store);
-    return dsp_store_open(store, op->core->setup.device, ((struct init *)op)->shape, err);
+    return dsp_store_open(store, op->core->setup.device, shape, err);
+}
+
+/* The shape is only the head's guess, so a want of memory is left for the `init` to find. */
+static enum dsp_status reserve_store(struct dsp_op *op, struct dsp_store *store,
+                                     DSP_UNUSED struct dsp_error *err)
+{
+    if (store->device)
+        return DSP_OK;
+    op->core->store_is_reserved = dsp_store_open(store, op->core->setup.device, ((struct init *)op)->shape,
+                                                 &(struct dsp_error){0}) == DSP_OK;
+    if (!op->core->store_is_reserved)
+        dsp_store_close(store);
+    return DSP_OK;
+}
+
+static enum dsp_status reserve(struct dsp_shard_core *c, const Dsp__Init *command, struct dsp_stamp stamp,
+                               struct dsp_error *err)
+{
+    struct dsp_store_shape shape;
+    DSP_TRY(read_init(command, &(struct dsp_slice){0}, &shape, err));
+    struct init *op = dsp_op_new(c, NULL, sizeof *op);
+    op->shape = shape;
+    dsp_op_run(&op->op, c->setup.device->sharing ? reserve_store : NULL, dsp_op_free);
+    dsp_op_notify(c, DSP_NOTICE(RESERVED, reserved, &(Dsp__Empty)DSP__EMPTY__INIT), stamp);
+    return DSP_OK;
 }
 
 static enum dsp_status init(struct dsp_shard *s, const Dsp__Init *command, struct dsp_stamp stamp,
                             struct dsp_error *err)
 {
     struct dsp_shard_core *c = &s->core;
-    if (command->total > DSP_MAX_PARAMETERS || command->offset >= command->total || command->count == 0 ||
-        command->count > command->total - command->offset || command->moments > 2 ||
-        command->broadcast_type > DSP_F16 ||
-        (command->norm_block && command->count / command->norm_block > DSP_MAX_NORM_BLOCKS))
-        return dsp_fail(err, DSP_ERR_PROTOCOL, "no model has such a slice");
-    if (command->shard_count > 1)
-        dsp_log("shard %u of %u holds %s of the model's %s values", command->shard, command->shard_count,
-                dsp_text_count((double)command->count).text, dsp_text_count((double)command->total).text);
+    struct dsp_slice slice;
+    struct dsp_store_shape shape;
+    DSP_TRY(read_init(command, &slice, &shape, err));
+    if (slice.shard_count > 1 && slice.count > 0)
+        dsp_log("shard %zu of %zu holds %s of the model's %s values", slice.shard, slice.shard_count,
+                dsp_text_count((double)slice.count).text, dsp_text_count((double)slice.total).text);
     dsp_shard_revoke_all(s);
     c->incarnation = stamp.incarnation;
     c->version = c->pushed_step = stamp.step;
-    c->index = (uint16_t)command->shard;
-    c->total = command->total;
-    c->offset = command->offset;
-    c->shape = (struct dsp_store_shape){command->count, command->moments, command->averaged,
-                                        command->norm_block, command->update_on_workers};
+    c->slice = slice;
+    c->shape = shape;
+    c->push_type = (enum dsp_dtype)command->push_type;
     c->broadcast_type = (enum dsp_dtype)command->broadcast_type;
     free(s->sum.has_chunk);
     s->sum = (struct dsp_push_sum){c, &s->peers, .has_chunk = dsp_alloc(dsp_shard_most_chunks(c), 1)};
@@ -123,18 +186,22 @@ struct copy {
     float values[];
 };
 
-static enum dsp_status copy_values(struct dsp_op *op, struct dsp_store *store, struct dsp_error *err)
+static enum dsp_status copy_values(struct dsp_op *op, struct dsp_store *store,
+                                   DSP_UNUSED struct dsp_error *err)
 {
     struct copy *c = (struct copy *)op;
-    return c->writing ? dsp_store_put(store, c->vector, op->extent, c->values, err)
-                      : dsp_store_get(store, c->vector, op->extent, c->values, err);
+    if (c->writing)
+        dsp_store_put(store, c->vector, op->at, c->values);
+    else
+        dsp_store_get(store, c->vector, op->at, c->values);
+    return DSP_OK;
 }
 
 static void on_copied(struct dsp_op *op)
 {
     struct copy *c = (struct copy *)op;
-    Dsp__Chunk chunk = {DSP_MESSAGE(chunk), .vector = c->vector, .offset = op->extent.offset,
-                        .count = op->extent.count};
+    Dsp__Chunk chunk = {DSP_MESSAGE(chunk), .vector = c->vector, .offset = op->at.in_slice,
+                        .count = op->at.count};
     chunk.values = (ProtobufCBinaryData){c->writing ? 0 : chunk.count * sizeof(float), (uint8_t *)c->values};
     dsp_shard_notify(op->core, DSP_NOTICE(CHUNK, chunk, &chunk), op->packet.stamp);
     dsp_op_free(op);
@@ -151,7 +218,7 @@ static enum dsp_status copy_chunk(struct dsp_shard_core *core, const Dsp__Chunk 
         return dsp_fail(err, DSP_ERR_PROTOCOL, "a chunk of a checkpoint does not fit the shard");
     struct copy *c = dsp_op_new(core, NULL, sizeof *c + size);
     c->op.packet.stamp = stamp;
-    c->op.extent = (struct dsp_extent){chunk->offset, chunk->count};
+    c->op.at = (struct dsp_stretch){chunk->offset, .count = chunk->count};
     c->vector = chunk->vector;
     c->writing = writing;
     if (writing)
@@ -162,10 +229,19 @@ static enum dsp_status copy_chunk(struct dsp_shard_core *core, const Dsp__Chunk 
 
 /* Commands. */
 
-static void answer_ping(struct dsp_op *op)
+/* A command may be for a relay that has failed to open, which the head has yet to hear. */
+static enum dsp_status command_relay(struct dsp_shard *s, const Dsp__Command *command, struct dsp_stamp stamp,
+                                     struct dsp_error *err)
 {
-    dsp_shard_notify(op->core, DSP_NOTICE(PONG, pong, &(Dsp__Empty)DSP__EMPTY__INIT), op->packet.stamp);
-    dsp_op_free(op);
+    if (!s->relay || s->relay->stamp.credential != stamp.credential)
+        return DSP_OK;
+    if (command->what_case == DSP__COMMAND__WHAT_CONNECT_RELAY)
+        return dsp_relay_connect(s->relay, command->connect_relay, err);
+    if (command->what_case == DSP__COMMAND__WHAT_NODE_SUM)
+        dsp_relay_node_sum(s->relay, &s->peers, command->node_sum, stamp);
+    else
+        close_relay(s);
+    return DSP_OK;
 }
 
 enum dsp_status dsp_shard_execute(struct dsp_shard *s, const Dsp__Command *command, struct dsp_stamp stamp,
@@ -173,8 +249,11 @@ enum dsp_status dsp_shard_execute(struct dsp_shard *s, const Dsp__Command *comma
 {
     if (command->what_case == DSP__COMMAND__WHAT_INIT)
         return init(s, command->init, stamp, err);
+    if (command->what_case == DSP__COMMAND__WHAT_RESERVE)
+        return reserve(&s->core, command->reserve, stamp, err);
     if (command->what_case == DSP__COMMAND__WHAT_PING) {
-        dsp_op_run(dsp_op_new(&s->core, NULL, sizeof(struct dsp_op)), NULL, answer_ping);
+        Dsp__Pong pong = {DSP_MESSAGE(pong), .relay_moved = dsp_relay_take_progress(s->relay)};
+        dsp_op_notify(&s->core, DSP_NOTICE(PONG, pong, &pong), (struct dsp_stamp){0});
         return DSP_OK;
     }
     if (stamp.incarnation != s->core.incarnation || stamp.incarnation == 0)
@@ -202,14 +281,22 @@ enum dsp_status dsp_shard_execute(struct dsp_shard *s, const Dsp__Command *comma
         return copy_chunk(&s->core, command->read, false, stamp, err);
     case DSP__COMMAND__WHAT_WRITE:
         return copy_chunk(&s->core, command->write, true, stamp, err);
-    case DSP__COMMAND__WHAT_RELAY:
-        dsp_relay_begin(&s->relay, command->relay, stamp.attempt);
+    case DSP__COMMAND__WHAT_PIPE:
+        dsp_pipe_begin(&s->pipe, command->pipe, stamp.attempt);
         return DSP_OK;
     case DSP__COMMAND__WHAT_PUT:
-        return dsp_relay_put(&s->relay, command->put, err);
+        return dsp_pipe_put(&s->pipe, command->put, err);
     case DSP__COMMAND__WHAT_GET:
-        dsp_relay_get(&s->relay);
+        dsp_pipe_get(&s->pipe);
         return DSP_OK;
+    case DSP__COMMAND__WHAT_OPEN_RELAY:
+        close_relay(s);
+        s->relay = dsp_relay_open(&s->core, stamp);
+        return DSP_OK;
+    case DSP__COMMAND__WHAT_CONNECT_RELAY:
+    case DSP__COMMAND__WHAT_NODE_SUM:
+    case DSP__COMMAND__WHAT_CLOSE_RELAY:
+        return command_relay(s, command, stamp, err);
     default:
         return dsp_fail(err, DSP_ERR_PROTOCOL, "there is no command of kind %d", command->what_case);
     }
@@ -236,13 +323,14 @@ enum dsp_status dsp_shard_open(const struct dsp_shard_setup *setup, struct dsp_s
     struct dsp_shard *s = DSP_NEW(struct dsp_shard);
     struct dsp_shard_core *c = &s->core;
     c->setup = *setup;
-    s->relay = (struct dsp_relay){c, .peers = &s->peers};
+    s->pipe = (struct dsp_pipe){c, .peers = &s->peers};
     c->ucx = dsp_ucx_open(&setup->local, "the daemon");
     if (dsp_transport_open(setup->loop, c->ucx, on_packet, s, &c->transport, err) != DSP_OK)
         goto close_ucx;
-    if (check_ucx(c, err) != DSP_OK || dsp_work_queue_open(setup->loop, &c->queue, err) != DSP_OK)
+    if (check_ucx(c, err) != DSP_OK || dsp_op_queues_open(c, err) != DSP_OK)
         goto close_transport;
-    dsp_buffer_pool_open(&c->buffers, setup->loop, setup->device, c->ucx);
+    c->buffers = dsp_buffer_pool_open(setup->loop, setup->device, c->ucx, &c->device_work);
+    c->relay_buffers = dsp_buffer_pool_open(setup->loop, setup->device, c->ucx, &c->device_work);
     *out = s;
     return DSP_OK;
 
@@ -257,7 +345,7 @@ close_ucx:
 bool dsp_shard_is_stuck(struct dsp_shard *s)
 {
     double until_s = dsp_now_s() + (s->stuck ? 0 : LAST_WORK_S);
-    while ((s->stuck = dsp_work_queue_is_busy(s->core.queue)) && dsp_now_s() < until_s)
+    while ((s->stuck = dsp_op_queues_are_busy(&s->core)) && dsp_now_s() < until_s)
         uv_sleep(1);
     return s->stuck;
 }
@@ -269,15 +357,16 @@ void dsp_shard_close(struct dsp_shard *s)
     struct dsp_shard_core *c = &s->core;
     c->state = DSP_SHARD_CLOSING;
     dsp_shard_revoke_all(s);
-    dsp_work_queue_close(c->queue);
+    dsp_op_queues_close(c);
     dsp_transport_close(c->transport);
     dsp_store_close(&c->store);
     free(s->sum.has_chunk);
-    free(s->relay.bytes);
+    free(s->pipe.bytes);
     free(s->peers.by_worker);
-    c->buffers.stall_timer.data = s;
-    dsp_buffer_pool_close(&c->buffers, dsp_handle_free_data);
+    dsp_buffer_pool_close(c->buffers);
+    dsp_buffer_pool_close(c->relay_buffers);
     dsp_ucx_close(c->ucx);
+    free(s);
 }
 
 Dsp__ShardJoin *dsp_shard_describe(const struct dsp_shard *s)

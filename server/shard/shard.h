@@ -1,5 +1,6 @@
 /* A shard sums its slice of the workers' gradients, updates its slice of the parameters when it is told to,
- * and serves them.
+ * and serves them. It may also be a relay (relay.h). A daemon that only relays has a shard whose slice is
+ * empty.
  *
  * It decides nothing, and knows neither the model nor the config. Commands go in and notices come out, both
  * as in control.proto, whether the head is in this process or another. Calls come from the loop and return at
@@ -40,6 +41,8 @@ Dsp__ShardJoin *dsp_shard_describe(const struct dsp_shard *s);
 /* Ignores a command of another incarnation, and fails for one that makes no sense. */
 enum dsp_status dsp_shard_execute(struct dsp_shard *s, const Dsp__Command *command, struct dsp_stamp stamp,
                                   struct dsp_error *err);
+
+bool dsp_shard_has_workers(const struct dsp_shard *s);
 
 /* For a shard that has lost its head. */
 void dsp_shard_revoke_all(struct dsp_shard *s);

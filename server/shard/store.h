@@ -1,11 +1,11 @@
 /* A slice of the master parameters, their optimizer state and the step's sum, on a device.
  *
- * Nothing here knows of tensors, workers or the network. Calls come from one thread at a time, and have
- * finished with host memory when they return. */
+ * Nothing here knows of tensors, workers or the network. Calls come from one thread at a time, and only
+ * enqueue their work, as the device's own do. */
 #pragma once
 
 #include "common/device.h"
-#include "proto/layout.h"
+#include "proto/slice.h"
 
 /* The vectors that outlast a step. The values travel between daemons. */
 enum dsp_vector {
@@ -26,10 +26,11 @@ struct dsp_store_shape {
                     */
 };
 
-/* How many squared norms a sum has. */
-static inline size_t dsp_store_norm_count(struct dsp_store_shape shape)
+/* A sum has a squared norm for each stretch of this length: each norm block or, without those, each stripe.
+ */
+static inline size_t dsp_store_norm_length(size_t norm_block, const struct dsp_slice *slice)
 {
-    return shape.norm_block ? dsp_ceil_div(shape.count, shape.norm_block) : 1;
+    return norm_block ? norm_block : slice->stripe;
 }
 
 bool dsp_store_has(struct dsp_store_shape shape, enum dsp_vector vector);
@@ -39,6 +40,7 @@ struct dsp_store {
     float *vectors[DSP_VECTOR_COUNT]; /* NULL for those that it does not have. */
     float *sum;
     struct dsp_binned *bins; /* Only in a reproducible job. */
+    void *scratch;           /* NULL until it is needed. */
     struct dsp_store_shape shape;
 };
 
@@ -47,30 +49,30 @@ enum dsp_status dsp_store_open(struct dsp_store *s, struct dsp_device *device, s
                                struct dsp_error *err);
 void dsp_store_close(struct dsp_store *s); /* Takes a zeroed store. */
 
-/* In these, `values` holds the extent's elements only. */
-enum dsp_status dsp_store_put(struct dsp_store *s, enum dsp_vector vector, struct dsp_extent extent,
-                              const float *values, struct dsp_error *err);
-enum dsp_status dsp_store_get(struct dsp_store *s, enum dsp_vector vector, struct dsp_extent extent,
-                              float *values, struct dsp_error *err);
+/* Device memory for one chunk, which is the caller's until the next call. */
+enum dsp_status dsp_store_scratch(struct dsp_store *s, void **out, struct dsp_error *err);
+
+/* In these, `values` holds the stretch's elements only. */
+void dsp_store_put(struct dsp_store *s, enum dsp_vector vector, struct dsp_stretch at, const float *values);
+void dsp_store_get(struct dsp_store *s, enum dsp_vector vector, struct dsp_stretch at, float *values);
 
 /* Sets the parameters, and starts their average there. `values` is host memory unless `on_device`. */
-enum dsp_status dsp_store_init_parameters(struct dsp_store *s, struct dsp_extent extent, const float *values,
-                                          bool on_device, struct dsp_error *err);
+void dsp_store_init_parameters(struct dsp_store *s, struct dsp_stretch at, const float *values,
+                               bool on_device);
 
 /* Gets the parameters rounded to `type`: as elements of that type or, if `widened`, as fp32. */
-enum dsp_status dsp_store_read(struct dsp_store *s, struct dsp_extent extent, enum dsp_dtype type,
-                               bool widened, void *values, struct dsp_error *err);
+void dsp_store_read(struct dsp_store *s, struct dsp_stretch at, enum dsp_dtype type, bool widened,
+                    void *values);
 
 /* Adds parts to a stretch of the sum, as in struct dsp_reduce. The sum is never cleared: the first addition
- * to each stretch does not `accumulate`. `squared_norms` may be NULL, and must be unless the stretch is the
- * whole. */
-enum dsp_status dsp_store_add(struct dsp_store *s, struct dsp_extent extent, bool accumulate,
-                              const struct dsp_part *parts, size_t part_count, double *squared_norms,
-                              struct dsp_error *err);
+ * to each stretch does not `accumulate`. `squared_norms` may be NULL, and must be unless the stretch is a
+ * stripe. */
+void dsp_store_add(struct dsp_store *s, struct dsp_stretch at, bool accumulate, const struct dsp_part *parts,
+                   size_t part_count, double *squared_norms);
 
 /* Fills in the vectors of `update`, and makes it; or with `norms`, makes only Lamb's first pass. */
-enum dsp_status dsp_store_update(struct dsp_store *s, struct dsp_update update, struct dsp_norms *norms,
-                                 struct dsp_error *err);
+void dsp_store_update(struct dsp_store *s, struct dsp_update update, struct dsp_norms *norms);
 
-/* Of the parameters, if the slice starts at `offset`. The slices' digests add up to the same for any cut. */
-enum dsp_status dsp_store_digest(struct dsp_store *s, size_t offset, uint64_t *digest, struct dsp_error *err);
+/* Of the parameters. The slices' digests add up to the same for any cut. This one waits for the device. */
+enum dsp_status dsp_store_digest(struct dsp_store *s, const struct dsp_slice *slice, uint64_t *digest,
+                                 struct dsp_error *err);

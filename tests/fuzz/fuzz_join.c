@@ -2,8 +2,8 @@
 #include "common/bounds.h"
 #include "proto/data.h"
 #include "proto/export_plan.h"
-#include "proto/layout.h"
 #include "proto/match.h"
+#include "proto/slice.h"
 #include "server/checkpoint/manifest.h"
 #include "tests/fuzz/receive.h"
 
@@ -25,13 +25,16 @@ static void check_layout(const struct dsp_layout *layout, const Dsp__Manifest *m
 
 static void check_slices(const struct dsp_layout *layout, size_t shard_count)
 {
-    size_t end = 0;
+    size_t total = 0;
     for (size_t shard = 0; shard < shard_count; shard++) {
-        struct dsp_extent slice = dsp_layout_slice(layout, shard, shard_count);
-        DSP_ASSERT(slice.offset == end && slice.count > 0 && slice.count <= layout->count - end);
-        end += slice.count;
+        struct dsp_slice slice = dsp_layout_slice(layout, shard, shard_count);
+        DSP_ASSERT(slice.count > 0 && dsp_ceil_div(slice.count, slice.stripe) <= DSP_MAX_STRIPES);
+        struct dsp_stretch last = dsp_slice_chunk(&slice, DSP_F32, dsp_slice_chunks(&slice, DSP_F32) - 1);
+        DSP_ASSERT(last.in_slice + last.count == slice.count && last.in_vector + last.count <= layout->count);
+        DSP_ASSERT(dsp_slice_owner(&slice, last.in_vector) == shard);
+        total += slice.count;
     }
-    DSP_ASSERT(end == layout->count);
+    DSP_ASSERT(total == layout->count);
 }
 
 /* The sums are in doubles, which cannot wrap around. */

@@ -160,9 +160,8 @@ int __wrap_dsp_cli_exit(DSP_UNUSED const char *program, enum dsp_status status, 
 }
 
 __typeof__(dsp_store_add) __wrap_dsp_store_add, __real_dsp_store_add;
-enum dsp_status __wrap_dsp_store_add(struct dsp_store *s, struct dsp_extent extent, bool accumulate,
-                                     const struct dsp_part *parts, size_t part_count, double *squared_norms,
-                                     struct dsp_error *err)
+void __wrap_dsp_store_add(struct dsp_store *s, struct dsp_stretch at, bool accumulate,
+                          const struct dsp_part *parts, size_t part_count, double *squared_norms)
 {
     if (sim_self()->device_will_hang) {
         sim_trace("has its device hang");
@@ -171,7 +170,7 @@ enum dsp_status __wrap_dsp_store_add(struct dsp_store *s, struct dsp_extent exte
         sim_liveness_excuse(sim_now_s() + sim_job.lease_timeout_s + 3 * sim_job.worker_timeout_s);
         sim_sleep(INFINITY);
     }
-    return __real_dsp_store_add(s, extent, accumulate, parts, part_count, squared_norms, err);
+    __real_dsp_store_add(s, at, accumulate, parts, part_count, squared_norms);
 }
 
 static void check_finished_run(void)

@@ -97,9 +97,9 @@ struct dsp_model {
      * of them; it must match across workers. */
     uint64_t frozen_fingerprint;
     /* Where the buffers are: 0 for host memory, or else 1 + the index of a CUDA device. The caller's GPU work
-     * on them must have finished before dsp_worker_join(), dsp_worker_report() and
-     * dsp_worker_out_of_memory(); the library's has when dsp_worker_next() or dsp_worker_hold() returns. A
-     * call may make that device the thread's current one. */
+     * on them must have finished before dsp_worker_join(), dsp_worker_next(), dsp_worker_hold(), and
+     * dsp_worker_report() or what stands in for it; the library's has when dsp_worker_next() or
+     * dsp_worker_hold() returns. A call may make that device the thread's current one. */
     uint32_t gpu;
     /* JSON that renames, splits or joins tensors for the export, as docs/export.md describes. Workers may
      * differ in it. Default: every tensor and buffer is exported as it is. */
@@ -120,7 +120,8 @@ struct dsp_model {
 };
 
 /* Makes the buffers, zeroed. The first worker to join gives the job its initial parameters, so write them
- * now. Fails with DSP_ERR_MEMORY if they do not fit, and DSP_ERR_DEVICE without that GPU. */
+ * now. Fails with DSP_ERR_MEMORY if they do not fit, and DSP_ERR_DEVICE without that GPU. On a GPU it
+ * also waits for the machine's shards to take their memory, so all that is then free is the caller's. */
 enum dsp_status dsp_worker_declare(struct dsp_worker *w, const struct dsp_model *model,
                                    struct dsp_error *err);
 
@@ -347,6 +348,18 @@ struct dsp_result {
 /* Says that the gradient of `loss_sum` has been added to the buffers. Does not wait. */
 enum dsp_status dsp_worker_report(struct dsp_worker *w, const struct dsp_result *result,
                                   struct dsp_error *err);
+
+/* Lets the network work during a step's last backward pass. Call it from inside any micro-batch, of about
+ * that `weight`, once the pass has finished with the gradients of `tensor` and of all later tensors; on a
+ * GPU, that work must be done too. If the step has no more for this worker, that part of its sum starts to
+ * travel, and the report releases the rest. A `tensor` past the last releases nothing. Returns false if more
+ * calls for this micro-batch would be of no use. Any thread may call it, and it does not wait for the
+ * network. */
+bool dsp_worker_push_early(struct dsp_worker *w, size_t tensor, double weight);
+
+/* Call it before the report if a gradient that was released has been written again, or will be. The step's
+ * pushes are then made again, and nothing is computed again. */
+void dsp_worker_retract_push(struct dsp_worker *w);
 
 /* These move the training state, in parts of any size, and wait as need be. After DSP_UNANSWERED, report and
  * go on: the worker will be asked to load again, if that was what it was doing. */

@@ -149,7 +149,8 @@ enum dsp_status dsp_worker_connect(const struct dsp_worker_options *options, str
                     .log_context = o.log_context},
         .vectors.session = s,
         .window = {s, .vectors = &w->vectors},
-        .exchange = {s, &w->vectors, .window = &w->window},
+        .exchange = {s, &w->vectors, &w->window,
+                     .staging = {&w->vectors, .spare = STAILQ_HEAD_INITIALIZER(w->exchange.staging.spare)}},
         .follower.session = s,
         .stream = {s, &w->leases, .guess = DSP__CLAIM__INIT},
         .flow = {s, .can_be_main = o.watches},
@@ -208,11 +209,17 @@ enum dsp_status dsp_worker_declare(struct dsp_worker *w, const struct dsp_model 
     if (status == DSP_OK)
         w->session.ucx = dsp_ucx_open(&w->local, "the worker");
     dsp_progress_enter(&w->progress);
-    if (status != DSP_OK)
+    if (status != DSP_OK) {
         dsp_session_end(&w->session, err);
-    else if (dsp_ucx_supports_cuda(w->session.ucx))
+        return status;
+    }
+    if (dsp_ucx_supports_cuda(w->session.ucx))
         w->progress.gpu = w->vectors.gpu;
-    return status;
+    if (ours.gpu && share)
+        dsp_session_request_room(&w->session,
+                                 &(Dsp__RoomRequest){DSP_MESSAGE(room_request), w->machine.id,
+                                                     w->declaration.layout.count, ours.update_on_workers});
+    return DSP_OK;
 }
 
 static float *tensor_in(const struct dsp_worker *w, float *vector, size_t tensor)
@@ -334,6 +341,20 @@ enum dsp_status dsp_worker_report(struct dsp_worker *w, const struct dsp_result 
     struct dsp_result ours;
     DSP_TRY(dsp_read_sized(&ours, sizeof ours, result, "dsp_result", err));
     return LOCKED(w, dsp_report_result(w, &ours, err));
+}
+
+bool dsp_worker_push_early(struct dsp_worker *w, size_t tensor, double weight)
+{
+    LOCK(w);
+    const struct dsp_layout *layout = &w->declaration.layout;
+    return dsp_sum_push_early(
+        &w->sum, tensor < layout->tensor_count ? layout->tensors[tensor].offset : layout->count, weight);
+}
+
+void dsp_worker_retract_push(struct dsp_worker *w)
+{
+    LOCK(w);
+    dsp_sum_retract_push(&w->sum);
 }
 
 enum dsp_status dsp_worker_out_of_memory(struct dsp_worker *w, struct dsp_error *err)

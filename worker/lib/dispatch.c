@@ -28,8 +28,11 @@ static enum dsp_status take_step_frame(struct dsp_worker *w, const Dsp__Frame *f
     case DSP__FRAME__BODY_PUSH_REQUEST:
         w->sum.requested = stamp;
         w->sum.buffers_requested = frame->push_request->with_buffers;
+        w->exchange.through_relays = frame->push_request->through_relays;
         dsp_sum_push_if_due(&w->sum);
         return DSP_OK;
+    case DSP__FRAME__BODY_RELAYS:
+        return dsp_exchange_add_relays(&w->exchange, frame->relays, err);
     case DSP__FRAME__BODY_NORM_REQUEST:
         return dsp_sum_send_norm(&w->sum, stamp, err);
     case DSP__FRAME__BODY_DROP_SUM:
@@ -150,6 +153,9 @@ static enum dsp_status take_frame(struct dsp_worker *w, const Dsp__Frame *frame,
         return DSP_OK;
     case DSP__FRAME__BODY_DELAYED:
         dsp_session_log(&w->session, DSP_ERROR(DSP_ERR_LOST, "%s", frame->delayed->text)->text);
+        return DSP_OK;
+    case DSP__FRAME__BODY_ROOM_MADE:
+        w->session.awaits_room = false;
         return DSP_OK;
     case DSP__FRAME__BODY_LAYOUT:
         if (w->session.state != DSP_SESSION_JOINING)

@@ -2,34 +2,44 @@
 
 #include "worker/lib/gpu_probe.h"
 
-static enum dsp_status share(struct dsp_gpu_handles *h, struct dsp_vectors *v, struct dsp_error *err)
+/* Each offer has a new probe, and clears the daemons' copies of the last. */
+static enum dsp_status lend(struct dsp_vectors *v, Dsp__GpuHandles *handles, struct dsp_error *err)
 {
     struct dsp_device *d = v->gpu;
-    DSP_TRY(dsp_vectors_make_staging(v, err));
-    h->message.probe = dsp_secret_number();
-    d->ops->upload(d, v->staging + v->region.shape.count, &h->message.probe, sizeof h->message.probe);
-    d->ops->upload(d, v->gradient + v->region.shape.count, &h->message.probe, sizeof h->message.probe);
-    DSP_TRY(d->ops->sync(d, err));
-    DSP_TRY(d->sharing->share(d, v->staging, &h->staging, err));
-    DSP_TRY(d->sharing->share(d, v->gradient, &h->gradient, err));
-    h->message.staging = (ProtobufCBinaryData){sizeof h->staging, h->staging.bytes};
-    h->message.gradient = (ProtobufCBinaryData){sizeof h->gradient, h->gradient.bytes};
-    return DSP_OK;
+    const struct dsp_shared_memory *params = &v->shared_params;
+    const struct dsp_shared_memory *sums = v->shared_sums.memory ? &v->shared_sums : params;
+    if (params->fd < 0 || sums->fd < 0)
+        return dsp_fail(err, DSP_ERR_DEVICE, "its driver cannot share memory between processes");
+    *handles = (Dsp__GpuHandles){DSP_MESSAGE(gpu_handles), .lender = dsp_secret_number(),
+                                 .params_size = params->size, .sums_size = sums->size,
+                                 .probe = 1 + dsp_secret_number() % DSP_MAX_PROBE};
+    v->probe = (float)handles->probe;
+    d->ops->reduce(d, &(struct dsp_reduce){v->params + v->region.shape.count, .count = DSP_MAX_DAEMONS});
+    d->ops->upload(d, dsp_probe_at(sums->memory, v->region.shape), &v->probe, sizeof v->probe);
+    dsp_vectors_sync(v);
+    return dsp_lender_open(&v->session->progress->loop, handles->lender, (int[]){params->fd, sums->fd},
+                           &v->lender, err);
 }
 
-void dsp_gpu_handles_make(struct dsp_gpu_handles *h, struct dsp_vectors *v)
+Dsp__GpuHandles dsp_gpu_paths_offer(struct dsp_vectors *v)
 {
-    dsp__gpu_handles__init(&h->message);
-    if (share(h, v, &h->failure) != DSP_OK)
-        h->message.failure = h->failure.text;
+    Dsp__GpuHandles handles = DSP__GPU_HANDLES__INIT;
+    dsp_vectors_stop_lending(v);
+    if (v->not_lent.code != DSP_OK || lend(v, &handles, &v->not_lent) != DSP_OK)
+        handles.failure = v->not_lent.text;
+    return handles;
 }
 
-static bool uses(const Dsp__Routes *reply, Dsp__DataPath path)
+void dsp_gpu_paths_check(struct dsp_vectors *v, const Dsp__Route *route)
 {
-    for (size_t i = 0; i < reply->n_routes; i++)
-        if (reply->routes[i]->data_path == path)
-            return true;
-    return false;
+    float seen = 0;
+    v->gpu->ops->download(v->gpu, &seen, v->params + v->region.shape.count + route->daemon, sizeof seen);
+    dsp_vectors_sync(v);
+    if (seen == v->probe)
+        return;
+    dsp_error_set(&v->not_lent, DSP_RELEASED,
+                  "what a daemon's GPU writes does not reach the worker's, as when an IOMMU is in the way");
+    dsp_session_close(v->session, &v->not_lent);
 }
 
 /* An adapter may be able to reach a chunk of the GPU's memory, and yet not all of the vectors. */
@@ -45,41 +55,15 @@ static enum dsp_status register_on_gpu(struct dsp_vectors *v, struct dsp_error *
     return status;
 }
 
-static void choose_messages(struct dsp_vectors *v)
+void dsp_gpu_paths_choose_messages(struct dsp_vectors *v)
 {
     struct dsp_error why;
+    if (v->messages != DSP_UCX_UNTRIED)
+        return;
     v->messages = register_on_gpu(v, &why) == DSP_OK ? DSP_UCX_DIRECT : DSP_UCX_STAGED;
     if (v->messages == DSP_UCX_STAGED)
         dsp_error_prefix(&why, "messages are staged through the host");
     dsp_session_log(v->session, v->messages == DSP_UCX_STAGED
                                     ? why.text
                                     : "messages of fp32 go straight between the GPU and UCX");
-}
-
-/* Pinning takes seconds, so the progress thread has the loop meanwhile. No vector is on its way yet, so that
- * thread needs no GPU. */
-static void pin_region(struct dsp_vectors *v)
-{
-    struct dsp_error why;
-    dsp_progress_leave(v->session->progress);
-    v->pinned =
-        v->gpu->sharing->pin(v->gpu, v->region.base, dsp_region_size(v->region.shape), &why) == DSP_OK;
-    dsp_progress_enter(v->session->progress);
-    if (!v->pinned) {
-        dsp_error_prefix(&why, "copies to and from the GPU will be slower");
-        dsp_session_log(v->session, why.text);
-    }
-}
-
-void dsp_gpu_paths_prepare(struct dsp_vectors *v, const Dsp__Routes *reply)
-{
-    if (!uses(reply, DSP__DATA_PATH__CUDA_IPC))
-        dsp_vectors_drop_staging(v);
-    bool sends = uses(reply, DSP__DATA_PATH__MESSAGES);
-    if (sends && v->messages == DSP_UCX_UNTRIED)
-        choose_messages(v);
-    bool narrows = reply->push_type != DSP_F32 || reply->broadcast_type != DSP_F32;
-    if (!v->pinned &&
-        ((sends && (v->messages == DSP_UCX_STAGED || narrows)) || uses(reply, DSP__DATA_PATH__SHARED_MEMORY)))
-        pin_region(v);
 }

@@ -1,25 +1,21 @@
 /* Prepares the data paths of a worker whose vectors are on a GPU. Each shard's slice travels by the first of
  * these that works:
  *
- *     CUDA IPC            the shard reads the gradient where it is, and writes to the staging buffer
+ *     GPU to GPU          a daemon's kernels read and write the vectors where they are
  *     shared memory       through the worker's region, which is pinned
  *     messages            that UCX takes from the GPU, and puts there
- *     staged messages     through the region, a chunk at a time
+ *     staged messages     through a few pinned buffers
  */
 #pragma once
 
 #include "worker/lib/vectors.h"
 
-/* The handles that a Join carries, with the storage that they point to. */
-struct dsp_gpu_handles {
-    Dsp__GpuHandles message;
-    struct dsp_memory_handle staging, gradient;
-    struct dsp_error failure;
-};
+/* Lends the vectors to any daemon that is given the result. If it cannot, the result says why. */
+Dsp__GpuHandles dsp_gpu_paths_offer(struct dsp_vectors *v);
 
-/* If it cannot make them, the message says why. */
-void dsp_gpu_handles_make(struct dsp_gpu_handles *h, struct dsp_vectors *v);
+/* Checks a path to a daemon that has mapped the vectors on the GPU. If that daemon's writes do not arrive, it
+ * closes the session, and the next one makes no offer. */
+void dsp_gpu_paths_check(struct dsp_vectors *v, const Dsp__Route *route);
 
-/* Gets ready for the paths that the shards have chosen, and logs any that is slow. The session may close
- * meanwhile. */
-void dsp_gpu_paths_prepare(struct dsp_vectors *v, const Dsp__Routes *reply);
+/* Finds out whether UCX takes the GPU's memory, and logs it. The session may close meanwhile. */
+void dsp_gpu_paths_choose_messages(struct dsp_vectors *v);

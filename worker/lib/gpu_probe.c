@@ -3,7 +3,7 @@
 #include "proto/layout.h"
 
 #define PATIENCE_S 2
-#define BYTES (DSP_CHUNK_ELEMENTS * sizeof(float))
+#define BYTES DSP_CHUNK_BYTES
 
 struct probe {
     struct dsp_transport *transport;

@@ -2,6 +2,7 @@
 
 #include "worker/lib/dispatch.h"
 #include "worker/lib/gpu_paths.h"
+#include "worker/lib/push.h"
 
 #define LENGTHS_PER_FRAME (1 << 18)
 #define MAX_IDLE_SESSIONS 20
@@ -116,7 +117,7 @@ static enum dsp_status ask_to_join(struct dsp_worker *w, struct dsp_error *err)
     Dsp__Join join = *w->declaration.join;
     Dsp__FlowControl flow = dsp_flow_message(&w->flow);
     Dsp__Region region = w->vectors.region.handle;
-    struct dsp_gpu_handles gpu;
+    Dsp__GpuHandles gpu;
     join.name = w->name;
     join.manifest = w->declaration.manifest;
     join.ucx_address = dsp_transport_address(s->transport);
@@ -124,10 +125,12 @@ static enum dsp_status ask_to_join(struct dsp_worker *w, struct dsp_error *err)
     join.rewinds = w->states.has_own;
     join.region = s->job->share ? &region : NULL;
     region.machine = w->machine.id;
-    if (s->job->share && w->vectors.gpu && !w->job.reproducible) {
-        dsp_gpu_handles_make(&gpu, &w->vectors);
-        region.gpu = &gpu.message;
+    if (s->job->share && w->vectors.gpu) {
+        gpu = dsp_gpu_paths_offer(&w->vectors);
+        region.gpu = &gpu;
     }
+    if (!s->channel) /* The GPU has failed. */
+        return DSP_OK;
     dsp_follower_fill_join(&w->follower, &join);
     dsp_channel_send(s->channel, DSP_FRAME(JOIN, join, &join), NULL);
     free(join.records);
@@ -151,9 +154,7 @@ static enum dsp_status prove_routes(struct dsp_worker *w, struct dsp_error *err)
     dsp_progress_wait(s->progress, is_proven, w, INFINITY);
     if (s->state != DSP_SESSION_PROVING)
         return DSP_OK;
-    if (w->vectors.gpu)
-        dsp_gpu_paths_prepare(&w->vectors, w->routes);
-    DSP_TRY(dsp_exchange_register(&w->exchange, err));
+    DSP_TRY(dsp_exchange_prepare(&w->exchange, w->routes, err));
     Dsp__TransferTimes times = dsp_exchange_times(&w->exchange);
     dsp_session_send(s, DSP_FRAME(READY, ready, &times), 0);
     await_move(s, DSP_SESSION_PROVING, INFINITY);

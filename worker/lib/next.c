@@ -1,5 +1,7 @@
 #include "worker/lib/next.h"
 
+#include "worker/lib/pull.h"
+
 #define NEXT(what, version) ((struct dsp_next){DSP_NEXT_##what, version})
 
 static bool is_past_limit(const struct dsp_flow *flow, uint64_t epoch)

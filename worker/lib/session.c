@@ -68,6 +68,19 @@ enum dsp_status dsp_session_request(struct dsp_session *s, const char *text, str
     return dsp_fail(err, DSP_UNANSWERED, "%s", s->why.text);
 }
 
+static bool has_room(void *session)
+{
+    const struct dsp_session *s = session;
+    return !s->awaits_room || !s->channel;
+}
+
+void dsp_session_request_room(struct dsp_session *s, const Dsp__RoomRequest *request)
+{
+    s->awaits_room = true;
+    dsp_session_send(s, DSP_FRAME(ROOM_REQUEST, room_request, (Dsp__RoomRequest *)request), 0);
+    dsp_progress_wait(s->progress, has_room, s, INFINITY);
+}
+
 /* Losing it. */
 
 void dsp_session_close(struct dsp_session *s, const struct dsp_error *why)
@@ -80,8 +93,11 @@ void dsp_session_close(struct dsp_session *s, const struct dsp_error *why)
     s->channel = NULL;
     while (s->link_count > 0)
         dsp_link_close(s->links[--s->link_count].link);
+    while (s->relay_link_count > 0)
+        dsp_link_close(s->relay_links[--s->relay_link_count].link);
     free(s->links);
-    s->links = NULL;
+    free(s->relay_links);
+    s->links = s->relay_links = NULL;
     uv_timer_stop(&s->link_grace);
     eventfd_write(s->wake_fd, 1);
     if (s->state != DSP_SESSION_DOWN)
@@ -130,8 +146,7 @@ static void on_grace_over(uv_timer_t *timer)
 static void on_link_broken(void *link, const struct dsp_error *why)
 {
     struct dsp_shard_link *l = link;
-    dsp_error_set(&l->session->link_error, DSP_RELEASED, "it lost shard %td: %s", l - l->session->links,
-                  why->text);
+    dsp_error_set(&l->session->link_error, DSP_RELEASED, "it lost %s: %s", l->name, why->text);
     uv_timer_start(&l->session->link_grace, on_grace_over, LINK_GRACE_MS, 0);
 }
 
@@ -145,6 +160,7 @@ enum dsp_status dsp_session_open_links(struct dsp_session *s, const Dsp__Routes 
         const Dsp__Route *route = reply->routes[i];
         struct dsp_shard_link *l = &s->links[i];
         l->session = s;
+        snprintf(l->name, sizeof l->name, "shard %u", route->daemon);
         bool opened =
             dsp_link_open(s->transport, route->ucx_address, on_link_broken, l, &l->link, err) == DSP_OK;
         s->link_count += opened;
@@ -157,4 +173,19 @@ enum dsp_status dsp_session_open_links(struct dsp_session *s, const Dsp__Routes 
         }
     }
     return DSP_OK;
+}
+
+void dsp_session_open_relay_links(struct dsp_session *s, const Dsp__Relays *relays)
+{
+    s->relay_links = dsp_alloc(relays->n_relays, sizeof *s->relay_links);
+    for (; s->relay_link_count < relays->n_relays; s->relay_link_count++) {
+        struct dsp_shard_link *l = &s->relay_links[s->relay_link_count];
+        *l = (struct dsp_shard_link){s, .name = "its relay"};
+        struct dsp_error why;
+        if (dsp_link_open(s->transport, relays->relays[s->relay_link_count]->route->ucx_address,
+                          on_link_broken, l, &l->link, &why) != DSP_OK) {
+            dsp_session_close(s, DSP_ERROR(DSP_RELEASED, "it lost its relay: %s", why.text));
+            return;
+        }
+    }
 }

@@ -42,8 +42,12 @@ struct dsp_session {
     struct dsp_shard_link {
         struct dsp_session *session;
         struct dsp_link *link;
+        char name[24];
     } * links; /* By shard. There are none unless the session has its routes and is still up. */
     size_t link_count;
+    struct dsp_shard_link *relay_links; /* NULL until the head has named relays. */
+    size_t relay_link_count;
+    bool awaits_room;
     struct dsp_error link_error;
     uv_timer_t link_grace;
 };
@@ -67,6 +71,13 @@ enum dsp_status dsp_session_request(struct dsp_session *s, const char *text, str
 /* It closes the session, and succeeds, if a shard turns out to have died. */
 enum dsp_status dsp_session_open_links(struct dsp_session *s, const Dsp__Routes *reply,
                                        struct dsp_error *err);
+
+/* It closes the session if a relay is out of reach. */
+void dsp_session_open_relay_links(struct dsp_session *s, const Dsp__Relays *relays);
+
+/* Has the shards on this machine take their memory, and runs the loop until they have or the session is over.
+ */
+void dsp_session_request_room(struct dsp_session *s, const Dsp__RoomRequest *request);
 
 /* Each tells the head why, and does nothing to a worker that has ended. A worker whose session is only closed
  * joins again. */

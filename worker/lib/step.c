@@ -5,6 +5,7 @@
 #include "common/random.h"
 #include "worker/lib/join.h"
 #include "worker/lib/next.h"
+#include "worker/lib/pull.h"
 
 /* Waiting for a micro-batch. */
 

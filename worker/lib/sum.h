@@ -30,6 +30,7 @@ struct dsp_sum {
 
     struct dsp_stamp requested; /* Of the push that the head waits for. Its step is 0 if there is none. */
     bool buffers_requested;
+    struct dsp_stamp early; /* Of a push that has begun during the running micro-batch; likewise. */
 };
 
 /* Notes that the caller has added a micro-batch of `step` to the buffer. */
@@ -38,6 +39,10 @@ void dsp_sum_on_micro_batch(struct dsp_sum *s, uint64_t step, double weight);
 /* Pushes if the head has requested that, and the worker has run all its leases of the step. The request
  * usually comes first, so call this after both a request and a report. */
 void dsp_sum_push_if_due(struct dsp_sum *s);
+
+/* As dsp_worker_push_early(), for the gradient from that element on, and dsp_worker_retract_push(). */
+bool dsp_sum_push_early(struct dsp_sum *s, size_t ready_from, double weight);
+void dsp_sum_retract_push(struct dsp_sum *s);
 
 /* Answers the head's request for the norm of what was pushed under `stamp`. */
 enum dsp_status dsp_sum_send_norm(struct dsp_sum *s, struct dsp_stamp stamp, struct dsp_error *err);

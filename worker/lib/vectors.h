@@ -1,15 +1,14 @@
 /* The worker's parameters and gradient. They are in a region of host memory or, if the caller asked for that,
- * on a GPU, with the region as a stop on the way to a shard.
- *
- * No daemon ever reaches parameters on a GPU itself. Their address must stay the same, and CUDA IPC cannot
- * put new memory at an old address, so they could not be taken back from a daemon that has been replaced. A
- * shard writes to a staging buffer instead, which can.
+ * on a GPU. The region is then only a stop on the way to a daemon that cannot reach that GPU, and takes no
+ * memory unless there is one.
  *
  * Every call has finished with the GPU when it returns. Those without an `err` end the worker if the GPU
  * fails. */
 #pragma once
 
+#include "proto/lending.h"
 #include "proto/region.h"
+#include "proto/slice.h"
 #include "worker/lib/session.h"
 
 struct dsp_vectors {
@@ -18,11 +17,15 @@ struct dsp_vectors {
     uint64_t openings;      /* How often they have been opened again. */
     struct dsp_region region;
     float *params, *gradient; /* The caller's: the GPU's if there is one, and otherwise the region's. */
+    struct dsp_binned *bins;  /* Likewise. Only a reproducible job has them. */
 
     struct dsp_device *gpu;
-    struct dsp_binned *gpu_bins; /* Of a reproducible job. They always travel through the region. */
-    float *staging;              /* Laid out like `params`. NULL unless a shard has it or may be given it. */
-    bool pinned;                 /* The region is. */
+    /* What pulls write and what pushes read. The second is empty if they are the same. */
+    struct dsp_shared_memory shared_params, shared_sums;
+    struct dsp_lender *lender; /* Of those, or NULL. */
+    struct dsp_error not_lent; /* Why they never will be, if so. */
+    float probe;
+    enum { DSP_REGION_UNUSED, DSP_REGION_COMMITTED, DSP_REGION_PINNED } region_use;
     enum {
         DSP_UCX_UNTRIED,
         DSP_UCX_STAGED,
@@ -41,24 +44,34 @@ void dsp_vectors_close(struct dsp_vectors *v);
 enum dsp_status dsp_vectors_reopen(struct dsp_vectors *v, const struct dsp_layout *layout, bool share,
                                    struct dsp_error *err);
 
-/* Makes `staging` if it is missing, with room after it for the value by which a shard checks its mapping. */
-enum dsp_status dsp_vectors_make_staging(struct dsp_vectors *v, struct dsp_error *err);
-void dsp_vectors_drop_staging(struct dsp_vectors *v);
+void dsp_vectors_stop_lending(struct dsp_vectors *v);
 
-/* Registers the region with UCX, unless that has been done. Messages that go straight to the GPU may need
- * none of it. The progress thread has the loop meanwhile, so no vector may be on its way. */
+/* For a worker on a GPU: commits the region and pins it, unless that has been done. It takes seconds for a
+ * large model, and needs no lock if no vector is on its way. */
+enum dsp_status dsp_vectors_use_region(struct dsp_vectors *v, struct dsp_error *err);
+
+/* Registers what messages use of the region with UCX, unless that has been done. The progress thread has the
+ * loop meanwhile, so no vector may be on its way. */
 enum dsp_status dsp_vectors_register(struct dsp_vectors *v, struct dsp_error *err);
 
+/* Whether UCX can be given the vectors themselves for messages of that type. */
+static inline bool dsp_vectors_go_straight(const struct dsp_vectors *v, enum dsp_dtype type)
+{
+    return v->gpu ? type == DSP_F32 && v->messages == DSP_UCX_DIRECT : dsp_dtype_size(type) >= sizeof(float);
+}
+
 /* Moves to new memory wherever a daemon might still write. The parameters stay, and the host's gradient is
- * cleared. The region is no longer registered, so no transfer may be using it. */
+ * cleared. Nothing is registered any more, so no transfer may be under way. */
 enum dsp_status dsp_vectors_renew(struct dsp_vectors *v, struct dsp_error *err);
 
-/* Each copies a range between the GPU and the place where that path has it. Without a GPU they do nothing. */
-void dsp_vectors_export_parameters(struct dsp_vectors *v, Dsp__DataPath path, struct dsp_extent extent);
-void dsp_vectors_export_gradient(struct dsp_vectors *v, Dsp__DataPath path, struct dsp_extent extent);
-void dsp_vectors_import_parameters(struct dsp_vectors *v, Dsp__DataPath path, struct dsp_extent extent);
+/* These do nothing without a GPU. The first waits for it. The second copies what a slice has within an extent
+ * of the sum, or of the parameters, to the region. The third copies the slice's parameters from there. */
+void dsp_vectors_sync(struct dsp_vectors *v);
+void dsp_vectors_export(struct dsp_vectors *v, bool parameters, const struct dsp_slice *slice,
+                        struct dsp_extent extent);
+void dsp_vectors_import(struct dsp_vectors *v, const struct dsp_slice *slice);
 
-/* Of the gradient or, in a reproducible job, of the bins as they were last exported. */
+/* Of the gradient or, in a reproducible job, of the bins. No micro-batch may be adding to either. */
 double dsp_vectors_squared_norm(struct dsp_vectors *v);
 
 /* It may run the loop. */

@@ -8,6 +8,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
+#include "proto/lending.h"
 #include "tests/sim/world/kernel.h"
 #include "tests/sim/world/ucx.h"
 
@@ -44,7 +45,7 @@ static void back(struct dsp_region *r)
 }
 
 enum dsp_status dsp_region_create(struct dsp_region *r, struct dsp_region_shape shape, DSP_UNUSED bool share,
-                                  DSP_UNUSED struct dsp_error *err)
+                                  DSP_UNUSED bool sparse, DSP_UNUSED struct dsp_error *err)
 {
     *r = (struct dsp_region){.shape = shape};
     back(r);
@@ -71,17 +72,48 @@ void dsp_region_destroy(struct dsp_region *r)
 }
 
 enum dsp_status dsp_mapping_open(struct dsp_mapping *m, const Dsp__Region *handle,
-                                 struct dsp_region_shape shape, size_t offset, struct dsp_error *err)
+                                 struct dsp_region_shape shape, struct dsp_error *err)
 {
     struct backing *b = backing_of(handle);
     SIM_CHECK(b->owner->machine == sim_self()->machine, "it mapped memory on another machine");
     if (!b->alias || !b->owner->alive || sim_one_in(16))
         return dsp_fail(err, DSP_ERR_SYSTEM, "the daemon cannot map the worker's memory");
-    *m = dsp_mapping_at(b->alias, shape, offset);
+    *m = (struct dsp_mapping){b->alias, dsp_region_size(shape)};
     return DSP_OK;
 }
 
 void dsp_mapping_close(struct dsp_mapping *m)
 {
     *m = (struct dsp_mapping){0};
+}
+
+/* Only a worker on a GPU leads to these, and the simulator has none. */
+
+enum dsp_status dsp_region_commit(DSP_UNUSED struct dsp_region *r, DSP_UNUSED struct dsp_error *err)
+{
+    abort();
+}
+
+enum dsp_status dsp_lender_open(DSP_UNUSED uv_loop_t *loop, DSP_UNUSED uint64_t number,
+                                DSP_UNUSED const int fds[DSP_LOAN_SIZE], DSP_UNUSED struct dsp_lender **out,
+                                DSP_UNUSED struct dsp_error *err)
+{
+    abort();
+}
+
+void dsp_lender_close(struct dsp_lender *l)
+{
+    DSP_ASSERT(!l);
+}
+
+enum dsp_status dsp_borrower_open(DSP_UNUSED uv_loop_t *loop, DSP_UNUSED uint64_t number,
+                                  DSP_UNUSED dsp_loan_fn *done, DSP_UNUSED void *context,
+                                  DSP_UNUSED struct dsp_borrower **out, DSP_UNUSED struct dsp_error *err)
+{
+    abort();
+}
+
+void dsp_borrower_cancel(DSP_UNUSED struct dsp_borrower *b)
+{
+    abort();
 }
