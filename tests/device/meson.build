@@ -2,10 +2,12 @@ twin = executable(
   'twin',
   'twin.c',
   'twin_convert.c',
+  'twin_events.c',
   'twin_memory.c',
   'twin_merge.c',
   'twin_reduce.c',
   'twin_repeat.c',
+  'twin_shared_memory.c',
   'twin_sharing.c',
   'twin_update.c',
   c_args: '-ffp-contract=off',
@@ -39,8 +41,9 @@ if not have_emulator
 endif
 
 subdir('emulator')
+two_gpus = {'DSPARAM_EMULATED_GPUS': '2', 'CUDA_VISIBLE_DEVICES': '0,1'}
 foreach order : ['forward', 'reverse']
-  fibers = {'DSPARAM_FIBER_ORDER': order}
+  fibers = two_gpus + {'DSPARAM_FIBER_ORDER': order}
   test('twin-emulated-' + order, twin, args: emulated_module, env: fibers, kwargs: device_test)
   test(
     'self-test-emulated-' + order,
@@ -54,3 +57,19 @@ endforeach
 
 cuda_host_test = executable('test_cuda_host', 'test_cuda_host.c', dependencies: [cmocka, emulator, models])
 test('cuda-host', cuda_host_test, kwargs: device_test)
+
+cuda_sharing_test = executable(
+  'test_cuda_sharing',
+  'test_cuda_sharing.c',
+  link_args: '-Wl,--wrap=dsp_now_s',
+  dependencies: [cmocka, emulator],
+)
+test('cuda-sharing', cuda_sharing_test, env: two_gpus, kwargs: device_test)
+
+test(
+  'cuda-processes',
+  executable('test_cuda_processes', 'test_cuda_processes.c', dependencies: [cmocka, cpu]),
+  env: {'DSPARAM_CUDA_MODULE': emulated_module.full_path()},
+  depends: emulated_module,
+  kwargs: device_test,
+)

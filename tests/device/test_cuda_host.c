@@ -160,6 +160,26 @@ TEST(whichever_call_fails_in_working_is_reported_once)
     assert_int_equal(machine.live_objects, 0);
 }
 
+TEST(whichever_call_leaves_a_sticky_error_it_stays_and_the_device_closes)
+{
+    bool failed = true;
+    for (long call = 1; failed; call++) {
+        machine = two_gpus;
+        machine.calls_to_failure = call;
+        machine.failure_sticks = machine.skips_nans = true;
+        struct dsp_device *d;
+        struct dsp_error err;
+        if (dsp_cuda.open(1, &d, &err) == DSP_OK) {
+            failed = exercise(d, &err) != DSP_OK;
+            require(failed == (machine.calls_to_failure <= 0), "the failure of call %ld went unreported",
+                    call);
+            assert_true(!failed || d->ops->sync(d, &err) == DSP_ERR_DEVICE);
+            d->ops->close(d);
+        }
+        assert_int_equal(machine.live_objects, 0);
+    }
+}
+
 /* Returns whether a process of its own could do that. */
 static bool survives(void (*act)(struct dsp_device *d, float *memory))
 {
@@ -327,6 +347,7 @@ int main(void)
         cmocka_unit_test(running_out_of_memory_does_not_harm_the_device),
         cmocka_unit_test(whichever_call_fails_in_opening_is_reported_and_nothing_leaks),
         cmocka_unit_test(whichever_call_fails_in_working_is_reported_once),
+        cmocka_unit_test(whichever_call_leaves_a_sticky_error_it_stays_and_the_device_closes),
         cmocka_unit_test(the_emulator_keeps_the_two_memories_apart),
         cmocka_unit_test(only_models_need_cublas),
         cmocka_unit_test(whichever_call_fails_in_adding_layers_is_reported_and_nothing_leaks),

@@ -1,11 +1,11 @@
-/* Usage: twin cpu | wide | MODULE [peer]. The first takes its SIMD level from DSPARAM_SIMD. */
+/* Usage: twin cpu | wide | MODULE [PEER_GPU]. The first takes its SIMD level from DSPARAM_SIMD. */
 #include "tests/device/twin.h"
 
 #include <dlfcn.h>
-#include <fcntl.h>
 #include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include "common/random.h"
@@ -25,6 +25,7 @@ const size_t awkward_count_count = DSP_COUNT_OF(awkward_counts);
 struct dsp_device *device;
 static const char *subject;
 static const struct dsp_cuda_entry *cuda;
+static int own_gpu;
 
 float random_float(void)
 {
@@ -87,7 +88,7 @@ void twin_check(const struct twin *t, const char *name, double tolerance)
 static enum dsp_status try_open(unsigned threads, struct dsp_device **out, struct dsp_error *err)
 {
     if (cuda)
-        return cuda->open(0, out, err);
+        return cuda->open(own_gpu, out, err);
     if (strcmp(subject, "wide") == 0)
         return dsp_cpu_open_at(&dsp_simd_wide, threads, out, err);
     return dsp_cpu_open(threads, out, err);
@@ -101,23 +102,26 @@ struct dsp_device *open_device(unsigned threads)
     return d;
 }
 
-pid_t start_peer(int *to, int *from)
+int gpu_count(void)
 {
-    int in[2], out[2];
-    require(pipe2(in, O_CLOEXEC) == 0 && pipe2(out, O_CLOEXEC) == 0, "no pipes");
+    return cuda->count();
+}
+
+pid_t start_peer(int gpu, int *socket)
+{
+    int ends[2];
+    assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends), 0);
     posix_spawn_file_actions_t files;
     posix_spawn_file_actions_init(&files);
-    posix_spawn_file_actions_adddup2(&files, in[0], STDIN_FILENO);
-    posix_spawn_file_actions_adddup2(&files, out[1], STDOUT_FILENO);
+    posix_spawn_file_actions_adddup2(&files, ends[1], STDIN_FILENO);
+    DSP_AUTOFREE char *index = dsp_format("%d", gpu);
     pid_t peer;
     assert_int_equal(posix_spawn(&peer, "/proc/self/exe", &files, NULL,
-                                 (char *[]){"twin", (char *)subject, "peer", NULL}, environ),
+                                 (char *[]){"twin", (char *)subject, index, NULL}, environ),
                      0);
     posix_spawn_file_actions_destroy(&files);
-    close(in[0]);
-    close(out[1]);
-    *to = in[1];
-    *from = out[0];
+    close(ends[1]);
+    *socket = ends[0];
     return peer;
 }
 
@@ -125,6 +129,7 @@ int main(int argc, char **argv)
 {
     DSP_ASSERT(argc == 2 || argc == 3);
     subject = argv[1];
+    own_gpu = argc == 3 ? (int)strtol(argv[2], NULL, 10) : 0;
     if (strstr(subject, ".so")) {
         void *module = dlopen(subject, RTLD_NOW);
         cuda = module ? dlsym(module, DSP_CUDA_ENTRY) : NULL;
@@ -144,7 +149,9 @@ int main(int argc, char **argv)
         return serve_as_peer();
     printf("testing %s\n", device->name);
     int failures = run_memory_tests() + run_convert_tests() + run_reduce_tests() + run_merge_tests() +
-                   run_update_tests() + run_repeat_tests() + (device->sharing ? run_sharing_tests() : 0);
+                   run_update_tests() + run_repeat_tests();
+    if (device->sharing)
+        failures += run_sharing_tests() + run_shared_memory_tests() + run_event_tests();
     device->ops->close(device);
     return failures ? EXIT_FAILURE : EXIT_SUCCESS;
 }

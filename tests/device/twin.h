@@ -52,8 +52,13 @@ int run_merge_tests(void);
 int run_update_tests(void);
 int run_repeat_tests(void);
 int run_sharing_tests(void);
+int run_shared_memory_tests(void);
+int run_event_tests(void);
 
-/* Starts this program again, on the same kind of device, with pipes to its stdin and from its stdout. There
- * it runs serve_as_peer(), which returns its exit status. */
-pid_t start_peer(int *to, int *from);
+/* How many GPUs there are. The device under test is the first. */
+int gpu_count(void);
+
+/* Starts this program again on that GPU, with a socket as its stdin. There it runs serve_as_peer(), which
+ * returns its exit status. */
+pid_t start_peer(int gpu, int *socket);
 int serve_as_peer(void);

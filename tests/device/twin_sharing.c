@@ -1,9 +1,4 @@
-/* Vectors that a GPU reaches in place: its own, pinned ones, and another process's. */
-#include <signal.h>
-#include <stdlib.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
+/* Vectors that a GPU reaches in place: its own, and pinned ones. */
 #include "tests/device/twin.h"
 
 enum place { ON_DEVICE, PINNED, PAGEABLE, PLACES };
@@ -106,72 +101,9 @@ TEST(pinned_transfers_keep_their_turn_among_kernels)
 TEST(a_refusal_does_the_device_no_harm)
 {
     struct vector v = vector_new(100, 0, PINNED);
-    struct dsp_memory_handle own;
     struct dsp_error err;
-    void *memory;
     assert_int_equal(device->sharing->pin(device, v.values, sizeof(float[100]), &err), DSP_ERR_DEVICE);
-    assert_ok(device->sharing->share(device, v.twin.on_device - v.twin.lead, &own, &err), &err);
-    assert_int_equal(device->sharing->attach(device, &own, &memory, &err), DSP_ERR_DEVICE);
-    assert_contains(err.text, "cannot reach another process's memory");
     vector_check_and_free(&v);
-}
-
-#define SHARED 5003
-
-/* The peer is a worker. Its one allocation has a gradient, and then room for parameters. */
-int serve_as_peer(void)
-{
-    static float gradient[SHARED], params[SHARED];
-    for (size_t i = 0; i < SHARED; i++)
-        gradient[i] = (float)i;
-    struct dsp_memory_handle handle;
-    struct dsp_error err;
-    void *memory;
-    char done;
-    assert_ok(device->ops->alloc(device, sizeof gradient + sizeof params, &memory, &err), &err);
-    device->ops->upload(device, memory, gradient, sizeof gradient);
-    assert_ok(device->sharing->share(device, memory, &handle, &err), &err);
-    bool right =
-        write(STDOUT_FILENO, &handle, sizeof handle) == sizeof handle && read(STDIN_FILENO, &done, 1) == 1;
-
-    device->ops->download(device, params, (float *)memory + SHARED, sizeof params);
-    sync_device(device);
-    for (size_t i = 0; i < SHARED; i++)
-        right &= params[i] == -2 * gradient[i];
-    device->ops->release(device, memory);
-    device->ops->close(device);
-    return right ? EXIT_SUCCESS : EXIT_FAILURE;
-}
-
-TEST(a_gradient_comes_from_another_process_and_parameters_go_back)
-{
-    int to, from, status;
-    pid_t peer = start_peer(&to, &from);
-    struct dsp_memory_handle handle;
-    struct dsp_error err;
-    void *theirs, *ours;
-    assert_int_equal(read(from, &handle, sizeof handle), sizeof handle);
-    assert_ok(device->sharing->attach(device, &handle, &theirs, &err), &err);
-    assert_ok(device->ops->alloc(device, sizeof(float[2][SHARED]), &ours, &err), &err);
-
-    float *params = ours, *sum = params + SHARED, *copy = (float *)theirs + SHARED;
-    struct dsp_span span = {0, SHARED, {DSP_RULE_SGD, .shrink = 1, .rate = 1}};
-    device->ops->reduce(
-        device,
-        &(struct dsp_reduce){sum, SHARED, false, &(struct dsp_part){theirs, DSP_F32, 2}, .part_count = 1});
-    device->ops->update(device,
-                        &(struct dsp_update){params, NULL, NULL, sum, 1, &span, 1, &copy, .copy_count = 1});
-    device->sharing->detach(device, theirs);
-    assert_int_equal(write(to, "", 1), 1);
-    assert_int_equal(waitpid(peer, &status, 0), peer);
-    assert_int_equal(status, 0);
-
-    assert_int_equal(device->sharing->attach(device, &handle, &theirs, &err),
-                     DSP_ERR_DEVICE); /* It is gone. */
-    device->ops->release(device, ours);
-    sync_device(device);
-    close(to);
-    close(from);
 }
 
 int run_sharing_tests(void)
@@ -180,7 +112,6 @@ int run_sharing_tests(void)
         cmocka_unit_test(parts_and_copies_may_be_anywhere),
         cmocka_unit_test(pinned_transfers_keep_their_turn_among_kernels),
         cmocka_unit_test(a_refusal_does_the_device_no_harm),
-        cmocka_unit_test(a_gradient_comes_from_another_process_and_parameters_go_back),
     };
     return cmocka_run_group_tests_name("sharing", tests, NULL, NULL);
 }

@@ -86,8 +86,8 @@ static bool admit(DIR *directory, int gpu, size_t bytes)
     size_t used = used_bytes(directory, gpu);
     if (used > capacity_total() || bytes > capacity_total() - used)
         return false;
-    if (directory)
-        raise_peak(directory, gpu, used + bytes);
+    for (int each = 0; directory && each < machine.gpu_count; each++) /* So that every GPU has its file. */
+        raise_peak(directory, each, each == gpu ? used + bytes : 0);
     return true;
 }
 

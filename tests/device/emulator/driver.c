@@ -73,6 +73,14 @@ static bool is_current(CUmemLocation location)
     return location.type == CU_MEM_LOCATION_TYPE_DEVICE && location.id == machine_current_gpu();
 }
 
+static bool is_visible(int gpu)
+{
+    for (int device = 0; machine_physical_gpu(device) >= 0; device++)
+        if (machine_physical_gpu(device) == gpu)
+            return true;
+    return false;
+}
+
 static CUresult get_device(CUdevice *device, int ordinal)
 {
     DSP_ASSERT(machine_physical_gpu(ordinal) >= 0);
@@ -229,6 +237,8 @@ static CUresult import_handle(CUmemGenericAllocationHandle *handle, void *shared
     CUresult result = gpu >= 0 && fstat(theirs, &about) == 0 ? call() : CUDA_ERROR_INVALID_VALUE;
     if (result != CUDA_SUCCESS)
         return result;
+    if (machine_has_quirk("isolated") && !is_visible(gpu))
+        return CUDA_ERROR_INVALID_DEVICE;
     int fd = fcntl(theirs, F_DUPFD_CLOEXEC, 0);
     if (fd < 0)
         return CUDA_ERROR_OPERATING_SYSTEM;

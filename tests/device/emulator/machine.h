@@ -25,6 +25,7 @@ struct machine {
     long live_objects;        /* Allocations, streams, events and the like. */
     size_t memory_bytes;      /* Of each GPU; 0 for 16 GiB. */
     bool lacks_cublas;
+    bool skips_nans;       /* New memory on a GPU is left zero, which is quicker. */
     const char *quirk;     /* Any of those in docs/cuda.md. */
     const char *directory; /* Through which processes share the machine, or NULL. */
     long allocations;      /* So far. */

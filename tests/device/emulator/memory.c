@@ -115,7 +115,10 @@ void memory_fill(void *to, int value, size_t size)
 
 void memory_spoil(int fd, size_t size)
 {
-    fill_file(fd, 0, 0xff, size);
+    if (machine.skips_nans)
+        DSP_ASSERT(ftruncate(fd, (off_t)size) == 0);
+    else
+        fill_file(fd, 0, 0xff, size);
 }
 
 static char *word_at(const void *arguments, size_t index)

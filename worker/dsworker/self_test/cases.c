@@ -34,6 +34,35 @@ static void sum_parts(struct dsp_case *t, struct dsp_device *d, const size_t sha
     dsp_case_copy(t, "squared norm", &(float){(float)squared_norm}, 1);
 }
 
+static void copy_through_renewal(struct dsp_case *t, struct dsp_device *d, struct dsp_shared_memory *m,
+                                 float *to, const float *from, size_t bytes)
+{
+    d->ops->copy(d, m->memory, from, bytes);
+    if (d->sharing->renew(d, m, &t->fault) != DSP_OK)
+        return;
+    d->ops->copy(d, to, m->memory, bytes);
+    struct dsp_device_event *event;
+    if (d->ops->record(d, &event, &t->fault) == DSP_OK)
+        d->ops->wait(d, event, &t->fault);
+}
+
+/* A copy, which on a GPU goes through memory that other processes could import. */
+static void share_memory(struct dsp_case *t, struct dsp_device *d, const size_t shape[3])
+{
+    t->tolerance = 0;
+    float *from = dsp_case_random(t, "source", shape[0], 1), *to = dsp_case_random(t, "copy", shape[0], 1);
+    size_t bytes = shape[0] * sizeof *to;
+    struct dsp_shared_memory m;
+    if (t->fault.code != DSP_OK)
+        return;
+    if (!d->sharing) {
+        d->ops->copy(d, to, from, bytes);
+    } else if (d->sharing->create(d, bytes, &m, &t->fault) == DSP_OK) {
+        copy_through_renewal(t, d, &m, to, from, bytes);
+        d->sharing->destroy(d, &m);
+    }
+}
+
 /* A span for each rule, with a copy on the device. The second of two updates starts from the moments of the
  * first. */
 static void apply_rules(struct dsp_case *t, struct dsp_device *d, const size_t shape[3])
@@ -215,6 +244,7 @@ static void attention(struct dsp_case *t, struct dsp_device *d, const size_t sha
 
 const struct dsp_check dsp_checks[] = {
     {"sum", sum_parts, AT(vectors), .types = DSP_CHECK_EVERY_TYPE},
+    {"shared-memory", share_memory, AT(vectors), .types = DSP_CHECK_FP32},
     {"optimizers", apply_rules, AT(vectors), .types = DSP_CHECK_EVERY_TYPE},
     {"embedding", embed, AT(matrices), .types = DSP_CHECK_FP32},
     {"waves", waves, AT(matrices), .types = DSP_CHECK_FP32},
