@@ -163,6 +163,7 @@ static void fail(struct dsp_nodes *all, struct dsp_node *node, const char *why)
         if (w->node == node &&
             (w->relaying == DSP_RELAYING_MAPPING || w->relaying == DSP_RELAYING_ATTACHED)) {
             w->relaying = DSP_RELAYING_NEVER;
+            w->transfer.moved_s = dsp_now_s();
             dsp_worker_entry_send(w, DSP_FRAME(LINK_DOWN, link_down, DSP_REASON(news)), 0, 0);
         }
     }
@@ -191,10 +192,30 @@ void dsp_nodes_on_daemon_lost(struct dsp_nodes *all, const struct dsp_shard_slot
             fail(all, node, "its daemon was lost");
 }
 
-void dsp_nodes_on_stall(struct dsp_nodes *all, const struct dsp_worker_entry *w)
+/* The relays have all that they need for the sum, and it has not arrived. */
+static bool is_stalled_sum(const struct dsp_node *node, const struct dsp_worker_entry *w)
 {
-    if (w->relaying == DSP_RELAYING_ATTACHED)
-        fail(all, w->node, "a transfer made no progress within dsparam.worker_timeout_s");
+    return node->sum.member_count > 0 && node->sum.parts_due == 0 && node->sum.notices_due > 0 &&
+           node->sum.last == w->stamp.credential;
+}
+
+/* One worker's pull may stall for its own reasons, and those of two hardly do. */
+static bool are_stalled_pulls(const struct dsp_nodes *all, const struct dsp_node *node, double since_s)
+{
+    size_t count = 0;
+    DSP_EACH_WORKER(w, all->workers)
+        count += w->node == node && w->relaying == DSP_RELAYING_ATTACHED &&
+                 w->transfer.kind == DSP__TRANSFER__KIND__PULL && w->transfer.moved_s < since_s;
+    return count > 1;
+}
+
+bool dsp_nodes_take_stall(struct dsp_nodes *all, const struct dsp_worker_entry *w, double timeout_s)
+{
+    if (w->relaying != DSP_RELAYING_ATTACHED ||
+        !(is_stalled_sum(w->node, w) || are_stalled_pulls(all, w->node, dsp_now_s() - timeout_s / 2)))
+        return false;
+    fail(all, w->node, "a transfer made no progress within dsparam.worker_timeout_s");
+    return true;
 }
 
 void dsp_nodes_on_progress(struct dsp_nodes *all, const struct dsp_shard_slot *slot)

@@ -42,5 +42,6 @@ void dsp_nodes_on_daemon_lost(struct dsp_nodes *all, const struct dsp_shard_slot
 /* That daemon's relay has moved a chunk, which counts as progress for the workers that wait for it. */
 void dsp_nodes_on_progress(struct dsp_nodes *all, const struct dsp_shard_slot *slot);
 
-/* The worker's transfer has stalled, and its relays may be why. */
-void dsp_nodes_on_stall(struct dsp_nodes *all, const struct dsp_worker_entry *w);
+/* The worker's transfer has stalled for that long. Returns whether its relays are to blame, and if so gives
+ * them up. */
+bool dsp_nodes_take_stall(struct dsp_nodes *all, const struct dsp_worker_entry *w, double timeout_s);

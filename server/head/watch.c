@@ -119,7 +119,9 @@ static void check_transfers(const struct dsp_watch *watch, struct dsp_worker_ent
         dsp_channel_silent_s(w->conn->channel) >= worker_timeout_s(watch) / 2)
         return;
 
-    dsp_nodes_on_stall(&watch->job->steps.nodes, w);
+    if (dsp_nodes_take_stall(&watch->job->steps.nodes, w, worker_timeout_s(watch)))
+        return;
+
     DSP_AUTOFREE char *shard = is_known ? dsp_format("shard %u", w->transfer.shard) : dsp_strdup("a shard");
     if (w->state == DSP_ENTRY_PROVING)
         dsp_conn_close(w->conn, DSP_ERROR(DSP_ERR_TIMEOUT,

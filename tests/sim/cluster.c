@@ -8,7 +8,8 @@
 #include "common/cli.h"
 #include "proto/locator.h"
 #include "server/ledger/ledger.h"
-#include "server/shard/store.h"
+#include "server/shard/node_pull.h"
+#include "server/shard/node_sum.h"
 #include "tests/sim/commits.h"
 #include "tests/sim/coverage.h"
 #include "tests/sim/job_files.h"
@@ -51,7 +52,7 @@ void sim_slot_abandon(struct sim_slot *s, double death_s)
 
 void sim_slot_terminate(struct sim_slot *s)
 {
-    if (s->terminated && s != sim_cluster.slots && !sim_slot_is_worker(s))
+    if (s->terminated && s != sim_cluster.slots && s < sim_cluster.slots + sim_job.shards)
         sim_survivors_on_second_sigterm();
     s->terminated = true;
     if (s->process->on_sigterm)
@@ -159,9 +160,7 @@ int __wrap_dsp_cli_exit(DSP_UNUSED const char *program, enum dsp_status status, 
     return EXIT_FAILURE;
 }
 
-__typeof__(dsp_store_add) __wrap_dsp_store_add, __real_dsp_store_add;
-void __wrap_dsp_store_add(struct dsp_store *s, struct dsp_stretch at, bool accumulate,
-                          const struct dsp_part *parts, size_t part_count, double *squared_norms)
+static void hang_if_due(void)
 {
     if (sim_self()->device_will_hang) {
         sim_trace("has its device hang");
@@ -170,7 +169,38 @@ void __wrap_dsp_store_add(struct dsp_store *s, struct dsp_stretch at, bool accum
         sim_liveness_excuse(sim_now_s() + sim_job.lease_timeout_s + 3 * sim_job.worker_timeout_s);
         sim_sleep(INFINITY);
     }
+}
+
+__typeof__(dsp_store_add) __wrap_dsp_store_add, __real_dsp_store_add;
+void __wrap_dsp_store_add(struct dsp_store *s, struct dsp_stretch at, bool accumulate,
+                          const struct dsp_part *parts, size_t part_count, double *squared_norms)
+{
+    hang_if_due();
     __real_dsp_store_add(s, at, accumulate, parts, part_count, squared_norms);
+}
+
+__typeof__(dsp_node_sum_begin) __wrap_dsp_node_sum_begin, __real_dsp_node_sum_begin;
+void __wrap_dsp_node_sum_begin(struct dsp_upstream *u, struct dsp_stamp attempt,
+                               struct dsp_peer *const *members, size_t member_count)
+{
+    if (member_count > 1)
+        sim_count(u->relay->core->slice.count > 0 ? SIM_NODE_SUM : SIM_NODE_SUM_WITHOUT_SHARD);
+    if (member_count > 1 && attempt.attempt > 0)
+        sim_count(SIM_NODE_SUM_AGAIN);
+    __real_dsp_node_sum_begin(u, attempt, members, member_count);
+}
+
+__typeof__(dsp_node_pull_on_values) __wrap_dsp_node_pull_on_values, __real_dsp_node_pull_on_values;
+enum dsp_status __wrap_dsp_node_pull_on_values(struct dsp_upstream *u, const struct dsp_packet *packet,
+                                               struct dsp_payload payload, struct dsp_error *err)
+{
+    enum dsp_status status = __real_dsp_node_pull_on_values(u, packet, payload, err);
+    unsigned recipients = 0;
+    DSP_EACH_CLIENT(client, u)
+        recipients += client->is_recipient;
+    if (packet->chunk == 0 && recipients > 1)
+        sim_count(SIM_SHARED_PULL);
+    return status;
 }
 
 static void check_finished_run(void)
@@ -231,7 +261,7 @@ static void run_daemon(void *slot)
                                  one. */
             words[count++] = dsp_format("--set=dsparam.epochs=%u", 1 + sim_cluster.ended_runs);
     } else {
-        words[count++] = shard;
+        words[count++] = sim_slot_only_relays(s) ? "--relay" : shard;
     }
 
     on_daemon_exit(__real_main(count, words));
@@ -273,18 +303,22 @@ static void start(void *slot)
 
 void sim_cluster_begin(const char *config_path)
 {
-    sim_cluster = (struct sim_cluster){.slot_count = sim_job.shards + sim_job.workers};
+    sim_cluster = (struct sim_cluster){.slot_count = sim_job.daemons + sim_job.workers};
     config = config_path;
     fixed_port = sim_one_in(2);
-    unsigned machines = 1U << sim_between(0, 3);
+    unsigned machines = 1U << sim_between(0, 3), crowded = sim_one_in(2) ? sim_between(1, machines) : 0;
     for (unsigned i = 0; i < sim_cluster.slot_count; i++) {
         struct sim_slot *s = &sim_cluster.slots[i];
-        s->machine = sim_between(1, machines);
+        s->machine = crowded && i >= sim_job.shards && !sim_one_in(6) ? crowded : sim_between(1, machines);
         if (sim_slot_is_worker(s)) {
-            snprintf(s->name, sizeof s->name, "worker%u", i - sim_job.shards);
-            sim_trainer_draw(&s->trainer, i - sim_job.shards);
+            snprintf(s->name, sizeof s->name, "worker%u", i - sim_job.daemons);
+            sim_trainer_draw(&s->trainer, i - sim_job.daemons);
         } else {
-            snprintf(s->name, sizeof s->name, i == 0 ? "head" : "shard%u", i);
+            snprintf(s->name, sizeof s->name,
+                     i == 0                    ? "head"
+                     : sim_slot_only_relays(s) ? "relay%u"
+                                               : "shard%u",
+                     i);
         }
         sim_at(sim_span_s(1e-3, 0.1), start, s);
     }

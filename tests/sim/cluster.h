@@ -19,7 +19,8 @@ struct sim_slot {
 };
 
 extern struct sim_cluster {
-    struct sim_slot slots[SIM_MAX_SHARDS + SIM_MAX_WORKERS]; /* The head, other shards, then workers. */
+    struct sim_slot
+        slots[SIM_MAX_SHARDS + SIM_MAX_RELAYS + SIM_MAX_WORKERS]; /* The head first, and in that order. */
     unsigned slot_count;
     bool has_ended;      /* Some run has finished, or has failed for a good reason. */
     unsigned ended_runs; /* Those that finished, but left something to train. */
@@ -36,7 +37,12 @@ static inline bool sim_cluster_has_finished(void)
 
 static inline bool sim_slot_is_worker(const struct sim_slot *s)
 {
-    return s >= sim_cluster.slots + sim_job.shards;
+    return s >= sim_cluster.slots + sim_job.daemons;
+}
+
+static inline bool sim_slot_only_relays(const struct sim_slot *s)
+{
+    return s >= sim_cluster.slots + sim_job.shards && !sim_slot_is_worker(s);
 }
 
 /* SIGKILL and SIGTERM. The slot must have a process. */

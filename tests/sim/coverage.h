@@ -34,6 +34,10 @@ enum sim_kind {
     /* What the job does. */
     SIM_COMMIT,
     SIM_VOID,
+    SIM_NODE_SUM,
+    SIM_NODE_SUM_WITHOUT_SHARD,
+    SIM_NODE_SUM_AGAIN,
+    SIM_SHARED_PULL,
     SIM_REDO,
     SIM_CONVICTION,
     SIM_ROLLBACK,
@@ -60,6 +64,8 @@ enum sim_kind {
     SIM_GUESS_AT_END,
     SIM_READY,
     SIM_PEEKED,
+    SIM_EARLY_PUSH,
+    SIM_WRONG_EARLY_PUSH,
 
     /* What followers do, and a job whose update is on the workers. */
     SIM_STEP_END,

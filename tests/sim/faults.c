@@ -60,7 +60,7 @@ static void strand(struct sim_slot *s, double until_s)
     sleeper.ends_head = true;
     sim_liveness_excuse(until_s);
     sim_survivors_excuse(until_s);
-    for (unsigned i = sim_job.shards; i < sim_cluster.slot_count; i++)
+    for (unsigned i = sim_job.daemons; i < sim_cluster.slot_count; i++)
         if (sim_cluster.slots[i].process && &sim_cluster.slots[i] != s)
             sim_slot_kill(&sim_cluster.slots[i]);
 }
@@ -189,7 +189,7 @@ static void have_drain(struct sim_slot *s, DSP_UNUSED double until_s)
 {
     unsigned worker = sim_between(0, sim_job.workers - 1);
     s->trainer.request = (struct sim_request){SIM_DRAIN, .worker = worker,
-                                              .name = sim_cluster.slots[sim_job.shards + worker].name};
+                                              .name = sim_cluster.slots[sim_job.daemons + worker].name};
 }
 
 #define COUNTED_LATER SIM_KINDS /* When it takes effect. */
@@ -252,8 +252,8 @@ static double draw_duration_s(void)
 /* Returns NULL if there is no such process. */
 static struct sim_slot *draw_victim(const struct fault *f, struct sim_slot *busy)
 {
-    unsigned first = f->victims == WORKERS ? sim_job.shards : f->victims == SHARDS;
-    unsigned end = f->victims == SHARDS || f->victims == DAEMONS ? sim_job.shards : sim_cluster.slot_count;
+    unsigned first = f->victims == WORKERS ? sim_job.daemons : f->victims == SHARDS;
+    unsigned end = f->victims == SHARDS || f->victims == DAEMONS ? sim_job.daemons : sim_cluster.slot_count;
     if (first == end)
         return NULL;
     bool eligible = busy >= sim_cluster.slots + first && busy < sim_cluster.slots + end;

@@ -104,6 +104,7 @@ void sim_job_draw(const char *directory, const char *config_path)
     *j = (struct sim_job){.directory = directory};
     j->workers = sim_between(1, SIM_MAX_WORKERS);
     j->shards = sim_between(1, SIM_MAX_SHARDS);
+    j->daemons = j->shards + (j->workers > 1 ? sim_between(0, SIM_MAX_RELAYS) : 0);
     j->quorum = sim_one_in(2) ? sim_between(1, DSP_MAX(j->workers - 1, 1)) : j->workers;
     j->streamed = sim_one_in(4);
     j->keeps_state = j->streamed || sim_one_in(2);

@@ -6,6 +6,7 @@
 
 #define SIM_MAX_WORKERS 4
 #define SIM_MAX_SHARDS 3
+#define SIM_MAX_RELAYS 2
 #define SIM_MAX_TENSORS 4
 #define SIM_MAX_PARAMETERS 160
 #define SIM_MAX_SAMPLES 48
@@ -33,7 +34,8 @@ struct sim_tensor {
 extern struct sim_job {
     const char *directory;
     unsigned workers, shards;
-    unsigned quorum; /* How many workers the first step waits for. */
+    unsigned daemons; /* With those that only relay. */
+    unsigned quorum;  /* How many workers the first step waits for. */
     double worker_timeout_s, lease_timeout_s, stream_timeout_s;
     unsigned checkpoint_every, keep_checkpoints, eval_every;
 

@@ -12,7 +12,8 @@ endforeach
 
 wrapped = []
 foreach name : [
-  'dsp_cli_exit', '_Exit', 'dsp_ledger_apply', 'dsp_ledger_next_action', 'dsp_now_s', 'dsp_store_add',
+  'dsp_cli_exit', '_Exit', 'dsp_ledger_apply', 'dsp_ledger_next_action', 'dsp_node_pull_on_values',
+  'dsp_node_sum_begin', 'dsp_now_s', 'dsp_store_add',
   'flock', 'fsync', 'main', 'poll', 'randombytes_buf', 'rename',
   'clock_gettime', 'close', 'mkdir', 'write',
 ]

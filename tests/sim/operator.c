@@ -125,7 +125,7 @@ static bool is_behind_stop(const struct client *c)
 static void add_request(struct client *c, enum sim_command command, unsigned worker)
 {
     struct sim_request r = {command, .worker = worker, .too_late = c->waits_for_end};
-    r.name = sim_cluster.slots[sim_job.shards + worker].name;
+    r.name = sim_cluster.slots[sim_job.daemons + worker].name;
     bool changes = command == SIM_SET || command == SIM_STOP || command == SIM_PAUSE || command == SIM_RESUME;
     if ((changes && (is_behind_stop(c) || !may_change(c))) ||
         (command == SIM_SET && (r.rate = sim_rates_propose()) == 0)) {

@@ -13,7 +13,7 @@ static struct {
 
 static struct sim_slot *sick_slot(void)
 {
-    return &sim_cluster.slots[sim_job.shards + sick.worker];
+    return &sim_cluster.slots[sim_job.daemons + sick.worker];
 }
 
 static void fall_ill(DSP_UNUSED void *unused)
@@ -27,8 +27,8 @@ static void fall_ill(DSP_UNUSED void *unused)
     sim_coverage.disturbances++;
     sick.from_s = sim_now_s();
     sick.until_s = sick.from_s + LASTS_S;
-    unsigned node = sim_job.shards + sick.worker, directions = sim_between(1, 3);
-    for (unsigned shard = 0; sick.kind == SIM_HALF_OPEN && shard < sim_job.shards; shard++) {
+    unsigned node = sim_job.daemons + sick.worker, directions = sim_between(1, 3);
+    for (unsigned shard = 0; sick.kind == SIM_HALF_OPEN && shard < sim_job.daemons; shard++) {
         if (directions & 1)
             sim_network_cut(SIM_DATA, node, shard, sick.until_s);
         if (directions & 2)

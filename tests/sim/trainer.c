@@ -38,6 +38,7 @@ void sim_trainer_draw(struct sim_trainer *t, unsigned number)
     t->follows = sim_job.update_on_workers || (sim_job.has_followers && !sim_one_in(3));
     t->by_epochs = sim_job.by_epochs && !sim_one_in(6);
     t->guesses = sim_one_in(2);
+    t->pushes_early = sim_one_in(2);
     t->batch_s = sim_span_s(1e-4, 0.03);
 }
 
@@ -57,11 +58,37 @@ static enum dsp_status intervene(struct program *p, struct dsp_error *err)
 
 /* A micro-batch. */
 
-static void add_gradient(const struct sim_worker *w, uint64_t step, const float *gradient, float share)
+static void add_to_tensor(const struct sim_worker *w, size_t t, uint64_t step, const float *gradient,
+                          float share)
+{
+    for (size_t i = 0; step >= sim_job.tensors[t].first_step && i < sim_job.tensors[t].count; i++)
+        sim_worker_gradient(w, t)[i] += share * gradient[sim_job.tensors[t].offset + i];
+}
+
+static void add_first_half(const struct sim_worker *w, uint64_t step, const float *gradient)
 {
     for (size_t t = 0; t < sim_job.tensor_count; t++)
-        for (size_t i = 0; step >= sim_job.tensors[t].first_step && i < sim_job.tensors[t].count; i++)
-            sim_worker_gradient(w, t)[i] += share * gradient[sim_job.tensors[t].offset + i];
+        add_to_tensor(w, t, step, gradient, 0.5F);
+}
+
+/* As in a backward pass, the last tensor is finished first. A worker that pushes early is sometimes wrong. */
+static void add_second_half(const struct program *p, uint64_t step, const struct sim_sum *sum)
+{
+    struct dsp_worker *handle = p->worker.handle;
+    bool hints = p->trainer->pushes_early && dsp_worker_push_early(handle, sim_job.tensor_count, sum->weight);
+    bool is_wrong = hints && sim_one_in(6);
+    if (hints)
+        sim_count(is_wrong ? SIM_WRONG_EARLY_PUSH : SIM_EARLY_PUSH);
+    for (size_t t = sim_job.tensor_count; t-- > 0;) {
+        if (!is_wrong)
+            add_to_tensor(&p->worker, t, step, sum->gradient, 0.5F);
+        if (hints && dsp_worker_push_early(handle, t, sum->weight))
+            sim_sleep(sim_delay_s(p->trainer->batch_s / 2));
+        if (is_wrong)
+            add_to_tensor(&p->worker, t, step, sum->gradient, 0.5F);
+    }
+    if (is_wrong)
+        dsp_worker_retract_push(handle);
 }
 
 static struct sim_sum compute(const struct program *p, const struct dsp_batch *batch, size_t count)
@@ -113,7 +140,7 @@ static enum dsp_status run_batch(struct program *p, const struct dsp_batch *batc
     struct sim_sum sum = compute(p, batch, count);
 
     if (training) {
-        add_gradient(&p->worker, batch->step, sum.gradient, 0.5F);
+        add_first_half(&p->worker, batch->step, sum.gradient);
         p->user_state = (struct sim_user_state){
             (int64_t)batch->step, {p->user_state.own.batches + 1, p->user_state.own.samples + count}};
         p->trainer->samples_run += count;
@@ -133,7 +160,7 @@ static enum dsp_status run_batch(struct program *p, const struct dsp_batch *batc
         return dsp_worker_out_of_memory(handle, err);
     }
     if (training)
-        add_gradient(&p->worker, batch->step, sum.gradient, 0.5F);
+        add_second_half(p, batch->step, &sum);
     struct dsp_result result = {.size = sizeof result,
                                 .weight = sum.weight,
                                 .loss_sum = sum.loss,

@@ -9,7 +9,7 @@
 struct sim_trainer {
     unsigned number; /* Of its stream. */
     uint32_t max_tokens, micro_batch;
-    bool padded, watches, follows, by_epochs, guesses;
+    bool padded, watches, follows, by_epochs, guesses, pushes_early;
     double batch_s; /* How long a micro-batch usually takes. */
 
     /* What will happen in its next micro-batch. */

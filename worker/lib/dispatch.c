@@ -28,7 +28,7 @@ static enum dsp_status take_step_frame(struct dsp_worker *w, const Dsp__Frame *f
     case DSP__FRAME__BODY_PUSH_REQUEST:
         w->sum.requested = stamp;
         w->sum.buffers_requested = frame->push_request->with_buffers;
-        w->exchange.through_relays = frame->push_request->through_relays;
+        w->exchange.relays_push = w->exchange.relays_pulls = frame->push_request->through_relays;
         dsp_sum_push_if_due(&w->sum);
         return DSP_OK;
     case DSP__FRAME__BODY_RELAYS:

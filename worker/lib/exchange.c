@@ -45,7 +45,7 @@ Dsp__Transfer dsp_exchange_pending(const struct dsp_exchange *x, uint64_t commit
 static double seconds_for(const struct dsp_route *r, const struct dsp_stopwatch *w, enum dsp_dtype type)
 {
     double estimate_s = dsp_echo_estimate_s(&r->echo, r->slice.count * dsp_dtype_size(type));
-    return w->count == 0 || dsp_route_is_relayed(r)
+    return w->count == 0 || (r->exchange->relays_pulls && dsp_route_has_relay(r))
                ? estimate_s
                : fmin(w->last_s[0], w->count == 1 ? estimate_s : w->last_s[1]);
 }
@@ -161,7 +161,7 @@ enum dsp_status dsp_exchange_add_relays(struct dsp_exchange *x, const Dsp__Relay
         return dsp_fail(err, DSP_ERR_PROTOCOL, "the head named relays twice");
     for (size_t i = 0; i < relays->n_relays; i++)
         DSP_TRY(add_relay(x, relays->relays[i], i, err));
-    x->through_relays = true;
+    x->relays_pulls = true;
     if (x->session->channel)
         dsp_session_open_relay_links(x->session, relays);
     return DSP_OK;
@@ -185,6 +185,6 @@ bool dsp_exchange_close(struct dsp_exchange *x)
     free(x->routes);
     x->routes = NULL;
     x->route_count = 0;
-    x->through_relays = false;
+    x->relays_push = x->relays_pulls = false;
     return exposed;
 }

@@ -16,8 +16,8 @@ struct dsp_exchange {
     enum dsp_dtype push_type, broadcast_type;
     struct dsp_route *routes; /* By shard. They outlast the session's links, until the transport is closed. */
     size_t route_count;
-    bool through_relays; /* For the routes that have one, as the head last said. */
-    uint64_t moves;      /* It rises whenever any transfer makes progress. */
+    bool relays_push, relays_pulls; /* For the routes that have a relay, as the head last said. */
+    uint64_t moves;                 /* It rises whenever any transfer makes progress. */
 };
 
 /* Opens the session's transport, which a Join needs, unless it is open. */

@@ -30,7 +30,7 @@ void dsp_exchange_pull(struct dsp_exchange *x, uint64_t version, bool exact)
                                     .have_version = have,
                                     .shard = (uint16_t)r->slice.shard};
         packet.stamp.step = version;
-        bool relayed = r->pull.unanswered ? r->pull.relayed : dsp_route_is_relayed(r);
+        bool relayed = r->pull.unanswered ? r->pull.relayed : x->relays_pulls && dsp_route_has_relay(r);
         r->pull = (struct dsp_route_pull){.unanswered = true, relayed, packet};
         dsp_link_notify(dsp_route_link(r, relayed), &packet);
     }

@@ -127,7 +127,7 @@ void dsp_exchange_push_gradient(struct dsp_exchange *x, struct dsp_stamp stamp, 
         const struct dsp_stamp *last = &r->push.packet.stamp;
         if (r->push.packet.kind != DSP_PACKET_PUSH || last->step != stamp.step ||
             last->attempt != stamp.attempt) {
-            bool relayed = dsp_route_is_relayed(r);
+            bool relayed = x->relays_push && dsp_route_has_relay(r);
             float scale = relayed ? (float)weight : dsp_push_scale(x->push_type, weight);
             begin(r, (struct dsp_packet){DSP_PACKET_PUSH, stamp, .type = x->push_type, .scale = scale},
                   relayed);

@@ -57,9 +57,9 @@ struct dsp_route {
     for (struct dsp_route * (r) = (exchange)->routes; \
          (r) && (r) < (exchange)->routes + (exchange)->route_count; (r)++)
 
-static inline bool dsp_route_is_relayed(const struct dsp_route *r)
+static inline bool dsp_route_has_relay(const struct dsp_route *r)
 {
-    return r->exchange->through_relays && r->relay_path != DSP__DATA_PATH__MESSAGES;
+    return r->relay_path != DSP__DATA_PATH__MESSAGES;
 }
 
 static inline Dsp__DataPath dsp_route_path(const struct dsp_route *r, bool relayed)

@@ -3,7 +3,7 @@
 
 #include "tests/sim/world/kernel.h"
 
-#define SIM_NODES 8
+#define SIM_NODES 10
 
 enum sim_plane { SIM_CONTROL, SIM_DATA, SIM_PLANES };
 
