@@ -33,12 +33,12 @@ static enum dsp_status open_cuda(uint32_t index, bool needs_layers, struct dsp_d
     return DSP_OK;
 }
 
-static enum dsp_status open_any_gpu(const struct dsp_device_request *request, struct dsp_device **out,
-                                    struct dsp_error *err)
+static enum dsp_status open_if_free(const struct dsp_device_request *request, uint32_t index,
+                                    struct dsp_device **out, struct dsp_error *err)
 {
     const struct dsp_cuda_entry *cuda;
     DSP_TRY(dsp_cuda_load(&cuda, err));
-    uint32_t index = own_gpu(cuda);
+    index = index == ANY_GPU ? own_gpu(cuda) : index;
     if (request->shares_gpu && cuda->is_exclusive((int)index))
         return dsp_fail(err, DSP_ERR_DEVICE,
                         "GPU %" PRIu32 " is in exclusive-process compute mode, so it is left to a worker",
@@ -46,25 +46,30 @@ static enum dsp_status open_any_gpu(const struct dsp_device_request *request, st
     return open_cuda(index, request->needs_layers, out, err);
 }
 
+/* With or without a GPU's number. */
+static bool names(const char *choice, const char *kind)
+{
+    return strncmp(choice, kind, strlen(kind)) == 0 && (!choice[strlen(kind)] || choice[strlen(kind)] == ':');
+}
+
 enum dsp_status dsp_device_open(const struct dsp_device_request *request, struct dsp_device **out,
                                 struct dsp_error *err)
 {
     const char *choice = request->choice;
     struct dsp_error no_gpu = {0};
-    if (strcmp(choice, "cpu") == 0) {
+    bool is_auto = names(choice, "auto");
+    uint32_t index = ANY_GPU;
+    if (strcmp(choice, "cpu") != 0 && !is_auto && !names(choice, "cuda"))
+        return dsp_fail(err, DSP_ERR_INPUT, "--device takes auto, cpu, cuda, cuda:N or auto:N, not '%s'",
+                        choice);
+    if (strchr(choice, ':'))
+        DSP_TRY(dsp_cli_number(is_auto ? "--device auto:N" : "--device cuda:N", strchr(choice, ':') + 1, 0,
+                               1023, &index, err));
+
+    if (strcmp(choice, "cpu") == 0 || (is_auto && open_if_free(request, index, out, &no_gpu) != DSP_OK))
         DSP_TRY(request->open_cpu(request->threads, out, err));
-    } else if (strcmp(choice, "auto") == 0) {
-        if (open_any_gpu(request, out, &no_gpu) != DSP_OK)
-            DSP_TRY(request->open_cpu(request->threads, out, err));
-    } else if (strcmp(choice, "cuda") == 0 || strncmp(choice, "cuda:", 5) == 0) {
-        uint32_t index = ANY_GPU;
-        if (choice[4])
-            DSP_TRY(dsp_cli_number("--device cuda:N", choice + 5, 0, 1023, &index, err));
-        if (open_cuda(index, request->needs_layers, out, err) != DSP_OK)
-            return dsp_wrap(err, "--device %s", choice);
-    } else {
-        return dsp_fail(err, DSP_ERR_INPUT, "--device takes auto, cpu, cuda or cuda:N, not '%s'", choice);
-    }
+    else if (!is_auto && open_cuda(index, request->needs_layers, out, err) != DSP_OK)
+        return dsp_wrap(err, "--device %s", choice);
 
     if (no_gpu.code != DSP_OK)
         dsp_log("using %s, not a GPU: %s", (*out)->name, no_gpu.text);

@@ -117,11 +117,6 @@ struct dsp_norms {
     double params, direction;
 };
 
-/* Names an allocation to the other processes of its host. It is plain bytes, to send as they are. */
-struct dsp_memory_handle {
-    unsigned char bytes[64];
-};
-
 /* What a struct dsp_shared_memory holds. Each of the last three states adds to the one before it. */
 enum dsp_shared_state {
     DSP_SHARED_EMPTY,
@@ -197,23 +192,12 @@ struct dsp_sharing_ops {
     enum dsp_status (*renew)(struct dsp_device *d, struct dsp_shared_memory *m, struct dsp_error *err);
     /* Makes what another process created device memory here too, any number of times. `fd` is borrowed, and
      * `size` is the creator's. The memory stays until destroy(), whatever becomes of its creator. It fails,
-     * and leaves
-     * `*out` empty, if this GPU has no peer access to that one. Nothing orders the two processes' work: one
-     * must sync() before it lets the other go on. */
+     * and leaves `*out` empty, if this GPU has no peer access to that one. Nothing orders the two processes'
+     * work: one must sync() before it lets the other go on. */
     enum dsp_status (*import)(struct dsp_device *d, int fd, size_t size, struct dsp_shared_memory *out,
                               struct dsp_error *err);
     /* Waits for the work that is enqueued, and leaves `m` empty. It takes an empty one too. */
     void (*destroy)(struct dsp_device *d, struct dsp_shared_memory *m);
-
-    /* `memory` is what alloc() gave; release it only once the others have detached. They may also reach its
-     * neighbours in a page of 2 MiB, unless its size is a multiple of that. */
-    enum dsp_status (*share)(struct dsp_device *d, void *memory, struct dsp_memory_handle *out,
-                             struct dsp_error *err);
-    /* Makes another process's allocation device memory here too. The handle does not say how large it is.
-     * Nothing orders the two processes' work: one must sync() before it lets the other go on. */
-    enum dsp_status (*attach)(struct dsp_device *d, const struct dsp_memory_handle *handle, void **out,
-                              struct dsp_error *err);
-    void (*detach)(struct dsp_device *d, void *memory); /* Waits likewise. */
 
     /* Makes it the calling thread's GPU, for another library's sake. Any thread may call this at any time. */
     void (*bind)(const struct dsp_device *d);
@@ -243,7 +227,7 @@ struct dsp_cuda_entry {
 enum dsp_status dsp_cuda_load(const struct dsp_cuda_entry **out, struct dsp_error *err);
 
 struct dsp_device_request {
-    const char *choice; /* As users write it: auto, cpu, cuda or cuda:N. */
+    const char *choice; /* As users write it: auto, cpu, cuda, cuda:N or auto:N. */
     unsigned threads;   /* For the CPU; 0 means every core that the process may use. */
     bool needs_layers;
     bool shares_gpu; /* A worker needs the same GPU, so "auto" leaves one in exclusive-process mode alone. */

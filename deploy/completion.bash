@@ -19,7 +19,7 @@ _dsparam_workers() {
 
 _dsparam_value() {
     case "$1 $2" in
-    --device\ *) _dsparam_words auto cpu cuda ;;
+    --device\ * | --daemon-device\ *) _dsparam_words auto cpu cuda ;;
     --data-path\ *) _dsparam_words auto messages ;;
     --log-level\ *) _dsparam_words error warning info debug ;;
     *DIR) _filedir -d ;;

@@ -74,7 +74,6 @@ static int run_job(const struct dsp_launch *launch, int signals)
 {
     struct dsp_supervisor s;
     dsp_supervisor_open(&s, launch);
-    DSP_AUTOFREE struct pollfd *fds = dsp_alloc(s.processes.count + 1, sizeof *fds);
     for (double poll_s = 0; !dsp_supervisor_is_done(&s);) {
         if (dsp_now_s() >= poll_s) {
             dsp_supervisor_poll(&s);
@@ -82,6 +81,7 @@ static int run_job(const struct dsp_launch *launch, int signals)
             poll_s = dsp_now_s() + (is_starting ? START_POLL_S : STATUS_POLL_S) *
                                        (launch->follows ? FOLLOWER_POLL_FACTOR : 1);
         }
+        DSP_AUTOFREE struct pollfd *fds = dsp_alloc(s.processes.count + 1, sizeof *fds);
         fds[0] = (struct pollfd){.fd = signals, .events = POLLIN};
         for (size_t i = 0; i < s.processes.count; i++)
             fds[i + 1] = (struct pollfd){.fd = s.processes.items[i].child.errors, .events = POLLIN};

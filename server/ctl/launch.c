@@ -75,16 +75,19 @@ static enum dsp_status start(const struct dsp_launch *l, struct strings *argv, s
     return status;
 }
 
-enum dsp_status dsp_launch_daemon(const struct dsp_launch *l, uint32_t shard, struct dsp_child *child,
-                                  struct dsp_error *err)
+enum dsp_status dsp_launch_daemon(const struct dsp_launch *l, uint32_t shard, uint32_t index,
+                                  struct dsp_child *child, struct dsp_error *err)
 {
     struct strings argv = {0}, settings = {0};
     add(&argv, find_program("dsparamd"));
     add_option(&argv, "job-dir", l->job_dir);
-    add_option(&argv, "device", l->device);
+    add(&argv, l->daemon_gpus ? dsp_format("--device=%s:%u", l->daemon_device, index % l->daemon_gpus)
+                              : dsp_format("--device=%s", l->daemon_device));
     add_option(&argv, "data-path", l->data_path);
-    add(&argv, shard ? dsp_format("--shard=%u", shard) : dsp_format("--shards=%u", l->shards));
-    if (shard == 0) {
+    if (shard > 0) {
+        add(&argv, shard == DSP_NO_SHARD ? dsp_strdup("--relay") : dsp_format("--shard=%u", shard));
+    } else {
+        add(&argv, dsp_format("--shards=%u", l->shards));
         add_option(&argv, "config", l->config);
         add_option(&argv, "listen", l->listen);
         add_option(&argv, "control", l->control);
@@ -176,7 +179,6 @@ static enum dsp_status resolve_role(struct dsp_launch *l, struct dsp_error *err)
         return dsp_fail(err, DSP_ERR_INPUT,
                         "--join only adds workers, so it takes no --config, --set, --shards, --listen, "
                         "--control, --metrics, --node, --nodes or --run");
-    l->shards = DSP_MAX(l->shards, 1);
     l->nodes = DSP_MAX(l->nodes, 1);
     if (l->node == NOT_GIVEN && l->nodes > 1) {
         const char *from_slurm = getenv("SLURM_NODEID");
@@ -254,6 +256,35 @@ static enum dsp_status resolve_defaults(struct dsp_launch *l, struct dsp_error *
     return DSP_OK;
 }
 
+static bool is_one_of(const char *choice, const char *a, const char *b)
+{
+    return strcmp(choice, a) == 0 || strcmp(choice, b) == 0;
+}
+
+/* Each GPU that has a worker gets a daemon. A daemon sees all the node's GPUs, since it maps their memory. */
+static enum dsp_status resolve_daemons(struct dsp_launch *l, struct dsp_error *err)
+{
+    const char *choice = l->daemon_device;
+    if (choice && strcmp(choice, "cpu") != 0 && !is_one_of(choice, "auto", "cuda"))
+        return dsp_fail(err, DSP_ERR_INPUT, "--daemon-device takes auto, cpu or cuda, not '%s'", choice);
+    l->daemon_device = choice = choice ? choice : l->device ? l->device : "auto";
+    if (is_one_of(choice, "auto", "cuda"))
+        l->daemon_gpus = DSP_MIN((uint32_t)dsp_device_gpu_count(), l->workers);
+    if (l->daemon_gpus > 0 && l->gpus > 0 && dsp_device_gpus_are_exclusive()) {
+        if (strcmp(choice, "cuda") == 0)
+            return dsp_fail(
+                err, DSP_ERR_INPUT,
+                "a GPU in exclusive-process compute mode cannot have both a daemon and a worker; give "
+                "--daemon-device cpu");
+        dsp_log("the daemons stay on the CPU, since a GPU is in exclusive-process compute mode");
+        l->daemon_device = "cpu";
+        l->daemon_gpus = 0;
+    }
+    if (l->shards == 0 && !l->follows)
+        l->shards = DSP_MAX(DSP_MIN(l->daemon_gpus * l->nodes, DSP_MAX_SHARDS), 1);
+    return DSP_OK;
+}
+
 static enum dsp_status resolve_job_dir(struct dsp_launch *l, const char *given, struct dsp_error *err)
 {
     char made[64];
@@ -287,8 +318,8 @@ enum dsp_status dsp_launch_parse(struct dsp_launch *l, int argc, char **argv, st
         {"set", "KEY=VALUE", "override a dotted key of the config; may be repeated", .each = &l->overrides},
         {"workers", "N", "how many to start here (default: one per GPU, or 1)", .number = &l->workers,
          .min = 1, .max = DSP_MAX_WORKERS},
-        {"shards", "N", "how many daemons hold the model (default: 1)", .number = &l->shards, .min = 1,
-         .max = DSP_MAX_SHARDS},
+        {"shards", "N", "how many daemons hold the model (default: one per GPU of each node, or 1)",
+         .number = &l->shards, .min = 1, .max = DSP_MAX_SHARDS},
         {"nodes", "N", "how many hosts run this command, with one job directory (default: 1)",
          .number = &l->nodes, .min = 1, .max = DSP_MAX_WORKERS},
         {"node", "I", "which of them this is; 0 runs the head (default: SLURM_NODEID)", .number = &l->node,
@@ -308,8 +339,13 @@ enum dsp_status dsp_launch_parse(struct dsp_launch *l, int argc, char **argv, st
          .min = 1, .max = DSP_MAX_THREADS},
         {"restarts", "N", "how often to restart a process while the job gets no further (default: 3)",
          .number = &l->restarts, .max = UINT32_MAX},
-        {"device", "DEVICE", "the daemon's device; cpu also keeps dsworker or a script off the GPUs",
+        {"device", "DEVICE",
+         "cpu keeps daemons, and dsworker or a script, off the GPUs; cuda:N is for all daemons",
          .text = &l->device},
+        {"daemon-device", "DEVICE",
+         "the daemons' alone: auto, cuda, or cpu to leave small GPUs to the workers",
+         .text = &l->daemon_device},
+        ,
         {"data-path", "PATH", "auto, or messages to use UCX messages even on one machine",
          .text = &l->data_path},
     };
@@ -317,7 +353,7 @@ enum dsp_status dsp_launch_parse(struct dsp_launch *l, int argc, char **argv, st
         .name = "dsrun",
         .usage = "Usage: dsrun [OPTION]... SCRIPT.py [ARGUMENT]...\n"
                  "       dsrun [OPTION]... [-- COMMAND...]\n\n"
-                 "Runs a whole job on this machine: a dsparamd, and its workers. Each is an unchanged\n"
+                 "Runs a whole job on this machine: its daemons, and its workers. Each is an unchanged\n"
                  "Trainer, Accelerate or Lightning script, or a COMMAND, or else dsworker.\n"
                  "With --nodes or --join, runs this machine's part of one.",
         .options = options,
@@ -330,7 +366,8 @@ enum dsp_status dsp_launch_parse(struct dsp_launch *l, int argc, char **argv, st
     DSP_TRY(resolve_role(l, err));
     DSP_TRY(resolve_command(l, has_script, err));
     DSP_TRY(resolve_job_dir(l, job_dir, err));
-    return resolve_defaults(l, err);
+    DSP_TRY(resolve_defaults(l, err));
+    return resolve_daemons(l, err);
 }
 
 void dsp_launch_free(struct dsp_launch *l)

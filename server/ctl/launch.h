@@ -9,20 +9,26 @@ struct dsp_launch {
     char *job_dir; /* Absolute, in case a worker's command changes directory. */
     struct dsp_words overrides, command;
     uint32_t workers, threads, restarts; /* On this node. */
-    uint32_t shards, node, nodes;
+    uint32_t shards;                     /* 0 if it is for the head to say. */
+    uint32_t node, nodes;
     bool joins;           /* It only adds workers to a job. */
     bool follows;         /* The head runs elsewhere. */
     bool has_new_job_dir; /* None was given. */
     bool runs_script;     /* The command is Python's launcher, so the screen is the script's. */
     int gpus;
+    const char *daemon_device;
+    uint32_t daemon_gpus; /* The daemons take so many in turn, or with 0 all take `daemon_device` as it is. */
 };
 
 /* Free it whatever this returns. */
 enum dsp_status dsp_launch_parse(struct dsp_launch *l, int argc, char **argv, struct dsp_error *err);
 void dsp_launch_free(struct dsp_launch *l);
 
-/* Each starts one process. Shard 0's daemon is the head, and `index` counts this node's workers. */
-enum dsp_status dsp_launch_daemon(const struct dsp_launch *l, uint32_t shard, struct dsp_child *child,
-                                  struct dsp_error *err);
+#define DSP_NO_SHARD UINT32_MAX
+
+/* Each starts one process. Shard 0's daemon is the head, and one with DSP_NO_SHARD only relays. `index`
+ * counts this node's daemons, or its workers. */
+enum dsp_status dsp_launch_daemon(const struct dsp_launch *l, uint32_t shard, uint32_t index,
+                                  struct dsp_child *child, struct dsp_error *err);
 enum dsp_status dsp_launch_worker(const struct dsp_launch *l, uint32_t index, struct dsp_child *child,
                                   struct dsp_error *err);

@@ -1,23 +1,41 @@
 #include "server/ctl/processes.h"
 
+#include "common/bounds.h"
 #include "server/ctl/awake.h"
 
-static void add(struct dsp_processes *t, enum dsp_process_role role, uint32_t number, const char *kind)
+static void add(struct dsp_processes *t, enum dsp_process_role role, uint32_t shard, uint32_t index)
 {
     struct dsp_process *p = &t->items[t->count++];
-    *p = (struct dsp_process){.role = role, .number = number, .name = "dsparamd", .child.errors = -1};
-    if (role != DSP_PROCESS_HEAD)
-        snprintf(p->name, sizeof p->name, "%s %u", kind, number);
+    *p = (struct dsp_process){role, shard, index, .name = "dsparamd", .child.errors = -1};
+    if (role == DSP_PROCESS_SHARD)
+        snprintf(p->name, sizeof p->name, "shard %u", shard);
+    else if (role != DSP_PROCESS_HEAD)
+        snprintf(p->name, sizeof p->name, "%s %u", role == DSP_PROCESS_RELAY ? "relay" : "worker", index);
 }
 
-/* Shards are assigned to the nodes in rotation, and shard 0 is the head's. */
+/* Shards are assigned to the nodes in rotation, and shard 0 is the head's. If several workers have shards
+ * elsewhere, each GPU that is left gets a relay, as does a node with no daemon at all. */
+void dsp_processes_add_daemons(struct dsp_processes *t, uint32_t shards)
+{
+    const struct dsp_launch *l = t->launch;
+    uint32_t index = 0;
+    t->has_daemons = true;
+    for (uint32_t shard = l->node; !l->joins && shard < shards; shard += l->nodes)
+        add(t, shard ? DSP_PROCESS_SHARD : DSP_PROCESS_HEAD, shard, index++);
+    bool can_map = !l->data_path || strcmp(l->data_path, "messages") != 0;
+    for (uint32_t useful = DSP_MIN(DSP_MAX(l->daemon_gpus, 1), shards - index);
+         l->workers > 1 && can_map && index < useful; index++)
+        add(t, DSP_PROCESS_RELAY, DSP_NO_SHARD, index);
+}
+
 struct dsp_processes dsp_processes_make(const struct dsp_launch *launch)
 {
-    struct dsp_processes t = {launch, .items = dsp_alloc(launch->shards + launch->workers, sizeof *t.items)};
-    for (uint32_t shard = launch->node; !launch->joins && shard < launch->shards; shard += launch->nodes)
-        add(&t, shard ? DSP_PROCESS_SHARD : DSP_PROCESS_HEAD, shard, "shard");
+    size_t most = (launch->shards ? launch->shards : DSP_MAX_SHARDS) + (size_t)launch->workers;
+    struct dsp_processes t = {launch, .items = dsp_alloc(most, sizeof *t.items)};
+    if (launch->shards > 0)
+        dsp_processes_add_daemons(&t, launch->shards);
     for (uint32_t worker = 0; worker < launch->workers; worker++)
-        add(&t, DSP_PROCESS_WORKER, worker, "worker");
+        add(&t, DSP_PROCESS_WORKER, DSP_NO_SHARD, worker);
     return t;
 }
 
@@ -36,8 +54,8 @@ enum dsp_status dsp_processes_start(struct dsp_processes *t, struct dsp_process 
     dsp_child_close(&p->child);
     p->started_s = dsp_awake_s();
     p->restart_s = p->dropped_s = p->joined_pid = 0;
-    return p->role == DSP_PROCESS_WORKER ? dsp_launch_worker(t->launch, p->number, &p->child, err)
-                                         : dsp_launch_daemon(t->launch, p->number, &p->child, err);
+    return p->role == DSP_PROCESS_WORKER ? dsp_launch_worker(t->launch, p->index, &p->child, err)
+                                         : dsp_launch_daemon(t->launch, p->shard, p->index, &p->child, err);
 }
 
 size_t dsp_processes_running(const struct dsp_processes *t, unsigned roles)

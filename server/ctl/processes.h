@@ -1,4 +1,4 @@
-/* The processes that dsrun keeps on this node: any head, its shard servers and its workers. The table starts,
+/* The processes that dsrun keeps on this node: any head, its other daemons and its workers. The table starts,
  * counts and signals them by role. The supervisor decides when. */
 #pragma once
 
@@ -12,14 +12,15 @@ enum dsp_process_role {
     DSP_PROCESS_HEAD = 1,
     DSP_PROCESS_SHARD = 2,
     DSP_PROCESS_WORKER = 4,
-    DSP_PROCESS_BUT_HEAD = DSP_PROCESS_SHARD | DSP_PROCESS_WORKER,
+    DSP_PROCESS_RELAY = 8, /* A daemon without a shard. The job goes on without it, if more slowly. */
+    DSP_PROCESS_BUT_HEAD = DSP_PROCESS_SHARD | DSP_PROCESS_WORKER | DSP_PROCESS_RELAY,
     DSP_PROCESS_ANY = DSP_PROCESS_HEAD | DSP_PROCESS_BUT_HEAD,
 };
 
 struct dsp_process {
     enum dsp_process_role role;
-    uint32_t number; /* Of the shard in the job, or of the worker on this node. */
-    char name[32];   /* For messages. */
+    uint32_t shard, index; /* As for dsp_launch_daemon(). */
+    char name[32];         /* For messages. */
     struct dsp_child child;
     struct dsp_restarts restarts;
     double started_s;   /* This and all other times are dsp_awake_s()'s. */
@@ -33,14 +34,18 @@ struct dsp_process {
 
 struct dsp_processes {
     const struct dsp_launch *launch;
-    struct dsp_process *items; /* Daemons first, by shard. */
+    struct dsp_process *items; /* They never move. */
     size_t count;
-    int next_signal; /* 0 until dsp_processes_terminate(). */
+    bool has_daemons; /* Their entries have been made, if there are any. */
+    int next_signal;  /* 0 until dsp_processes_terminate(). */
     double next_signal_s;
 };
 
 /* Makes an entry for each process that `launch` asks of this node, and starts none. `launch` is borrowed. */
 struct dsp_processes dsp_processes_make(const struct dsp_launch *launch);
+
+/* Adds this node's daemons for a job of so many shards, if `launch` has left that to the head. */
+void dsp_processes_add_daemons(struct dsp_processes *t, uint32_t shards);
 void dsp_processes_free(struct dsp_processes *t);
 
 /* Starts a process that is not running, for the first time or again. */

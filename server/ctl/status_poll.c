@@ -111,7 +111,7 @@ static void take_status(struct dsp_status_poll *poll, const json_t *status)
     if ((double)count_of(status, "daemons") < dsp_field_number(status, "shards"))
         dsp_processes_expect_rejoin(t, DSP_PROCESS_WORKER);
     for (struct dsp_process *p = t->items; p < t->items + t->count; p++)
-        if (p->role != DSP_PROCESS_HEAD)
+        if (p->role & (DSP_PROCESS_SHARD | DSP_PROCESS_WORKER))
             track_process(poll, p, status);
 }
 

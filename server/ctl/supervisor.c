@@ -5,6 +5,7 @@
 
 #include <sysexits.h>
 
+#include "common/bounds.h"
 #include "common/file.h"
 #include "common/fsm.h"
 #include "common/log.h"
@@ -124,7 +125,8 @@ void dsp_supervisor_close(struct dsp_supervisor *s)
 
 bool dsp_supervisor_is_done(const struct dsp_supervisor *s)
 {
-    if (s->state == DSP_RUN_TRAINING && dsp_processes_awaiting_restart(&s->processes, DSP_PROCESS_ANY) > 0)
+    if (s->state == DSP_RUN_TRAINING &&
+        dsp_processes_awaiting_restart(&s->processes, DSP_PROCESS_ANY & ~DSP_PROCESS_RELAY) > 0)
         return false;
     return s->state != DSP_RUN_AWAITING_HEAD && dsp_processes_running(&s->processes, DSP_PROCESS_ANY) == 0;
 }
@@ -167,6 +169,16 @@ static void kill_head_if_frozen(struct dsp_supervisor *s)
     dsp_processes_signal(&s->processes, DSP_PROCESS_HEAD, SIGKILL);
 }
 
+/* Nodes may differ in their GPUs, so it is the head's number of shards that counts. */
+static void start_daemons_for(struct dsp_supervisor *s, const json_t *status)
+{
+    double shards = dsp_field_number(status, "shards");
+    if (s->processes.has_daemons || !(shards >= 1 && shards <= DSP_MAX_SHARDS))
+        return;
+    dsp_processes_add_daemons(&s->processes, (uint32_t)shards);
+    start_all(s, DSP_PROCESS_SHARD | DSP_PROCESS_RELAY);
+}
+
 static void on_final_status(struct dsp_supervisor *s, const json_t *status)
 {
     if (is_follower(s) && dsp_job_state_of(status) == DSP_JOB_FAILED && s->state != DSP_RUN_FAILED)
@@ -188,6 +200,8 @@ void dsp_supervisor_poll(struct dsp_supervisor *s)
         DSP_FSM_MOVE(moves, s->state, DSP_RUN_STARTING);
         start_all(s, DSP_PROCESS_BUT_HEAD);
     }
+    if (status && (s->state == DSP_RUN_STARTING || s->state == DSP_RUN_TRAINING) && !has_ended)
+        start_daemons_for(s, status);
     if (trains && s->state == DSP_RUN_STARTING && s->processes.launch->has_new_job_dir)
         say_how_to_resume(s);
     if (trains && (s->state == DSP_RUN_STARTING || (s->state == DSP_RUN_ENDED && s->signal_count == 0)))
@@ -270,6 +284,12 @@ static bool lost_its_head(const struct dsp_supervisor *s, const struct dsp_proce
     return p->role != DSP_PROCESS_HEAD && s->poll.contact != DSP_CONTACT_ANSWERS && p->child.status == 1;
 }
 
+static size_t count_workers(const struct dsp_supervisor *s)
+{
+    return dsp_processes_running(&s->processes, DSP_PROCESS_WORKER) +
+           dsp_processes_awaiting_restart(&s->processes, DSP_PROCESS_WORKER);
+}
+
 static bool restart_may_help(const struct dsp_supervisor *s, const struct dsp_process *p)
 {
     int status = p->child.status;
@@ -284,6 +304,8 @@ static bool restart_may_help(const struct dsp_supervisor *s, const struct dsp_pr
         return false;
     if (p->failure && p->last_failure && strcmp(p->failure, p->last_failure) == 0)
         return false; /* It is the same traceback in the same step. */
+    if (p->role == DSP_PROCESS_RELAY)
+        return count_workers(s) > 0;
     /* Bad input would only be bad again, and a stream that does not rewind would start over. */
     return p->role == DSP_PROCESS_SHARD ||
            (status != EXIT_BAD_INPUT && (!s->poll.streams || s->poll.streams_rewind));
@@ -381,8 +403,7 @@ static void on_worker_gone(struct dsp_supervisor *s, const struct dsp_process *p
     if (is_ending(s) || (p->child.status == 0 && is_follower(s)))
         return;
 
-    size_t others = dsp_processes_running(&s->processes, DSP_PROCESS_WORKER) +
-                    dsp_processes_awaiting_restart(&s->processes, DSP_PROCESS_WORKER);
+    size_t others = count_workers(s);
     bool job_has_more = s->processes.launch->nodes > 1 || (runs_head(s) && s->poll.other_workers > 0);
     if (s->state == DSP_RUN_STARTING && s->processes.launch->runs_script && p->child.status == 0)
         on_script_without_training(s);
@@ -427,8 +448,10 @@ void dsp_supervisor_on_exit(struct dsp_supervisor *s, struct dsp_process *p)
         on_head_gone(s, p);
     } else if (p->role == DSP_PROCESS_SHARD) {
         on_shard_gone(s, p);
-    } else {
+    } else if (p->role == DSP_PROCESS_WORKER) {
         on_worker_gone(s, p);
+    } else if (p->child.status != 0 && !is_ending(s) && count_workers(s) > 0) {
+        dsp_warn("%s; the workers go on without it", describe_exit(s, p, "").text);
     }
     if (p->failure && !is_aftermath)
         take_failure(s, p);
@@ -446,5 +469,8 @@ void dsp_supervisor_check_deadlines(struct dsp_supervisor *s)
             dsp_log("the job has ended; waiting for %zu of the workers' commands to exit", workers);
         s->reminder_s = 0;
     }
+    bool restarts = s->state == DSP_RUN_TRAINING;
+    if ((restarts ? count_workers(s) : dsp_processes_running(&s->processes, DSP_PROCESS_WORKER)) == 0)
+        dsp_processes_signal(&s->processes, DSP_PROCESS_RELAY, SIGKILL); /* It has nothing to save. */
     dsp_processes_send_due_signals(&s->processes);
 }

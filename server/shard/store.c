@@ -24,7 +24,7 @@ enum dsp_status dsp_store_open(struct dsp_store *s, struct dsp_device *device, s
     if (status != DSP_OK)
         return dsp_wrap(err,
                         "the daemon needs %u bytes for each of %zu parameters; more --shards would share "
-                        "them among more devices",
+                        "them among more devices, and dsrun --daemon-device cpu would keep them off the GPUs",
                         4 * (1 + !shape.sum_only + shape.moments + shape.averaged) +
                             (shape.norm_block ? 16 : 0),
                         shape.count);

@@ -240,40 +240,6 @@ TEST(one_process_takes_a_failure_that_is_meant_for_its_gpu_and_its_program)
     assert_int_equal(run(can_open), true);
 }
 
-static int hold_legacy_memory(void)
-{
-    struct dsp_device *d = open_first();
-    struct dsp_memory_handle handle;
-    void *memory;
-    DSP_ASSERT(d->ops->alloc(d, 4, &memory, &err) == DSP_OK);
-    DSP_ASSERT(d->sharing->share(d, memory, &handle, &err) == DSP_OK);
-    return hold(&handle, sizeof handle);
-}
-
-/* Returns how many of three syncs succeed: one before the owner dies, and two after. */
-static int outlive_legacy_owner(void)
-{
-    struct dsp_memory_handle handle;
-    pid_t owner = start_holder(hold_legacy_memory, &handle, sizeof handle);
-    struct dsp_device *d = open_first();
-    void *theirs;
-    DSP_ASSERT(d->sharing->attach(d, &handle, &theirs, &err) == DSP_OK);
-    d->ops->reduce(d, &(struct dsp_reduce){theirs, .count = 1});
-    int synced = d->ops->sync(d, &err) == DSP_OK;
-    d->ops->reduce(d, &(struct dsp_reduce){theirs, .count = 1});
-    kill_holder(owner);
-    synced += d->ops->sync(d, &err) == DSP_OK;
-    d->sharing->detach(d, theirs);
-    synced += d->ops->sync(d, &err) == DSP_OK;
-    d->ops->close(d);
-    return synced;
-}
-
-TEST(touching_a_dead_owners_legacy_memory_is_a_sticky_error)
-{
-    assert_int_equal(run(outlive_legacy_owner), 1);
-}
-
 #define MACHINE_TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
 
 int main(void)
@@ -285,7 +251,6 @@ int main(void)
         MACHINE_TEST(open_memory_is_the_hosts_to_touch),
         MACHINE_TEST(a_failure_lasts_as_long_as_its_process),
         MACHINE_TEST(one_process_takes_a_failure_that_is_meant_for_its_gpu_and_its_program),
-        MACHINE_TEST(touching_a_dead_owners_legacy_memory_is_a_sticky_error),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

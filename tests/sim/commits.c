@@ -109,6 +109,10 @@ const struct dsp_action *__wrap_dsp_ledger_next_action(struct dsp_ledger *l)
         on_commit(l->commit.plan.step, samples_of(&l->commit));
     if (a && a->kind == DSP_ACTION_EVICT)
         on_eviction(a->why);
+    /* The crashes of a sick worker with no other beside it are rightly taken for a sample's fault. */
+    if (a && a->kind == DSP_ACTION_END && l->failure.code == DSP_ERR_TRAINING && l->live_count == 0 &&
+        sim_coverage.counts[SIM_SICK_CRASH] + sim_coverage.counts[SIM_SICK_HANG] >= DSP_CRASHES_TO_FAIL)
+        sim_coverage.disturbances += DSP_CRASHES_TO_FAIL;
     if (a && a->kind == DSP_ACTION_END)
         on_end(l->committed);
     if (a && a->kind == DSP_ACTION_BEGIN_ATTEMPT && a->attempt > 0)

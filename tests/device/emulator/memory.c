@@ -10,7 +10,6 @@
 
 #include "common/base.h"
 #include "tests/device/emulator/capacity.h"
-#include "tests/device/emulator/legacy_ipc.h"
 #include "tests/device/emulator/machine.h"
 
 #define PAGE ((size_t)4096)
@@ -68,7 +67,6 @@ static struct allocation *reach(const void *memory, size_t size)
 {
     struct allocation *a = find(memory, size);
     DSP_ASSERT(a);
-    legacy_ipc_touch(a->memory);
     return a;
 }
 
@@ -132,10 +130,8 @@ void memory_expose(const void *arguments, size_t size)
 {
     for (size_t i = 0; i < size / sizeof(char *); i++) {
         struct allocation *a = word_at(arguments, i) ? find(word_at(arguments, i), 0) : NULL;
-        if (a) {
-            legacy_ipc_touch(a->memory);
+        if (a)
             protect(a, true);
-        }
     }
 }
 
@@ -245,13 +241,6 @@ void memory_unmap(void *address)
     unmap(&a);
 }
 
-int memory_file(const void *memory)
-{
-    MACHINE_HOLD();
-    const struct allocation *a = find(memory, 1);
-    return a && a->origin == ALLOCATED && a->memory == memory ? a->fd : -1;
-}
-
 cudaError_t cudaMemGetInfo(size_t *free, size_t *total)
 {
     *free = capacity_spare(machine_physical_gpu(machine_current_gpu()));
@@ -324,7 +313,7 @@ cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, c
     *attributes = (struct cudaPointerAttributes){.type = cudaMemoryTypeUnregistered};
     if (a) {
         attributes->type = a->place == MEMORY_PINNED ? cudaMemoryTypeHost : cudaMemoryTypeDevice;
-        attributes->devicePointer = legacy_ipc_hides(a->memory) ? NULL : (void *)ptr;
+        attributes->devicePointer = (void *)ptr;
     }
     return machine_call();
 }

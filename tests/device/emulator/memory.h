@@ -27,9 +27,6 @@ void memory_unmap(void *address);
 /* Fills a file with NaNs, as new memory is. */
 void memory_spoil(int fd, size_t size);
 
-/* Returns the file of what cudaMalloc() gave, or -1 for any other address. */
-int memory_file(const void *memory);
-
 /* A transfer. It stops the process if the memory has been freed since it was enqueued. */
 void memory_copy(void *to, const void *from, size_t size);
 void memory_fill(void *to, int value, size_t size);

@@ -8,7 +8,6 @@ emulator_library = static_library(
   'grid.c',
   'kernels.cpp',
   'layers.cpp',
-  'legacy_ipc.c',
   'machine.c',
   'memory.c',
   'stream.c',
