@@ -345,7 +345,6 @@ enum dsp_status dsp_launch_parse(struct dsp_launch *l, int argc, char **argv, st
         {"daemon-device", "DEVICE",
          "the daemons' alone: auto, cuda, or cpu to leave small GPUs to the workers",
          .text = &l->daemon_device},
-        ,
         {"data-path", "PATH", "auto, or messages to use UCX messages even on one machine",
          .text = &l->data_path},
     };
