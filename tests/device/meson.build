@@ -39,6 +39,7 @@ if not have_emulator
 endif
 
 subdir('emulator')
+subdir('torch')
 foreach order : ['forward', 'reverse']
   fibers = {'DSPARAM_FIBER_ORDER': order}
   test('twin-emulated-' + order, twin, args: emulated_module, env: fibers, kwargs: device_test)

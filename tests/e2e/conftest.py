@@ -4,6 +4,7 @@ import pytest
 import torch
 
 pytest.register_assert_rewrite("rig", "fit", "paper", "pretrained", "scripted", "faulty", "ucx", "launched")
+import torch_gpus  # noqa: E402
 from rig import PREFIX, RIG_SETTINGS, ROOT, Job  # noqa: E402
 
 # The programs must keep to loopback by themselves, so no setting of the user's may reach them. The rig's own
@@ -12,24 +13,50 @@ for name in set(os.environ) - RIG_SETTINGS:
     if name.startswith(("UCX_", "DSPARAM_")):
         del os.environ[name]
 os.environ["DSPARAM_LIBRARY"] = str(PREFIX / "lib/libdsparam.so")
-os.environ["PYTHONPATH"] = f"{ROOT}/worker/python:{ROOT}/tests/e2e"
+os.environ["PYTHONPATH"] = f"{ROOT}/worker/python:{ROOT}/tests/e2e:{torch_gpus.PACKAGE}"
 os.environ["OMP_NUM_THREADS"] = "1"
+
+HAS_GPU = torch.cuda.device_count() > 0
+if not HAS_GPU and torch_gpus.is_possible():
+    os.environ["DSPARAM_FORKS_RUNTIME"] = str(torch_gpus.RUNTIME)
 
 
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
-    """Where PyTorch is to keep a model."""
-    if request.param == "cuda" and not torch.cuda.device_count():
-        pytest.skip("PyTorch finds no GPU")
+    """Where PyTorch is to keep a model. Without a real GPU, the test's jobs get an emulated one."""
     return request.param
 
 
-@pytest.fixture
-def make_job(tmp_path):
-    jobs = []
+def pytest_addoption(parser):
+    parser.addoption("--emulate-all", action="store_true", help="run every case for CUDA, and not a sample")
 
-    def make(config, name=None):
-        jobs.append(Job(tmp_path / (name or str(len(jobs))), config))
+
+def is_emulated(item):
+    return not HAS_GPU and hasattr(item, "callspec") and item.callspec.params.get("device") == "cuda"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """All the emulated cases would take too long for CI. A test's mark `sample` names those that it runs."""
+    left_out = []
+    for item in items:
+        if "device" in item.fixturenames and is_emulated(item) and item.get_closest_marker("sample"):
+            item.add_marker("heavy")
+            if (
+                not config.option.emulate_all
+                and item.callspec.id not in item.get_closest_marker("sample").args
+            ):
+                left_out.append(item)
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
+
+
+@pytest.fixture
+def make_job(tmp_path, request):
+    jobs, usual = [], torch_gpus.environment() if is_emulated(request.node) else {}
+
+    def make(config, name=None, env=None):
+        jobs.append(Job(tmp_path / (name or str(len(jobs))), config, usual | (env or {})))
         return jobs[-1]
 
     yield make

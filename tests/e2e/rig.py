@@ -1,6 +1,7 @@
 """Real daemons and workers, started, watched and ended for one test."""
 
 import contextlib
+import importlib
 import json
 import multiprocessing
 import os
@@ -78,6 +79,7 @@ class Process(subprocess.Popen):
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
     [
+        "emulated_torch.preload",
         "dsparam.engine",
         "torch._dynamo",
         "transformers.trainer",
@@ -87,17 +89,20 @@ FORKS.set_forkserver_preload(
 )
 
 
-def logged(stem, function, args):
+def logged(stem, function, args, env):
     for fd, suffix in ((1, "out"), (2, "log")):
         os.dup2(os.open(f"{stem}.{suffix}", os.O_WRONLY), fd)
+    os.environ.update(env)
+    if env.get("DSPARAM_EMULATED_TORCH"):
+        importlib.import_module("emulated_torch").install()
     function(*args)
 
 
 class Fork(Process):
     """A function of a test module, in a process of its own."""
 
-    def __init__(self, stem, function, args):
-        self.stem, self.child = stem, FORKS.Process(target=logged, args=(stem, function, args))
+    def __init__(self, stem, function, args, env):
+        self.stem, self.child = stem, FORKS.Process(target=logged, args=(stem, function, args, env))
         for suffix in ("out", "log"):
             Path(f"{stem}.{suffix}").touch()
         self.child.start()
@@ -113,19 +118,24 @@ class Fork(Process):
 
 
 class Job:
-    def __init__(self, home, config):
+    """All of its processes get `env`."""
+
+    def __init__(self, home, config, env=None):
         home.mkdir(parents=True)
         self.home, self.dir, self.config = home, home / "job", home / "config.json"
         self.config.write_text(config if isinstance(config, str) else json.dumps(config, indent=1))
-        self.processes = []
+        self.processes, self.env = [], env or {}
 
-    def start(self, program, *args, under=(), **options):
+    def start(self, program, *args, under=(), env=None, **options):
         stem = self.home / f"{len(self.processes)}-{Path(program).name}"
-        self.processes.append(Process([*under, PROGRAMS / program, *args], stem, **options))
+        self.processes.append(
+            Process([*under, PROGRAMS / program, *args], stem, self.env | (env or {}), **options)
+        )
         return self.processes[-1]
 
-    def fork(self, function, *args):
-        self.processes.append(Fork(self.home / f"{len(self.processes)}-{function.__name__}", function, args))
+    def fork(self, function, *args, env=None):
+        stem = self.home / f"{len(self.processes)}-{function.__name__}"
+        self.processes.append(Fork(stem, function, args, self.env | (env or {})))
         return self.processes[-1]
 
     def daemon(self, *args, **options):
