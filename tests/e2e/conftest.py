@@ -31,24 +31,27 @@ def pytest_addoption(parser):
     parser.addoption("--emulate-all", action="store_true", help="run every case for CUDA, and not a sample")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "sample(*ids): without --emulate-all, the only emulated cases to run")
+
+
 def is_emulated(item):
     return not HAS_GPU and hasattr(item, "callspec") and item.callspec.params.get("device") == "cuda"
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(config, items):
-    """All the emulated cases would take too long for CI. A test's mark `sample` names those that it runs."""
-    left_out = []
-    for item in items:
-        if "device" in item.fixturenames and is_emulated(item) and item.get_closest_marker("sample"):
-            item.add_marker("heavy")
-            if (
-                not config.option.emulate_all
-                and item.callspec.id not in item.get_closest_marker("sample").args
-            ):
-                left_out.append(item)
-    config.hook.pytest_deselected(items=left_out)
-    items[:] = [item for item in items if item not in left_out]
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem(collector):
+    """All the emulated cases would take too long for CI, so it runs those that a test's `sample` names."""
+    cases = yield
+    emulated = [case for case in cases if is_emulated(case)] if isinstance(cases, list) else []
+    if not emulated:
+        return cases
+    mark = emulated[0].get_closest_marker("sample")
+    named = {case.callspec.id: case for case in emulated}
+    chosen = emulated if collector.config.option.emulate_all or not mark else [named[id] for id in mark.args]
+    for case in chosen:
+        case.add_marker("heavy")
+    return [case for case in cases if case in chosen or case not in emulated]
 
 
 @pytest.fixture

@@ -128,6 +128,7 @@ def train_calmly(job, name, device):
     return ["a", "b"]
 
 
+@pytest.mark.sample("cuda-leftover_grad_scaler-workers", "cuda-channels_last-daemons")
 @pytest.mark.parametrize("update", ["workers", "daemons"])
 @pytest.mark.parametrize("name", HABITS)
 def test_a_habit_does_what_it_does_in_one_process(make_job, name, update, device):

@@ -24,6 +24,7 @@ FRAMEWORKS = {
 }
 
 
+@pytest.mark.sample("cuda-trainer-with_a_death_and_a_joiner")
 @pytest.mark.parametrize(
     "troubles", [Run.calmly, Run.with_a_death_and_a_joiner, Run.with_two_main_workers_killed]
 )
@@ -52,11 +53,11 @@ def test_the_head_is_killed_and_no_step_is_lost(make_job, framework):
     run.end(*workers).check(figures=UNPADDED)
 
 
-@pytest.mark.parametrize("kind", ["bf16", "fp16"])
+# The frameworks scale a loss only on a GPU.
+@pytest.mark.sample("accelerate-fp16-cuda", "lightning-bf16-cuda")
+@pytest.mark.parametrize("kind, device", [("bf16", "cpu"), ("bf16", "cuda"), ("fp16", "cuda")])
 @pytest.mark.parametrize("framework", ["trainer", "accelerate", "lightning"])
 def test_mixed_precision_costs_only_its_rounding(make_job, framework, kind, device):
-    if (kind, device) == ("fp16", "cpu"):
-        pytest.skip("the frameworks scale a loss only on a GPU")
     options = {
         "trainer": {kind: True, "use_cpu": device == "cpu", "optim": "sgd", "max_steps": 6},
         "accelerate": {"precision": kind},

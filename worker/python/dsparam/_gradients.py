@@ -72,7 +72,7 @@ class Gradients:
         self._may_have_stray = False
         self.in_backward = threading.Event()
         self.is_spoilt = False  # The last pass raised, and left part of its gradient in the sum.
-        self._in_place = [can_be_view(entry.parameter) for entry in self.entries]
+        self._in_place = [can_be_view(p) and p.device == view.device for _, _, p, view in self.entries]
         self._staging = False
         self._hooks = [
             _add_hook(entry.parameter, functools.partial(self._on_gradient, entry, in_place))
@@ -87,7 +87,8 @@ class Gradients:
 
     def _add(self, entry: Entry) -> None:
         if (gradient := entry.parameter.grad) is not None:
-            entry.gradient.add_(gradient.detach().float() if gradient.is_sparse else gradient.detach())
+            gradient = gradient.detach().to(entry.gradient.device)
+            entry.gradient.add_(gradient.float() if gradient.is_sparse else gradient)
             entry.parameter.grad = None
             self.used[entry.number] = True
 

@@ -294,6 +294,7 @@ class Member:
 
     def report_on_news(self, result: Any) -> None:
         if not self.done:
+            self.tensors.synchronize()
             self.try_call(self.worker.call, "report", c.byref(result))
 
     def claim(self, ends: bool) -> None:
@@ -414,6 +415,7 @@ class Member:
         """If the head does not answer, the library's parameters are of no one step, and are not loaded."""
         if self._loaded_step is None:  # The library is about to write the parameters for the first time.
             self._check_model()
+        self.tensors.synchronize()
         self.worker.call_blocking("hold", c.c_bool(True))
         if self.source and not self.micro_batch.batch and self.worker.standing().step != self._loaded_step:
             self._load_parameters()

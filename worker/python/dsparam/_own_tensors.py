@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from . import _library as lib
 from ._binding import Binding
-from ._gradients import Entry, Gradients, can_be_view, is_zero
+from ._gradients import Entry, Gradients, is_zero
 from ._library import DsparamError, array
 from ._stand_in import StandIn
 from ._worker import Worker, log
@@ -84,7 +84,7 @@ class OwnTensors(Binding):
             p.grad = gradient
 
     def _read_forms(self) -> list[tuple[int, bool]]:
-        return [(id(p), can_be_view(p)) for p in self.parameters.values()]
+        return [(id(p), self._can_be_view(p)) for p in self.parameters.values()]
 
     def find_parameters(self) -> None:
         """A parameter may have been replaced with another of the same name and shape."""
@@ -141,8 +141,8 @@ class OwnTensors(Binding):
             if not (used and used[entry.number]):
                 p.grad = None
             elif id(p) in sparse:
-                p.grad = entry.gradient.to_sparse(1).to(p.dtype)
-            elif can_be_view(p):
+                p.grad = entry.gradient.to_sparse(1).to(p.device, p.dtype)
+            elif self._can_be_view(p):
                 users = _users_of(entry.gradient)
                 p.grad = entry.gradient.detach().as_strided(p.shape, p.stride())
                 self._lent.append((entry, weakref.ref(p.grad), users))

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 
 from torch import Tensor, nn
 
+from ._binding import find_flattened
 from ._training_state import checksums
 from ._worker import log
 
@@ -27,6 +28,7 @@ def _find_written(versions: Versions) -> str | None:
 class Pitfalls:
     def __init__(self, model: nn.Module, trained: Mapping[str, nn.Parameter]) -> None:
         self._model, self._trained = model, trained
+        self._flattened = find_flattened(model)  # Moving them counts as a write.
         self._said: set[str] = set()
         self._largest = max(trained, key=lambda name: trained[name].numel())
         self._first_checksum: list[int] = []
@@ -67,7 +69,9 @@ class Pitfalls:
 
     def note_parameters(self, parameters: Mapping[str, Tensor]) -> None:
         """`after_inner_loop` and `after_the_job` look for writes since this call."""
-        self._parameters = _note_versions(parameters.items())
+        self._parameters = _note_versions(
+            one for one in parameters.items() if id(one[1]) not in self._flattened
+        )
 
     def after_inner_loop(self) -> None:
         if name := _find_written(self._parameters):

@@ -2,10 +2,14 @@
 
 A contiguous fp32 parameter becomes a view of the buffer that the daemon updates, so it is never copied.
 Parameters of other types or strides, such as channels_last, are copied to and from those buffers, which are
-always fp32 and row-major. The model's own buffers, such as BatchNorm's statistics, travel as user state.
+always fp32 and row-major. So are the weights of an RNN on a GPU, which cuDNN wants in a buffer of its own.
+The model's own buffers, such as BatchNorm's statistics, travel as user state.
 """
 
+import contextlib
+import itertools
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,15 +17,30 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from . import _library as lib
-from ._binding import Binding, bytes_of
+from ._binding import Binding, bytes_of, download, find_flattened
 from ._export import TYPES
-from ._gradients import Entry, Gradients, can_be_view
+from ._gradients import Entry, Gradients
 from ._library import array
-from ._worker import Worker
+from ._worker import Worker, log
 
 # A kernel that updates a buffer, as BatchNorm's does, need not count that as a change. So those up to this
 # size are compared after every micro-batch, and larger ones only when torch has noticed.
 _SMALL_BUFFER = 1 << 16
+
+
+def _refuse_shared_memory(named: dict[str, nn.Parameter], trained: dict[str, nn.Parameter]) -> None:
+    """Each would get a buffer of its own, which would untie them."""
+    spans = sorted(
+        (p.data_ptr(), p.nbytes if p.is_contiguous() else 1, name)
+        for name, p in named.items()
+        if type(p) is nn.Parameter and p.layout is torch.strided and p.data_ptr()
+    )
+    for (at, size, name), (next_at, _, other) in itertools.pairwise(spans):
+        if next_at < at + size and (name in trained or other in trained):
+            raise ValueError(
+                f"{name} and {other} are two parameters with the same memory, which the daemons would train "
+                'apart. Tie them by giving both modules one nn.Parameter, or pass update="workers"'
+            )
 
 
 class Tensors(Binding):
@@ -35,6 +54,8 @@ class Tensors(Binding):
             n: p for n, p in named.items() if p.requires_grad and id(p) in self._group_of and p.numel() > 0
         }
         super().__init__(model, trained)
+        _refuse_shared_memory(named, trained)
+        self._optimizer = optimizer
         saved = model.state_dict(keep_vars=True).keys()
         self._buffers = {name: (0, -1) for name, _ in model.named_buffers() if name in saved}
         self._views: dict[str, int] = {}  # These parameters are views, at these addresses.
@@ -43,21 +64,49 @@ class Tensors(Binding):
     def declare(
         self, worker: Worker, groups: list[dict[str, Any]], offer: dict[str, Any], defaults: dict[str, Any]
     ) -> None:
-        self._declare(
-            worker,
-            [(name, p, self._group_of[id(p)]) for name, p in self.trained.items()],
-            offer,
-            defaults,
-            groups=array(lib.text, [json.dumps(group).encode() for group in groups]),
-            group_count=len(groups),
-        )
-        entries = [self._bind(index, name, p) for index, (name, p) in enumerate(self.trained.items())]
+        flattened = find_flattened(self.model)
+        viewed = {n: p for n, p in self.trained.items() if self._can_be_view(p) and id(p) not in flattened}
+        with self._making_room(list(viewed.values())):
+            self._declare(
+                worker,
+                [(name, p, self._group_of[id(p)]) for name, p in self.trained.items()],
+                offer,
+                defaults,
+                groups=array(lib.text, [json.dumps(group).encode() for group in groups]),
+                group_count=len(groups),
+            )
+            entries = [self._bind(i, n, p, n in viewed) for i, (n, p) in enumerate(self.trained.items())]
         self.gradients = Gradients(entries, len(entries))
 
-    def _bind(self, index: int, name: str, p: nn.Parameter) -> Entry:
+    @contextlib.contextmanager
+    def _making_room(self, viewed: list[nn.Parameter]) -> Iterator[None]:
+        """The parameters that are to be views wait on the host while the library allocates, so that the GPU
+        never has them twice. Whatever state the optimizer has made stays there, since it is never stepped."""
+        if self.buffer_device.type != "cuda":
+            yield
+            return
+        states = self._optimizer.state.values() if self._optimizer else ()
+        kept = [t for state in states for t in state.values() if isinstance(t, Tensor)]
+        homes = [(t, t.device) for t in (*viewed, *kept)]
+        try:
+            for p in self.trained.values():
+                p.grad = None
+            for t, _ in homes:
+                t.data = t.data.cpu()
+            torch.cuda.empty_cache()
+            yield
+        except BaseException:
+            try:
+                for t, home in homes:
+                    t.data = t.data.to(home)
+            except torch.cuda.OutOfMemoryError:
+                log.warning("dsparam: warning: the GPU is full, so some parameters are left on the CPU")
+            raise
+
+    def _bind(self, index: int, name: str, p: nn.Parameter, as_view: bool) -> Entry:
         values, gradient = self._view("parameters", index, p), self._view("gradient", index, p)
         assert values is not None and gradient is not None
-        if can_be_view(p):
+        if as_view:
             # Dimensions of size 1 keep their strides, from which a convolution chooses its memory format.
             p.data = values.copy_(p.detach()).as_strided(p.shape, p.stride())
             self._views[name] = p.data_ptr()
@@ -82,6 +131,7 @@ class Tensors(Binding):
             p.data.copy_(values)
 
     def send_buffers(self) -> None:
+        due = {}
         for name, last in self._buffers.items():
             buffer = self.model.get_buffer(name)
             version = (id(buffer), 0 if buffer.is_inference() else buffer._version)
@@ -89,7 +139,11 @@ class Tensors(Binding):
                 continue
             if buffer.dtype not in TYPES:
                 raise ValueError(f"the buffer {name} is {buffer.dtype}, which cannot be saved")
-            self._buffers[name], content = version, bytes_of(buffer)
+            due[name] = buffer, version
+        small = {name: buffer for name, (buffer, _) in due.items() if buffer.numel() <= _SMALL_BUFFER}
+        downloaded = dict(zip(small, download(list(small.values())), strict=True))
+        for name, (buffer, version) in due.items():
+            self._buffers[name], content = version, downloaded[name] if name in small else bytes_of(buffer)
             shape, kind = array(lib.u64, buffer.shape), TYPES[buffer.dtype].encode()
             self._worker.set_state(
                 name, content.data_ptr(), content.numel(), type=kind, shape=shape, rank=len(shape)

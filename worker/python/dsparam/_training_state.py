@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ._binding import bytes_of
+from ._binding import bytes_of, download
 from ._export import TYPES
 from ._library import DsparamError
 from ._own_tensors import OwnTensors
@@ -51,9 +51,8 @@ def _checksum(t: Tensor) -> Tensor:
 
 
 def checksums(tensors: Iterable[Tensor]) -> list[int]:
-    """All are begun before any is read, so that a GPU is waited for once."""
     sums = [_checksum(t) if _is_plain(t.data) else torch.tensor(0) for t in tensors]
-    return [int(one) for one in sums]
+    return [int.from_bytes(one.numpy().data, "little", signed=True) for one in download(sums)]
 
 
 def _measure_drift(old: Tensor, new: Tensor) -> float:
@@ -121,7 +120,7 @@ def _write_file(tensors: dict[str, Tensor], send: Move) -> None:
 
 
 def _read(receive: Move, shape: Iterable[int], dtype: torch.dtype) -> Tensor:
-    receive(values := torch.empty(tuple(shape), dtype=dtype))
+    receive(values := torch.empty(tuple(shape), dtype=dtype, device="cpu"))
     return values
 
 
