@@ -1,7 +1,6 @@
 import os
 
 import pytest
-import torch
 
 pytest.register_assert_rewrite("rig", "fit", "paper", "pretrained", "scripted", "faulty", "ucx", "launched")
 import torch_gpus  # noqa: E402
@@ -16,14 +15,14 @@ os.environ["DSPARAM_LIBRARY"] = str(PREFIX / "lib/libdsparam.so")
 os.environ["PYTHONPATH"] = f"{ROOT}/worker/python:{ROOT}/tests/e2e:{torch_gpus.PACKAGE}"
 os.environ["OMP_NUM_THREADS"] = "1"
 
-HAS_GPU = torch.cuda.device_count() > 0
+HAS_GPU = torch_gpus.has_real_gpu()
 if not HAS_GPU and torch_gpus.is_possible():
     os.environ["DSPARAM_FORKS_RUNTIME"] = str(torch_gpus.RUNTIME)
 
 
-@pytest.fixture(params=["cpu", "cuda"])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.pytorch_on_gpu)])
 def device(request):
-    """Where PyTorch is to keep a model. Without a real GPU, the test's jobs get an emulated one."""
+    """Where PyTorch is to keep a model."""
     return request.param
 
 
@@ -33,10 +32,11 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "sample(*ids): without --emulate-all, the only emulated cases to run")
+    config.addinivalue_line("markers", "pytorch_on_gpu: without a real GPU, its jobs get an emulated one")
 
 
 def is_emulated(item):
-    return not HAS_GPU and hasattr(item, "callspec") and item.callspec.params.get("device") == "cuda"
+    return not HAS_GPU and item.get_closest_marker("pytorch_on_gpu")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -47,7 +47,7 @@ def pytest_pycollect_makeitem(collector):
     if not emulated:
         return cases
     mark = emulated[0].get_closest_marker("sample")
-    named = {case.callspec.id: case for case in emulated}
+    named = {case.name.partition("[")[2][:-1]: case for case in emulated}
     chosen = emulated if collector.config.option.emulate_all or not mark else [named[id] for id in mark.args]
     for case in chosen:
         case.add_marker("heavy")

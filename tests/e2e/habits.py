@@ -671,7 +671,8 @@ def prepared_by_accelerate(start):
     import accelerate
 
     model = mlp()
-    model, optimizer = accelerate.Accelerator(cpu=True).prepare(model, with_momentum(model.parameters()))
+    accelerator = accelerate.Accelerator(cpu=torch.get_default_device().type == "cpu")
+    model, optimizer = accelerator.prepare(model, with_momentum(model.parameters()))
     return train(start(model, optimizer), model, [optimizer])
 
 

@@ -7,6 +7,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import dsparam
 import numpy as np
@@ -125,6 +126,37 @@ def test_a_worker_with_loaders_is_killed_in_mid_step_and_a_rollback_rewinds_the_
     assert "resuming after step 8" in daemon.exits(0).log
     assert toy.distance(toy.exported(job), toy.one_process(job, toy.sgd, warm_then_cosine)) < 1e-5
     wait_until(lambda: not any(map(is_running, loaders)), "the orphans to exit")
+
+
+def trains_on_a_gpu(job_dir, name, loop):
+    model = toy.Model().cuda()
+    engine = dsparam.initialize(
+        model, toy.sgd(model), job_dir=job_dir, micro_batch=2 if loop == "leases" else 8
+    )
+    if loop == "leases":
+        loaders = {"num_workers": 1, "multiprocessing_context": "fork", "pin_memory": True}
+        batches = engine.loader(toy.DATA, toy.LENGTHS, collate_fn=toy.collate, **loaders)
+    else:
+        batches = (toy.batch_of(range(first, first + 8)) for first in range(0, 40, 8))
+    for tokens in batches:
+        tokens = tokens.cuda(non_blocking=True)
+        engine.backward(engine(tokens), weight=toy.targets(tokens))
+        engine.step()
+    engine.finish()
+    torch.save(toy.flat(model).cpu(), job_dir.parent / name)
+
+
+@pytest.mark.pytorch_on_gpu
+@pytest.mark.parametrize("loop, names", [("leases", "ab"), ("stream", "a")], ids=["leases", "stream"])
+def test_deepspeeds_loop_on_a_gpu_equals_one_process_on_the_cpu(make_job, loop, names):
+    job = make_job(toy.config())
+    daemon = job.daemon(f"--workers={len(names)}", "--device=cuda")
+    for process in [*(job.fork(trains_on_a_gpu, job.dir, name, loop) for name in names), daemon]:
+        process.exits(0)
+    in_order = [step | {"sample_ids": range(8 * i, 8 * i + 8)} for i, step in enumerate(job.steps)]
+    history = toy.one_process(job if loop == "leases" else SimpleNamespace(steps=in_order))
+    for got in [toy.exported(job), *(torch.load(job.home / name) for name in names)]:
+        assert len(history) == 6 and toy.distance(got, history) < 1e-5
 
 
 def scalar(dtype=torch.float32):
@@ -494,6 +526,15 @@ def test_what_the_daemon_cannot_do_is_refused_by_name(make_job, make_optimizer, 
     job.daemon()
     with pytest.raises(ValueError, match=message):
         start(job, make_optimizer, make_scheduler)
+
+
+@pytest.mark.parametrize("tie", [lambda t: t, lambda t: t.T, lambda t: t[2:]], ids=["same", "turned", "part"])
+def test_two_parameters_with_one_memory_are_refused(make_job, tie):
+    job, model = make_job({}), toy.Model()
+    job.daemon()
+    model.head.weight = nn.Parameter(tie(model.embed.weight.data))
+    with pytest.raises(ValueError, match=r"(embed|head)\.weight are two parameters with the same memory"):
+        start(job, model=model)
 
 
 def test_failures_are_exceptions_with_the_daemons_words(make_job):

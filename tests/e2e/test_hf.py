@@ -174,6 +174,29 @@ def test_two_unequal_workers_equal_one_stock_trainer(make_job, make_model, data,
         assert all(min(a) >= max(b) for a, b in itertools.pairwise(lengths))
 
 
+def train_on_a_gpu(job_dir, name, options):
+    one = trainer(job_dir, options | {"use_cpu": False}, name=name, eval_dataset=TEXTS[:4])
+    one.train()
+    assert one.engine.device.type == "cuda"
+    torch.save(one.model.state_dict(), job_dir.parent / name)
+
+
+@pytest.mark.pytorch_on_gpu
+@pytest.mark.sample
+@pytest.mark.parametrize("kind, least, most", [("", 0, 1e-5), ("bf16", 1e-5, 0.05), ("fp16", 1e-5, 0.05)])
+def test_two_workers_on_a_gpu_equal_one_stock_trainer_on_the_cpu(make_job, kind, least, most):
+    job = make_job(LOGGED | {"fp16": {"enabled": "auto", "initial_scale_power": 8}})
+    daemon = job.daemon("--workers=2", "--device=cuda")
+    options = SGD | {"eval_strategy": "epoch", "save_strategy": "epoch"} | ({kind: True} if kind else {})
+    env = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
+    for process in [*(job.fork(train_on_a_gpu, job.dir, name, options, env=env) for name in "ab"), daemon]:
+        process.exits(0)
+    expected, got = stock(job, SGD), llama()
+    for name in "ab":
+        got.load_state_dict(torch.load(job.home / name, map_location="cpu"))
+        assert least <= distance(got, expected.model) < most
+
+
 class Events(hf.TrainerCallback):
     def __init__(self):
         self.seen = []

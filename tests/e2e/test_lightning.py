@@ -117,7 +117,7 @@ def stream(batches):
 def stock(**options):
     quiet = ("logger", "enable_progress_bar", "enable_model_summary", "num_sanity_val_steps")
     defaults = dict.fromkeys(quiet, False) | {"enable_checkpointing": "callbacks" in options}
-    return pl.Trainer(accelerator="cpu", **defaults | options)
+    return pl.Trainer(**{"accelerator": "cpu"} | defaults | options)
 
 
 def worker(job, strategy=None, **options):
@@ -158,6 +158,30 @@ def test_two_unequal_workers_equal_one_stock_process(make_job, optimize, clip, r
     assert sorted(job.sample_ids[0]) != list(range(8))
     for trainer, module in zip(trainers, modules, strict=True):
         assert distance(module, want) < 1e-5 and trainer.global_step == 18 and module.epochs == want.epochs
+
+
+def fit_on_a_gpu(job_dir, name, precision):
+    module, options = Validated(), {"accelerator": "cuda", "devices": 1, "precision": precision}
+    trainer = stock(strategy=DsparamStrategy(job_dir=job_dir), max_epochs=2, **options)
+    trainer.fit(module, loader(2, shuffle=True))
+    assert trainer.strategy.engine.device.type == "cuda"
+    torch.save(module.state_dict(), job_dir.parent / name)
+
+
+@pytest.mark.pytorch_on_gpu
+@pytest.mark.sample("32-true-0-1e-05")
+@pytest.mark.parametrize(
+    "precision, least, most", [("32-true", 0, 1e-5), ("bf16-mixed", 1e-5, 0.05), ("16-mixed", 1e-5, 0.05)]
+)
+def test_two_workers_on_a_gpu_equal_one_stock_process_on_the_cpu(make_job, precision, least, most):
+    job = make_job(STEPS_OF_8 | {"fp16": {"enabled": "auto", "initial_scale_power": 8}})
+    daemon = job.daemon("--workers=2", "--device=cuda")
+    for process in [*(job.fork(fit_on_a_gpu, job.dir, name, precision) for name in "ab"), daemon]:
+        process.exits(0)
+    want, got = replay(job, Module(), max_epochs=2), Module()
+    for name in "ab":
+        got.load_state_dict(torch.load(job.home / name, map_location="cpu"))
+        assert least <= distance(got, want) < most
 
 
 @pytest.mark.parametrize("optimize", [sgd_by_epoch, cycles_momentum_by_epoch, adamw_one_cycle])

@@ -55,7 +55,13 @@ def test_the_head_is_killed_and_no_step_is_lost(make_job, framework):
 
 # The frameworks scale a loss only on a GPU.
 @pytest.mark.sample("accelerate-fp16-cuda", "lightning-bf16-cuda")
-@pytest.mark.parametrize("kind, device", [("bf16", "cpu"), ("bf16", "cuda"), ("fp16", "cuda")])
+@pytest.mark.parametrize(
+    "kind, device",
+    [
+        ("bf16", "cpu"),
+        *(pytest.param(kind, "cuda", marks=pytest.mark.pytorch_on_gpu) for kind in ("bf16", "fp16")),
+    ],
+)
 @pytest.mark.parametrize("framework", ["trainer", "accelerate", "lightning"])
 def test_mixed_precision_costs_only_its_rounding(make_job, framework, kind, device):
     options = {
@@ -66,6 +72,12 @@ def test_mixed_precision_costs_only_its_rounding(make_job, framework, kind, devi
     config = {"fp16": {"enabled": "auto", "initial_scale_power": 8}}
     run = Run(make_job(config), framework, options, device=device).calmly()
     exact = run.refer(**{kind: False} if framework == "trainer" else {"precision": None})
+    scalers = list(run.job.home.glob("out/**/scaler.pt"))
+    assert bool(scalers) == ((framework, kind) == ("accelerate", "fp16"))
+    for path in scalers:  # A plain process can resume from it, and in fp16 would have written it too.
+        torch.amp.GradScaler("cpu").load_state_dict(torch.load(path))
+        with (run.job.home / "plain/writes").open("a") as writes:
+            print(path.relative_to(run.job.home), file=writes)
     assert run.check(exact, tolerance=0.05, figures=()) > 1e-5
     assert {step["loss_scale"] for step in run.job.steps} == {256 if kind == "fp16" else 1}
 
@@ -73,6 +85,7 @@ def test_mixed_precision_costs_only_its_rounding(make_job, framework, kind, devi
 # transformers.
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize(
     "options",
     [
@@ -95,8 +108,8 @@ def test_mixed_precision_costs_only_its_rounding(make_job, framework, kind, devi
     ],
     ids=["lora", "classifier", "stream", "small memory", "plateau"],
 )
-def test_a_trainer_with_other_habits(make_job, options):
-    Run(make_job({}), "trainer", options).calmly().check(figures=UNPADDED)
+def test_a_trainer_with_other_habits(make_job, options, device):
+    Run(make_job({}), "trainer", options, device=device).calmly().check(figures=UNPADDED)
 
 
 def test_a_step_is_sorted_so_that_it_pads_less(make_job):
@@ -202,9 +215,11 @@ def test_a_script_that_has_failed_after_training_is_finished_by_another_run_and_
     )
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize("script", ["trainer", "lightning"])
-def test_the_released_classes_take_the_update_on_the_workers(make_job, script):
-    run = Run(make_job({"dsparam": {"update": "workers"}}), script, {"variant": "released"}).listen()
+def test_the_released_classes_take_the_update_on_the_workers(make_job, script, device):
+    job = make_job({"dsparam": {"update": "workers"}})
+    run = Run(job, script, {"variant": "released"}, device=device).listen()
     if script == "trainer":  # Without the launcher, nothing has the main worker go first.
         run.refer(variant="")
         shutil.copy(run.job.home / "plain/texts.json", run.job.home)
@@ -213,6 +228,7 @@ def test_the_released_classes_take_the_update_on_the_workers(make_job, script):
     )
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize(
     "script, options",
     [
@@ -220,8 +236,8 @@ def test_the_released_classes_take_the_update_on_the_workers(make_job, script):
         ("accelerate", {"variant": "unclipped"}),
     ],
 )
-def test_the_update_can_be_left_to_the_daemons(make_job, script, options):
-    run = Run(make_job({"dsparam": {"update": "daemons"}}), script, options).calmly()
+def test_the_update_can_be_left_to_the_daemons(make_job, script, options, device):
+    run = Run(make_job({"dsparam": {"update": "daemons"}}), script, options, device=device).calmly()
     run.check(figures=("loss", "num_tokens"))
     assert json.loads((run.job.dir / "status.json").read_text())["update"] == "daemons"
 
@@ -229,6 +245,7 @@ def test_the_update_can_be_left_to_the_daemons(make_job, script, options):
 # Accelerate.
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize(
     "options",
     [
@@ -240,8 +257,8 @@ def test_the_update_can_be_left_to_the_daemons(make_job, script, options):
     ],
     ids=["short last step", "each batch", "breaks last", "breaks first", "stream"],
 )
-def test_an_accelerate_loop_with_other_habits(make_job, options):
-    Run(make_job({}), "accelerate", options).calmly(DSPARAM_MICRO_BATCH="3").check()
+def test_an_accelerate_loop_with_other_habits(make_job, options, device):
+    Run(make_job({}), "accelerate", options, device=device).calmly(DSPARAM_MICRO_BATCH="3").check()
 
 
 def test_a_joiner_that_loads_a_state_which_the_job_has_saved_counts_on_from_there(make_job):
@@ -277,6 +294,7 @@ def test_an_accelerate_worker_that_runs_out_of_memory_starts_again_with_smaller_
 # Lightning.
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize(
     "options",
     [
@@ -286,13 +304,14 @@ def test_an_accelerate_worker_that_runs_out_of_memory_starts_again_with_smaller_
     ],
     ids=["short last step", "stream", "limits"],
 )
-def test_a_lightning_script_with_other_habits(make_job, options):
-    Run(make_job({}), "lightning", options).calmly(DSPARAM_MICRO_BATCH="1").check()
+def test_a_lightning_script_with_other_habits(make_job, options, device):
+    Run(make_job({}), "lightning", options, device=device).calmly(DSPARAM_MICRO_BATCH="1").check()
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize("variant", ["manual", "averages"])
-def test_manual_optimization_and_weight_averaging_outlive_their_workers(make_job, variant):
-    run = Run(make_job({}), "lightning", {"variant": variant}).with_two_main_workers_killed()
+def test_manual_optimization_and_weight_averaging_outlive_their_workers(make_job, variant, device):
+    run = Run(make_job({}), "lightning", {"variant": variant}, device=device).with_two_main_workers_killed()
     run.check()
     rows = list(csv.DictReader((run.job.home / "out/lightning_logs/version_0/metrics.csv").open()))
     assert {row["epoch"] for row in rows if row["loss"]} >= {"0", "1", "2"}
@@ -306,8 +325,9 @@ def test_a_script_with_lightnings_old_name_resumes_from_a_checkpoint_of_plain_py
     run.with_two_main_workers_killed().check()
 
 
-def test_weight_averaging_ends_with_its_pass_for_batch_norm(make_job):
-    Run(make_job({}), "lightning", {"variant": "averages norm"}, workers=1).calmly().check()
+@pytest.mark.sample
+def test_weight_averaging_ends_with_its_pass_for_batch_norm(make_job, device):
+    Run(make_job({}), "lightning", {"variant": "averages norm"}, workers=1, device=device).calmly().check()
 
 
 # What would train wrongly.

@@ -12,6 +12,10 @@ PACKAGE = ROOT / "tests/device/torch"
 RUNTIME = BUILD / "tests/device/torch/libcuda.so.1"
 
 
+def has_real_gpu():
+    return torch.cuda.device_count() > 0
+
+
 def is_possible():
     """The runtime has the structs of the toolkit that built it, so PyTorch must be for the same."""
     if not RUNTIME.exists() or not torch.version.cuda or not shutil.which("nvcc"):

@@ -13,14 +13,6 @@ int runtime_current_gpu(void)
     return current_gpu;
 }
 
-void *runtime_emulator_function(const char *name)
-{
-    /* It is not linked, since it reads its settings on loading, and a forked process may have its own. */
-    void *module = dlopen("libdsparam-cuda-emulated.so", RTLD_NOW | RTLD_LOCAL);
-    DSP_ASSERT(module);
-    return dlsym(module, name);
-}
-
 static long setting(const char *name, long otherwise)
 {
     const char *value = getenv(name);
@@ -117,6 +109,14 @@ EXPORTED int cuCtxGetCurrent(void **context);
 int cuCtxGetCurrent(void **context)
 {
     *context = &current_gpu;
+    return 0;
+}
+
+/* Only a real runtime asks this, such as the one in the real CUDA module. To that the driver is too old. */
+EXPORTED int cuDriverGetVersion(int *version);
+int cuDriverGetVersion(int *version)
+{
+    *version = 11000;
     return 0;
 }
 

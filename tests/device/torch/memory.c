@@ -1,4 +1,5 @@
 /* PyTorch's allocations. They are the host's memory, and count against that of the emulated GPU. */
+#include <dlfcn.h>
 #include <pthread.h>
 #include <sys/mman.h>
 
@@ -19,14 +20,17 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 static bool charge(int place, long long bytes)
 {
-    int (*emulator_charge)(int, long long) = runtime_emulator_function("emulator_charge");
-    return place == PINNED || !emulator_charge || emulator_charge(place, bytes) == 0;
+    /* It is not linked, since it reads its settings on loading, and a forked process may have its own. */
+    void *module = dlopen("libdsparam-cuda-emulated.so", RTLD_NOW | RTLD_LOCAL);
+    int (*emulator_charge)(int, long long) = module ? dlsym(module, "emulator_charge") : NULL;
+    DSP_ASSERT(emulator_charge);
+    return place == PINNED || emulator_charge(place, bytes) == 0;
 }
 
 /* New memory is full of NaNs. */
 static cudaError_t allocate(int place, void **out, size_t size)
 {
-    if (size > runtime_gpu_bytes() || !charge(place, (long long)size))
+    if (!charge(place, (long long)size))
         return cudaErrorMemoryAllocation;
     *out = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
     DSP_ASSERT(*out != MAP_FAILED);
@@ -76,9 +80,14 @@ cudaError_t cudaFreeHost(void *ptr)
     return cudaFree(ptr);
 }
 
+/* It counts only PyTorch's own memory, so an allocation may fail that seems to fit. */
 cudaError_t cudaMemGetInfo(size_t *free, size_t *total)
 {
     *free = *total = runtime_gpu_bytes();
+    pthread_mutex_lock(&lock);
+    for (const struct allocation *a = allocations; a; a = a->next)
+        *free -= a->place == runtime_current_gpu() ? a->size : 0;
+    pthread_mutex_unlock(&lock);
     return cudaSuccess;
 }
 

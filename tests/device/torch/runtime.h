@@ -18,7 +18,4 @@ const char *runtime_pending_work(void);
 /* The calling thread's, among those that are visible. */
 int runtime_current_gpu(void);
 
-/* Returns a function of the emulated CUDA module, which must have it. */
-void *runtime_emulator_function(const char *name);
-
 size_t runtime_gpu_bytes(void);

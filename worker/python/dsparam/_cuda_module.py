@@ -16,6 +16,7 @@ class _Entry(c.Structure):
     _fields_ = (
         ("version", c.c_char_p),
         ("count", c.CFUNCTYPE(c.c_int)),
+        ("is_exclusive", c.c_void_p),
         ("open", c.CFUNCTYPE(c.c_int, c.c_int, c.c_void_p, c.c_void_p)),
     )
 

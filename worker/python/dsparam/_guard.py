@@ -137,7 +137,7 @@ class Guard:
                 'max_norm, and the daemons would overwrite that with their own copy. Pass update="workers" '
                 "to dsparam.initialize(), and write after the inner loop"
             )
-        if unsure:
+        if unsure := [name for name in unsure if id(self._trained[name]) not in self._pitfalls.flattened]:
             self._pitfalls.warn_once(
                 "%s has been written to in place. If that left it changed, the change is lost, since the "
                 'daemons have their own copy; update="workers" would keep it',

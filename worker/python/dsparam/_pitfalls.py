@@ -28,7 +28,7 @@ def _find_written(versions: Versions) -> str | None:
 class Pitfalls:
     def __init__(self, model: nn.Module, trained: Mapping[str, nn.Parameter]) -> None:
         self._model, self._trained = model, trained
-        self._flattened = find_flattened(model)  # Moving them counts as a write.
+        self.flattened = find_flattened(model)  # Moving them counts as a write.
         self._said: set[str] = set()
         self._largest = max(trained, key=lambda name: trained[name].numel())
         self._first_checksum: list[int] = []
@@ -70,7 +70,7 @@ class Pitfalls:
     def note_parameters(self, parameters: Mapping[str, Tensor]) -> None:
         """`after_inner_loop` and `after_the_job` look for writes since this call."""
         self._parameters = _note_versions(
-            one for one in parameters.items() if id(one[1]) not in self._flattened
+            one for one in parameters.items() if id(one[1]) not in self.flattened
         )
 
     def after_inner_loop(self) -> None:

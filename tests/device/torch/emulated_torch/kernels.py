@@ -144,6 +144,15 @@ def _choose_device(op, devices, options):
     return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
 
 
+def _choose_overload(op, args):
+    """A number that PyTorch has wrapped as a tensor arrives as a number, which few operators take back."""
+    if not torch._C._should_allow_numbers_as_tensors(op._opname):
+        for value, argument in zip(args, op._schema.arguments, strict=False):
+            if isinstance(value, int | float | complex) and isinstance(argument.type, torch.TensorType):
+                return op.overloadpacket
+    return op
+
+
 def run_on_cpu(op, *args, **options):
     with (
         torch._C.DisableTorchFunction(),
@@ -165,7 +174,7 @@ def run_on_cpu(op, *args, **options):
             with _drawing_from(generator):
                 result = op(*args, **options | ({"generator": None} if "generator" in options else {}))
         else:
-            result = op(*args, **options)
+            result = _choose_overload(op, args)(*args, **options)
         return _map(lambda t: call.to_device(t, device), result)
 
 

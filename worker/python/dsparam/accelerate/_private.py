@@ -5,6 +5,7 @@ from typing import Any
 import accelerate
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
+from torch.amp.grad_scaler import GradScaler
 
 from .._patching import require_names
 
@@ -35,11 +36,23 @@ def unwrap_optimizer(optimizer: Any) -> Any:
     return optimizer
 
 
+class _IdleScaler(GradScaler):
+    """It scales nothing. It saves the state of the one that it replaces, since a plain process would refuse
+    the empty state of a disabled scaler, and so could not resume from the job's checkpoints."""
+
+    def __init__(self, replaced: GradScaler) -> None:
+        super().__init__(enabled=False)
+        self._replaced = replaced
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._replaced.state_dict()
+
+
 def take_scaler(accelerator: Any) -> bool:
     """Returns whether there was one. The job scales the loss instead, alike for all workers."""
     had_one = accelerator.scaler is not None
     if had_one:
-        accelerator.scaler = torch.amp.GradScaler(enabled=False)
+        accelerator.scaler = _IdleScaler(accelerator.scaler)
     return had_one
 
 
