@@ -88,7 +88,8 @@ def work(parameters, kills):
         for sample in step:
             timer.cancel()
             engine.backward(model[0].dot(pattern) * slope_of(int(sample)))
-            if not any(engine._worker.upcoming()) and count_kills() < kills:
+            is_last = all(lease.step > step.number + 1 for lease in engine._worker.upcoming())
+            if is_last and count_kills() < kills:
                 timer.before_last_report()
         timer.after_step()
         if not step.skipped:
