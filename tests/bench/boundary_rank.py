@@ -1,17 +1,23 @@
-"""One rank of boundary.py, under any of the trainers. Prints when each boundary began and ended."""
+"""One rank of boundary.py, under any of the trainers. Prints when each boundary began and ended, and what
+the link had carried by then."""
 
 import itertools
 import json
 import os
 import sys
 import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 SETTINGS = json.loads(sys.argv[1])
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+LOCAL_RANK, LOCAL_SIZE = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_SIZE"])
 COUNT = SETTINGS["parameters"]
+PIECE = int(
+    os.environ.get("PIECE", 1 << 20)
+)  # A peer works on one piece of the vector while another travels.
 
 
 class Slope(torch.autograd.Function):
@@ -62,6 +68,68 @@ def all_reduce(model):
         dist.all_reduce(model.weight.grad)
         clipped_step(optimizer, squared_norm_of(model.weight.grad))
         model.weight.grad.zero_()
+
+    return step
+
+
+def all_reduce_bf16(model):
+    """As with DDP's compression hook, the gradient is narrowed, summed and widened a piece at a time."""
+    optimizer = adamw(model.weight)
+    model.weight.grad = torch.zeros(COUNT)
+    pieces = [(wide, wide.bfloat16()) for wide in model.weight.grad.split(PIECE)]
+
+    def step(number):
+        model(number).backward()
+        requests = [dist.all_reduce(narrow.copy_(wide), async_op=True) for wide, narrow in pieces]
+        squared_norm = 0
+        for request, (wide, narrow) in zip(requests, pieces, strict=True):
+            request.wait()
+            squared_norm += squared_norm_of(wide.copy_(narrow))
+        clipped_step(optimizer, squared_norm)
+        model.weight.grad.zero_()
+
+    return step
+
+
+def shared_rows(name):
+    """Returns a vector for each rank of this host, in memory that they all map."""
+    path = f"{SETTINGS['home']}/{name}-{RANK // LOCAL_SIZE}"
+    return torch.from_file(path, shared=True, size=LOCAL_SIZE * COUNT).view(LOCAL_SIZE, COUNT)
+
+
+def two_levels(model):
+    """Each rank has a part of the vector. It sums that part over its host in shared memory, all-reduces the
+    sum with its counterpart on the other host, updates it, and writes it to every rank of its host."""
+    ranks = torch.arange(RANKS).view(-1, LOCAL_SIZE)
+    host, _ = dist.new_subgroups_by_enumeration(ranks.tolist())
+    counterparts, _ = dist.new_subgroups_by_enumeration(ranks.T.tolist())
+    values, gradients = shared_rows("values"), shared_rows("gradients")
+    model.weight.data, model.weight.grad = values[LOCAL_RANK], gradients[LOCAL_RANK]
+    values, gradients = (rows.chunk(LOCAL_SIZE, dim=1)[LOCAL_RANK] for rows in (values, gradients))
+    own = values[LOCAL_RANK]
+    own.grad = torch.zeros_like(own)
+    optimizer = adamw(own)
+    pieces = list(zip(own.grad.split(PIECE), gradients.split(PIECE, dim=1), strict=True))
+
+    def step(number):
+        model(number).backward()  # The barrier at its end shows that the host's gradients are all ready.
+        requests = []
+        for total, terms in pieces:
+            torch.add(terms[0], terms[1], out=total)
+            for term in terms[2:]:
+                total += term
+            requests.append(dist.all_reduce(total, group=counterparts, async_op=True))
+        gradients.zero_()
+        squared_norm = 0
+        for request, (total, _) in zip(requests, pieces, strict=True):
+            request.wait()
+            squared_norm += squared_norm_of(total)
+        dist.all_reduce(squared_norm, group=host)
+        clipped_step(optimizer, squared_norm)
+        for piece in values.split(1 << 16, dim=1):  # It stays in the cache for all its copies.
+            for other in set(range(LOCAL_SIZE)) - {LOCAL_RANK}:
+                piece[other] = piece[LOCAL_RANK]
+        dist.barrier(host)
 
     return step
 
@@ -140,9 +208,15 @@ def ours_on_workers(model):
     return step
 
 
+def bytes_on_the_link():
+    """Returns what this host's interface has received and sent."""
+    counts = Path("/proc/net/dev").read_text().partition("job:")[2].split()
+    return [int(counts[0]), int(counts[8])] if counts else [0, 0]
+
+
 def main():
     dist.init_process_group("gloo")
-    model, starts, ends = Model(), [], []
+    model, starts, ends, link = Model(), [], [], []
 
     def on_gradient(_):
         dist.barrier()
@@ -151,6 +225,8 @@ def main():
     model.weight.register_post_accumulate_grad_hook(on_gradient)
     trainers = {
         "all_reduce": all_reduce,
+        "all_reduce_bf16": all_reduce_bf16,
+        "two_levels": two_levels,
         "sharded": sharded,
         "deepspeed": zero,
         "dsparam": ours,
@@ -161,7 +237,9 @@ def main():
         step(number)
         ends.append(time.monotonic())
         dist.barrier()  # Or one's next backward pass would take a core from another's boundary.
-    print(json.dumps({"starts": starts, "ends": ends, "change": model.weight[:: COUNT // 997].tolist()}))
+        link.append(bytes_on_the_link())
+    change = model.weight[:: COUNT // 997].tolist()
+    print(json.dumps({"starts": starts, "ends": ends, "link": link, "change": change}), flush=True)
     dist.barrier()
     os._exit(0)  # The job need not save or export.
 

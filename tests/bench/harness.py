@@ -2,12 +2,12 @@
 
 import contextlib
 import json
-import statistics
 import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from rig import Job
 
 HERE = Path(__file__).resolve().parent
@@ -32,10 +32,11 @@ def scratch_job(config):
 
 
 def run_ranks(job, script, settings, count, hosts=None, env=None):
-    """Starts `script` as torchrun would. Returns the processes."""
+    """Starts `script` as torchrun would. Returns the processes, of which each host has as many."""
+    local_size = count // len(hosts) if hosts else count
     common = {
         "WORLD_SIZE": str(count),
-        "LOCAL_SIZE": str(1 if hosts else count),  # On one host, DeepSpeed reduces through shared memory.
+        "LOCAL_SIZE": str(local_size),  # On one host, DeepSpeed reduces through shared memory.
         "MASTER_ADDR": hosts[0].address if hosts else "127.0.0.1",
         "MASTER_PORT": "29500",
         "GLOO_SOCKET_IFNAME": "job" if hosts else "lo",
@@ -46,8 +47,10 @@ def run_ranks(job, script, settings, count, hosts=None, env=None):
             sys.executable,
             HERE / script,
             json.dumps(settings),
-            under=hosts[rank].enter if hosts else (),
-            env=common | {"RANK": str(rank), "LOCAL_RANK": str(rank)} | (env(rank) if env else {}),
+            under=hosts[rank // local_size].enter if hosts else (),
+            env=common
+            | {"RANK": str(rank), "LOCAL_RANK": str(rank % local_size)}
+            | (env(rank) if env else {}),
         )
         for rank in range(count)
     ]
@@ -60,9 +63,10 @@ def answer(process):
 
 
 def in_turn(contenders, quick):
-    """Runs each function once a round, so that a machine that drifts is fair to all. Returns medians."""
+    """Runs each function once a round, so that a machine that drifts is fair to all. Returns the median of
+    each one's figures."""
     rounds = [{name: run() for name, run in contenders.items()} for _ in range(1 if quick else ROUNDS)]
-    return {name: statistics.median(one[name] for one in rounds) for name in contenders}
+    return {name: np.median([one[name] for one in rounds], axis=0) for name in contenders}
 
 
 @dataclass

@@ -10,18 +10,23 @@ from pathlib import Path
 import bad_workers
 import boundary
 import fleet
+import overlap
 import text
 import unchanged
+import unequal
 
 CASES = {
     "boundary": boundary.one_host,
     "workers": boundary.on_workers,
     "hosts": boundary.two_hosts,
     "link": boundary.slow_link,
+    "nodes": boundary.nodes,
+    "overlap": overlap.against_ddp,
     "dsworker": text.dsworker,
     "engine": text.engine,
     "script": unchanged.against_torchrun,
     "straggler": fleet.straggler,
+    "unequal": unequal.against_their_sum,
     "churn": fleet.churn,
     "bad": bad_workers.beside,
     "crowd": fleet.crowd,

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from cluster import start_daemons
 from harness import Row, answer, in_turn, run_ranks, scratch_job
 from rig import fortunes
 
@@ -59,7 +60,7 @@ def flops(lengths):
 class Course:
     """A model's first weights, the data, and a way to cut it into steps."""
 
-    def __init__(self, job, sizes, longest, batching, steps=WARM_UP + TIMED):
+    def __init__(self, job, sizes, longest, batching, steps=WARM_UP + TIMED, shortest=0):
         import torch
         from reference import write_samples
         from transformers import GPT2Config, GPT2LMHeadModel, logging
@@ -68,7 +69,7 @@ class Course:
         torch.manual_seed(0)
         still = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0, "bos_token_id": 0, "eos_token_id": 0}
         GPT2LMHeadModel(GPT2Config(**sizes, **still)).save_pretrained(job.home / "start")
-        samples = [{"input_ids": list(record[:longest])} for record in fortunes()]
+        samples = [{"input_ids": list(record[:longest])} for record in fortunes() if len(record) >= shortest]
         self.lengths = [len(sample["input_ids"]) for sample in samples]
         self.settings = {
             "start": str(job.home / "start"),
@@ -98,17 +99,28 @@ class Course:
         with scratch_job(self.config(model=model, data={"train": self.settings["data"]}, **more)) as job:
             return self.take("dsworker", job.train([], []).steps)
 
-    def python(self, trainer, workers=2, watch=lambda processes: None, env=SAME_BLAS | KEEP_HEAP):
-        settings = self.settings | {"trainer": trainer}
+    def python(
+        self,
+        trainer,
+        workers=2,
+        watch=lambda processes: None,
+        env=SAME_BLAS | KEEP_HEAP,
+        machines=None,
+        **more,
+    ):
+        """`more` are settings for text_rank.py."""
+        settings = self.settings | {"trainer": trainer} | more
         config = {
             key: value for key, value in self.config().items() if (key, trainer) != ("optimizer", "workers")
         }
+        if more.get("halves"):
+            config["communication_data_type"] = config["dsparam"]["broadcast_data_type"] = "bf16"
         with scratch_job(config) as job:
             if trainer != "ddp":
-                job.listening(f"--workers={workers}")
+                start_daemons(job, workers, machines)
             else:
                 settings["steps"] = [step["sample_ids"] for step in self.steps]
-            ranks = run_ranks(job, "text_rank.py", settings, workers, env=lambda _: env)
+            ranks = run_ranks(job, "text_rank.py", settings, workers, machines, env=lambda _: env)
             watch(job.processes)
             steps, *_ = [answer(rank) for rank in ranks]
             job.processes[0].exits(0)
@@ -116,9 +128,9 @@ class Course:
 
 
 @contextlib.contextmanager
-def course(*args):
+def course(*args, **options):
     with scratch_job({}) as job:
-        yield Course(job, *args)
+        yield Course(job, *args, **options)
 
 
 def dsworker(quick):

@@ -1,12 +1,16 @@
 """One rank of text.py: the same Hugging Face model and batches, under DDP or through the engine."""
 
+import contextlib
+import copy
 import json
+import statistics
 import sys
 import time
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GPT2LMHeadModel
 
@@ -26,10 +30,25 @@ def mean_loss(model, ids):
     return model(labels.clamp(min=0), labels=labels, use_cache=False).loss
 
 
-def ddp(model):
+@contextlib.contextmanager
+def process_group():
     dist.init_process_group("gloo")
+    yield
+    dist.destroy_process_group()
+
+
+def compress(group, bucket):
+    """DDP refuses this hook by its name where there is no NCCL, though gloo can run it."""
+    return bf16_compress_hook(group, bucket)
+
+
+def run_ddp(model, bucket_mb):
     rank, ranks = dist.get_rank(), dist.get_world_size()
-    model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    model = torch.nn.parallel.DistributedDataParallel(
+        model, gradient_as_bucket_view=True, broadcast_buffers=False, bucket_cap_mb=bucket_mb
+    )
+    if SETTINGS.get("halves"):
+        model.register_comm_hook(None, compress)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True, **SETTINGS["optimizer"])
     losses, times = [], [time.monotonic()]
     for ids in SETTINGS["steps"]:
@@ -42,8 +61,32 @@ def ddp(model):
         losses.append(loss.item() / ranks)
         times.append(time.monotonic())
     dist.all_reduce(totals := torch.tensor(losses))
-    dist.destroy_process_group()
     return [{"loss": loss, "seconds": times[i + 1] - times[i]} for i, loss in enumerate(totals.tolist())]
+
+
+def ddp(model):
+    with process_group():
+        return run_ddp(model, SETTINGS.get("bucket_mb"))
+
+
+def best_bucket(model):
+    """DDP settles on its buckets in the first two steps."""
+
+    def seconds(bucket_mb):
+        return statistics.median(step["seconds"] for step in run_ddp(copy.deepcopy(model), bucket_mb)[2:])
+
+    with process_group():
+        return min(SETTINGS["buckets_mb"], key=seconds)
+
+
+def backward_seconds(model):
+    times = []
+    for ids in SETTINGS["steps"]:
+        loss = mean_loss(model, ids[::2])
+        started = time.monotonic()
+        loss.backward()
+        times.append(time.monotonic() - started)
+    return {"seconds": statistics.median(times[2:]), "parameters": model.num_parameters()}
 
 
 def ours(model):
@@ -70,5 +113,11 @@ def ours_on_workers(model):
 
 
 if __name__ == "__main__":
-    train = {"ddp": ddp, "dsparam": ours, "workers": ours_on_workers}[SETTINGS["trainer"]]
+    train = {
+        "ddp": ddp,
+        "best_bucket": best_bucket,
+        "backward": backward_seconds,
+        "dsparam": ours,
+        "workers": ours_on_workers,
+    }[SETTINGS["trainer"]]
     print(json.dumps(train(GPT2LMHeadModel.from_pretrained(SETTINGS["start"]).train())))
