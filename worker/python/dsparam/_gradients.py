@@ -8,8 +8,8 @@ place. Any other gradient is added to its view as soon as torch has it, and then
 import ctypes as c
 import functools
 import threading
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -25,6 +25,15 @@ class Entry(NamedTuple):
     name: str
     parameter: nn.Parameter
     gradient: Tensor
+
+
+class Listener(Protocol):
+    """Follows one pass. `views` stand for the entries' gradients as `p.grad`, and share their memory."""
+
+    views: Sequence[Tensor]
+
+    def on_added(self, place: int) -> None:
+        """The pass has added to the gradient of the entry at this place."""
 
 
 def can_be_view(parameter: Tensor) -> bool:
@@ -66,6 +75,7 @@ class Gradients:
     def __init__(self, entries: Iterable[Entry], count: int) -> None:
         self.entries = list(entries)
         self.used = (c.c_bool * count)()
+        self._used = np.frombuffer(memoryview(self.used), bool)
         self.zeroed = np.zeros(count, bool)  # The script has left these gradients as zeros, and not as None.
         self._ever_used = np.zeros(count, bool)
         self._stand_ins: dict[tuple[int, torch.dtype], StandIn] = {}
@@ -74,9 +84,11 @@ class Gradients:
         self.is_spoilt = False  # The last pass raised, and left part of its gradient in the sum.
         self._in_place = [can_be_view(entry.parameter) for entry in self.entries]
         self._staging = False
+        self._views = [entry.gradient for entry in self.entries]
+        self._listener: Listener | None = None
         self._hooks = [
-            _add_hook(entry.parameter, functools.partial(self._on_gradient, entry, in_place))
-            for entry, in_place in zip(self.entries, self._in_place, strict=True)
+            _add_hook(entry.parameter, functools.partial(self._on_gradient, place))
+            for place, entry in enumerate(self.entries)
         ]
         self.unbind()
 
@@ -91,25 +103,31 @@ class Gradients:
             entry.parameter.grad = None
             self.used[entry.number] = True
 
-    def _on_gradient(self, entry: Entry, in_place: bool, parameter: Tensor) -> None:
-        self._may_have_stray |= not self.in_backward.is_set()
-        if not self.in_backward.is_set() or self._staging or parameter.grad is None:
+    def _on_gradient(self, place: int, parameter: Tensor) -> None:
+        if not self.in_backward.is_set():
+            self._may_have_stray = True
             return
-        if not in_place:
+        if self._staging or (gradient := parameter.grad) is None:
+            return
+        entry, listener = self.entries[place], self._listener
+        if self._in_place[place]:
+            self.used[entry.number] = True
+            view = listener.views[place] if listener else entry.gradient
+            if gradient is not view:  # torch or a hook has made a new tensor from the sum.
+                entry.gradient.copy_(gradient.detach())
+                parameter.grad = view
+        else:
             self._add(entry)
-            return
-        self.used[entry.number] = True
-        if parameter.grad is not entry.gradient:  # torch or a hook has made a new tensor from the sum.
-            entry.gradient.copy_(parameter.grad.detach())
-            parameter.grad = entry.gradient
+        if listener:
+            listener.on_added(place)
 
-    def backward(self, loss: Tensor, staged: bool = False, **options: Any) -> None:
+    def backward(self, loss: Tensor, staged: bool, listener: Listener | None, **options: Any) -> None:
         """With `staged`, the gradient is added only once the pass has succeeded, which takes memory for a
         copy of it. `options` are those of Tensor.backward()."""
-        # With create_graph, torch would not add in place.
-        self._staging = staged or bool(options.get("create_graph"))
-        for entry, in_place in zip(self.entries, self._in_place, strict=True):
-            entry.parameter.grad = entry.gradient if in_place and not self._staging else None
+        self._staging, self._listener = staged, listener
+        views = listener.views if listener else self._views
+        for entry, view, in_place in zip(self.entries, views, self._in_place, strict=True):
+            entry.parameter.grad = view if in_place and not staged else None
         self.is_spoilt, versions = False, self._versions()
         self.in_backward.set()
         try:
@@ -124,7 +142,7 @@ class Gradients:
             self.unbind()
 
     def _versions(self) -> list[int]:
-        return [entry.gradient._version for entry in self.entries]
+        return [view._version for view in self._views]
 
     def unbind(self) -> None:
         for entry in self.entries:
@@ -155,9 +173,8 @@ class Gradients:
 
     def count_zeros_as_used(self, all_are_zeroed: bool) -> None:
         """Comes before a report. To an optimizer, zeros are a gradient, on which it goes on stepping."""
-        used = np.frombuffer(memoryview(self.used), bool)
-        self._ever_used |= used
-        used |= self._ever_used if all_are_zeroed else self.zeroed
+        self._ever_used |= self._used
+        self._used |= self._ever_used if all_are_zeroed else self.zeroed
 
     def clear_used(self) -> None:
         c.memset(self.used, 0, len(self.used))

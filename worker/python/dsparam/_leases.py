@@ -28,9 +28,11 @@ Split = Callable[[Batch], list[list[int]]]  # It returns the samples of each of 
 
 def by_groups(groups: Groups) -> Split:
     def split(batch: Batch) -> list[list[int]]:
+        if groups is None:
+            return [batch.samples]
         parts: dict[Any, list[int]] = {}
         for sample in batch.samples:
-            group = None if groups is None else groups[sample]
+            group = groups[sample]
             parts.setdefault(group.item() if isinstance(group, Tensor) else group, []).append(sample)
         return list(parts.values())
 

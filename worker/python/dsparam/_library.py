@@ -177,6 +177,7 @@ _RESULTS = {
     "dsp_worker_confirm": flag,
     "dsp_worker_is_ready": flag,
     "dsp_worker_peek": flag,
+    "dsp_worker_push_early": flag,
 }
 
 

@@ -9,6 +9,7 @@ thread. Others read its fields, and only its methods write them.
 import contextlib
 import ctypes as c
 import json
+import re
 from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from typing import Any
@@ -20,6 +21,7 @@ from . import _library as lib
 from . import _rng
 from ._binding import Binding
 from ._connection import exit_if_ended
+from ._early_push import EarlyPush
 from ._guard import Guard
 from ._leftovers import Leftovers
 from ._library import DsparamError, Kind, Status, array
@@ -33,9 +35,16 @@ from ._worker import Batch, Worker, log
 
 Record = dict[str, Any]
 
+# torch has a type for the failures of its own allocator on a GPU. The CPU's allocator, the driver, cuBLAS and
+# cuDNN have only their words.
+_LACK_OF_MEMORY = re.compile(
+    r"can't allocate memory|CUDA (driver )?error: out of memory|Error \[CUDA\]: out of memory|"
+    r"CU(BLAS|DNN)_STATUS_ALLOC_FAILED"
+)
+
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+    return isinstance(error, OutOfMemoryError | MemoryError) or bool(_LACK_OF_MEMORY.search(str(error)))
 
 
 class MemberState(Enum):
@@ -85,6 +94,7 @@ class Member:
             else None
         )
         self._leftovers = Leftovers(tensors.trained.values(), warns_of_clipping=not update)
+        self._early_push = EarlyPush(worker)
         self.state = _S.DECLARED
         self.source: Source | None = None
         self.follows = False  # It runs engine.steps().
@@ -214,14 +224,13 @@ class Member:
 
     # Micro-batches.
 
-    def _load_parameters(self) -> None:
-        step = self.worker.standing().step
-        if step != self._loaded_step:
+    def _load_parameters(self, step: int) -> None:
+        if is_new := step != self._loaded_step:
             self._loaded_step = step
             self.tensors.load_parameters()
             if step == 0:
                 self.pitfalls.after_loading_step_0()
-        if self.guard:
+        if self.guard and (is_new or not self.guard.is_marked):
             self.guard.mark(step)
 
     def _check_model(self) -> None:
@@ -242,14 +251,17 @@ class Member:
         if self._epoch_limit is not None and not self.in_epoch_loop:
             self.enter_epoch(None)
         while not self.done and not self.micro_batch.batch and not self.news:
-            self._check_model()
-            self.tensors.synchronize()  # The library may be about to write the parameters.
-            batch: Batch | None = self.try_call(self.worker.next)
+            is_ready = self.worker.call_unchecked("is_ready")
+            if not is_ready:  # The library may be about to write the parameters.
+                self._check_model()
+            self.tensors.synchronize()
+            batch: Batch | None = self.try_call(self.worker.next, is_ready)
             if not batch:
                 if self.streams and self.user_state.has_per_worker:
                     return
                 continue
-            self._load_parameters()
+            is_work = batch.kind in (Kind.LEASED, Kind.CLAIMED)
+            self._load_parameters(batch.step - 1 if is_work else self.worker.standing().step)
             if batch.kind in (Kind.EPOCH_END, Kind.RECORD):
                 self.seed_step()
             if batch.kind in (Kind.EPOCH_END, Kind.RECORD, Kind.STEP_BEGIN):
@@ -312,8 +324,9 @@ class Member:
                 raise DsparamError(text % name)
             self.pitfalls.warn_once(text, name)
 
-    def backward(self, loss: Tensor, **options: Any) -> None:
-        """Adds the loss's gradient to the sum. If the pass raises, none of its gradient will be committed."""
+    def backward(self, loss: Tensor, weight: float | None, **options: Any) -> None:
+        """Adds the loss's gradient to the sum. If the pass raises, none of its gradient will be committed.
+        `weight` is what the report would say after this pass, or None if the lease has more parts."""
         gradients, batch = self.tensors.gradients, self.micro_batch.batch
         assert batch
         summed = gradients.entries if self.micro_batch.has_gradient else ()
@@ -326,9 +339,13 @@ class Member:
             self.guard.before_backward()
         if self.update:
             self.update.tensors.note_uncleared()
+        # With create_graph, torch would not add in place.
+        staged = self._stages_gradients or bool(options.get("create_graph"))
+        listener = self._early_push.begin_pass(gradients.entries, None if staged else weight)
         try:
-            gradients.backward(loss, self._stages_gradients, **options)
+            gradients.backward(loss, staged, listener, **options)
         except BaseException as error:
+            self._early_push.retract()
             if gradients.is_spoilt and self._summed_step != batch.step:
                 gradients.clear_sum()
             elif gradients.is_spoilt:
@@ -354,38 +371,45 @@ class Member:
     def _drop_sum(self, verb: str) -> None:
         self.tensors.gradients.unbind()
         self.tensors.synchronize()
+        self._early_push.end_micro_batch()
         self.try_call(self.worker.call, verb)
         self._sum_is_spoilt, self._summed_step = False, None
         self.drops += 1
         (self.micro_batch.clear if self.streams else self.micro_batch.drop)()
 
     def report(self) -> None:
+        """A GPU idles from the first wait for it until the next forward pass, so the waits come last."""
         current = self.micro_batch
         assert current.batch
-        self._check_model()
         if self._sum_is_spoilt:
+            self._check_model()
             self._drop_sum("drop_sum")
             return
         self.tensors.gradients.count_zeros_as_used(self._leftovers.keeps_zeros and not self.update)
         result = lib.Result(
             weight=current.weight,
-            loss_sum=float(current.loss_sum),
             used=c.addressof(self.tensors.gradients.used),
             samples=current.samples,
             tokens=current.tokens,
-            metrics=array(
-                lib.Metric, [lib.Metric(name.encode(), float(sum)) for name, sum in current.metrics.items()]
-            ),
-            metric_count=len(current.metrics),
         )
         rates, options = self.groups.take_for_report(current.batch.step, current.batch.update)
         if rates:
             result.rates = array(lib.real, rates)
         if options:
             result.group_options = json.dumps(options).encode()
+        # The step cannot be committed before the worker's last report in it, so one check will do.
+        if self.guard and not self.worker.holds_lease_of(current.batch.step):
+            self._check_model()
+        self.try_call(self.user_state.save, per_worker=True)
+        result.loss_sum, metrics = current.read_sums()
+        if metrics:
+            result.metrics = array(
+                lib.Metric, [lib.Metric(name.encode(), sum) for name, sum in metrics.items()]
+            )
+            result.metric_count = len(metrics)
         self.tensors.synchronize()
         self.try_call(self.tensors.send_buffers)
-        self.try_call(self.user_state.save, per_worker=True)
+        self._early_push.end_micro_batch()
         self.try_call(self.worker.call, "report", c.byref(result))
         current.clear()
 
@@ -414,9 +438,11 @@ class Member:
         """If the head does not answer, the library's parameters are of no one step, and are not loaded."""
         if self._loaded_step is None:  # The library is about to write the parameters for the first time.
             self._check_model()
+        self.tensors.synchronize()
         self.worker.call_blocking("hold", c.c_bool(True))
-        if self.source and not self.micro_batch.batch and self.worker.standing().step != self._loaded_step:
-            self._load_parameters()
+        step = self.worker.standing().step
+        if self.source and not self.micro_batch.batch and step != self._loaded_step:
+            self._load_parameters(step)
 
     @contextlib.contextmanager
     def hold(self) -> Iterator[None]:

@@ -5,15 +5,16 @@ dictate, and the job can take it away at any wait. So every change of state is c
 """
 
 from collections.abc import Mapping
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ._worker import Batch
 
 
-class BatchState(Enum):
+class BatchState(IntEnum):
     NONE = auto()
     ASSIGNED = auto()  # The worker has a lease or a claim, and the user's loop is not running it.
     FORWARD = auto()  # The loop has begun it, and has not called backward().
@@ -33,6 +34,13 @@ _MOVES = {
     _S.STALE: {_S.NONE, _S.ASSIGNED},
     _S.DROPPED: {_S.NONE, _S.ASSIGNED},
 }
+
+
+def read_number(value: Any) -> Any:
+    """Returns a float. A GPU's number stays a tensor, since reading it would wait for the GPU."""
+    if not isinstance(value, Tensor):
+        return float(value)
+    return float(value.item()) if value.is_cpu else value.detach().double().reshape(())
 
 
 class MicroBatch:
@@ -85,8 +93,16 @@ class MicroBatch:
                 raise ValueError(f"a metric's name is text, not {name!r}")
             if isinstance(value, Tensor) and value.numel() != 1:
                 raise ValueError(f"the metric {name!r} has the shape {list(value.shape)}; give its sum")
-            value = value.detach().double() if isinstance(value, Tensor) else float(value)
-            self.metrics[name] = self.metrics.get(name, 0.0) + value
+            self.metrics[name] = self.metrics.get(name, 0.0) + read_number(value)
+
+    def read_sums(self) -> tuple[float, dict[str, float]]:
+        """Returns `loss_sum` and `metrics`. Those on one GPU come in one copy."""
+        sums = [self.loss_sum, *self.metrics.values()]
+        for device in {one.device for one in sums if isinstance(one, Tensor)}:
+            places = [i for i, one in enumerate(sums) if isinstance(one, Tensor) and one.device == device]
+            for i, number in zip(places, torch.stack([sums[i] for i in places]).tolist(), strict=True):
+                sums[i] = number
+        return sums[0], dict(zip(self.metrics, sums[1:], strict=True))
 
     def stop(self) -> None:
         """Ends the loop's part. The lease or claim stays, to be reported or to be started again."""

@@ -30,7 +30,7 @@ class Batch:
         self.max_length: int | None = None if b.max_length == 2**32 - 1 else b.max_length
         self.loss_scale: float = b.loss_scale
         self.update: int = b.update
-        self.record: dict[str, Any] = json.loads(b.record or "{}")
+        self.record: dict[str, Any] = json.loads(b.record) if b.record else {}
         self.seed: int = b.seed
         self.layout: int = b.layout
         self.used: list[bool] = b.used[:tensor_count] if b.used else []
@@ -153,10 +153,21 @@ class Worker:
         self.call("standing", c.byref(standing))
         return standing
 
-    def next(self) -> Batch:
+    def next(self, is_ready: bool) -> Batch:
+        """`is_ready` is the library's word that the call will not block."""
         batch = lib.Batch()
-        (self.call if self.call_unchecked("is_ready") else self.call_blocking)("next", c.byref(batch))
+        (self.call if is_ready else self.call_blocking)("next", c.byref(batch))
         return Batch(batch, self._tensor_count)
+
+    def holds_lease_of(self, step: int) -> bool:
+        """Whether the next lease that it has not begun is of this step."""
+        batch = lib.Batch()
+        return bool(self.call_unchecked("peek", lib.size_t(0), c.byref(batch)) and batch.step == step)
+
+    def push_early(self, tensor: int | None, weight: float) -> bool:
+        """With None, it only asks whether that is of any use."""
+        first = self._tensor_count if tensor is None else tensor
+        return bool(self.call_unchecked("push_early", lib.size_t(first), lib.real(weight)))
 
     def upcoming(self) -> Iterator[Batch]:
         batch, nth = lib.Batch(), 0

@@ -29,7 +29,7 @@ from ._library import DsparamError, OptionalPath, whole
 from ._loader import Collate, Prefetcher, fetch
 from ._losses import Losses
 from ._member import Member, MemberState, Record, is_out_of_memory
-from ._micro_batch import BatchState
+from ._micro_batch import BatchState, read_number
 from ._order import Order
 from ._order_feed import Loaded, OrderFeed
 from ._steps import Step, Steps
@@ -423,15 +423,16 @@ class Engine:
             weight,
             samples,
             tokens,
-            default_samples=len(self.indices) or self._last_rows or cap or 1,
+            default_samples=len(self._leases.part.indices) or self._last_rows or cap or 1,
             rows=self._last_rows,
             keeps_graph=bool(options.get("retain_graph") or options.get("create_graph")),
         )
         with contextlib.nullcontext() if member.streams else self.survive_out_of_memory():
             loss_sum: Tensor | float = 0.0
             if share.weight > 0:  # The mean of nothing is NaN.
-                member.backward(loss.float() * (share.weight * batch.loss_scale), **options)
-                loss_sum = loss.detach().double() * share.weight
+                total = None if self._leases.parts else current.weight + share.terms
+                member.backward(loss.float() * (share.weight * batch.loss_scale), total, **options)
+                loss_sum = read_number(loss) * share.weight
             current.on_backward(share.samples, share.tokens, share.terms, loss_sum)
             current.add_metrics(metrics or {})
         return loss
@@ -442,7 +443,7 @@ class Engine:
 
     def step(self) -> None:
         """Ends a micro-batch. At the end of a global step, it waits for the new parameters."""
-        member, current, before = self._member, self._current, self.global_steps
+        member, current, before = self._member, self._current, self._count_steps()
         if member.update and not current.started and not self.done:
             raise DsparamError(
                 "with update=\"workers\", the script calls its optimizer's step(), not the engine's"
@@ -462,7 +463,11 @@ class Engine:
             member.report()
         if not member.follows:
             (self._stream.claim if member.streams else member.wait_for_batch)()
-        self._at_boundary = self.global_steps != before
+        self._at_boundary = not member.follows and self._count_steps() != before
+
+    def _count_steps(self) -> int:
+        """As `global_steps`, but it asks the library only between micro-batches."""
+        return self._current.batch.step - 1 if self._current.batch else self.global_steps
 
     @contextlib.contextmanager
     def survive_out_of_memory(self) -> Iterator[None]:
