@@ -85,7 +85,7 @@ static enum dsp_status exercise(struct dsp_device *d, struct dsp_error *err)
     d->ops->update(d, &(struct dsp_update){params, NULL, NULL, sum, 1, &span, 1, (float *[]){copy}, 1,
                                            .copy_type = DSP_BF16});
     d->ops->download(d, got, params, sizeof got);
-    d->ops->download_as(d, &half, DSP_F16, params, 1);
+    d->ops->download_as(d, &half, DSP_F16, params, 1, 1);
     d->ops->release(d, memory);
     DSP_TRY(d->ops->sync(d, err));
     DSP_ASSERT(squared_norm == 9 * COUNT && copy[COUNT - 1] == -2 && got[COUNT - 1] == -2 && half == 0xc000);
@@ -158,6 +158,26 @@ TEST(whichever_call_fails_in_working_is_reported_once)
     }
     d->ops->close(d);
     assert_int_equal(machine.live_objects, 0);
+}
+
+TEST(whichever_call_leaves_a_sticky_error_it_stays_and_the_device_closes)
+{
+    bool failed = true;
+    for (long call = 1; failed; call++) {
+        machine = two_gpus;
+        machine.calls_to_failure = call;
+        machine.failure_sticks = machine.skips_nans = true;
+        struct dsp_device *d;
+        struct dsp_error err;
+        if (dsp_cuda.open(1, &d, &err) == DSP_OK) {
+            failed = exercise(d, &err) != DSP_OK;
+            require(failed == (machine.calls_to_failure <= 0), "the failure of call %ld went unreported",
+                    call);
+            assert_true(!failed || d->ops->sync(d, &err) == DSP_ERR_DEVICE);
+            d->ops->close(d);
+        }
+        assert_int_equal(machine.live_objects, 0);
+    }
 }
 
 /* Returns whether a process of its own could do that. */
@@ -327,6 +347,7 @@ int main(void)
         cmocka_unit_test(running_out_of_memory_does_not_harm_the_device),
         cmocka_unit_test(whichever_call_fails_in_opening_is_reported_and_nothing_leaks),
         cmocka_unit_test(whichever_call_fails_in_working_is_reported_once),
+        cmocka_unit_test(whichever_call_leaves_a_sticky_error_it_stays_and_the_device_closes),
         cmocka_unit_test(the_emulator_keeps_the_two_memories_apart),
         cmocka_unit_test(only_models_need_cublas),
         cmocka_unit_test(whichever_call_fails_in_adding_layers_is_reported_and_nothing_leaks),

@@ -6,13 +6,14 @@ endif
 # The product is compiled again, with chunks so small that a tiny model has several. libuv and UCX lend only
 # their headers, so a call that world/ does not fake fails to link.
 simulated_product = [daemon_sources, libdsparam_sources, messages]
-foreach name : ['address', 'channel', 'data', 'export_plan', 'frame', 'handshake', 'job_state', 'layout', 'locator', 'loop', 'match', 'metrics', 'packet', 'user_state']
+foreach name : ['address', 'channel', 'data', 'export_plan', 'frame', 'handshake', 'job_state', 'layout', 'locator', 'loop', 'match', 'metrics', 'packet', 'slice', 'user_state']
   simulated_product += files('../../proto/@0@.c'.format(name))
 endforeach
 
 wrapped = []
 foreach name : [
-  'dsp_cli_exit', '_Exit', 'dsp_ledger_apply', 'dsp_ledger_next_action', 'dsp_now_s', 'dsp_store_add',
+  'dsp_cli_exit', '_Exit', 'dsp_ledger_apply', 'dsp_ledger_next_action', 'dsp_node_pull_on_values',
+  'dsp_node_sum_begin', 'dsp_now_s', 'dsp_store_add',
   'flock', 'fsync', 'main', 'poll', 'randombytes_buf', 'rename',
   'clock_gettime', 'close', 'mkdir', 'write',
 ]
