@@ -6,7 +6,7 @@ from cluster import limit, two_machines
 from harness import Row, answer, in_turn, run_ranks, scratch_job
 from text import KEEP_HEAP, SAME_BLAS, SMALL, WARM_UP, course
 
-LENGTH, SHARE, TIMED = 64, 8, 12
+LENGTH, SHARE, TIMED = 64, 8, 8
 MODEL = SMALL | {"n_layer": 8, "n_embd": 256, "n_positions": LENGTH}
 BATCHING = {"train_batch_size": 2 * SHARE, "max_tokens": 2 * SHARE * LENGTH}
 BUCKETS_MB = [0.5, 1, 2, 4, 25]

@@ -196,11 +196,20 @@ def test_parameters_and_gradients_are_the_transports_memory_and_outlive_the_engi
     assert view.item() == -1
 
 
-@pytest.mark.parametrize("where", ["forward", "backward"])
-def test_out_of_memory_drops_the_partial_gradient_and_shrinks_the_worker(make_job, where):
+@pytest.mark.parametrize(
+    ("where", "kind", "text"),
+    [
+        ("forward", torch.cuda.OutOfMemoryError, "CUDA out of memory"),
+        ("backward", torch.cuda.OutOfMemoryError, "CUDA out of memory"),
+        ("forward", RuntimeError, "CUDA error: out of memory"),
+        ("backward", RuntimeError, "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate()`"),
+    ],
+    ids=["forward", "backward", "driver", "cublas"],
+)
+def test_out_of_memory_drops_the_partial_gradient_and_shrinks_the_worker(make_job, where, kind, text):
     def check(size):
         if size > 2:
-            raise torch.cuda.OutOfMemoryError("CUDA out of memory")
+            raise kind(text)
 
     job = make_job(toy.config(max_steps=3))
     job.daemon()
