@@ -8,6 +8,8 @@
 #include "server/ledger/rank.h"
 #include "server/ledger/reproducible.h"
 
+#define SLACK 0.125 /* The part of its budget by which a lease may grow, to take a step's last samples. */
+
 /* How long the worker has been at its first lease of `step`, which may include a pull. */
 static double elapsed_s(const struct dsp_ledger *l, const struct dsp_ledger_worker *w,
                         const struct dsp_step *step)
@@ -53,13 +55,26 @@ static struct dsp_forecast make_forecast(const struct dsp_ledger *l, const struc
     return (struct dsp_forecast){speeds > 0 ? tokens / speeds : INFINITY, typical};
 }
 
-/* An idle worker gets one sample, or one micro-batch if they cannot be split, however slow it seems, since
+static bool all_others_have_work(const struct dsp_ledger *l, const struct dsp_ledger_worker *w,
+                                 const struct dsp_step *step)
+{
+    for (const struct dsp_ledger_worker *other = l->workers; other < l->workers + l->worker_count; other++)
+        if (other != w && other->live && other->cost.delay_s == 0 &&
+            dsp_ledger_leases_in(other, step->plan.step) == 0)
+            return false;
+    return true;
+}
+
+/* A small remainder would cost some worker a further micro-batch, and no push may begin while it is pending.
+ * An idle worker gets one sample, or one micro-batch if they cannot be split, however slow it seems, since
  * the step must end. */
 static double budget_of(const struct dsp_ledger *l, const struct dsp_ledger_worker *w,
                         const struct dsp_step *step, const struct dsp_samples *list)
 {
     double speed = speed_of(w, step->forecast.typical_speed);
     double budget = speed * (step->forecast.seconds - backlog_s(l, w, step, speed));
+    if ((double)list->tokens <= (1 + SLACK) * budget && all_others_have_work(l, w, step))
+        return INFINITY;
     if (dsp_ledger_leases_in(w, step->plan.step) > 0)
         return budget;
     return l->config->reproducible || l->config->whole_micro_batches ? INFINITY

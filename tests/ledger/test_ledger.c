@@ -243,6 +243,35 @@ TEST(shares_follow_speed)
     dsp_ledger_free(&f.ledger);
 }
 
+/* Each share is 10.33 samples. */
+TEST(what_rounding_leaves_over_joins_the_last_lease)
+{
+    struct fixture f;
+    fixture_open(&f, DSP_BOUNDARY_SAMPLES, 31, ones, 31, 3);
+    joins(&f, 0, NO_CAP, NO_CAP);
+    joins(&f, 1, NO_CAP, NO_CAP);
+    assert_contains(joins(&f, 2, NO_CAP, NO_CAP), "push w0 s1.0");
+    for (size_t n = 0; n < 3; n++) {
+        assert_int_equal(f.ledger.workers[n].lease_count, 1);
+        assert_int_equal(f.ledger.workers[n].leases[0].samples.count, 10 + (n == 2));
+    }
+    dsp_ledger_free(&f.ledger);
+}
+
+TEST(a_small_share_is_not_taken_for_a_remainder)
+{
+    struct fixture f;
+    fixture_open(&f, DSP_BOUNDARY_SAMPLES, 20, ones, 60, 2);
+    joins(&f, 0, NO_CAP, NO_CAP);
+    joins(&f, 1, NO_CAP, NO_CAP);
+    reports(&f, 0, (struct dsp_report){.weight = 1, .seconds = 1});
+    reports(&f, 1, (struct dsp_report){.weight = 1, .seconds = 9});
+    finish_step(&f, 1, 1);
+    assert_int_equal(f.ledger.workers[0].leases[1].samples.count, 18);
+    assert_int_equal(f.ledger.workers[1].leases[1].samples.count, 2);
+    dsp_ledger_free(&f.ledger);
+}
+
 TEST(a_loss_scale_is_divided_out_and_backs_off_without_counting_as_a_fault)
 {
     struct fixture f;
@@ -603,6 +632,8 @@ int main(void)
         cmocka_unit_test(a_sample_that_no_worker_could_ever_hold_is_named),
         cmocka_unit_test(a_micro_steps_boundary_gives_every_worker_its_micro_steps_at_its_own_size),
         cmocka_unit_test(shares_follow_speed),
+        cmocka_unit_test(what_rounding_leaves_over_joins_the_last_lease),
+        cmocka_unit_test(a_small_share_is_not_taken_for_a_remainder),
         cmocka_unit_test(a_loss_scale_is_divided_out_and_backs_off_without_counting_as_a_fault),
         cmocka_unit_test(validation_is_shared_out_survives_a_loss_and_holds_up_the_next_commit),
         cmocka_unit_test(streams_run_micro_steps_of_any_size_and_an_ended_one_stays_until_its_sum_commits),
