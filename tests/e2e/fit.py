@@ -74,19 +74,19 @@ def bodies(worker):
 class Gate:
     """Keeps a worker at a step until the test opens it."""
 
-    def __init__(self, job, number):
-        self.home, self.number = job.home, number
+    def __init__(self, job, number, name=""):
+        self.home, self.number, self.name = job.home, number, f"{number}{name}"
 
     def __call__(self, _engine, step):
         if step.number == self.number:
-            (self.home / f"reached-{self.number}").touch()
-            wait_until((self.home / f"open-{self.number}").exists, "the gate")
+            (self.home / f"reached-{self.name}").touch()
+            wait_until((self.home / f"open-{self.name}").exists, "the gate")
 
     def wait(self):
-        wait_until((self.home / f"reached-{self.number}").exists, "a worker at the gate")
+        wait_until((self.home / f"reached-{self.name}").exists, "a worker at the gate")
 
     def open(self):
-        (self.home / f"open-{self.number}").touch()
+        (self.home / f"open-{self.name}").touch()
 
 
 def check(job, steps, *names, ballast=0, sample_ids=None, tolerance=1e-4):

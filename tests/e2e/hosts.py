@@ -1,9 +1,12 @@
 """Network namespaces that stand in for hosts. Nothing in them can reach anything else."""
 
 import contextlib
+import ctypes
+import json
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 from rig import lacking, wait_until
 
@@ -14,6 +17,35 @@ def ip(command):
     subprocess.run(["ip", *command.split()], check=True)
 
 
+class Machine:
+    """Gives processes another boot id, so that dsparam shares no memory between them and the rest. Unlike a
+    host's, they keep their process ids, and may be forks. It differs only in its capitals, since UCX reads
+    it too, as a number, and would not take loopback to another machine."""
+
+    BOOT_ID = "/proc/sys/kernel/random/boot_id"
+
+    def __init__(self, job):
+        if os.geteuid() != 0:
+            lacking("root, to make mount namespaces")
+        self.file = job.home / "boot_id"
+        self.file.write_text(Path(self.BOOT_ID).read_text().upper())
+        self.enter = [
+            "unshare",
+            "--mount",
+            "sh",
+            "-c",
+            f'mount --bind "$0" {self.BOOT_ID} && exec "$@"',
+            self.file,
+        ]
+
+    def move_here(self):
+        """For a process that has one thread."""
+        new_mount_namespace = 0x20000
+        assert ctypes.CDLL(None).unshare(new_mount_namespace) == 0
+        subprocess.run(["mount", "--make-rprivate", "/"], check=True)
+        subprocess.run(["mount", "--bind", self.file, self.BOOT_ID], check=True)
+
+
 class Host:
     def __init__(self, name, number, switch):
         self.number, self.switch = number, switch
@@ -21,6 +53,11 @@ class Host:
         self.enter = ["ip", "netns", "exec", name]
         # Its own process ids as well, so that dsparam takes it for another machine.
         self.apart = [*self.enter, "unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
+
+    def bytes_on_the_link(self):
+        """Those that it has received from the job's network, and those that it has sent there."""
+        shown = subprocess.check_output(["ip", "-n", self.name, "-json", "-stats", "link", "show", "job"])
+        return [json.loads(shown)[0]["stats64"][way]["bytes"] for way in ("rx", "tx")]
 
     def is_up(self):
         return subprocess.check_output(["ip", "-n", self.name, "link"]).count(b"state UP") == len(NETWORKS)

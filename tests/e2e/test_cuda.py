@@ -24,7 +24,13 @@ def emulated(order="forward", **more):
     module = BUILD / "tests/device/emulator/libdsparam-cuda-emulated.so"
     if not module.exists():
         lacking("the CUDA toolkit")
-    return {"DSPARAM_CUDA_MODULE": str(module), "DSPARAM_FIBER_ORDER": order, **more}
+    visible = ",".join(map(str, range(int(more.get("DSPARAM_EMULATED_GPUS", 1)))))
+    return {
+        "DSPARAM_CUDA_MODULE": str(module),
+        "DSPARAM_FIBER_ORDER": order,
+        "CUDA_VISIBLE_DEVICES": visible,
+        **more,
+    }
 
 
 @functools.cache
@@ -207,7 +213,7 @@ def assert_equals_twin(job, twin):
 
 def run_with(job, shards, quirk="", **worker_env):
     """Returns the head's log and the worker's."""
-    env = emulated(DSPARAM_EMULATED_QUIRK=quirk)
+    env = emulated(DSPARAM_EMULATED_QUIRK=quirk, DSPARAM_EMULATED_GPUS="2")
     started = [job.daemon(f"--shards={len(shards)}", *shards[0], env=env)]
     started += [job.shard(index, *args, env=env) for index, args in enumerate(shards[1:], 1)]
     started += [job.worker("--device=cuda", env=env | worker_env)]
@@ -231,12 +237,28 @@ def run_with(job, shards, quirk="", **worker_env):
             "does not show what the worker wrote",
             "be slower",
         ),
-        ([ON_GPU], "no-peer", {}, "in_place", "in place, because GPU 0: its kernels cannot reach", ""),
+        ([["--device=cuda:1"]], "", {}, "gpu", "moves from GPU to GPU\n", ""),
+        ([["--device=cuda:1"]], "no-peer", {}, "in_place", "in place, because GPU 1: cannot reach", ""),
+        ([ON_GPU], "lost-writes", {}, "in_place", "in place, because the worker cannot offer", "an IOMMU"),
+        ([ON_GPU], "no-vmm", {}, "in_place", "its driver cannot share memory", ""),
         ([FAR], "no-pinning", {}, "messages", "reach the GPU more slowly", STAGED + "this UCX has no CUDA"),
         ([FAR], "", CUDA_UCX, "messages", "moves as messages", DIRECT),
         ([FAR], "lossy-ucx", CUDA_UCX, "messages", "moves as messages", STAGED + "UCX spoilt a trial"),
     ],
-    ids=["ipc", "mixed", "cpu-daemon", "no-ipc", "wrong-ipc", "no-peer", "staged", "direct", "lossy-ucx"],
+    ids=[
+        "ipc",
+        "mixed",
+        "cpu-daemon",
+        "no-ipc",
+        "wrong-ipc",
+        "peer",
+        "no-peer",
+        "lost-writes",
+        "no-vmm",
+        "staged",
+        "direct",
+        "lossy-ucx",
+    ],
 )
 def test_each_way_to_a_shard_is_taken_logged_and_equal(
     make_job, long_config, shards, quirk, worker_env, path, head_says, worker_says
@@ -328,7 +350,7 @@ def test_a_gpu_that_fails_in_a_transfer_ends_only_its_worker(make_job, long_conf
 def emulated_memory(process):
     """The inodes of its allocations and attachments."""
     lines = Path(f"/proc/{process.pid}/maps").read_text().splitlines()
-    return {line.split()[4] for line in lines if "emulated GPU" in line}
+    return {line.split()[4] for line in lines if "emulated GPU" in line or "memory-" in line}
 
 
 def test_a_shard_that_was_replaced_keeps_no_way_to_write_to_the_worker(make_job, long_config):

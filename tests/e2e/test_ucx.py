@@ -208,7 +208,7 @@ def test_memory_is_registered_once_and_only_for_messages(make_job, kind):
         and registrations(daemon) == [16 * CHUNK]
     )
     # Four chunks may be on the way in each direction, of the 640 that pass.
-    assert (halves == []) if kind == "fp32" else (set(halves) == {CHUNK // 2} and len(halves) <= 8)
+    assert (halves == []) if kind == "fp32" else (set(halves) == {CHUNK} and len(halves) <= 8)
 
 
 @pytest.mark.parametrize("who", ["daemon", "worker"])
