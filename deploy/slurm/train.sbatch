@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
 # Usage: sbatch [SBATCH_OPTION]... train.sbatch JOB_DIR CONFIG [DSRUN_OPTION]... [-- COMMAND...]
 #
-#     submit --nodes=4 --gpus-per-node=8 train.sbatch job job.json --shards 4 -- python train.py
+#     submit --nodes=4 --gpus-per-node=8 train.sbatch job job.json -- python train.py
 #
-# Trains with a worker on each GPU: dsworker, or COMMAND. The head runs on the first node, and more shards go
-# round the others. Before the time limit, the job is saved and queued again. All nodes must see JOB_DIR, and
+# Trains with a shard and a worker on each GPU. The worker is dsworker, or COMMAND, and the head runs on the first
+# node. Before the time limit, the job is saved and queued again. All nodes must see JOB_DIR, and
 # have dsparam on their PATH. Copy this file, and put your partition, account and resources in it.
 # `submit` is sbatch with CPUs and memory for each GPU. With plain sbatch, ask for those yourself.
 #
