@@ -250,8 +250,8 @@ void dsp_admission_begin(struct dsp_steps *s, struct dsp_worker_entry *w)
     w->stamp = (struct dsp_stamp){
         s->shards->incarnation, .credential = dsp_credential_make(dsp_secret_number(), (uint16_t)w->number)};
     w->caps = choose_caps(&s->spec->config, w->join);
-    w->data_paths = dsp_alloc(s->shards->count, sizeof *w->data_paths);
-    w->shards_due = s->shards->count;
+    w->data_paths = dsp_alloc(s->shards->used, sizeof *w->data_paths);
+    w->shards_due = s->shards->used;
     dsp_message_free(w->join->manifest); /* It may be megabytes long. */
     w->join->manifest = NULL;
     dsp_workers_move(s->workers, w, DSP_ENTRY_ADMITTING);
@@ -273,7 +273,7 @@ static const char *describe_paths(const struct dsp_worker_entry *w, size_t all)
 
 static void send_routes(const struct dsp_steps *s, const struct dsp_worker_entry *w)
 {
-    size_t count = s->shards->count;
+    size_t count = s->shards->used;
     DSP_AUTOFREE Dsp__Route *routes = dsp_alloc(count, sizeof *routes);
     DSP_AUTOFREE Dsp__Route **list = dsp_alloc(count, sizeof(Dsp__Route *));
     for (size_t i = 0; i < count; i++) {
@@ -311,7 +311,7 @@ void dsp_admission_on_ready(struct dsp_steps *s, struct dsp_worker_entry *w, con
     dsp_worker_entry_send(w, DSP_FRAME(JOIN_REPLY, join_reply, &reply), s->ledger.committed, 0);
     dsp_message_free(reply.position);
     dsp_log("worker %s joined from %s (pid %u); its data moves %s%s%s", w->name, w->join->host, w->join->pid,
-            describe_paths(w, s->shards->count), w->fallback_reason ? ", because " : "",
+            describe_paths(w, s->shards->used), w->fallback_reason ? ", because " : "",
             w->fallback_reason ? w->fallback_reason : "");
     dsp_steps_on_ready(w, times);
     s->nodes.has_changed = true;

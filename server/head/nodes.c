@@ -74,12 +74,12 @@ static void open_relays(struct dsp_nodes *all, struct dsp_node *node)
 {
     struct dsp_shards *s = all->shards;
     DSP_AUTOFREE size_t *daemons = dsp_alloc(s->daemon_count, sizeof *daemons);
-    DSP_AUTOFREE uint32_t *distant = dsp_alloc(s->count, sizeof *distant);
+    DSP_AUTOFREE uint32_t *distant = dsp_alloc(s->used, sizeof *distant);
     size_t daemon_count = 0, distant_count = 0;
     for (size_t i = 0; i < s->daemon_count; i++) {
         if (is_on(&s->slots[i], node))
             daemons[daemon_count++] = i;
-        else if (i < s->count)
+        else if (i < s->used)
             distant[distant_count++] = (uint32_t)i;
     }
     if (daemon_count == 0 || distant_count == 0)
@@ -252,7 +252,7 @@ void dsp_nodes_remove_worker(struct dsp_nodes *all, struct dsp_worker_entry *w)
     struct dsp_node *node = w->node;
     if (!node)
         return;
-    for (size_t i = all->shards->count; i < all->shards->daemon_count; i++)
+    for (size_t i = all->shards->used; i < all->shards->daemon_count; i++)
         if (is_on(&all->shards->slots[i], node))
             dsp_shards_send(all->shards, i, DSP_COMMAND(REVOKE, revoke, EMPTY), w->stamp);
     node->attached_count -= w->relaying == DSP_RELAYING_ATTACHED;
@@ -306,7 +306,7 @@ static void map_worker(const struct dsp_nodes *all, struct dsp_worker_entry *w)
     w->relays_due = w->node->relay_count;
     w->relay_paths = dsp_alloc(w->relays_due, sizeof *w->relay_paths);
     EACH_RELAY(r, w->node) {
-        if (r->daemon < all->shards->count)
+        if (r->daemon < all->shards->used)
             on_mapped(all, w, r, w->data_paths[r->daemon], "");
         else
             dsp_shards_send(all->shards, r->daemon, DSP_COMMAND(ADMIT, admit, &admit), w->stamp);
@@ -419,7 +419,7 @@ static bool take_worker_notice(struct dsp_nodes *all, size_t daemon, const Dsp__
         *pushed = w && w->relaying == DSP_RELAYING_ATTACHED ? count_push(all, w->node, w, stamp) : NULL;
         return true;
     }
-    if (daemon < all->shards->count)
+    if (daemon < all->shards->used)
         return false;
 
     /* What a daemon that only relays has to say of a worker matters only to one that relies on it. */

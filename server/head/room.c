@@ -32,7 +32,7 @@ static void pass_on(struct dsp_shards *shards, const struct dsp_config *config, 
                                     .averaged = !sum_only && config->ema_decay > 0,
                                     .sum_only = sum_only};
     Dsp__Init init = dsp_shards_describe_model(shards, &layout, shape);
-    for (init.shard = 0; init.shard < shards->count; init.shard++) {
+    for (init.shard = 0; init.shard < init.shard_count; init.shard++) {
         if (strcmp(shards->slots[init.shard].join->machine, request->machine) == 0) {
             w->shards_due++;
             dsp_shards_send(shards, init.shard, DSP_COMMAND(RESERVE, reserve, &init),

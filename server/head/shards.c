@@ -51,7 +51,7 @@ static void send_model(struct dsp_shards *s, size_t daemon, uint64_t step)
     Dsp__Init init = s->model;
     init.shard = (uint32_t)daemon;
     s->slots[daemon].slice =
-        dsp_slice_of((struct dsp_slice){init.total, init.stripe, .shard_count = s->count}, daemon);
+        dsp_slice_of((struct dsp_slice){init.total, init.stripe, .shard_count = s->used}, daemon);
     dsp_shards_send(s, daemon, DSP_COMMAND(INIT, init, &init), (struct dsp_stamp){.step = step});
 }
 
@@ -119,7 +119,7 @@ void dsp_shards_send(struct dsp_shards *s, size_t shard, const Dsp__Command *com
 
 void dsp_shards_send_all(struct dsp_shards *s, const Dsp__Command *command, struct dsp_stamp stamp)
 {
-    for (size_t shard = 0; shard < s->count; shard++)
+    for (size_t shard = 0; shard < s->used; shard++)
         dsp_shards_send(s, shard, command, stamp);
 }
 
@@ -127,9 +127,9 @@ Dsp__Init dsp_shards_describe_model(const struct dsp_shards *s, const struct dsp
                                     struct dsp_store_shape shape)
 {
     return (Dsp__Init){DSP_MESSAGE(init),
-                       .shard_count = (uint32_t)s->count,
+                       .shard_count = (uint32_t)dsp_shards_to_use(s, layout),
                        .total = layout->count,
-                       .stripe = dsp_layout_slice(layout, 0, s->count).stripe,
+                       .stripe = dsp_layout_slice(layout, 0, dsp_shards_to_use(s, layout)).stripe,
                        .moments = shape.moments,
                        .averaged = shape.averaged,
                        .norm_block = layout->norm_block,
@@ -141,6 +141,7 @@ void dsp_shards_init_model(struct dsp_shards *s, Dsp__Init init, uint64_t step)
     DSP_ASSERT(s->present == s->count);
     s->incarnation = dsp_secret_number();
     s->model = init;
+    s->used = init.shard_count;
     for (size_t daemon = 0; daemon < s->daemon_count; daemon++)
         send_model(s, daemon, step);
 }

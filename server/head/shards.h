@@ -34,6 +34,7 @@ struct dsp_shards {
     struct dsp_shard *own;
     struct dsp_shard_slot *slots;
     size_t count, present, draining; /* Of shards. */
+    size_t used;                     /* How many of those hold a slice. Any others only relay. */
     size_t daemon_count;             /* No later slot has ever been used. */
     Dsp__Init model;                 /* As the last `init` had it. */
 
@@ -74,6 +75,12 @@ Dsp__Region *dsp_shards_region(const struct dsp_shards *s, const Dsp__Join *join
 
 Dsp__Route dsp_shards_route(const struct dsp_shards *s, size_t daemon, Dsp__DataPath path);
 
+/* A tiny model has too few elements or norm blocks for a shard on every GPU. */
+static inline size_t dsp_shards_to_use(const struct dsp_shards *s, const struct dsp_layout *layout)
+{
+    return DSP_MIN(s->count, dsp_layout_most_shards(layout));
+}
+
 /* An `init` that lacks its shard's number and its data types. The shape's count is not used. */
 Dsp__Init dsp_shards_describe_model(const struct dsp_shards *s, const struct dsp_layout *layout,
                                     struct dsp_store_shape shape);
@@ -82,7 +89,7 @@ Dsp__Init dsp_shards_describe_model(const struct dsp_shards *s, const struct dsp
 void dsp_shards_init_model(struct dsp_shards *s, Dsp__Init init, uint64_t step);
 
 /* These fill in the stamp's incarnation if it has none. A command to an empty slot is dropped. The second
- * leaves out daemons that only relay. */
+ * leaves out daemons without a slice. */
 void dsp_shards_send(struct dsp_shards *s, size_t shard, const Dsp__Command *command, struct dsp_stamp stamp);
 void dsp_shards_send_all(struct dsp_shards *s, const Dsp__Command *command, struct dsp_stamp stamp);
 

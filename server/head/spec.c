@@ -125,10 +125,6 @@ static enum dsp_status take_model(struct dsp_spec *s, const Dsp__Manifest *manif
     DSP_TRY(read_groups(s, err));
     if (s->config.reproducible)
         dsp_layout_cut_norm_blocks(&s->layout);
-    if (dsp_layout_most_shards(&s->layout) < s->setup->shards)
-        return dsp_fail(err, DSP_ERR_INPUT, "a model of %zu parameters is too small for %u shards%s",
-                        s->layout.parameter_count, s->setup->shards,
-                        s->layout.norm_block ? ", or they are too many for a reproducible job" : "");
     s->shape =
         (struct dsp_store_shape){s->layout.count, .averaged = s->config.ema_decay > 0,
                                  .norm_block = s->layout.norm_block, .sum_only = manifest->update_on_workers};

@@ -196,7 +196,7 @@ static json_t *describe_worker(const struct dsp_steps *s, const struct dsp_worke
         "tokens_per_second", dsp_json_rounded(dsp_ledger_speed(w), 1),
         "draining", w->draining,
         "main", entry == s->main_role.worker,
-        "data_path", data_path(entry, s->shards->count),
+        "data_path", data_path(entry, s->shards->used),
         "relayed", entry->relaying == DSP_RELAYING_ATTACHED,
         "transfer_seconds", dsp_json_rounded(w->cost.transfers.pull_s + w->cost.transfers.push_s, 1e6),
         "left_out", left_out,

@@ -142,7 +142,7 @@ void dsp_step_log_complete_record(struct dsp_step_log *log, const struct dsp_led
             log->record, "ends_epoch",
             json_boolean(dsp_ledger_position(l).epoch > c->plan.epoch || l->open.plan.dropped > 0));
     uint64_t digest = 0;
-    for (size_t shard = 0; shard < shards->count; shard++)
+    for (size_t shard = 0; shard < shards->used; shard++)
         digest += shards->slots[shard].answer->updated->digest;
     if (l->config->reproducible)
         json_object_set_new(log->record, "digest", json_sprintf("%016" PRIx64, digest));

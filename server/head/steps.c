@@ -25,11 +25,11 @@ void dsp_steps_open_ledger(struct dsp_steps *s)
     dsp_steps_drop_ledger(s);
     /* A push arrives in a part for each shard, and one more at the head, which has the worker's user state.
      */
-    dsp_ledger_init(&s->ledger,
-                    &(struct dsp_ledger_setup){&spec->config, s->quorum, spec->layout.tensor_count,
-                                               .push_parts = (uint32_t)s->shards->count + 1, spec->lengths,
-                                               spec->length_count, (uint32_t)spec->data->sample_count,
-                                               spec->set_sizes, spec->data->n_sets, s->changes->paused});
+    dsp_ledger_init(&s->ledger, &(struct dsp_ledger_setup){
+                                    &spec->config, s->quorum, spec->layout.tensor_count,
+                                    .push_parts = (uint32_t)dsp_shards_to_use(s->shards, &spec->layout) + 1,
+                                    spec->lengths, spec->length_count, (uint32_t)spec->data->sample_count,
+                                    spec->set_sizes, spec->data->n_sets, s->changes->paused});
 }
 
 /* 1. An attempt begins, and samples are leased. */
@@ -169,7 +169,7 @@ enum dsp_status dsp_steps_on_metrics(struct dsp_worker_entry *w, const Dsp__Metr
 
 static void reduce(struct dsp_steps *s, const struct dsp_action *a)
 {
-    for (size_t shard = 0; shard < s->shards->count; shard++) {
+    for (size_t shard = 0; shard < s->shards->used; shard++) {
         const struct dsp_slice *slice = &s->shards->slots[shard].slice;
         dsp_shards_ask(s->shards, shard, DSP_COMMAND(REDUCE, reduce, &(Dsp__Empty)DSP__EMPTY__INIT),
                        (struct dsp_stamp){.step = a->step, .attempt = a->attempt},

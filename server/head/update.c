@@ -31,7 +31,7 @@ static void send_rules(const struct dsp_spec *spec, struct dsp_shards *shards, c
     DSP_AUTOFREE struct list {
         struct dsp_span *spans;
         size_t count, capacity;
-    } *lists = dsp_alloc(shards->count, sizeof *lists);
+    } *lists = dsp_alloc(shards->used, sizeof *lists);
     for (struct walk w = {&spec->layout, .cut = &shards->slots->slice}; next_span(&w);) {
         struct list *l = &lists[w.shard];
         l->spans = dsp_reserve(l->spans, &l->capacity, l->count + 1, sizeof *l->spans);
@@ -40,7 +40,7 @@ static void send_rules(const struct dsp_spec *spec, struct dsp_shards *shards, c
     Dsp__Update update = {DSP_MESSAGE(update), .scale = (float)c->scale,
                           .average_gain =
                               c->verdict == DSP_VERDICT_APPLY ? (float)(1 - spec->config.ema_decay) : 0};
-    for (size_t shard = 0; shard < shards->count; shard++) {
+    for (size_t shard = 0; shard < shards->used; shard++) {
         const struct list *l = &lists[shard];
         update.spans = (ProtobufCBinaryData){l->count * sizeof *l->spans, (uint8_t *)l->spans};
         dsp_shards_ask(shards, shard,
@@ -74,7 +74,7 @@ void dsp_update_begin(struct dsp_spec *spec, struct dsp_shards *shards, const st
 
 void dsp_update_on_lamb_norms(struct dsp_spec *spec, struct dsp_shards *shards, const struct dsp_commit *c)
 {
-    DSP_AUTOFREE size_t *taken = dsp_alloc(shards->count, sizeof *taken);
+    DSP_AUTOFREE size_t *taken = dsp_alloc(shards->used, sizeof *taken);
     for (struct walk w = {&spec->layout, .cut = &shards->slots->slice}; next_span(&w);) {
         const double *squares = shards->slots[w.shard].answer->lamb_norms->squares;
         spec->tensors[w.tensor].norms.params += squares[taken[w.shard]++];

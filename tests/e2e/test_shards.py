@@ -107,6 +107,14 @@ def test_seven_parameters_saved_by_two_shards_and_resumed_by_three_are_bit_ident
         assert (parts.dir / name).read_bytes() == (whole.dir / name).read_bytes()
 
 
+def test_shards_that_a_tiny_model_has_no_use_for_hold_nothing(make_job):
+    job = make_job(paper.config(20, dsparam={"reproducible": True, "max_tokens": 256}))
+    job.dsrun("--shards=3", "--workers=2").exits(0)
+    status = json.loads(job.dsctl("status", "--json").exits(0).out)
+    assert [daemon["values"] for daemon in status["daemons"]] == [16, 16, 0]
+    paper.check(job)
+
+
 def test_a_worker_that_dies_between_two_shards_costs_only_its_samples(make_job):
     job = make_job(sgd(4))
     head, shard = job.sharded(2, "--workers=2", "--data-path=messages")

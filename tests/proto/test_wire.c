@@ -3,8 +3,8 @@
 
 #include "common/random.h"
 #include "proto/handshake.h"
-#include "proto/layout.h"
 #include "proto/packet.h"
+#include "proto/slice.h"
 #include "tests/check.h"
 
 static void feed(struct dsp_decoder *d, const uint8_t *bytes, size_t size)
@@ -220,6 +220,51 @@ TEST(a_manifest_is_laid_out_or_refused_with_the_tensor_named)
     }
 }
 
+/* Walks the vector, and expects each stripe to be made of its owner's next chunks. */
+static void check_cut(const struct dsp_layout *layout, size_t shard_count, enum dsp_dtype type)
+{
+    struct dsp_slice any = dsp_layout_slice(layout, 0, shard_count);
+    size_t chunks[40] = {0}, elements[40] = {0}, least = SIZE_MAX, most = 0;
+    for (size_t at = 0; at < layout->count;) {
+        size_t shard = dsp_slice_owner(&any, at);
+        struct dsp_slice slice = dsp_slice_of(any, shard);
+        struct dsp_stretch chunk = dsp_slice_chunk(&slice, type, chunks[shard]++),
+                           rest = dsp_vector_stretch(&any, at);
+        require(chunk.in_vector == at && chunk.in_slice == elements[shard] &&
+                    rest.in_slice == chunk.in_slice && chunk.count > 0 && chunk.count <= rest.count &&
+                    chunk.count * dsp_dtype_size(type) <= DSP_CHUNK_BYTES,
+                "%zu elements on %zu shards go wrong at %zu", layout->count, shard_count, at);
+        at += chunk.count;
+        elements[shard] += chunk.count;
+    }
+    for (size_t shard = 0; shard < shard_count; shard++) {
+        struct dsp_slice slice = dsp_slice_of(any, shard);
+        assert_true(slice.count > 0 && slice.count == elements[shard] &&
+                    chunks[shard] == dsp_slice_chunks(&slice, type));
+        assert_true(dsp_ceil_div(slice.count, slice.stripe) <= DSP_MAX_STRIPES);
+        least = DSP_MIN(least, slice.count);
+        most = DSP_MAX(most, slice.count);
+    }
+    assert_true(most - least <= any.stripe && dsp_slice_of(any, shard_count).count == 0);
+    assert_true(shard_count == 1 || !layout->norm_block || any.stripe % layout->norm_block == 0);
+}
+
+TEST(the_chunks_of_all_slices_are_the_vector_once)
+{
+    uint64_t dice = 1;
+    for (int i = 0; i < 2000; i++) {
+        struct dsp_layout layout = {.count =
+                                        DSP_TENSOR_ALIGN * (1 + dsp_random(&dice) % ((size_t)1 << i % 25))};
+        if (i % 2)
+            dsp_layout_cut_norm_blocks(&layout);
+        size_t shard_count = 1 + dsp_random(&dice) % 40;
+        check_cut(&layout, DSP_MIN(shard_count, dsp_layout_most_shards(&layout)),
+                  i % 2 ? DSP_BINNED : DSP_F32);
+    }
+    struct dsp_slice large = dsp_layout_slice(&(struct dsp_layout){.count = 1300000000}, 7, 8);
+    assert_in_range(large.count / large.stripe, 16, 17);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -232,6 +277,7 @@ int main(void)
         cmocka_unit_test(damaged_bytes_never_authenticate),
         cmocka_unit_test(a_packet_header_round_trips_and_nothing_else_passes),
         cmocka_unit_test(a_manifest_is_laid_out_or_refused_with_the_tensor_named),
+        cmocka_unit_test(the_chunks_of_all_slices_are_the_vector_once),
     };
     return cmocka_run_group_tests_name("wire", tests, NULL, NULL);
 }

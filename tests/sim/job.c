@@ -119,8 +119,7 @@ void sim_job_draw(const char *directory, const char *config_path)
     draw_data(j);
     draw_followers(j);
     draw_main_role(j);
-    /* The smallest model has two norm blocks. */
-    j->reproducible = !j->keeps_state && j->boundary != SIM_BY_MICRO_STEPS && j->shards <= 2 && sim_one_in(2);
+    j->reproducible = !j->keeps_state && j->boundary != SIM_BY_MICRO_STEPS && sim_one_in(2);
     write_config(j, config_path);
 }
 
