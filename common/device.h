@@ -176,7 +176,8 @@ struct dsp_device_ops {
  * refusal by pin() or import() leaves no fault behind, so a caller can fall back on a slower way. If its
  * cause was a sticky fault, the next sync() reports that. */
 struct dsp_sharing_ops {
-    /* Lets the device reach host memory directly. Unpin it, by the same address, before it is unmapped. */
+    /* Lets the device reach host memory directly. Unpin it, by the same address, before it is unmapped. Any
+     * thread may pin, while another goes on using the device. */
     enum dsp_status (*pin)(struct dsp_device *d, void *host, size_t bytes, struct dsp_error *err);
     void (*unpin)(struct dsp_device *d, void *host); /* Waits for the work that is enqueued. */
 
@@ -187,9 +188,10 @@ struct dsp_sharing_ops {
                               struct dsp_error *err);
     /* Puts new memory with the same values at the same address, and gives it a new descriptor, so that no
      * process that had the old memory reaches it. The values wait on the host, so the GPU needs no room for
-     * both, if the others let go of the old memory within a few seconds. It ends as sync() does, and does
+     * both, if the others let go of the old memory within `patience_s`. It ends as sync() does, and does
      * nothing to memory without a descriptor. After a failure, only destroy() is allowed. */
-    enum dsp_status (*renew)(struct dsp_device *d, struct dsp_shared_memory *m, struct dsp_error *err);
+    enum dsp_status (*renew)(struct dsp_device *d, struct dsp_shared_memory *m, double patience_s,
+                             struct dsp_error *err);
     /* Makes what another process created device memory here too, any number of times. `fd` is borrowed, and
      * `size` is the creator's. The memory stays until destroy(), whatever becomes of its creator. It fails,
      * and leaves `*out` empty, if this GPU has no peer access to that one. Nothing orders the two processes'

@@ -60,7 +60,8 @@ void dsp_gpu_update(struct dsp_device *d, const struct dsp_update *u);
 /* shared_memory.c */
 enum dsp_status dsp_gpu_create(struct dsp_device *d, size_t bytes, struct dsp_shared_memory *out,
                                struct dsp_error *err);
-enum dsp_status dsp_gpu_renew(struct dsp_device *d, struct dsp_shared_memory *m, struct dsp_error *err);
+enum dsp_status dsp_gpu_renew(struct dsp_device *d, struct dsp_shared_memory *m, double patience_s,
+                              struct dsp_error *err);
 enum dsp_status dsp_gpu_import(struct dsp_device *d, int fd, size_t size, struct dsp_shared_memory *out,
                                struct dsp_error *err);
 void dsp_gpu_destroy(struct dsp_device *d, struct dsp_shared_memory *m);

@@ -8,7 +8,6 @@
 #define HANDLE_TYPE CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 
 /* How long renew() waits for other processes to let go of the old memory, and how often it looks. */
-#define RENEW_SECONDS 5
 #define RENEW_POLL_MICROSECONDS 20000
 
 #define TRY(call)                   \
@@ -168,11 +167,11 @@ enum dsp_status dsp_gpu_create(struct dsp_device *d, size_t bytes, struct dsp_sh
     return DSP_OK;
 }
 
-static cudaError_t back_when_there_is_room(struct dsp_gpu *g, struct dsp_shared_memory *m)
+static cudaError_t back_when_there_is_room(struct dsp_gpu *g, struct dsp_shared_memory *m, double patience_s)
 {
     CUmemAllocationProp wanted;
     TRY(describe(g, &wanted));
-    for (double deadline = dsp_now_s() + RENEW_SECONDS;; usleep(RENEW_POLL_MICROSECONDS)) {
+    for (double deadline = dsp_now_s() + patience_s;; usleep(RENEW_POLL_MICROSECONDS)) {
         cudaError_t status = back(g, m, &wanted);
         if (status != cudaErrorMemoryAllocation || dsp_now_s() > deadline)
             return status;
@@ -180,7 +179,8 @@ static cudaError_t back_when_there_is_room(struct dsp_gpu *g, struct dsp_shared_
     }
 }
 
-enum dsp_status dsp_gpu_renew(struct dsp_device *d, struct dsp_shared_memory *m, struct dsp_error *err)
+enum dsp_status dsp_gpu_renew(struct dsp_device *d, struct dsp_shared_memory *m, double patience_s,
+                              struct dsp_error *err)
 {
     if (m->state != DSP_SHARED_MAPPED || m->fd < 0)
         return DSP_OK;
@@ -189,11 +189,13 @@ enum dsp_status dsp_gpu_renew(struct dsp_device *d, struct dsp_shared_memory *m,
     if (!values)
         return dsp_fail(err, DSP_ERR_MEMORY, "cannot allocate %sB on the host, to renew memory of GPU %d",
                         dsp_text_count((double)m->size).text, g->queue.gpu);
+    dsp_cuda_check(&g->queue, cudaDeviceSynchronize(),
+                   "cudaDeviceSynchronize"); /* Another library's kernel may still be reading it. */
     d->ops->download(d, values, m->memory, m->size);
     DSP_TRY(d->ops->sync(d, err));
 
     let_go(g, m);
-    cudaError_t status = back_when_there_is_room(g, m);
+    cudaError_t status = back_when_there_is_room(g, m, patience_s);
     if (status != cudaSuccess)
         return dsp_gpu_cannot_allocate(g, m->size, status, err);
     d->ops->upload(d, m->memory, values, m->size);

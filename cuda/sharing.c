@@ -1,21 +1,17 @@
 /* Memory that is not the device's own: the host's, pinned, and other processes'. */
 #include "cuda/device.h"
 
-/* Not a fault of the queue: the caller has a slower way. */
-static enum dsp_status explain(const struct dsp_gpu *g, cudaError_t status, const char *what,
-                               struct dsp_error *err)
-{
-    if (status == cudaSuccess)
-        return DSP_OK;
-    return dsp_fail(err, DSP_ERR_DEVICE, "GPU %d: cannot %s: %s", g->queue.gpu, what,
-                    cudaGetErrorString(status));
-}
-
+/* It leaves the queue alone, which may be another thread's, and a failure is no fault of that. */
 static enum dsp_status pin(struct dsp_device *d, void *host, size_t bytes, struct dsp_error *err)
 {
-    struct dsp_gpu *g = dsp_gpu_enter(d);
-    return explain(g, cudaHostRegister(host, bytes, cudaHostRegisterMapped | cudaHostRegisterPortable),
-                   "pin host memory", err);
+    int gpu = (int)d->gpu - 1;
+    cudaError_t status = cudaSetDevice(gpu);
+    if (status == cudaSuccess)
+        status = cudaHostRegister(host, bytes, cudaHostRegisterMapped | cudaHostRegisterPortable);
+    if (status == cudaSuccess)
+        return DSP_OK;
+    return dsp_fail(err, DSP_ERR_DEVICE, "GPU %d: cannot pin host memory: %s", gpu,
+                    cudaGetErrorString(status));
 }
 
 static void unpin(struct dsp_device *d, void *host)

@@ -44,8 +44,9 @@ struct dsp_processes {
 /* Makes an entry for each process that `launch` asks of this node, and starts none. `launch` is borrowed. */
 struct dsp_processes dsp_processes_make(const struct dsp_launch *launch);
 
-/* Adds this node's daemons for a job of so many shards, if `launch` has left that to the head. */
-void dsp_processes_add_daemons(struct dsp_processes *t, uint32_t shards);
+/* Adds this node's daemons for a job of so many shards, if `launch` has left that to the head. Others have
+ * started `here` of those on this machine. */
+void dsp_processes_add_daemons(struct dsp_processes *t, uint32_t shards, uint32_t here);
 void dsp_processes_free(struct dsp_processes *t);
 
 /* Starts a process that is not running, for the first time or again. */

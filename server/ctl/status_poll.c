@@ -59,9 +59,12 @@ static const json_t *find_entry(const struct dsp_process *p, const json_t *statu
 static void track_process(struct dsp_status_poll *poll, struct dsp_process *p, const json_t *status)
 {
     bool is_worker = p->role == DSP_PROCESS_WORKER;
-    const json_t *entry = find_entry(p, status, is_worker ? "workers" : "daemons");
+    const json_t *entry = find_entry(p, status,
+                                     is_worker                      ? "workers"
+                                     : p->role == DSP_PROCESS_RELAY ? "relays"
+                                                                    : "daemons");
     poll->other_workers -= entry && is_worker;
-    poll->join_is_pending |= !entry && (p->child.pid || p->restart_s > 0);
+    poll->join_is_pending |= !entry && p->role != DSP_PROCESS_RELAY && (p->child.pid || p->restart_s > 0);
     if (!entry && is_worker) /* The head may keep a worker waiting for as long as it likes. */
         entry = find_entry(p, status, "joining");
     p->was_evicted = !entry && find_entry(p, status, "evicted");
@@ -111,7 +114,7 @@ static void take_status(struct dsp_status_poll *poll, const json_t *status)
     if ((double)count_of(status, "daemons") < dsp_field_number(status, "shards"))
         dsp_processes_expect_rejoin(t, DSP_PROCESS_WORKER);
     for (struct dsp_process *p = t->items; p < t->items + t->count; p++)
-        if (p->role & (DSP_PROCESS_SHARD | DSP_PROCESS_WORKER))
+        if (p->role != DSP_PROCESS_HEAD)
             track_process(poll, p, status);
 }
 

@@ -10,6 +10,7 @@
 #include "common/fsm.h"
 #include "common/log.h"
 #include "common/text.h"
+#include "proto/region.h"
 #include "server/ctl/awake.h"
 
 #define STALL_S 2
@@ -169,13 +170,26 @@ static void kill_head_if_frozen(struct dsp_supervisor *s)
     dsp_processes_signal(&s->processes, DSP_PROCESS_HEAD, SIGKILL);
 }
 
+static uint32_t count_shards_here(const json_t *status)
+{
+    struct dsp_machine machine;
+    dsp_machine_identify(&machine, "auto", &(struct dsp_error){0});
+    uint32_t count = 0;
+    size_t i;
+    json_t *daemon;
+    json_array_foreach(json_object_get(status, "daemons"), i, daemon)
+        count += strcmp(dsp_field_text(daemon, "machine"), machine.id) == 0;
+    return count;
+}
+
 /* Nodes may differ in their GPUs, so it is the head's number of shards that counts. */
 static void start_daemons_for(struct dsp_supervisor *s, const json_t *status)
 {
     double shards = dsp_field_number(status, "shards");
     if (s->processes.has_daemons || !(shards >= 1 && shards <= DSP_MAX_SHARDS))
         return;
-    dsp_processes_add_daemons(&s->processes, (uint32_t)shards);
+    dsp_processes_add_daemons(&s->processes, (uint32_t)shards,
+                              s->processes.launch->joins ? count_shards_here(status) : 0);
     start_all(s, DSP_PROCESS_SHARD | DSP_PROCESS_RELAY);
 }
 

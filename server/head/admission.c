@@ -124,7 +124,7 @@ enum dsp_status dsp_admission_on_shard_join(struct dsp_steps *s, const struct ds
     DSP_TRY(send_job(s, life, frame->conn, name.text, near ? NULL : join->ucx, false, err));
     if (!dsp_lifecycle_is_ending(life)) { /* Otherwise it stays only to be told how the job has ended. */
         dsp_shards_add(s->shards, frame->conn, join);
-        dsp_nodes_on_daemon_joined(&s->nodes, slot);
+        s->nodes.has_changed = true;
         if (!join->only_relays) /* The job does not need a relay, so it does not wait for one to wake. */
             dsp_channel_outlast_silence(frame->conn->channel);
         dsp_log("%s joined from %s (pid %u)", name.text, join->host, join->pid);

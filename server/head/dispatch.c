@@ -107,6 +107,7 @@ static const unsigned senders[] = {
     [DSP__FRAME__BODY_FLOW_CONTROL] = ANY_WORKER,
     [DSP__FRAME__BODY_TRANSFER] = WORKER(PROVING) | JOINED,
     [DSP__FRAME__BODY_READY] = WORKER(PROVING),
+    [DSP__FRAME__BODY_RELAYS_TAKEN] = JOINED,
     [DSP__FRAME__BODY_LENGTHS] = JOINED,
     [DSP__FRAME__BODY_CLAIM] = WORKER(WORKING),
     [DSP__FRAME__BODY_CANCEL_GUESS] = WORKER(WORKING),
@@ -187,6 +188,9 @@ static enum dsp_status on_frame(struct dsp_dispatch *d, const struct dsp_head_ev
     case DSP__FRAME__BODY_READY:
         if (!dsp_lifecycle_is_ending(&j->life)) /* Otherwise it will be told how the job has ended. */
             dsp_admission_on_ready(&j->steps, w, frame->ready);
+        break;
+    case DSP__FRAME__BODY_RELAYS_TAKEN:
+        dsp_nodes_on_relays_taken(w);
         break;
     case DSP__FRAME__BODY_LENGTHS:
         return dsp_spec_take_lengths(&j->spec, frame->lengths, err);

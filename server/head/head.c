@@ -36,7 +36,7 @@ static enum dsp_status open_job(struct dsp_head_job *j, const struct dsp_head_se
         .transfers.shards = &j->shards,
         .steps = {&j->events, &j->spec, &j->shards, &j->workers, &j->changes,
                   .main_role.workers = &j->workers, .log.logs = &j->logs,
-                  .nodes = {&j->shards, .workers = &j->workers},
+                  .nodes = {&j->shards, &j->workers, .timeout_s = setup->config->worker_timeout_s},
                   .drift = {&j->workers, .ledger = &j->steps.ledger},
                   .followers = {&j->workers, &j->steps.ledger, &j->steps.log,
                                 .main_role = &j->steps.main_role}},
@@ -81,6 +81,7 @@ static void close_job(struct dsp_head_job *j)
     if (j->changes.disk)
         dsp_work_queue_close(j->changes.disk);
     dsp_logs_close(&j->logs);
+    dsp_nodes_free(&j->steps.nodes);
     dsp_shards_close(&j->shards);
     dsp_steps_drop_ledger(&j->steps);
     dsp_rates_restore(&j->steps.rates, NULL, NULL);

@@ -4,19 +4,22 @@
 #include "common/fsm.h"
 #include "common/log.h"
 
+#define MOST_TIMEOUTS \
+    64 /* The longest pause after a failure, in workers' timeouts. As long a calm forgives it. */
 #define EMPTY (&(Dsp__Empty)DSP__EMPTY__INIT)
 
 enum node_state {
     NODE_DIRECT,
     NODE_OPENING,
     NODE_RELAYING,
-    NODE_FAILED, /* It tries again when a worker or a daemon joins it, and not in a loop. */
+    NODE_FAILED,
 };
 
 static const struct dsp_fsm_state states[] = {
-    [NODE_DIRECT] = {"direct", DSP_TO(NODE_OPENING)},
-    [NODE_OPENING] = {"opening its relays", DSP_TO(NODE_RELAYING) | DSP_TO(NODE_FAILED)},
-    [NODE_RELAYING] = {"relaying", DSP_TO(NODE_FAILED)},
+    [NODE_DIRECT] = {"direct", DSP_TO(NODE_OPENING) | DSP_TO(NODE_DIRECT)},
+    [NODE_OPENING] = {"opening its relays",
+                      DSP_TO(NODE_RELAYING) | DSP_TO(NODE_FAILED) | DSP_TO(NODE_DIRECT)},
+    [NODE_RELAYING] = {"relaying", DSP_TO(NODE_FAILED) | DSP_TO(NODE_DIRECT)},
     [NODE_FAILED] = {"without its relays", DSP_TO(NODE_DIRECT)},
 };
 
@@ -33,6 +36,7 @@ struct dsp_node {
     uint64_t incarnation;
     enum node_state state;
     size_t worker_count, attached_count;
+    double failed_s, pause_s; /* Of the last failure. A node outlives its workers, to remember these. */
 
     struct relay *relays; /* There are none unless it is opening or relaying. */
     size_t relay_count, unready;
@@ -151,37 +155,26 @@ static void close_relays(struct dsp_nodes *all, struct dsp_node *node)
 }
 
 /* A relay may yet write to its workers, and only joining again takes their memory out of its reach. That also
- * voids any attempt that was waiting for their sum. They are not to blame. */
+ * voids any attempt that was waiting for their sum. They are not to blame. Each failure costs their work on
+ * a step, so a node whose relays keep failing does without them for longer each time. */
 static void fail(struct dsp_nodes *all, struct dsp_node *node, const char *why)
 {
     DSP_FSM_MOVE(states, node->state, NODE_FAILED);
+    double longest_s = MOST_TIMEOUTS * all->timeout_s;
+    bool is_first = dsp_now_s() > node->failed_s + node->pause_s + longest_s;
+    node->pause_s = is_first ? 0 : fmin(fmax(2 * node->pause_s, all->timeout_s), longest_s);
+    node->failed_s = dsp_now_s();
     dsp_warn("the workers on %s each send their own gradient for now, because a relay has failed: %s",
              node->host, why);
     close_relays(all, node);
     const struct dsp_error *news = DSP_ERROR(DSP_ERR_LOST, "its relay has failed: %s", why);
     DSP_EACH_WORKER(w, all->workers) {
-        if (w->node == node &&
-            (w->relaying == DSP_RELAYING_MAPPING || w->relaying == DSP_RELAYING_ATTACHED)) {
+        if (w->node == node && w->relaying > DSP_RELAYING_NOT_YET && w->relaying < DSP_RELAYING_NEVER) {
             w->relaying = DSP_RELAYING_NEVER;
             w->transfer.moved_s = dsp_now_s();
             dsp_worker_entry_send(w, DSP_FRAME(LINK_DOWN, link_down, DSP_REASON(news)), 0, 0);
         }
     }
-}
-
-static void try_again(struct dsp_nodes *all, struct dsp_node *node)
-{
-    if (node->state == NODE_FAILED)
-        DSP_FSM_MOVE(states, node->state, NODE_DIRECT);
-    all->has_changed = true;
-}
-
-void dsp_nodes_on_daemon_joined(struct dsp_nodes *all, const struct dsp_shard_slot *slot)
-{
-    struct dsp_node *node;
-    LIST_FOREACH(node, &all->list, next)
-        if (is_on(slot, node))
-            try_again(all, node);
 }
 
 void dsp_nodes_on_daemon_lost(struct dsp_nodes *all, const struct dsp_shard_slot *slot)
@@ -209,10 +202,10 @@ static bool are_stalled_pulls(const struct dsp_nodes *all, const struct dsp_node
     return count > 1;
 }
 
-bool dsp_nodes_take_stall(struct dsp_nodes *all, const struct dsp_worker_entry *w, double timeout_s)
+bool dsp_nodes_take_stall(struct dsp_nodes *all, const struct dsp_worker_entry *w)
 {
     if (w->relaying != DSP_RELAYING_ATTACHED ||
-        !(is_stalled_sum(w->node, w) || are_stalled_pulls(all, w->node, dsp_now_s() - timeout_s / 2)))
+        !(is_stalled_sum(w->node, w) || are_stalled_pulls(all, w->node, dsp_now_s() - all->timeout_s / 2)))
         return false;
     fail(all, w->node, "a transfer made no progress within dsparam.worker_timeout_s");
     return true;
@@ -234,17 +227,37 @@ void dsp_nodes_add_worker(struct dsp_nodes *all, struct dsp_worker_entry *w)
         return;
     struct dsp_node *node;
     LIST_FOREACH(node, &all->list, next)
-        if (node->incarnation == w->stamp.incarnation && strcmp(node->machine, region->machine) == 0)
+        if (strcmp(node->machine, region->machine) == 0)
             break;
     if (!node) {
         node = DSP_NEW(struct dsp_node);
         *node = (struct dsp_node){
-            .machine = dsp_strdup(region->machine), dsp_strdup(w->join->host), w->stamp.incarnation};
+            .machine = dsp_strdup(region->machine), dsp_strdup(w->join->host), .failed_s = -INFINITY};
         LIST_INSERT_HEAD(&all->list, node, next);
     }
-    w->node = node;
+    /* An incarnation's workers have all gone before the next one admits any. */
+    DSP_ASSERT(node->worker_count == 0 || node->incarnation == w->stamp.incarnation);
+    node->incarnation = w->stamp.incarnation;
     node->worker_count++;
-    try_again(all, node);
+    w->node = node;
+    all->has_changed = true;
+}
+
+static void free_node(struct dsp_node *node)
+{
+    LIST_REMOVE(node, next);
+    free(node->machine);
+    free(node->host);
+    free(node->sum.members);
+    free(node);
+}
+
+void dsp_nodes_free(struct dsp_nodes *all)
+{
+    for (struct dsp_node *node = LIST_FIRST(&all->list), *after; node; node = after) {
+        after = LIST_NEXT(node, next);
+        free_node(node);
+    }
 }
 
 void dsp_nodes_remove_worker(struct dsp_nodes *all, struct dsp_worker_entry *w)
@@ -259,11 +272,10 @@ void dsp_nodes_remove_worker(struct dsp_nodes *all, struct dsp_worker_entry *w)
     if (--node->worker_count > 0)
         return;
     close_relays(all, node);
-    LIST_REMOVE(node, next);
-    free(node->machine);
-    free(node->host);
-    free(node->sum.members);
-    free(node);
+    if (isinf(node->failed_s))
+        free_node(node);
+    else if (node->state != NODE_FAILED)
+        DSP_FSM_MOVE(states, node->state, NODE_DIRECT);
 }
 
 static void send_relays(const struct dsp_nodes *all, struct dsp_worker_entry *w)
@@ -280,8 +292,15 @@ static void send_relays(const struct dsp_nodes *all, struct dsp_worker_entry *w)
     }
     Dsp__Relays message = {DSP_MESSAGE(relays), node->relay_count, list};
     dsp_worker_entry_send(w, DSP_FRAME(RELAYS, relays, &message), 0, 0);
+    w->relaying = DSP_RELAYING_OFFERED;
+}
+
+void dsp_nodes_on_relays_taken(struct dsp_worker_entry *w)
+{
+    if (w->relaying != DSP_RELAYING_OFFERED) /* They have failed since. */
+        return;
     w->relaying = DSP_RELAYING_ATTACHED;
-    node->attached_count++;
+    w->node->attached_count++;
 }
 
 static void on_mapped(const struct dsp_nodes *all, struct dsp_worker_entry *w, const struct relay *r,
@@ -321,6 +340,8 @@ void dsp_nodes_advance(struct dsp_nodes *all)
     DSP_EACH_WORKER(w, all->workers) {
         if (!w->node || w->node->incarnation != all->shards->incarnation || !w->conn->channel)
             continue;
+        if (w->node->state == NODE_FAILED && dsp_now_s() >= w->node->failed_s + w->node->pause_s)
+            DSP_FSM_MOVE(states, w->node->state, NODE_DIRECT);
         if (w->node->state == NODE_DIRECT && w->node->worker_count > 1)
             open_relays(all, w->node);
         if (w->node->state == NODE_RELAYING && w->relaying == DSP_RELAYING_NOT_YET &&

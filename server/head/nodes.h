@@ -14,10 +14,13 @@
 struct dsp_nodes {
     struct dsp_shards *shards;
     struct dsp_workers *workers;
+    double timeout_s; /* The config's for workers. */
     LIST_HEAD(, dsp_node) list;
-    bool has_changed;  /* Since dsp_nodes_advance() last looked. */
+    bool has_changed; /* Set it when a worker or a daemon has joined, and now and then for the time's sake. */
     bool has_new_sums; /* Since dsp_nodes_send_sums(). */
 };
+
+void dsp_nodes_free(struct dsp_nodes *all); /* Once every worker is removed. */
 
 /* A worker counts from when it has its routes. */
 void dsp_nodes_add_worker(struct dsp_nodes *all, struct dsp_worker_entry *w);
@@ -36,12 +39,12 @@ void dsp_nodes_send_sums(struct dsp_nodes *all);
 bool dsp_nodes_take_notice(struct dsp_nodes *all, size_t daemon, const Dsp__Notice *notice,
                            struct dsp_stamp stamp, struct dsp_worker_entry **pushed);
 
-void dsp_nodes_on_daemon_joined(struct dsp_nodes *all, const struct dsp_shard_slot *slot);
+void dsp_nodes_on_relays_taken(struct dsp_worker_entry *w);
 void dsp_nodes_on_daemon_lost(struct dsp_nodes *all, const struct dsp_shard_slot *slot);
 
 /* That daemon's relay has moved a chunk, which counts as progress for the workers that wait for it. */
 void dsp_nodes_on_progress(struct dsp_nodes *all, const struct dsp_shard_slot *slot);
 
-/* The worker's transfer has stalled for that long. Returns whether its relays are to blame, and if so gives
+/* The worker's transfer has stalled. Returns whether its relays are to blame, and if so gives
  * them up. */
-bool dsp_nodes_take_stall(struct dsp_nodes *all, const struct dsp_worker_entry *w, double timeout_s);
+bool dsp_nodes_take_stall(struct dsp_nodes *all, const struct dsp_worker_entry *w);

@@ -8,7 +8,7 @@ enum dsp_status dsp_room_on_request(struct dsp_workers *all, struct dsp_worker_e
     if (w->room_request || request->count == 0 || request->count > DSP_MAX_PARAMETERS)
         return dsp_fail(err, DSP_ERR_PROTOCOL, "it asked for room twice, or for a model that cannot be");
     w->room_request = dsp_message_copy(request);
-    w->shards_due = 0;
+    w->reservations_due = 0;
     all->has_room_requests = true;
     return DSP_OK;
 }
@@ -34,12 +34,12 @@ static void pass_on(struct dsp_shards *shards, const struct dsp_config *config, 
     Dsp__Init init = dsp_shards_describe_model(shards, &layout, shape);
     for (init.shard = 0; init.shard < init.shard_count; init.shard++) {
         if (strcmp(shards->slots[init.shard].join->machine, request->machine) == 0) {
-            w->shards_due++;
+            w->reservations_due++;
             dsp_shards_send(shards, init.shard, DSP_COMMAND(RESERVE, reserve, &init),
                             (struct dsp_stamp){.attempt = w->number});
         }
     }
-    if (w->shards_due == 0)
+    if (w->reservations_due == 0)
         answer(w);
 }
 
@@ -49,14 +49,14 @@ void dsp_room_advance(struct dsp_workers *all, struct dsp_shards *shards, const 
         return;
     all->has_room_requests = false;
     DSP_EACH_WORKER(w, all)
-        if (w->room_request && w->shards_due == 0)
+        if (w->room_request && w->reservations_due == 0)
             pass_on(shards, dsp_spec_config(spec), w);
 }
 
 void dsp_room_on_reserved(const struct dsp_workers *all, struct dsp_stamp stamp)
 {
     struct dsp_worker_entry *w = stamp.attempt < DSP_MAX_WORKERS ? all->by_number[stamp.attempt] : NULL;
-    if (w && w->room_request && w->shards_due > 0 && --w->shards_due == 0)
+    if (w && w->room_request && w->reservations_due > 0 && --w->reservations_due == 0)
         answer(w);
 }
 
@@ -64,6 +64,6 @@ void dsp_room_on_shard_lost(struct dsp_workers *all)
 {
     DSP_EACH_WORKER(w, all)
         if (w->room_request)
-            w->shards_due = 0;
+            w->reservations_due = 0;
     all->has_room_requests = true;
 }

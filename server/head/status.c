@@ -270,10 +270,10 @@ static json_t *list_daemons(const struct dsp_shards *shards)
     json_t *daemons = json_array();
     for (const struct dsp_shard_slot *slot = shards->slots; slot < shards->slots + shards->count; slot++)
         if (slot->join && !slot->silent)
-            json_array_append_new(daemons,
-                                  json_pack("{sI so sI sI}", "shard", (json_int_t)slot->join->shard, "host",
-                                            escaped(slot->join->host), "pid", (json_int_t)slot->join->pid,
-                                            "values", (json_int_t)slot->slice.count));
+            json_array_append_new(
+                daemons, json_pack("{so sI so sI sI}", "machine", escaped(slot->join->machine), "shard",
+                                   (json_int_t)slot->join->shard, "host", escaped(slot->join->host), "pid",
+                                   (json_int_t)slot->join->pid, "values", (json_int_t)slot->slice.count));
     return daemons;
 }
 

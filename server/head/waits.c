@@ -59,10 +59,11 @@ static void add_shard(struct dsp_waits *waits, const struct dsp_lifecycle *life,
                       const struct dsp_transfers *transfers, size_t shard)
 {
     struct dsp_shard_slot *slot = &transfers->shards->slots[shard];
+    bool is_relay = dsp_shards_only_relays(transfers->shards, slot);
     struct dsp_wait wait = {.party = shard == 0 ? DSP_WAIT_FOR_HEAD : DSP_WAIT_FOR_SHARD,
                             .since_s = slot->ping_s > 0 ? slot->ping_s : dsp_now_s(),
                             .logged_s = &slot->logged_wait_s};
-    if (!slot->join && !dsp_lifecycle_is_ending(life)) {
+    if (!slot->join && !is_relay && !dsp_lifecycle_is_ending(life)) {
         wait.what = "to join";
         wait.since_s = slot->since_s;
     } else if (slot->silent) {
@@ -79,7 +80,7 @@ static void add_shard(struct dsp_waits *waits, const struct dsp_lifecycle *life,
     } else {
         return;
     }
-    snprintf(wait.name.text, sizeof wait.name.text, "shard %zu", shard);
+    snprintf(wait.name.text, sizeof wait.name.text, "%s %zu", is_relay ? "relay" : "shard", shard);
     add(waits, wait);
 }
 
@@ -92,7 +93,7 @@ struct dsp_waits dsp_waits_list(const struct dsp_lifecycle *life, const struct d
     DSP_EACH_WORKER(w, c->steps->workers)
         if (!is_silent)
             add_worker(&waits, life, c->handover, w);
-    for (size_t shard = 0; shard < c->steps->shards->count && !dsp_lifecycle_has_ended(life); shard++)
+    for (size_t shard = 0; shard < c->steps->shards->daemon_count && !dsp_lifecycle_has_ended(life); shard++)
         add_shard(&waits, life, c->transfers, shard);
     struct dsp_disk_wait disk = dsp_disk_watch_wait(c->watch);
     if (disk.what && !dsp_lifecycle_has_ended(life)) /* Its watch has logged it. */

@@ -65,9 +65,9 @@ static void on_silence(const struct dsp_watch *watch, struct dsp_shard_slot *slo
 
 static void on_hung_device(const struct dsp_watch *watch, struct dsp_shard_slot *slot)
 {
-    const struct dsp_error *why =
-        DSP_ERROR(DSP_ERR_DEVICE, "the device of %s has made no progress within dsparam.lease_timeout_s",
-                  dsp_shard_slot_name(slot).text);
+    const struct dsp_error *why = DSP_ERROR(
+        DSP_ERR_DEVICE, "the device of %s has made no progress within %s", dsp_shard_slot_name(slot).text,
+        slot->join->only_relays ? "twice dsparam.worker_timeout_s" : "dsparam.lease_timeout_s");
     if (slot->conn)
         dsp_conn_close(slot->conn, why);
     else if (!watch->job->life.device_error.code)
@@ -75,7 +75,7 @@ static void on_hung_device(const struct dsp_watch *watch, struct dsp_shard_slot 
 }
 
 /* Returns whether it has answered its last ping. A frozen daemon must be found silent before it is found
- * hung. */
+ * hung. A relay gets less time, since it has no long work, and the job can do without it. */
 static bool check_shard(const struct dsp_watch *watch, struct dsp_shard_slot *slot)
 {
     double silent_s = slot->conn ? dsp_channel_silent_s(slot->conn->channel) : 0;
@@ -83,7 +83,8 @@ static bool check_shard(const struct dsp_watch *watch, struct dsp_shard_slot *sl
         on_silence(watch, slot, silent_s);
     } else if (slot->ping_s > 0) {
         slot->stuck_s += period_s(watch);
-        if (slot->stuck_s >= fmax(lease_timeout_s(watch), 2 * worker_timeout_s(watch)))
+        if (slot->stuck_s >=
+            fmax(slot->join->only_relays ? 0 : lease_timeout_s(watch), 2 * worker_timeout_s(watch)))
             on_hung_device(watch, slot);
     }
     if (slot->ping_s > 0)
@@ -119,7 +120,7 @@ static void check_transfers(const struct dsp_watch *watch, struct dsp_worker_ent
         dsp_channel_silent_s(w->conn->channel) >= worker_timeout_s(watch) / 2)
         return;
 
-    if (dsp_nodes_take_stall(&watch->job->steps.nodes, w, worker_timeout_s(watch)))
+    if (dsp_nodes_take_stall(&watch->job->steps.nodes, w))
         return;
 
     DSP_AUTOFREE char *shard = is_known ? dsp_format("shard %u", w->transfer.shard) : dsp_strdup("a shard");
@@ -192,6 +193,7 @@ void dsp_watch_on_tick(struct dsp_watch *watch)
         check_transfers(watch, w);
         check_handover(watch, w);
     }
+    j->steps.nodes.has_changed = true;
     log_long_waits(watch);
     dsp_watch_start(watch);
 }

@@ -22,6 +22,7 @@ enum dsp_entry_state {
 enum dsp_relaying {
     DSP_RELAYING_NOT_YET,
     DSP_RELAYING_MAPPING, /* They are mapping its memory. */
+    DSP_RELAYING_OFFERED, /* It has been told of them. */
     DSP_RELAYING_ATTACHED,
     DSP_RELAYING_NEVER, /* One of them cannot, or has failed. */
 };
@@ -39,7 +40,8 @@ struct dsp_worker_entry {
     bool on_probation;      /* or, with this, even when the job has no other worker. */
     bool is_unreachable;    /* The last two of those were of its data path, as it tried to join. */
     bool can_be_main;
-    Dsp__RoomRequest *room_request; /* NULL unless it is waiting for the answer. */
+    Dsp__RoomRequest *room_request; /* NULL unless it is waiting for the answer, */
+    size_t reservations_due;        /* and how many shards have yet to give theirs. */
 
     /* From its admission on. */
     struct dsp_stamp stamp; /* The incarnation, and its credential. */
@@ -50,7 +52,7 @@ struct dsp_worker_entry {
     char *fallback_reason;              /* Why some shard has no faster one, or NULL. */
     bool sends_lengths;                 /* It is the first worker. */
     bool sends_parameters;              /* It is the first worker of a new job. */
-    size_t shards_due;                  /* How many have yet to admit it or, before that, to make room. */
+    size_t shards_due;                  /* How many have yet to admit it. */
 
     struct dsp_node *node; /* NULL unless it has its routes, and shares its memory. */
     enum dsp_relaying relaying;

@@ -10,8 +10,7 @@ static enum dsp_status close_memory(struct dsp_op *op, struct dsp_store *store,
 /* All the work that will ever touch the peer's memory is on the queue by now, so closing it goes last. */
 void dsp_revoke(struct dsp_peers *peers, struct dsp_peer *p)
 {
-    DSP_ASSERT(p == dsp_peers_find(peers, p->credential));
-    peers->by_worker[dsp_credential_worker(p->credential)] = NULL;
+    dsp_peers_remove(peers, p);
     dsp_link_close(p->link);
     p->link = NULL;
     if (p->borrower)
@@ -79,7 +78,8 @@ static void on_loan(void *admission, const int *fds)
     if (fds)
         a->offer.gpu_fds = memcpy(a->gpu_fds, fds, sizeof a->gpu_fds);
     else
-        dsp_error_set(&a->reason, DSP_ERR_DEVICE, "the worker lends its GPU's memory only to its own user");
+        dsp_error_set(&a->reason, DSP_ERR_DEVICE,
+                      "the worker did not lend its GPU's memory; is it another user's?");
     dsp_op_run(&a->op, open_memory, answer);
 }
 
@@ -100,12 +100,9 @@ static enum dsp_status borrow_gpu_memory(struct admission *a, struct dsp_error *
 enum dsp_status dsp_admit(struct dsp_shard_core *c, struct dsp_peers *peers, const Dsp__Admit *command,
                           struct dsp_stamp stamp, struct dsp_error *err)
 {
-    size_t worker = dsp_credential_worker(stamp.credential);
-    peers->by_worker = dsp_reserve(peers->by_worker, &peers->capacity, worker + 1, sizeof(struct dsp_peer *));
-    while (peers->count <= worker)
-        peers->by_worker[peers->count++] = NULL;
-    if (peers->by_worker[worker])
-        return dsp_fail(err, DSP_ERR_PROTOCOL, "worker %zu is admitted twice", worker);
+    if (dsp_peers_have_number(peers, stamp.credential))
+        return dsp_fail(err, DSP_ERR_PROTOCOL, "worker %u is admitted twice",
+                        dsp_credential_worker(stamp.credential));
 
     struct admission *a = dsp_op_new(c, NULL, sizeof *a);
     struct dsp_peer *p = DSP_NEW(struct dsp_peer);
@@ -120,7 +117,7 @@ enum dsp_status dsp_admit(struct dsp_shard_core *c, struct dsp_peers *peers, con
             dsp_error_set(&a->reason, DSP_ERR_DEVICE,
                           "shard %zu is on another machine, or takes only messages", c->slice.shard);
         p->push.started = dsp_alloc(dsp_shard_most_chunks(c), 1);
-        peers->by_worker[worker] = p;
+        dsp_peers_add(peers, p);
         a->op.peer = dsp_peer_ref(p);
     } else {
         free(p);

@@ -91,13 +91,14 @@ static void on_written(struct dsp_op *op)
 }
 
 /* The chunk crosses to the device once, however many workers get it. */
-static enum dsp_status write_chunk(struct dsp_op *op, struct dsp_store *store, struct dsp_error *err)
+static enum dsp_status write_chunk(struct dsp_op *op, struct dsp_store *store,
+                                   DSP_UNUSED struct dsp_error *err)
 {
     const struct dsp_relay_op *r = (struct dsp_relay_op *)op;
     struct dsp_device *d = store->device;
     void *values = op->buffer.bytes;
     if (d->sharing || op->packet.type != DSP_F32) {
-        DSP_TRY(dsp_store_scratch(store, &values, err));
+        values = store->scratch;
         dsp_device_upload_from(d, values, op->buffer.bytes, op->packet.type, op->at.count);
     }
     DSP_AUTOFREE float **copies = dsp_alloc(r->worker_count, sizeof *copies);

@@ -43,7 +43,7 @@ static void send_chunk(struct dsp_op *op)
 }
 
 /* The CPU sums straight into the buffer, unless the result has yet to be rounded. */
-static enum dsp_status add_parts(struct dsp_op *op, struct dsp_store *store, struct dsp_error *err)
+static enum dsp_status add_parts(struct dsp_op *op, struct dsp_store *store, DSP_UNUSED struct dsp_error *err)
 {
     const struct dsp_relay_op *r = (struct dsp_relay_op *)op;
     struct dsp_device *d = store->device;
@@ -51,9 +51,7 @@ static enum dsp_status add_parts(struct dsp_op *op, struct dsp_store *store, str
     for (size_t i = 0; i < r->worker_count; i++)
         parts[i] = dsp_peer_memory_part(r->workers[i], r->binned, op->at.in_vector);
     bool narrows = dsp_dtype_size(op->packet.type) < sizeof(float);
-    void *sum = op->buffer.bytes;
-    if (d->sharing || narrows)
-        DSP_TRY(dsp_store_scratch(store, &sum, err));
+    void *sum = d->sharing || narrows ? store->scratch : op->buffer.bytes;
 
     if (r->binned)
         d->ops->merge(d,

@@ -36,15 +36,19 @@ struct dsp_peer {
 };
 
 struct dsp_peers {
-    struct dsp_peer **by_worker; /* NULL where there is none. */
+    struct dsp_peer **items; /* In the order of their numbers, which is that of a sum's terms. */
     size_t count, capacity;
 };
 
-/* The peer with the next number, or with NULL the first; or NULL if there is none. */
-struct dsp_peer *dsp_peers_after(const struct dsp_peers *all, const struct dsp_peer *p);
+/* None may be added or removed meanwhile. */
+#define DSP_EACH_PEER(p, all)                           \
+    for (struct dsp_peer **p##_at = (all)->items, *(p); \
+         p##_at && p##_at < (all)->items + (all)->count && ((p) = *p##_at); p##_at++)
 
-#define DSP_EACH_PEER(p, all) \
-    for (struct dsp_peer * (p) = dsp_peers_after(all, NULL); (p); (p) = dsp_peers_after(all, p))
+/* Whether a peer has the number that is in this credential, which one that is added must not. */
+bool dsp_peers_have_number(const struct dsp_peers *all, uint64_t credential);
+void dsp_peers_add(struct dsp_peers *all, struct dsp_peer *p);
+void dsp_peers_remove(struct dsp_peers *all, const struct dsp_peer *p);
 
 /* Returns NULL if that credential is not admitted. */
 struct dsp_peer *dsp_peers_find(const struct dsp_peers *all, uint64_t credential);

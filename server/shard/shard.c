@@ -80,13 +80,13 @@ static void close_relay(struct dsp_shard *s)
 void dsp_shard_revoke_all(struct dsp_shard *s)
 {
     close_relay(s);
-    for (struct dsp_peer *p; (p = dsp_peers_after(&s->peers, NULL));)
-        dsp_revoke(&s->peers, p);
+    while (s->peers.count > 0)
+        dsp_revoke(&s->peers, s->peers.items[s->peers.count - 1]);
 }
 
 bool dsp_shard_has_workers(const struct dsp_shard *s)
 {
-    return dsp_peers_after(&s->peers, NULL);
+    return s->peers.count > 0;
 }
 
 struct init {
@@ -362,7 +362,7 @@ void dsp_shard_close(struct dsp_shard *s)
     dsp_store_close(&c->store);
     free(s->sum.has_chunk);
     free(s->pipe.bytes);
-    free(s->peers.by_worker);
+    free(s->peers.items);
     dsp_buffer_pool_close(c->buffers);
     dsp_buffer_pool_close(c->relay_buffers);
     dsp_ucx_close(c->ucx);

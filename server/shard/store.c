@@ -21,6 +21,8 @@ enum dsp_status dsp_store_open(struct dsp_store *s, struct dsp_device *device, s
             status = device->ops->alloc(device, shape.count * sizeof(float), (void **)&s->vectors[v], err);
     if (status == DSP_OK && shape.norm_block)
         status = device->ops->alloc(device, shape.count * sizeof *s->bins, (void **)&s->bins, err);
+    if (status == DSP_OK)
+        status = device->ops->alloc(device, DSP_CHUNK_BYTES, &s->scratch, err);
     if (status != DSP_OK)
         return dsp_wrap(err,
                         "the daemon needs %u bytes for each of %zu parameters; more --shards would share "
@@ -42,14 +44,6 @@ void dsp_store_close(struct dsp_store *s)
         if (s->vectors[v] != s->sum)
             s->device->ops->release(s->device, s->vectors[v]);
     *s = (struct dsp_store){0};
-}
-
-enum dsp_status dsp_store_scratch(struct dsp_store *s, void **out, struct dsp_error *err)
-{
-    if (!s->scratch)
-        DSP_TRY(s->device->ops->alloc(s->device, DSP_CHUNK_BYTES, &s->scratch, err));
-    *out = s->scratch;
-    return DSP_OK;
 }
 
 void dsp_store_put(struct dsp_store *s, enum dsp_vector vector, struct dsp_stretch at, const float *values)

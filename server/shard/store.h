@@ -40,7 +40,7 @@ struct dsp_store {
     float *vectors[DSP_VECTOR_COUNT]; /* NULL for those that it does not have. */
     float *sum;
     struct dsp_binned *bins; /* Only in a reproducible job. */
-    void *scratch;           /* NULL until it is needed. */
+    void *scratch;           /* A chunk, for a relay. It is taken now, since a worker may take the rest. */
     struct dsp_store_shape shape;
 };
 
@@ -48,9 +48,6 @@ struct dsp_store {
 enum dsp_status dsp_store_open(struct dsp_store *s, struct dsp_device *device, struct dsp_store_shape shape,
                                struct dsp_error *err);
 void dsp_store_close(struct dsp_store *s); /* Takes a zeroed store. */
-
-/* Device memory for one chunk, which is the caller's until the next call. */
-enum dsp_status dsp_store_scratch(struct dsp_store *s, void **out, struct dsp_error *err);
 
 /* In these, `values` holds the stretch's elements only. */
 void dsp_store_put(struct dsp_store *s, enum dsp_vector vector, struct dsp_stretch at, const float *values);

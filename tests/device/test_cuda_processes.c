@@ -186,7 +186,7 @@ static int touch_device_memory(void)
     *(float *)memory = 3;
     d->ops->reduce(
         d, &(struct dsp_reduce){m.memory, 1, false, &(struct dsp_part){memory, DSP_F32, 2}, .part_count = 1});
-    DSP_ASSERT(d->sharing->renew(d, &m, &err) == DSP_OK);
+    DSP_ASSERT(d->sharing->renew(d, &m, 60, &err) == DSP_OK);
     *(float *)m.memory += 1;
     d->ops->download(d, &got, m.memory, sizeof got);
     return (int)got;

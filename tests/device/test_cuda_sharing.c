@@ -148,7 +148,7 @@ TEST(a_gpu_that_cannot_share_gives_ordinary_memory)
     assert_ok(d->sharing->create(d, 4, &m, &err), &err);
     assert_true(m.fd == -1 && get(d, &m) == 0);
     put(d, &m, 7);
-    assert_ok(d->sharing->renew(d, &m, &err), &err);
+    assert_ok(d->sharing->renew(d, &m, 60, &err), &err);
     assert_true(m.fd == -1 && get(d, &m) == 7);
     d->sharing->destroy(d, &m);
     finish();
@@ -194,11 +194,11 @@ TEST(a_full_gpu_renews_memory_once_the_others_let_go_of_it)
 
     fake_clock.fd = dup(m.fd);
     fake_clock.looks_to_close = 4;
-    assert_ok(d->sharing->renew(d, &m, &err), &err);
+    assert_ok(d->sharing->renew(d, &m, 60, &err), &err);
     assert_true(fake_clock.looks_to_close == 0 && m.memory == address && get(d, &m) == 7);
 
     int kept = dup(m.fd);
-    assert_int_equal(d->sharing->renew(d, &m, &err), DSP_ERR_MEMORY);
+    assert_int_equal(d->sharing->renew(d, &m, 0.1, &err), DSP_ERR_MEMORY);
     assert_contains(err.text, "out of memory");
     d->sharing->destroy(d, &m);
     assert_int_equal(spare_bytes(), 0);
@@ -252,7 +252,7 @@ static enum dsp_status use(struct dsp_device *d, struct dsp_shared_memory m[2], 
     if (*fell_back)
         return DSP_OK;
     d->ops->upload(d, m[0].memory, &pinned, sizeof pinned);
-    DSP_TRY(d->sharing->renew(d, &m[0], &err));
+    DSP_TRY(d->sharing->renew(d, &m[0], 60, &err));
     DSP_TRY(d->sharing->import(d, m[0].fd, m[0].size, &m[1], &err));
     DSP_TRY(d->sharing->pin(d, &pinned, sizeof pinned, &err));
     d->ops->download_as(d, &pinned, DSP_F32, m[1].memory, 1, 2);

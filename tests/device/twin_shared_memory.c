@@ -60,7 +60,7 @@ int serve_as_peer(void)
     send_offer(&m);
     for (enum order order; read(STDIN_FILENO, &order, sizeof order) == sizeof order;) {
         if (order == ORDER_RENEW) {
-            assert_ok(device->sharing->renew(device, &m, &err), &err);
+            assert_ok(device->sharing->renew(device, &m, 60, &err), &err);
             send_offer(&m);
         } else {
             device->ops->download(device, values, gradient + COUNT, sizeof values);

@@ -7,6 +7,7 @@ from pathlib import Path
 import dsparam
 import emulator
 import fit
+import paper
 import pytest
 import torch
 import torch_gpus
@@ -14,6 +15,7 @@ from habits import data
 from hosts import Machine
 from rig import wait_until
 from test_cuda import GPT2, SGD, assert_equals_twin, config, emulated, twin_of  # noqa: F401
+from test_node_sums import relayed
 
 TINY = GPT2 | {"n_layer": 1, "n_embd": 8, "n_head": 1}
 
@@ -75,6 +77,19 @@ def test_a_shard_has_its_memory_before_a_worker_takes_what_is_left(make_job, con
     for process in (worker, shard, head):
         process.exits(0)
     assert "not 4000" in worker.log
+
+
+def test_a_relay_whose_gpu_hangs_is_named_and_given_up(make_job):
+    job = make_job(paper.endless(worker_timeout_s=1))
+    head, other, env = job.listening(), Machine(job).enter, gpus(job.home, 1)
+    relay = job.start("dsparamd", "--job-dir", job.dir, "--relay", "--device=cuda", under=other, env=env)
+    workers = [job.worker(under=other) for _ in range(2)]
+    relayed(job, 2)
+    (job.home / "gpus/hang").touch()
+    job.status_when(lambda status: "relay 1" in status["waiting_for"])
+    head.says("the device of relay 1 has made no progress")
+    paper.ends_unharmed(job, head, *workers)
+    relay.exits(1)
 
 
 def resident_bytes(pid):

@@ -1,11 +1,12 @@
 """A node's daemons sum its workers' gradients, so that one copy crosses the network each way."""
 
 import signal
+import time
 
 import paper
 import pytest
 from hosts import Machine, hosts
-from rig import wait_until
+from rig import BUILD, wait_until
 from test_reproducible import ON, assert_same
 
 PARAMETERS = paper.SEVERAL_CHUNKS
@@ -69,13 +70,33 @@ def test_a_lost_relay_costs_no_step_and_its_workers_no_fault(make_job, number):
     lost = job.status()["relays"][0]["pid"]
     job.kill(lost, number)
     head.says("a relay has failed")
-    if number == signal.SIGSTOP:
-        job.goes_on()
-        job.kill(lost, signal.SIGCONT)
-    wait_until(lambda: head.log.count("share 1 relay") > 1, "a relay again")
+    job.goes_on()
+    job.status_when(lambda status: [relay["pid"] for relay in status["relays"]] not in ([], [lost]))
     relayed(job, 2)
     assert "resuming" not in head.log and not job.status()["faults"]
     paper.ends_unharmed(job, head, guest)
+
+
+def test_a_relay_that_keeps_failing_is_left_alone_for_longer_each_time(make_job):
+    job = make_job(paper.endless(worker_timeout_s=1))
+    head, other = job.listening(), Machine(job).enter
+    broken = {"LD_LIBRARY_PATH": str(BUILD / "tests/proto"), "DSPARAM_EMULATED_QUIRK": "mute-ucx"}
+    relay = job.start("dsparamd", "--job-dir", job.dir, "--relay", "--device=cpu", under=other, env=broken)
+    workers = [job.worker("--micro-batch=1", under=other) for _ in range(2)]
+    failures = []
+    for count in range(1, 5):
+        wait_until(lambda count=count: head.log.count("because a relay has failed") >= count, "a failure")
+        failures.append((time.monotonic(), job.status()["step"]))
+    assert failures[3][0] - failures[1][0] > 2 and failures[3][1] > failures[1][1] + 10  # It pauses 1 s and 2 s.
+    paper.ends_unharmed(job, head, relay, *workers)
+
+
+def test_workers_that_join_on_the_shard_s_machine_get_no_relay(make_job):
+    job = make_job(paper.endless())
+    head = job.listening()
+    guest = job.start("dsrun", "--job-dir", job.dir, "--join", "--workers=2", "--device=cpu")
+    paper.ends_unharmed(job, head, guest)
+    assert "relay" not in head.log.replace(str(job.home), "") + guest.log.replace(str(job.home), "")
 
 
 def on_two_machines(job):

@@ -4,8 +4,8 @@
  *
  * So it checks the label on every buffer: the GPU's memory faults without one, and private memory cannot be
  * mapped again. It shows nothing about UCX's own CUDA transports. DSPARAM_EMULATED_QUIRK=lossy-ucx makes it
- * receive into the wrong place, `count-ucx` makes it report each registration, and `locked-ucx` makes it
- * refuse them as a low `ulimit -l` would. */
+ * receive into the wrong place, `count-ucx` makes it report each registration, `locked-ucx` makes it
+ * refuse them as a low `ulimit -l` would, and `mute-ucx` makes it fail every send that has a payload. */
 #include "proto/ucx_library.h"
 
 #include <dlfcn.h>
@@ -79,6 +79,8 @@ static ucs_status_t query(ucp_context_h context, ucp_context_attr_t *about)
 static ucs_status_ptr_t send_from(ucp_ep_h endpoint, unsigned id, const void *header, size_t header_size,
                                   const void *buffer, size_t size, const ucp_request_param_t *given)
 {
+    if (size > 0 && has_quirk("mute-ucx"))
+        return UCS_STATUS_PTR(UCS_ERR_IO_ERROR);
     ucp_request_param_t param = *given;
     buffer = expose(buffer, size, &param);
     return REAL(ucp_am_send_nbx)(endpoint, id, header, header_size, buffer, size, &param);

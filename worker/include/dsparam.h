@@ -400,7 +400,7 @@ void dsp_worker_drain(struct dsp_worker *w);
 void dsp_worker_cancel(struct dsp_worker *w);
 
 /* In a child that was forked and will not exec: lets go of the connection, so that the head notices the
- * parent's death at once. The child must make no other call. */
+ * parent's death at once, and of the GPU's memory. The child must make no other call. */
 void dsp_worker_disown(const struct dsp_worker *w);
 
 /* For a worker that cannot go on: leaves the job, and puts `why` in the head's log. Close it afterwards.

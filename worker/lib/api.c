@@ -59,6 +59,7 @@ void dsp_worker_disown(const struct dsp_worker *w)
 {
     if (w->session.channel)
         dsp_channel_disown(w->session.channel);
+    dsp_vectors_disown(&w->vectors);
 }
 
 void dsp_worker_abandon(struct dsp_worker *w, const char *why)
@@ -95,6 +96,7 @@ void dsp_worker_close(struct dsp_worker *w)
     dsp_metrics_clear(&w->sum.metrics);
     dsp_message_free(w->job_layout);
     dsp_message_free(w->routes);
+    dsp_message_free(w->relays);
     dsp_message_free(w->join_reply);
     dsp_message_free(w->session.job);
     dsp_message_free(w->stream.claim);

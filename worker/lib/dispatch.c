@@ -32,7 +32,10 @@ static enum dsp_status take_step_frame(struct dsp_worker *w, const Dsp__Frame *f
         dsp_sum_push_if_due(&w->sum);
         return DSP_OK;
     case DSP__FRAME__BODY_RELAYS:
-        return dsp_exchange_add_relays(&w->exchange, frame->relays, err);
+        if (w->relays || s->relay_links)
+            return out_of_turn(frame, err);
+        w->relays = dsp_message_copy(frame->relays);
+        return DSP_OK;
     case DSP__FRAME__BODY_NORM_REQUEST:
         return dsp_sum_send_norm(&w->sum, stamp, err);
     case DSP__FRAME__BODY_DROP_SUM:

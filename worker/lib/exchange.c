@@ -123,12 +123,8 @@ enum dsp_status dsp_exchange_prepare(struct dsp_exchange *x, const Dsp__Routes *
         if (reply->routes[i]->data_path == DSP__DATA_PATH__CUDA_IPC)
             dsp_gpu_paths_check(v, reply->routes[i]);
     }
-    if (uses_region && v->gpu) {
-        dsp_progress_leave(x->session->progress);
-        enum dsp_status status = dsp_vectors_use_region(v, err);
-        dsp_progress_enter(x->session->progress);
-        DSP_TRY(status);
-    }
+    if (uses_region)
+        DSP_TRY(dsp_vectors_use_region(v, err));
     if (!dsp_exchange_uses_network(x))
         return DSP_OK;
     if (v->gpu)
@@ -157,8 +153,6 @@ static enum dsp_status add_relay(struct dsp_exchange *x, const Dsp__Relay *relay
 enum dsp_status dsp_exchange_add_relays(struct dsp_exchange *x, const Dsp__Relays *relays,
                                         struct dsp_error *err)
 {
-    if (x->session->relay_links)
-        return dsp_fail(err, DSP_ERR_PROTOCOL, "the head named relays twice");
     for (size_t i = 0; i < relays->n_relays; i++)
         DSP_TRY(add_relay(x, relays->relays[i], i, err));
     x->relays_pulls = true;

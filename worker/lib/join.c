@@ -89,6 +89,8 @@ static enum dsp_status reconnect(struct dsp_worker *w, struct dsp_error *err)
     DSP_TRY(dsp_join_leave_shards(w, err));
     dsp_leases_clear(&w->leases);
     dsp_sum_drop(&w->sum);
+    dsp_message_free(w->relays);
+    w->relays = NULL;
     dsp_message_free(w->job_layout);
     w->job_layout = NULL;
     return dsp_join_connect(w, w->session.job->reconnect_s, err);
@@ -208,6 +210,16 @@ enum dsp_status dsp_join(struct dsp_worker *w, struct dsp_error *err)
     if (status != DSP_OK)
         dsp_session_end(s, err);
     return status;
+}
+
+void dsp_join_take_relays(struct dsp_worker *w)
+{
+    struct dsp_error err;
+    if (dsp_exchange_add_relays(&w->exchange, w->relays, &err) != DSP_OK)
+        dsp_session_end(&w->session, &err);
+    dsp_message_free(w->relays);
+    w->relays = NULL;
+    dsp_session_send(&w->session, DSP_EMPTY_FRAME(RELAYS_TAKEN, relays_taken), 0);
 }
 
 enum dsp_status dsp_join_again(struct dsp_worker *w, struct dsp_error *err)

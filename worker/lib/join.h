@@ -16,3 +16,6 @@ enum dsp_status dsp_join_again(struct dsp_worker *w, struct dsp_error *err);
 
 /* Makes sure that no shard of a session that is down writes to the parameters any more. */
 enum dsp_status dsp_join_leave_shards(struct dsp_worker *w, struct dsp_error *err);
+
+/* Makes ready for the relays that the head has named, and tells it so. The session may close meanwhile. */
+void dsp_join_take_relays(struct dsp_worker *w);

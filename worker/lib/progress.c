@@ -65,17 +65,19 @@ static sigset_t only_sigpipe(void)
     return set;
 }
 
+static _Thread_local sigset_t caller_signals;
+
 void dsp_progress_enter(struct dsp_progress *p)
 {
     sigset_t sigpipe = only_sigpipe();
-    pthread_sigmask(SIG_BLOCK, &sigpipe, &p->caller_signals);
+    pthread_sigmask(SIG_BLOCK, &sigpipe, &caller_signals);
     take_loop(p);
 }
 
-static void restore_signals(const struct dsp_progress *p)
+static void restore_signals(void)
 {
     sigset_t sigpipe = only_sigpipe();
-    if (sigismember(&p->caller_signals, SIGPIPE))
+    if (sigismember(&caller_signals, SIGPIPE))
         return;
     sigtimedwait(&sigpipe, NULL, &(struct timespec){0}); /* libuv's write() to a dead head raises one. */
     pthread_sigmask(SIG_UNBLOCK, &sigpipe, NULL);
@@ -117,7 +119,7 @@ void dsp_progress_leave(struct dsp_progress *p)
     if (uv_backend_timeout(&p->loop) == 0)
         uv_async_send(&p->wake_thread);
     uv_mutex_unlock(&p->lock);
-    restore_signals(p);
+    restore_signals();
 }
 
 void dsp_progress_stop(struct dsp_progress *p)
@@ -128,5 +130,5 @@ void dsp_progress_stop(struct dsp_progress *p)
     uv_thread_join(&p->thread);
 
     close_loop(p);
-    restore_signals(p);
+    restore_signals();
 }

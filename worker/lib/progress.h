@@ -20,7 +20,6 @@ struct dsp_progress {
     uv_mutex_t lock;
     bool stopping;
     const struct dsp_device *gpu; /* If set, it is bound to each thread that takes the loop. */
-    sigset_t caller_signals;
 };
 
 enum dsp_status dsp_progress_start(struct dsp_progress *p, struct dsp_error *err);

@@ -29,7 +29,7 @@ static bool pull_and_check(void *worker)
     struct dsp_next next = dsp_next_of(w);
     if (next.version != DSP_NO_VERSION)
         dsp_exchange_pull(&w->exchange, next.version, needs_exact_values(w, next));
-    return is_ready(w, next) || !w->session.channel;
+    return is_ready(w, next) || !w->session.channel || w->relays;
 }
 
 struct dsp_batch dsp_step_describe(const struct dsp_worker *w, const struct dsp_leased_batch *leased)
@@ -119,6 +119,8 @@ static struct dsp_batch describe_news(struct dsp_worker *w, struct dsp_next next
 static enum dsp_status await_next(struct dsp_worker *w, struct dsp_next *next, struct dsp_error *err)
 {
     for (;;) {
+        while (w->relays && w->session.channel)
+            dsp_join_take_relays(w);
         bool has_news = pull_and_check(w);
         *next = dsp_next_of(w);
         if (!has_news) {

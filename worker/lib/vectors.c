@@ -41,6 +41,14 @@ enum dsp_status dsp_vectors_open(struct dsp_vectors *v, const struct dsp_layout 
     return v->gpu->ops->sync(v->gpu, err);
 }
 
+void dsp_vectors_disown(const struct dsp_vectors *v)
+{
+    if (v->shared_params.memory)
+        close(v->shared_params.fd);
+    if (v->shared_sums.memory)
+        close(v->shared_sums.fd);
+}
+
 void dsp_vectors_stop_lending(struct dsp_vectors *v)
 {
     dsp_lender_close(v->lender);
@@ -51,10 +59,13 @@ enum dsp_status dsp_vectors_use_region(struct dsp_vectors *v, struct dsp_error *
 {
     if (!v->gpu || v->region_use != DSP_REGION_UNUSED)
         return DSP_OK;
-    DSP_TRY(dsp_region_commit(&v->region, err));
     struct dsp_error why;
-    bool pinned =
-        v->gpu->sharing->pin(v->gpu, v->region.base, dsp_region_size(v->region.shape), &why) == DSP_OK;
+    dsp_progress_leave(v->session->progress);
+    enum dsp_status status = dsp_region_commit(&v->region, err);
+    bool pinned = status == DSP_OK && v->gpu->sharing->pin(v->gpu, v->region.base,
+                                                           dsp_region_size(v->region.shape), &why) == DSP_OK;
+    dsp_progress_enter(v->session->progress);
+    DSP_TRY(status);
     v->region_use = pinned ? DSP_REGION_PINNED : DSP_REGION_COMMITTED;
     if (!pinned) {
         dsp_error_prefix(&why, "copies to and from the GPU will be slower");
@@ -96,7 +107,8 @@ enum dsp_status dsp_vectors_renew(struct dsp_vectors *v, struct dsp_error *err)
 {
     deregister(v);
     give_up_region(v);
-    if (v->gpu && v->gpu->sharing->renew(v->gpu, &v->shared_params, err) != DSP_OK)
+    if (v->gpu &&
+        v->gpu->sharing->renew(v->gpu, &v->shared_params, v->session->job->reconnect_s, err) != DSP_OK)
         return dsp_wrap(err, "moving the parameters out of a lost daemon's reach");
     return dsp_region_renew(&v->region, err);
 }

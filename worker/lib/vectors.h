@@ -44,10 +44,13 @@ void dsp_vectors_close(struct dsp_vectors *v);
 enum dsp_status dsp_vectors_reopen(struct dsp_vectors *v, const struct dsp_layout *layout, bool share,
                                    struct dsp_error *err);
 
+/* For a forked child, whose copies of the descriptors would keep the GPU's memory in use. */
+void dsp_vectors_disown(const struct dsp_vectors *v);
+
 void dsp_vectors_stop_lending(struct dsp_vectors *v);
 
 /* For a worker on a GPU: commits the region and pins it, unless that has been done. It takes seconds for a
- * large model, and needs no lock if no vector is on its way. */
+ * large model, so the progress thread has the loop meanwhile. */
 enum dsp_status dsp_vectors_use_region(struct dsp_vectors *v, struct dsp_error *err);
 
 /* Registers what messages use of the region with UCX, unless that has been done. The progress thread has the

@@ -39,6 +39,8 @@ struct dsp_worker {
         bool seen_any;          /* In any session, the job has been past step 0. */
     } committed;
     Dsp__Routes *routes;
+    Dsp__Relays
+        *relays; /* Until they are taken, which may be slow, and so waits for the caller's next call. */
     Dsp__JoinReply *join_reply;
     Dsp__Layout *job_layout; /* What the head has answered the last Join with, or NULL. */
     bool layout_requested;   /* In this session. */

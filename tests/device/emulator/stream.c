@@ -202,3 +202,9 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event)
     machine.kernel_waits += kernels_run > before;
     return status != cudaSuccess ? status : machine.sticky_error;
 }
+
+/* It is called only for other libraries' streams, of which there are none here. */
+cudaError_t cudaDeviceSynchronize(void)
+{
+    return machine_call();
+}

@@ -38,7 +38,7 @@ static void copy_through_renewal(struct dsp_case *t, struct dsp_device *d, struc
                                  float *to, const float *from, size_t bytes)
 {
     d->ops->copy(d, m->memory, from, bytes);
-    if (d->sharing->renew(d, m, &t->fault) != DSP_OK)
+    if (d->sharing->renew(d, m, 0, &t->fault) != DSP_OK)
         return;
     d->ops->copy(d, to, m->memory, bytes);
     struct dsp_device_event *event;
