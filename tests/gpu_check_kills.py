@@ -1,7 +1,8 @@
-"""Usage: dsrun -- python3 gpu_check_kills.py PARAMETERS KILLS
+"""Usage: gpu_check_kills.py survivor|victims PARAMETERS KILLS
 
-Starts one worker after another on a GPU, and has each die in a step's boundary, while the daemons read its
-gradient or write its parameters. Each death adds a line to the file `kills`, and the job stops after KILLS.
+A survivor is a worker for dsrun to start. `victims` starts one more worker after another, and has each die in
+a step's boundary, while the daemons read its gradient or write its parameters. Each death adds a line to the
+file `kills`, which must exist, and the survivors stop the job after KILLS.
 
 The gradients are whole numbers, so the right parameters are known to the bit. Every worker checks all of its
 own after every step, and fails if one differs. It needs nothing but torch and NumPy.
@@ -20,7 +21,7 @@ import torch
 import torch._dynamo  # An optimizer would otherwise import it in each worker.
 
 BATCH, SAMPLES, PERIOD = 16, 4_000_000, 250
-KILLS = Path("kills")
+KILLS, FAILED = Path("kills"), Path("failed")
 
 
 def slope_of(sample):
@@ -34,8 +35,8 @@ def check(weights, pattern, steps):
         sys.exit(f"gpu-check: {wrong} parameters are wrong after step {steps}")
 
 
-def count_kills():
-    return len(KILLS.read_text().splitlines())
+def is_over(kills):
+    return len(KILLS.read_text().splitlines()) >= kills or FAILED.exists()
 
 
 class Timer:
@@ -78,23 +79,24 @@ class Timer:
         self._ended = now
 
 
-def work(parameters, kills):
+def work(parameters, kills, is_victim):
     pattern = torch.arange(parameters, device="cuda").remainder(7).float() + 1
     model = torch.nn.ParameterList([torch.zeros_like(pattern)])
     optimizer = torch.optim.SGD(model.parameters(), 1)
-    engine = dsparam.initialize(model, optimizer, batch_size=BATCH, micro_batch=1)
+    name = f"pid-{os.getpid()}"  # The head keeps a worker waiting whose name has failed before.
+    engine = dsparam.initialize(model, optimizer, name=name, batch_size=BATCH, micro_batch=1)
     timer = Timer()
     for step in engine.steps(range(SAMPLES)):
         for sample in step:
             timer.cancel()
             engine.backward(model[0].dot(pattern) * slope_of(int(sample)))
             is_last = all(lease.step > step.number + 1 for lease in engine._worker.upcoming())
-            if is_last and count_kills() < kills:
+            if is_victim and is_last and not is_over(kills):
                 timer.before_last_report()
         timer.after_step()
         if not step.skipped:
             check(model[0], pattern, step.number + 1)
-        if count_kills() >= kills:
+        if not is_victim and is_over(kills):
             break
     engine.finish()
     if engine.finished:
@@ -102,17 +104,23 @@ def work(parameters, kills):
         print(f"gpu-check: exact after {engine.global_steps} steps", file=sys.stderr)
 
 
-def main(parameters, kills):
+def start_victims(parameters, kills):
     """This process never uses the GPU, so its children can, and they need not import anything."""
-    KILLS.touch()
     while worker := os.fork():
         status = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
+        if status == 0:
+            return
         if status != -signal.SIGALRM:
-            sys.exit(status != 0)
+            FAILED.touch()
+            sys.exit(f"gpu-check: a victim has ended with status {status}, before it could be killed")
         with KILLS.open("a") as file:
             print(worker, file=file)
-    work(parameters, kills)
+    work(parameters, kills, is_victim=True)
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    role, *numbers = sys.argv[1:]
+    if role == "victims":
+        start_victims(*map(int, numbers))
+    else:
+        work(*map(int, numbers), is_victim=False)

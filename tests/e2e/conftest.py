@@ -20,19 +20,14 @@ if not HAS_GPU and torch_gpus.is_possible():
     os.environ["DSPARAM_FORKS_RUNTIME"] = str(torch_gpus.RUNTIME)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.pytorch_on_gpu)])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=[pytest.mark.pytorch_on_gpu, pytest.mark.sample])])
 def device(request):
-    """Where PyTorch is to keep a model."""
+    """Where PyTorch is to keep a model. CI runs no emulated case unless the test has a `sample`."""
     return request.param
 
 
 def pytest_addoption(parser):
     parser.addoption("--emulate-all", action="store_true", help="run every case for CUDA, and not a sample")
-
-
-def pytest_configure(config):
-    config.addinivalue_line("markers", "sample(*ids): without --emulate-all, the only emulated cases to run")
-    config.addinivalue_line("markers", "pytorch_on_gpu: without a real GPU, its jobs get an emulated one")
 
 
 def is_emulated(item):

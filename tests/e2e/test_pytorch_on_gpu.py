@@ -2,10 +2,13 @@
 
 import contextlib
 import copy
+import json
 import shutil
+import sys
 
 import dsparam
 import pytest
+import test_early_push
 import torch
 import torch_gpus
 from dsparam._binding import Binding
@@ -191,6 +194,35 @@ def test_the_emulator_ends_a_worker_that_does_not_wait_for_every_stream(make_job
     job.daemon("--device=cuda")
     worker = job.fork(run_waiting_for_one_stream, job.home, on_a_side_stream, "daemons", "a")
     assert "dsp_worker_report() was called while aten.add_.Tensor was pending" in worker.exits(70).log
+
+
+def push_early(home, update, waits):
+    if not waits:
+        torch.cuda.Event.synchronize = lambda _: None
+    test_early_push.run(home, "usual", update, True, "cuda")
+
+
+@pytest.mark.sample("daemons")
+@pytest.mark.parametrize("update", ["workers", "daemons"])
+def test_a_gradient_leaves_early_only_when_the_gpu_has_done_with_it(make_job, update):
+    job = make_job(CONFIG)
+    job.daemon("--data-path=messages")
+    assert (
+        json.loads(job.fork(push_early, job.home, update, True).exits(0).out) == [4] * test_early_push.STEPS
+    )
+    if not torch_gpus.has_real_gpu():
+        job = make_job(CONFIG)
+        job.daemon("--data-path=messages")
+        assert (
+            "dsp_worker_push_early() was called"
+            in job.fork(push_early, job.home, update, False).exits(70).log
+        )
+
+
+def test_a_new_interpreter_gets_its_gpus_by_the_environment_alone(make_job):
+    job = make_job({}, env=torch_gpus.environment(2, CUDA_VISIBLE_DEVICES="1,0"))
+    script = "import torch; print(torch.cuda.device_count(), torch.arange(3, device='cuda') * 2)"
+    assert job.start(sys.executable, "-c", script).exits(0).out == "2 tensor([0, 2, 4], device='cuda:0')\n"
 
 
 # Without a CUDA module that works.

@@ -6,11 +6,12 @@
 #pragma GCC visibility push(default)
 #include <cuda_runtime_api.h>
 
-/* Notes that work on the library's buffers has been put in a stream. `what` is copied. */
-void runtime_note_work(int gpu, cudaStream_t stream, const char *what);
+/* Notes that work on these bytes of the library's has been put in a stream. `what` is copied. */
+void runtime_note_work(int gpu, cudaStream_t stream, const void *memory, size_t size, const char *what);
 
-/* Names such work that the host has not waited for, or returns NULL. */
-const char *runtime_pending_work(void);
+/* Names the last such work that the host has not waited for, on that address or, with NULL, on any. Returns
+ * NULL if there is none. The name lasts until the thread's next call. */
+const char *runtime_pending_work(const void *address);
 #pragma GCC visibility pop
 
 #define MAX_GPUS 16

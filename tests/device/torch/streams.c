@@ -23,13 +23,20 @@ struct CUevent_st {
     struct clock clock;
 };
 
+struct work {
+    struct work *next;
+    int user;
+    unsigned long count;
+    uintptr_t memory;
+    size_t size;
+    char name[100];
+};
+
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct CUstream_st default_streams[MAX_GPUS], *created;
 static struct clock awaited;
-static struct {
-    cudaStream_t stream;
-    char last_work[100];
-} users[MAX_USERS];
+static cudaStream_t users[MAX_USERS];
+static struct work *pending; /* The newest is first. Some may have been awaited since the last look. */
 
 static cudaStream_t resolve(int gpu, cudaStream_t stream)
 {
@@ -60,29 +67,38 @@ static cudaError_t query(const struct clock *clock)
     return done ? cudaSuccess : cudaErrorNotReady;
 }
 
-void runtime_note_work(int gpu, cudaStream_t stream, const char *what)
+void runtime_note_work(int gpu, cudaStream_t stream, const void *memory, size_t size, const char *what)
 {
     stream = resolve(gpu, stream);
     pthread_mutex_lock(&lock);
-    int i = 0;
-    while (i < MAX_USERS && users[i].stream && users[i].stream != stream)
-        i++;
-    DSP_ASSERT(i < MAX_USERS);
-    users[i].stream = stream;
-    snprintf(users[i].last_work, sizeof users[i].last_work, "%s", what);
-    stream->clock.counts[i]++;
+    int user = 0;
+    while (user < MAX_USERS && users[user] && users[user] != stream)
+        user++;
+    DSP_ASSERT(user < MAX_USERS);
+    users[user] = stream;
+    struct work work = {pending, user, ++stream->clock.counts[user], (uintptr_t)memory, .size = size};
+    snprintf(work.name, sizeof work.name, "%s", what);
+    pending = dsp_duplicate(&work, sizeof work);
     pthread_mutex_unlock(&lock);
 }
 
-const char *runtime_pending_work(void)
+const char *runtime_pending_work(const void *address)
 {
-    const char *work = NULL;
+    static _Thread_local struct work found;
+    found.name[0] = '\0';
     pthread_mutex_lock(&lock);
-    for (int i = 0; i < MAX_USERS && users[i].stream; i++)
-        if (users[i].stream->clock.counts[i] > awaited.counts[i])
-            work = users[i].last_work;
+    for (struct work **link = &pending, *work; (work = *link) && !found.name[0];) {
+        if (work->count <= awaited.counts[work->user]) {
+            *link = work->next;
+            free(work);
+            continue;
+        }
+        if (!address || (uintptr_t)address - work->memory < work->size)
+            found = *work;
+        link = &work->next;
+    }
     pthread_mutex_unlock(&lock);
-    return work;
+    return found.name[0] ? found.name : NULL;
 }
 
 /* Streams. PyTorch's do not wait for the default one, and it never destroys them. */
