@@ -29,7 +29,7 @@ def download(tensors: Sequence[Tensor]) -> list[Tensor]:
     raw = [t.detach().contiguous().reshape(-1).view(torch.uint8) for t in tensors]
     for device in {t.device for t in raw if not t.is_cpu}:
         places = [i for i, t in enumerate(raw) if t.device == device]
-        parts = torch.cat([raw[i] for i in places]).cpu().split([len(raw[i]) for i in places])
+        parts = torch.split(torch.cat([raw[i] for i in places]).cpu(), [len(raw[i]) for i in places])
         for i, part in zip(places, parts, strict=True):
             raw[i] = part
     return raw

@@ -24,7 +24,7 @@ class _Entry(c.Structure):
 def _find_library() -> Path:
     about = (c.c_char_p * 4)()  # It is a Dl_info, which begins with the file's name.
     c.CDLL(None).dladdr(lib.load().dsp_version, about)
-    return Path(os.fsdecode(about[0]))
+    return Path(os.fsdecode(about[0] or b""))
 
 
 def _find_module() -> str | None:
