@@ -47,6 +47,10 @@ def assert_intact(model, optimizer):
 
 def measure(job_dir, machine):
     model, optimizer = make_model()
+    assert (
+        emulator.used_bytes(machine) == [torch.cuda.memory_reserved()]
+        and torch.cuda.memory_reserved() > MODEL
+    )
     (machine / "peak-0").write_text("")
     dsparam.initialize(model, optimizer, job_dir=job_dir)
     figures = emulator.peak_bytes(machine)[0], emulator.used_bytes(machine)[0], torch.cuda.memory_reserved()

@@ -152,7 +152,6 @@ def warnings_of(worker):
 
 
 @pytest.mark.sample(
-    "on_a_side_stream-workers",
     "on_a_side_stream-daemons",
     "evaluates_around_a_hold-daemons",
     "tied_and_partly_in_fp64-daemons",

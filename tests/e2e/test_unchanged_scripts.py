@@ -24,7 +24,6 @@ FRAMEWORKS = {
 }
 
 
-@pytest.mark.sample("cuda-trainer-with_a_death_and_a_joiner")
 @pytest.mark.parametrize(
     "troubles", [Run.calmly, Run.with_a_death_and_a_joiner, Run.with_two_main_workers_killed]
 )
@@ -54,7 +53,7 @@ def test_the_head_is_killed_and_no_step_is_lost(make_job, framework):
 
 
 # The frameworks scale a loss only on a GPU.
-@pytest.mark.sample("accelerate-fp16-cuda", "lightning-bf16-cuda")
+@pytest.mark.sample("accelerate-fp16-cuda", "trainer-bf16-cuda")
 @pytest.mark.parametrize(
     "kind, device",
     [

@@ -2,11 +2,13 @@
 
 import ctypes
 import functools
+import sys
 
 
 def load_runtime(path):
     """Comes before PyTorch is imported. It has no GPUs to show until DSPARAM_EMULATED_TORCH is set."""
     ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
+    sys.modules["triton"] = None  # Libraries then use PyTorch's operators in place of their own kernels.
 
 
 @functools.cache

@@ -1,7 +1,5 @@
 """What PyTorch does on a GPU, and has no kernel for on the CPU."""
 
-import os
-
 import torch
 
 from .kernels import register, run_on_cpu
@@ -33,7 +31,6 @@ def _softmax_backward(op):
 
 
 def install():
-    os.environ["TRITON_INTERPRET"] = "1"
     backends = torch.backends
     backends.cudnn.enabled = False
     backends.cudnn.is_acceptable = lambda tensor: tensor.is_cuda  # Only flatten_parameters() asks this.
