@@ -33,12 +33,13 @@ def config(halves, on_workers):
 class Race:
     """One size of job. Every run's parameters must agree with the first's."""
 
-    def __init__(self, parameters, workers, machines=None):
-        self.parameters, self.workers, self.machines, self.reference = parameters, workers, machines, None
+    def __init__(self, parameters, workers, machines=None, timed=TIMED):
+        self.parameters, self.workers, self.machines, self.timed = parameters, workers, machines, timed
+        self.reference = None
 
     def measure(self, trainer, halves=False):
         """Returns a step's milliseconds, and the megabytes that it puts on the link in both directions."""
-        settings = {"trainer": trainer, "parameters": self.parameters, "steps": WARM_UP + TIMED}
+        settings = {"trainer": trainer, "parameters": self.parameters, "steps": WARM_UP + self.timed}
         with scratch_job(config(halves, trainer == "workers")) as job:
             if trainer in OURS:
                 start_daemons(job, self.workers, self.machines)
@@ -49,7 +50,7 @@ class Race:
             self.check(trainer, np.array(one["change"]), halves)
         starts, ends = (np.array([one[key] for one in answers]) for key in ("starts", "ends"))
         counters = np.array(answers[0]["link"])
-        each_way = (counters[-1] - counters[WARM_UP - 1]) / TIMED
+        each_way = (counters[-1] - counters[WARM_UP - 1]) / self.timed
         if self.machines:
             assert each_way.min() >= self.parameters * (2 if halves else 4), f"{trainer} went round the link"
         return 1000 * statistics.median((ends.max(0) - starts.min(0))[WARM_UP:]), each_way.sum() / MILLION
@@ -116,7 +117,7 @@ def slow_link(quick):
 def nodes(quick):
     with two_machines() as machines:
         limit(machines, 1e9)
-        race = Race(25 * MILLION, 8, machines)
+        race = Race(25 * MILLION, 8, machines, timed=3)
         trainers = ("all_reduce", "two_levels", "dsparam")
         figures = in_turn({one: functools.partial(race.measure, one) for one in trainers}, quick)
     (ring_ms, _), (by_hand_ms, by_hand_mb), (ms, mb) = figures.values()
