@@ -41,6 +41,7 @@ if not have_emulator
 endif
 
 subdir('emulator')
+subdir('torch')
 two_gpus = {'DSPARAM_EMULATED_GPUS': '2', 'CUDA_VISIBLE_DEVICES': '0,1'}
 foreach order : ['forward', 'reverse']
   fibers = two_gpus + {'DSPARAM_FIBER_ORDER': order}

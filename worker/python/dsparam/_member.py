@@ -306,6 +306,7 @@ class Member:
 
     def report_on_news(self, result: Any) -> None:
         if not self.done:
+            self.tensors.synchronize()
             self.try_call(self.worker.call, "report", c.byref(result))
 
     def claim(self, ends: bool) -> None:
