@@ -14,6 +14,7 @@ MILLION = 10**6
 WARM_UP, TIMED = 3, 7
 OPTIMIZER = {"lr": 1e-3, "weight_decay": 0.01}
 PEERS = {"all_reduce": "all-reduce", "sharded": "sharded by hand", "deepspeed": "DeepSpeed ZeRO-1"}
+BF16_PEERS = {"all_reduce_bf16": "all-reduce in bf16", "swap_bf16": "the same by hand"}
 OURS = ("dsparam", "workers")
 
 
@@ -91,6 +92,7 @@ def on_workers(quick):
 
 def two_hosts(quick, gigabits=None):
     peers = ["all_reduce"] if gigabits else list(PEERS)
+    bf16_peers = ["all_reduce_bf16"] if gigabits else list(BF16_PEERS)
     for size in [25, 124][: 1 if quick or gigabits else None]:
         work = f"Boundary, {size}M, two hosts" + (f" at {gigabits} Gbit/s" if gigabits else "")
         with two_machines() as machines:
@@ -98,15 +100,18 @@ def two_hosts(quick, gigabits=None):
                 limit(machines, gigabits * 1e9)
             race = Race(size * MILLION, 2, machines)
             halves = {
-                "halves": functools.partial(race.run, "dsparam", halves=True),
-                "peer's halves": functools.partial(race.run, "all_reduce_bf16", halves=True),
+                (trainer, "bf16"): functools.partial(race.run, trainer, halves=True)
+                for trainer in [*bf16_peers, "dsparam"]
             }
             ms = in_turn(race.contenders([*peers, "dsparam"]) | halves, quick)
         aim = None if gigabits else 1.2
         for peer in peers:
             yield Row(work, ms["dsparam"], PEERS[peer], ms[peer], "ms", aim if peer == peers[0] else None)
-        work += ", bf16 both ways"
-        yield Row(work, ms["halves"], "all-reduce in bf16", ms["peer's halves"], "ms", aim)
+        work, ours = f"{work}, bf16 both ways", ms["dsparam", "bf16"]
+        for peer in bf16_peers:
+            yield Row(
+                work, ours, BF16_PEERS[peer], ms[peer, "bf16"], "ms", aim if peer == bf16_peers[0] else None
+            )
 
 
 def slow_link(quick):

@@ -15,9 +15,7 @@ SETTINGS = json.loads(sys.argv[1])
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 LOCAL_RANK, LOCAL_SIZE = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_SIZE"])
 COUNT = SETTINGS["parameters"]
-PIECE = int(
-    os.environ.get("PIECE", 1 << 20)
-)  # A peer works on one piece of the vector while another travels.
+PIECE = 1 << 20  # A peer works on one piece of the vector while another travels.
 
 
 class Slope(torch.autograd.Function):
@@ -85,6 +83,27 @@ def all_reduce_bf16(model):
         for request, (wide, narrow) in zip(requests, pieces, strict=True):
             request.wait()
             squared_norm += squared_norm_of(wide.copy_(narrow))
+        clipped_step(optimizer, squared_norm)
+        model.weight.grad.zero_()
+
+    return step
+
+
+def swap_bf16(model):
+    """For two ranks. It sends the same bytes as gloo's all-reduce, which is slow at adding in bf16."""
+    optimizer = adamw(model.weight)
+    model.weight.grad = torch.zeros(COUNT)
+    pieces = [(wide, wide.bfloat16(), wide.bfloat16()) for wide in model.weight.grad.split(PIECE)]
+
+    def step(number):
+        model(number).backward()
+        receipts = [dist.irecv(theirs, 1 - RANK, tag=i) for i, (_, _, theirs) in enumerate(pieces)]
+        sends = [dist.isend(own.copy_(wide), 1 - RANK, tag=i) for i, (wide, own, _) in enumerate(pieces)]
+        squared_norm = 0
+        for receipt, send, (wide, own, theirs) in zip(receipts, sends, pieces, strict=True):
+            receipt.wait()
+            send.wait()
+            squared_norm += squared_norm_of(wide.copy_(theirs.add_(own)))
         clipped_step(optimizer, squared_norm)
         model.weight.grad.zero_()
 
@@ -226,6 +245,7 @@ def main():
     trainers = {
         "all_reduce": all_reduce,
         "all_reduce_bf16": all_reduce_bf16,
+        "swap_bf16": swap_bf16,
         "two_levels": two_levels,
         "sharded": sharded,
         "deepspeed": zero,

@@ -52,6 +52,12 @@ class Script:
     def __init__(self, engine, model):
         self.engine, self.model, self.is_plain = engine, model, isinstance(engine, Plain)
         self.number = self.samples = self.bytes_before = 0
+        self.last_layer_done, self.has_waited = None, False
+        if model.head.weight.is_cuda:
+            model.late[1].register_full_backward_pre_hook(self.mark_stream)
+
+    def mark_stream(self, *_):
+        self.last_layer_done = torch.cuda.current_stream().record_event()
 
     def sent(self):
         return bytes_sent() - self.bytes_before
@@ -59,7 +65,10 @@ class Script:
     def wait_for_push(self):
         """The first step only shows what a pass does, and only a step's last micro-batch is pushed."""
         if not self.is_plain and self.number > 0 and self.samples == BATCH:
+            is_first, self.has_waited = not self.has_waited, True
             wait_until(lambda: self.sent() >= 2 * LAYER_BYTES, "the last layers to leave")
+            if is_first and self.last_layer_done:
+                assert self.last_layer_done.query(), "they have left before the GPU had made them"
 
     def loss(self, batch, before=lambda x: x, waits=True, then=lambda: None):
         def pause():
@@ -74,6 +83,7 @@ class Script:
         totals, optimizer = [], self.model.optimizer
         for step in self.engine.steps(data()):
             self.number, self.samples, self.bytes_before = step.number, 0, bytes_sent()
+            self.has_waited = False
             for batch in step:
                 self.samples += len(batch[0])
                 if not self.is_plain:  # The head's request for the push comes before this reply.
@@ -167,6 +177,7 @@ def layers_sent(make_job, habit, update, always, device="cpu"):
     return json.loads(job.fork(run, job.home, habit, update, always, device).exits(0).out)
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize(
     ("habit", "update"),
     [
@@ -176,10 +187,11 @@ def layers_sent(make_job, habit, update, always, device="cpu"):
         ("two_losses", "workers"),
     ],
 )
-def test_the_last_layers_leave_during_the_backward_pass_and_only_once(make_job, habit, update):
-    assert layers_sent(make_job, habit, update, always=True) == [4] * STEPS
+def test_the_last_layers_leave_during_the_backward_pass_and_only_once(make_job, habit, update, device):
+    assert layers_sent(make_job, habit, update, always=True, device=device) == [4] * STEPS
 
 
+@pytest.mark.sample("cuda-hook_fires_again-workers")
 @pytest.mark.parametrize(
     ("habit", "update"),
     [
@@ -193,8 +205,8 @@ def test_the_last_layers_leave_during_the_backward_pass_and_only_once(make_job, 
         ("mask_through_data", "daemons"),
     ],
 )
-def test_a_gradient_that_is_written_after_it_has_left_is_pushed_again(make_job, habit, update):
-    sent = layers_sent(make_job, habit, update, always=False)
+def test_a_gradient_that_is_written_after_it_has_left_is_pushed_again(make_job, habit, update, device):
+    sent = layers_sent(make_job, habit, update, always=False, device=device)
     assert sent.pop(ODD_STEP) >= 6 and sent == [4] * (STEPS - 1)
 
 
