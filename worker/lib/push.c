@@ -56,7 +56,7 @@ static void on_sent(void *chunk, DSP_UNUSED bool ok)
     struct dsp_route *r = ((struct dsp_route_chunk *)chunk)->route;
     dsp_route_chunk_free(chunk);
     r->exchange->moves++;
-    if (--r->push.chunks_out == 0 && r->push.chunks_unsent == 0 && r->push.packet.ready_from == 0)
+    if (--r->push.chunks_out == 0 && r->push.chunks_unsent == 0 && !isnan(r->pushes.started_s))
         dsp_stopwatch_stop(&r->pushes);
     send_more(r);
 }
@@ -100,7 +100,8 @@ static void release(struct dsp_route *r, size_t from)
     struct dsp_extent released = {from, packet->ready_from - from};
     packet->ready_from = from;
     if (path == DSP__DATA_PATH__MESSAGES) {
-        r->pushes.started_s = dsp_now_s();
+        /* An early push is not timed, or shares would swing with how much of the last one was hidden. */
+        r->pushes.started_s = released.count == r->slice.total ? dsp_now_s() : NAN;
         send_more(r);
         return;
     }
