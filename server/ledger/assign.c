@@ -8,7 +8,7 @@
 #include "server/ledger/rank.h"
 #include "server/ledger/reproducible.h"
 
-#define SLACK 0.125 /* The part of its budget by which a lease may grow, to take a step's last samples. */
+#define SLACK 0.125 /* The part of its budget by which a lease may grow. */
 
 /* How long the worker has been at its first lease of `step`, which may include a pull. */
 static double elapsed_s(const struct dsp_ledger *l, const struct dsp_ledger_worker *w,
@@ -65,15 +65,25 @@ static bool all_others_have_work(const struct dsp_ledger *l, const struct dsp_le
     return true;
 }
 
-/* A small remainder would cost some worker a further micro-batch, and no push may begin while it is pending.
- * An idle worker gets one sample, or one micro-batch if they cannot be split, however slow it seems, since
+/* A small remainder would cost some worker a further micro-batch, whose backward pass is too short to hide a
+ * push. So a lease that is nearly a full micro-batch, or nearly all that is left, is rounded up. */
+static bool is_rounded_up(const struct dsp_ledger *l, const struct dsp_ledger_worker *w,
+                          const struct dsp_step *step, const struct dsp_samples *list, double budget)
+{
+    const struct dsp_caps *caps = dsp_ledger_caps_in(w, step->plan.step);
+    double most = (1 + SLACK) * budget;
+    return fmin((double)caps->tokens, (double)caps->samples * list->longest) <= most ||
+           ((double)list->tokens <= most && all_others_have_work(l, w, step));
+}
+
+/* An idle worker gets one sample, or one micro-batch if they cannot be split, however slow it seems, since
  * the step must end. */
 static double budget_of(const struct dsp_ledger *l, const struct dsp_ledger_worker *w,
                         const struct dsp_step *step, const struct dsp_samples *list)
 {
     double speed = speed_of(w, step->forecast.typical_speed);
     double budget = speed * (step->forecast.seconds - backlog_s(l, w, step, speed));
-    if ((double)list->tokens <= (1 + SLACK) * budget && all_others_have_work(l, w, step))
+    if (is_rounded_up(l, w, step, list, budget))
         return INFINITY;
     if (dsp_ledger_leases_in(w, step->plan.step) > 0)
         return budget;
