@@ -66,14 +66,15 @@ static bool all_others_have_work(const struct dsp_ledger *l, const struct dsp_le
 }
 
 /* A small remainder would cost some worker a further micro-batch, whose backward pass is too short to hide a
- * push. So a lease that is nearly a full micro-batch, or nearly all that is left, is rounded up. */
+ * push. So a lease that is nearly all that is left is rounded up. So is one that is nearly a full
+ * micro-batch, if that takes less time than a push. */
 static bool is_rounded_up(const struct dsp_ledger *l, const struct dsp_ledger_worker *w,
                           const struct dsp_step *step, const struct dsp_samples *list, double budget)
 {
     const struct dsp_caps *caps = dsp_ledger_caps_in(w, step->plan.step);
-    double most = (1 + SLACK) * budget;
-    return fmin((double)caps->tokens, (double)caps->samples * list->longest) <= most ||
-           ((double)list->tokens <= most && all_others_have_work(l, w, step));
+    double full = fmin((double)caps->tokens, (double)caps->samples * list->longest);
+    return full <= budget + fmin(SLACK * budget, dsp_ledger_speed(w) * w->cost.transfers.push_s) ||
+           ((double)list->tokens <= budget + SLACK * budget && all_others_have_work(l, w, step));
 }
 
 /* An idle worker gets one sample, or one micro-batch if they cannot be split, however slow it seems, since

@@ -259,14 +259,14 @@ TEST(what_rounding_leaves_over_joins_the_last_lease)
 }
 
 /* By speed, they would have 7 samples and 9. */
-TEST(nearly_equal_workers_keep_one_full_micro_batch_each)
+TEST(on_a_network_nearly_equal_workers_keep_one_full_micro_batch_each)
 {
     struct fixture f;
     fixture_open(&f, DSP_BOUNDARY_SAMPLES, 16, ones, 48, 2);
     joins(&f, 0, NO_CAP, 8);
     joins(&f, 1, NO_CAP, 8);
-    reports(&f, 0, (struct dsp_report){.weight = 1, .seconds = 1.2});
-    reports(&f, 1, (struct dsp_report){.weight = 1, .seconds = 1});
+    reports(&f, 0, (struct dsp_report){.weight = 1, .seconds = 1.2, .transfers = {1, 1}});
+    reports(&f, 1, (struct dsp_report){.weight = 1, .seconds = 1, .transfers = {1, 1}});
     finish_step(&f, 1, 1);
     for (size_t n = 0; n < 2; n++)
         assert_int_equal(f.ledger.workers[n].leases[1].samples.count, 8);
@@ -648,7 +648,7 @@ int main(void)
         cmocka_unit_test(a_micro_steps_boundary_gives_every_worker_its_micro_steps_at_its_own_size),
         cmocka_unit_test(shares_follow_speed),
         cmocka_unit_test(what_rounding_leaves_over_joins_the_last_lease),
-        cmocka_unit_test(nearly_equal_workers_keep_one_full_micro_batch_each),
+        cmocka_unit_test(on_a_network_nearly_equal_workers_keep_one_full_micro_batch_each),
         cmocka_unit_test(a_small_share_is_not_taken_for_a_remainder),
         cmocka_unit_test(a_loss_scale_is_divided_out_and_backs_off_without_counting_as_a_fault),
         cmocka_unit_test(validation_is_shared_out_survives_a_loss_and_holds_up_the_next_commit),
