@@ -14,6 +14,7 @@ MILLION = 10**6
 WARM_UP, TIMED = 3, 7
 OPTIMIZER = {"lr": 1e-3, "weight_decay": 0.01}
 PEERS = {"all_reduce": "all-reduce", "sharded": "sharded by hand", "deepspeed": "DeepSpeed ZeRO-1"}
+BF16_PEERS = {"all_reduce_bf16": "all-reduce in bf16", "swap_bf16": "the same by hand"}
 OURS = ("dsparam", "workers")
 
 
@@ -33,12 +34,13 @@ def config(halves, on_workers):
 class Race:
     """One size of job. Every run's parameters must agree with the first's."""
 
-    def __init__(self, parameters, workers, machines=None):
-        self.parameters, self.workers, self.machines, self.reference = parameters, workers, machines, None
+    def __init__(self, parameters, workers, machines=None, timed=TIMED):
+        self.parameters, self.workers, self.machines, self.timed = parameters, workers, machines, timed
+        self.reference = None
 
     def measure(self, trainer, halves=False):
         """Returns a step's milliseconds, and the megabytes that it puts on the link in both directions."""
-        settings = {"trainer": trainer, "parameters": self.parameters, "steps": WARM_UP + TIMED}
+        settings = {"trainer": trainer, "parameters": self.parameters, "steps": WARM_UP + self.timed}
         with scratch_job(config(halves, trainer == "workers")) as job:
             if trainer in OURS:
                 start_daemons(job, self.workers, self.machines)
@@ -49,7 +51,7 @@ class Race:
             self.check(trainer, np.array(one["change"]), halves)
         starts, ends = (np.array([one[key] for one in answers]) for key in ("starts", "ends"))
         counters = np.array(answers[0]["link"])
-        each_way = (counters[-1] - counters[WARM_UP - 1]) / TIMED
+        each_way = (counters[-1] - counters[WARM_UP - 1]) / self.timed
         if self.machines:
             assert each_way.min() >= self.parameters * (2 if halves else 4), f"{trainer} went round the link"
         return 1000 * statistics.median((ends.max(0) - starts.min(0))[WARM_UP:]), each_way.sum() / MILLION
@@ -90,6 +92,7 @@ def on_workers(quick):
 
 def two_hosts(quick, gigabits=None):
     peers = ["all_reduce"] if gigabits else list(PEERS)
+    bf16_peers = ["all_reduce_bf16"] if gigabits else list(BF16_PEERS)
     for size in [25, 124][: 1 if quick or gigabits else None]:
         work = f"Boundary, {size}M, two hosts" + (f" at {gigabits} Gbit/s" if gigabits else "")
         with two_machines() as machines:
@@ -97,15 +100,18 @@ def two_hosts(quick, gigabits=None):
                 limit(machines, gigabits * 1e9)
             race = Race(size * MILLION, 2, machines)
             halves = {
-                "halves": functools.partial(race.run, "dsparam", halves=True),
-                "peer's halves": functools.partial(race.run, "all_reduce_bf16", halves=True),
+                (trainer, "bf16"): functools.partial(race.run, trainer, halves=True)
+                for trainer in [*bf16_peers, "dsparam"]
             }
             ms = in_turn(race.contenders([*peers, "dsparam"]) | halves, quick)
         aim = None if gigabits else 1.2
         for peer in peers:
             yield Row(work, ms["dsparam"], PEERS[peer], ms[peer], "ms", aim if peer == peers[0] else None)
-        work += ", bf16 both ways"
-        yield Row(work, ms["halves"], "all-reduce in bf16", ms["peer's halves"], "ms", aim)
+        work, ours = f"{work}, bf16 both ways", ms["dsparam", "bf16"]
+        for peer in bf16_peers:
+            yield Row(
+                work, ours, BF16_PEERS[peer], ms[peer, "bf16"], "ms", aim if peer == bf16_peers[0] else None
+            )
 
 
 def slow_link(quick):
@@ -116,7 +122,7 @@ def slow_link(quick):
 def nodes(quick):
     with two_machines() as machines:
         limit(machines, 1e9)
-        race = Race(25 * MILLION, 8, machines)
+        race = Race(25 * MILLION, 8, machines, timed=3)
         trainers = ("all_reduce", "two_levels", "dsparam")
         figures = in_turn({one: functools.partial(race.measure, one) for one in trainers}, quick)
     (ring_ms, _), (by_hand_ms, by_hand_mb), (ms, mb) = figures.values()
