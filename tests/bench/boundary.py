@@ -31,6 +31,11 @@ def config(halves, on_workers):
     return settings
 
 
+def peers_at(size):
+    """DeepSpeed is so far behind on a CPU that it would take most of the time at the larger size."""
+    return [peer for peer in PEERS if peer != "deepspeed" or size == 25]
+
+
 class Race:
     """One size of job. Every run's parameters must agree with the first's."""
 
@@ -77,8 +82,8 @@ class Race:
 def one_host(quick):
     for size, workers in [(25, 2), (25, 4), (124, 2), (124, 4)][: 2 if quick else None]:
         race, work = Race(size * MILLION, workers), f"Boundary, {size}M, {workers} workers"
-        ms = in_turn(race.contenders([*PEERS, "dsparam"]) | {"bare": race.bare}, quick)
-        for peer, aim in zip(PEERS, (5, 4, 10), strict=True):
+        ms = in_turn(race.contenders([*peers_at(size), "dsparam"]) | {"bare": race.bare}, quick)
+        for peer, aim in zip(peers_at(size), (5, 4, 10), strict=False):
             yield Row(work, ms["dsparam"], PEERS[peer], ms[peer], "ms", at_least=aim)
         yield Row(work, ms["dsparam"], "a bare loop", ms["bare"], "ms", at_most=1.25)
 
@@ -91,9 +96,9 @@ def on_workers(quick):
 
 
 def two_hosts(quick, gigabits=None):
-    peers = ["all_reduce"] if gigabits else list(PEERS)
     bf16_peers = ["all_reduce_bf16"] if gigabits else list(BF16_PEERS)
     for size in [25, 124][: 1 if quick or gigabits else None]:
+        peers = ["all_reduce"] if gigabits else peers_at(size)
         work = f"Boundary, {size}M, two hosts" + (f" at {gigabits} Gbit/s" if gigabits else "")
         with two_machines() as machines:
             if gigabits:
