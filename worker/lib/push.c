@@ -56,8 +56,11 @@ static void on_sent(void *chunk, DSP_UNUSED bool ok)
     struct dsp_route *r = ((struct dsp_route_chunk *)chunk)->route;
     dsp_route_chunk_free(chunk);
     r->exchange->moves++;
-    if (--r->push.chunks_out == 0 && r->push.chunks_unsent == 0 && !isnan(r->pushes.started_s))
-        dsp_stopwatch_stop(&r->pushes);
+    if (--r->push.chunks_out == 0) {
+        r->push.busy_s = dsp_now_s() - r->pushes.started_s;
+        if (r->push.chunks_unsent == 0)
+            dsp_stopwatch_stop(&r->pushes);
+    }
     send_more(r);
 }
 
@@ -86,6 +89,8 @@ static void begin(struct dsp_route *r, struct dsp_packet packet, bool relayed)
     packet.ready_from = r->slice.total;
     r->push.packet = packet;
     r->push.relayed = relayed;
+    r->push.busy_s = 0;
+    r->pushes.started_s = dsp_now_s();
     if (dsp_route_path(r, relayed) == DSP__DATA_PATH__MESSAGES)
         r->push.chunks_unsent = dsp_slice_chunks(&r->slice, packet.type);
 }
@@ -100,8 +105,9 @@ static void release(struct dsp_route *r, size_t from)
     struct dsp_extent released = {from, packet->ready_from - from};
     packet->ready_from = from;
     if (path == DSP__DATA_PATH__MESSAGES) {
-        /* An early push is not timed, or shares would swing with how much of the last one was hidden. */
-        r->pushes.started_s = released.count == r->slice.total ? dsp_now_s() : NAN;
+        if (r->push.chunks_out ==
+            0) /* An early push's waits for the backward pass are not the link's time. */
+            r->pushes.started_s = dsp_now_s() - r->push.busy_s;
         send_more(r);
         return;
     }

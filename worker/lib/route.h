@@ -41,6 +41,7 @@ struct dsp_route {
         struct dsp_packet packet; /* A newer push replaces one that is under way. */
         bool relayed;
         size_t chunks_unsent, chunks_out; /* The second counts those that are staged. */
+        double busy_s; /* For how long it has had chunks on the way, as of the last time that it had none. */
         STAILQ_HEAD(, dsp_route_chunk) staged;
         size_t staged_count;
     } push;
