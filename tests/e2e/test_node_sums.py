@@ -87,7 +87,9 @@ def test_a_relay_that_keeps_failing_is_left_alone_for_longer_each_time(make_job)
     for count in range(1, 5):
         wait_until(lambda count=count: head.log.count("because a relay has failed") >= count, "a failure")
         failures.append((time.monotonic(), job.status()["step"]))
-    assert failures[3][0] - failures[1][0] > 2 and failures[3][1] > failures[1][1] + 10  # It pauses 1 s and 2 s.
+    assert (
+        failures[3][0] - failures[1][0] > 2 and failures[3][1] > failures[1][1] + 10
+    )  # It pauses 1 s and 2 s.
     paper.ends_unharmed(job, head, relay, *workers)
 
 
