@@ -134,7 +134,7 @@ static enum dsp_status check_sender(const struct dsp_conn *c, const Dsp__Frame *
     unsigned sender = w ? 1U << w->state : c->role == DSP_ROLE_SHARD ? SHARD : CLIENT;
     if (kind >= DSP_COUNT_OF(senders) || !(senders[kind] & sender) ||
         (kind == DSP__FRAME__BODY_REQUEST && c->request.wait) ||
-        (kind == DSP__FRAME__BODY_JOIN && w->room_request))
+        (kind == DSP__FRAME__BODY_JOIN && w && w->room_request))
         return dsp_fail(err, DSP_ERR_PROTOCOL, "it sent a frame of kind %zu out of turn", kind);
     return DSP_OK;
 }

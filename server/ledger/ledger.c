@@ -257,6 +257,18 @@ static bool is_current(const struct dsp_ledger *l, const struct dsp_event *e)
     return l->state == DSP_LEDGER_RUNNING && e->step == l->open.plan.step && e->attempt == l->attempt;
 }
 
+static void on_pushed(struct dsp_ledger *l, const struct dsp_event *e)
+{
+    if (is_current(l, e) && l->phase == DSP_PHASE_PUSHING)
+        live_worker(l, e->worker)->share.push_parts++;
+}
+
+static void on_push_retracted(struct dsp_ledger *l, const struct dsp_event *e)
+{
+    if (is_current(l, e) && l->phase >= DSP_PHASE_PUSHING)
+        dsp_ledger_begin_attempt(l);
+}
+
 static void on_reduced(struct dsp_ledger *l, const struct dsp_event *e)
 {
     if (is_current(l, e) && l->phase == DSP_PHASE_REDUCING) {
@@ -409,12 +421,10 @@ void dsp_ledger_apply(struct dsp_ledger *l, const struct dsp_event *e)
             return;
         break;
     case DSP_EVENT_PUSHED:
-        if (is_current(l, e) && l->phase == DSP_PHASE_PUSHING)
-            live_worker(l, e->worker)->share.push_parts++;
+        on_pushed(l, e);
         break;
     case DSP_EVENT_PUSH_RETRACTED:
-        if (is_current(l, e) && l->phase >= DSP_PHASE_PUSHING)
-            dsp_ledger_begin_attempt(l);
+        on_push_retracted(l, e);
         break;
     case DSP_EVENT_REDUCED:
         on_reduced(l, e);

@@ -71,5 +71,5 @@ simulate = executable(
   dependencies: [cpu, ledger, libuv.partial_dependency(compile_args: true), protobuf_c, sodium, ucx],
 )
 
-seeds = get_option('b_sanitize') == 'none' ? '2000' : '200'
+seeds = get_option('b_sanitize') == 'none' ? '2000' : '500'
 test('simulate', simulate, args: ['--count', seeds], suite: 'sim', timeout: 300)
