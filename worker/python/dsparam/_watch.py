@@ -15,6 +15,7 @@ from torch import Tensor
 
 _SAMPLE = 16
 _SMALL = 1024  # The digest of a tensor up to this size is a copy.
+_LONG = 1 << 18  # So is that of a vector up to this length. A longer one is cut into rows.
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
@@ -68,8 +69,10 @@ class _Samples:
 
 def _digest_of(t: Tensor) -> Tensor:
     t = _comparable(t).squeeze()
-    if t.dim() < 2 or t.numel() <= _SMALL:
+    if t.numel() <= (_LONG if t.dim() < 2 else _SMALL):
         return t.clone()
+    if t.dim() < 2:
+        return torch.cat([_digest_of(t.unfold(0, _SMALL, _SMALL)), t[-_SMALL:]])
     within_rows = tuple(range(1, t.dim()))
     return torch.linalg.vector_norm(t, dim=within_rows) if t.dtype in _FLOATS else t.sum(within_rows)
 
