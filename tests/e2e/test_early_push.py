@@ -69,6 +69,8 @@ class Script:
             wait_until(lambda: self.sent() >= 2 * LAYER_BYTES, "the last layers to leave")
             if is_first and self.last_layer_done:
                 assert self.last_layer_done.query(), "they have left before the GPU had made them"
+            # The emulator refuses a release that meets a later write, even one that will be retracted.
+            self.engine._member._early_push._helper.submit(lambda: None).result()
 
     def loss(self, batch, before=lambda x: x, waits=True, then=lambda: None):
         def pause():
