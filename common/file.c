@@ -109,6 +109,8 @@ enum dsp_status dsp_directory_make(const char *path, struct dsp_error *err)
     DSP_AUTOFREE char *prefix = dsp_strdup(path);
     int cause = ENOENT; /* Of a parent's being missing. */
     for (char *slash = strchr(prefix, '/'); slash; slash = strchr(slash + 1, '/')) {
+        if (strncmp(slash, "/../", 4) == 0) /* The path only passes through that directory. */
+            continue;
         *slash = '\0';
         if (mkdir(prefix, 0777) != 0 && errno != EEXIST && errno != ENOENT)
             cause = errno; /* A failure that matters makes the last mkdir() fail too. */
@@ -132,6 +134,22 @@ static int remove_entry(const char *path, const struct stat *found, int kind, st
 void dsp_directory_remove(const char *path)
 {
     nftw(path, remove_entry, 8, FTW_DEPTH | FTW_PHYS | FTW_MOUNT);
+}
+
+/* An NFS client remembers which names a directory has and lacks until it sees the directory's mtime change,
+ * and caches that for up to a minute. Opening the directory makes it ask the server. The directory's own name
+ * may be remembered as missing too. */
+void dsp_directory_revalidate(const char *directory)
+{
+    int fd = open(directory, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (fd >= 0) {
+        close(fd);
+    } else if (errno == ENOENT) {
+        DSP_AUTOFREE char *copy = dsp_strdup(directory);
+        const char *parent = dirname(copy);
+        if (strcmp(parent, directory) != 0)
+            dsp_directory_revalidate(parent);
+    }
 }
 
 bool dsp_error_is_no_room(const struct dsp_error *err)

@@ -39,6 +39,9 @@ enum dsp_status dsp_directory_make(const char *path, struct dsp_error *err);
 /* Like rm -rf. It follows no link, and leaves what it cannot remove. */
 void dsp_directory_remove(const char *path);
 
+/* Call it before looking for a name there that another host may just have made or removed. */
+void dsp_directory_revalidate(const char *directory);
+
 /* Whether the cause that an error gives is a full disk, or a quota. */
 bool dsp_error_is_no_room(const struct dsp_error *err);
 

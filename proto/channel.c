@@ -32,7 +32,8 @@ struct dsp_channel {
 
     struct dsp_handshake handshake;
     struct dsp_decoder decoder;
-    TAILQ_HEAD(outputs, output) queue;
+    TAILQ_HEAD(outputs, output) queue, corked;
+    bool is_corked;
     size_t unwritten; /* Bytes that libuv has been given and the socket has not taken. */
     double silence_s;
     uint64_t silent_beats;
@@ -62,6 +63,7 @@ static void on_handle_closed(uv_handle_t *handle)
     if (--c->open_handles > 0)
         return;
     dsp_decoder_free(&c->decoder);
+    TAILQ_CONCAT(&c->queue, &c->corked, next);
     for (struct output *o = TAILQ_FIRST(&c->queue), *after; o; o = after) {
         after = TAILQ_NEXT(o, next);
         free_output(o);
@@ -140,7 +142,10 @@ static void enqueue(struct dsp_channel *c, const Dsp__Frame *frame, const struct
 {
     size_t size;
     uint8_t *bytes = dsp_frame_encode(frame, stamp, &size);
-    struct output *o = TAILQ_LAST(&c->queue, outputs);
+    bool passes =
+        frame->body_case == DSP__FRAME__BODY_HEARTBEAT || frame->body_case == DSP__FRAME__BODY_CLOSE;
+    struct outputs *queue = c->is_corked && !passes ? &c->corked : &c->queue;
+    struct output *o = TAILQ_LAST(queue, outputs);
     if (o && !o->source) {
         o->bytes = dsp_reserve(o->bytes, &o->capacity, o->size + size, 1);
         memcpy(o->bytes + o->size, bytes, size);
@@ -149,7 +154,7 @@ static void enqueue(struct dsp_channel *c, const Dsp__Frame *frame, const struct
     } else {
         o = DSP_NEW(struct output);
         *o = (struct output){.bytes = bytes, .size = size, .capacity = size};
-        TAILQ_INSERT_TAIL(&c->queue, o, next);
+        TAILQ_INSERT_TAIL(queue, o, next);
     }
 }
 
@@ -170,7 +175,19 @@ void dsp_channel_send_source(struct dsp_channel *c, struct dsp_frame_source *sou
 {
     struct output *o = DSP_NEW(struct output);
     o->source = source;
-    TAILQ_INSERT_TAIL(&c->queue, o, next);
+    TAILQ_INSERT_TAIL(c->is_corked ? &c->corked : &c->queue, o, next);
+    flush(c);
+}
+
+void dsp_channel_cork(struct dsp_channel *c)
+{
+    c->is_corked = true;
+}
+
+void dsp_channel_uncork(struct dsp_channel *c)
+{
+    c->is_corked = false;
+    TAILQ_CONCAT(&c->queue, &c->corked, next);
     flush(c);
 }
 
@@ -314,6 +331,7 @@ static struct dsp_channel *create(uv_loop_t *loop, bool is_client, const struct 
     *c = (struct dsp_channel){.open_handles = 3, .events = events, .owner = owner};
     c->handshake = (struct dsp_handshake){.is_client = is_client, .key = *key, .send = send_for_handshake};
     TAILQ_INIT(&c->queue);
+    TAILQ_INIT(&c->corked);
     c->tcp.data = c->timer.data = c->flush_timer.data = c->connect.data = c;
     uv_tcp_init(loop, &c->tcp);
     uv_timer_init(loop, &c->timer);

@@ -65,6 +65,10 @@ struct dsp_frame_source {
 /* Takes over `source`. Whatever is sent later, and the close, stay behind its last frame. */
 void dsp_channel_send_source(struct dsp_channel *c, struct dsp_frame_source *source);
 
+/* Between these two, all that is sent stays here, except for heartbeats. A close discards it. */
+void dsp_channel_cork(struct dsp_channel *c);
+void dsp_channel_uncork(struct dsp_channel *c);
+
 /* Sends the peer the reason, and closes once everything has left, or once a second passes in which the queue
  * does not advance. No event follows. */
 void dsp_channel_close(struct dsp_channel *c, const struct dsp_error *why);

@@ -1,8 +1,5 @@
 #include "proto/locator.h"
 
-#include <fcntl.h>
-#include <libgen.h>
-
 #include "common/file.h"
 #include "proto/job_state.h"
 
@@ -35,26 +32,10 @@ enum dsp_status dsp_locator_complete(struct dsp_locator *l, struct dsp_error *er
     return DSP_OK;
 }
 
-/* An NFS client remembers which names a directory has and lacks until it sees the directory's mtime change,
- * and caches that for up to a minute. Opening the directory makes it ask the server. The directory's own name
- * may be remembered as missing too. */
-static void revalidate(const char *directory)
-{
-    int fd = open(directory, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (fd >= 0) {
-        close(fd);
-    } else if (errno == ENOENT) {
-        DSP_AUTOFREE char *copy = dsp_strdup(directory);
-        const char *parent = dirname(copy);
-        if (strcmp(parent, directory) != 0)
-            revalidate(parent);
-    }
-}
-
 /* The path of a file that another host may just have made or removed. Release it with free(). */
 static char *fresh_path(const char *job_dir, const char *name)
 {
-    revalidate(job_dir);
+    dsp_directory_revalidate(job_dir);
     return dsp_format("%s/%s", job_dir, name);
 }
 

@@ -12,6 +12,7 @@
 #define DSP_ENDPOINT_FILE "endpoint"
 #define DSP_KEY_FILE "job.key"
 #define DSP_LOCK_FILE "head.lock"
+#define DSP_IN_SYNC_FILE "in-sync.json" /* With replicas: the copies that have every step. */
 #define DSP_CONTROL_FILE "control.sock"
 #define DSP_RUN_FILE "run" /* The name that dsrun --run gave to the latest run. */
 #define DSP_STEPS_FILE "steps.jsonl"
@@ -45,6 +46,7 @@ bool dsp_locator_has_endpoint(const struct dsp_locator *l);
  * this long to take the last status away. */
 #define DSP_RESTART_GRACE_S 1
 
+#define DSP_TAKE_OVER_S 15 /* Beyond worker_timeout_s: by then dsrun has replaced a head that is cut off. */
 #define DSP_CONNECT_TIMEOUT_S 300
 #define DSP_LONGEST_RETRY_S 0.5
 

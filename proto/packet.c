@@ -35,7 +35,7 @@ bool dsp_packet_decode(struct dsp_packet *packet, const uint8_t *bytes, size_t s
     if (size != sizeof wire)
         return false;
     memcpy(&wire, bytes, sizeof wire);
-    if (wire.kind < DSP_PACKET_INIT_PUSH || wire.kind > DSP_PACKET_GET ||
+    if (wire.kind < DSP_PACKET_INIT_PUSH || wire.kind > DSP_PACKET_FETCH ||
         wire.type > (wire.kind == DSP_PACKET_PUSH ? DSP_BINNED : DSP_F16))
         return false;
     *packet = (struct dsp_packet){

@@ -21,6 +21,7 @@ enum dsp_packet_kind {
     DSP_PACKET_ECHO = 5,      /* Send it back, with its payload if it has one. That is at most a chunk. */
     DSP_PACKET_PUT = 6,       /* A piece of the training state. It comes back once all readers have it. */
     DSP_PACKET_GET = 7,       /* Asks for such a piece, and comes back with it. */
+    DSP_PACKET_FETCH = 8,     /* A replica asks for a chunk, and the packet comes back with it. */
 };
 
 struct dsp_packet {
@@ -34,6 +35,7 @@ struct dsp_packet {
         uint64_t have_version; /* PULL: the version in the worker's buffer, or DSP_NO_VERSION. */
         uint64_t piece_size;   /* PUT and GET: in bytes. Only the last is less than DSP_PIECE_SIZE. */
         uint64_t ready_from;   /* PUSH to a relay: where in the vector the finished part of the sum begins. */
+        uint64_t vector;       /* FETCH: an enum dsp_vector. */
     };
     uint16_t shard; /* Whose slice it is about. If that is not the receiver's, the receiver is to relay it. */
 };

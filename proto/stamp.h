@@ -3,6 +3,11 @@
 
 #include <stdint.h>
 
+#include "common/bounds.h"
+
+/* In credentials, relays are numbered after the workers, by their daemons. A replica comes last. */
+#define DSP_REPLICA_NUMBER (DSP_MAX_WORKERS + DSP_MAX_DAEMONS)
+
 struct dsp_stamp {
     uint64_t incarnation; /* Random, and new each time the shards are given a model. */
     uint64_t step;        /* From 1. As a version of the parameters: how many steps they have been through. */

@@ -101,10 +101,24 @@ const Dsp__UserState *dsp_user_states_put(struct dsp_user_states *s, const Dsp__
     return adopt(s, store(item));
 }
 
+void dsp_user_states_remove(struct dsp_user_states *s, const char *name)
+{
+    size_t place;
+    if (!locate(s, name, "", &place))
+        return;
+    unref(s->items[place]);
+    memmove(s->items + place, s->items + place + 1, (--s->count - place) * sizeof(Dsp__UserState *));
+}
+
+void dsp_user_states_add(struct dsp_user_states *to, const Dsp__UserState *stored)
+{
+    adopt(to, ref(stored));
+}
+
 void dsp_user_states_share(struct dsp_user_states *to, const struct dsp_user_states *from)
 {
     for (size_t i = 0; i < from->count; i++)
-        adopt(to, ref(from->items[i]));
+        dsp_user_states_add(to, from->items[i]);
 }
 
 void dsp_user_states_move(struct dsp_user_states *to, struct dsp_user_states *from,
@@ -177,7 +191,7 @@ enum dsp_status dsp_user_states_receive(struct dsp_user_states *s, const Dsp__Us
                                         const char *owner, struct dsp_error *err)
 {
     Dsp__UserState first = *piece;
-    first.owner = (char *)(first.own ? owner : "");
+    first.owner = !owner ? piece->owner : first.own ? (char *)owner : "";
     first.more = first.at_once = false;
     if (s->partial)
         DSP_TRY(extend(stored_of(s->partial), piece->bytes, err));
@@ -186,7 +200,8 @@ enum dsp_status dsp_user_states_receive(struct dsp_user_states *s, const Dsp__Us
     if (piece->more)
         return DSP_OK;
 
-    DSP_TRY(dsp_user_state_check(s->partial, err));
+    if (owner)
+        DSP_TRY(dsp_user_state_check(s->partial, err));
     adopt(s, s->partial);
     s->partial = NULL;
     return DSP_OK;

@@ -23,15 +23,19 @@ const Dsp__UserState *dsp_user_states_find(const struct dsp_user_states *s, cons
 /* Stores a copy of the item, which replaces any of the same name and owner. Returns the stored item. */
 const Dsp__UserState *dsp_user_states_put(struct dsp_user_states *s, const Dsp__UserState *item);
 
-/* Likewise adds every item of `from`, but by reference: no bytes are copied. */
+/* Likewise these add a stored item, or every item of `from`, but by reference: no bytes are copied. */
+void dsp_user_states_add(struct dsp_user_states *to, const Dsp__UserState *stored);
 void dsp_user_states_share(struct dsp_user_states *to, const struct dsp_user_states *from);
 
 /* Likewise moves every item of `from` that `chosen` is true of, or all if that is NULL. */
 void dsp_user_states_move(struct dsp_user_states *to, struct dsp_user_states *from,
                           bool (*chosen)(const Dsp__UserState *item));
 
+/* Removes the item of that name that has no owner, if there is one. */
+void dsp_user_states_remove(struct dsp_user_states *s, const char *name);
+
 /* Takes what dsp_user_state_send() sent, a frame at a time. Items that are a worker's own get this `owner`.
- */
+ * It is NULL for the items of a commit record, which daemons take from each other as they are. */
 enum dsp_status dsp_user_states_receive(struct dsp_user_states *s, const Dsp__UserState *piece,
                                         const char *owner, struct dsp_error *err);
 

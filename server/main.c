@@ -20,8 +20,8 @@ struct arguments {
     struct dsp_locator job;
     const char *config, *listen, *control, *metrics, *device, *data_path;
     struct dsp_words overrides;
-    uint32_t workers, shards, shard, threads;
-    bool only_relays;
+    uint32_t workers, shards, shard, replicas, threads;
+    bool only_relays, takes_over;
 };
 
 static bool is_head(const struct arguments *a)
@@ -45,6 +45,10 @@ static enum dsp_status parse(struct arguments *a, int argc, char **argv, struct 
          .number = &a->shards, .min = 1, .max = DSP_MAX_SHARDS},
         {"shard", "I", "be one of the others, from 1 to N - 1", .number = &a->shard,
          .max = DSP_MAX_SHARDS - 1},
+        {"replicas", "N", "with 2, each shard is held by two daemons (default: dsparam.replicas, or 1)",
+         .number = &a->replicas, .min = 1, .max = DSP_MAX_REPLICAS},
+        {"take-over", NULL, "with replicas: replace a head that is frozen or cut off, and still has the lock",
+         .flag = &a->takes_over},
         {"relay", NULL, "hold no shard, and only sum the gradients of this machine's workers",
          .flag = &a->only_relays},
         {"server", "HOST:PORT", "for those two: the head, without a shared directory (or DSPARAM_SERVER)",
@@ -72,17 +76,22 @@ static enum dsp_status parse(struct arguments *a, int argc, char **argv, struct 
     if (a->shard > 0 && a->only_relays)
         return dsp_fail(err, DSP_ERR_INPUT,
                         "--relay is for a daemon without a shard; one with --shard relays anyway");
-    if (!is_head(a) &&
-        (a->config || a->overrides.count || a->control || a->metrics || a->workers || a->shards))
-        return dsp_fail(
-            err, DSP_ERR_INPUT,
-            "--config, --set, --control, --metrics, --workers and --shards are for the head, not for %s",
-            a->only_relays ? "--relay" : "--shard");
+    if (!is_head(a) && (a->config || a->overrides.count || a->control || a->metrics || a->workers ||
+                        a->shards || a->replicas || a->takes_over))
+        return dsp_fail(err, DSP_ERR_INPUT,
+                        "--config, --set, --control, --metrics, --replicas, --take-over, --workers and "
+                        "--shards are for the head, not for %s",
+                        a->only_relays ? "--relay" : "--shard");
     if (!is_head(a))
         return dsp_locator_complete(&a->job, err);
     if (a->job.server || a->job.key_file)
         return dsp_fail(err, DSP_ERR_INPUT,
                         "--server and --key-file go with --shard or --relay; the head takes --listen");
+    if (a->replicas) {
+        struct dsp_words *o = &a->overrides;
+        o->items = dsp_reserve(o->items, &o->capacity, o->count + 1, sizeof *o->items);
+        o->items[o->count++] = a->replicas == 1 ? "dsparam.replicas=1" : "dsparam.replicas=2";
+    }
     a->job.job_dir = a->job.job_dir ? a->job.job_dir : getenv("DSPARAM_JOB_DIR");
     if (!a->job.job_dir || !a->job.job_dir[0])
         return dsp_fail(err, DSP_ERR_INPUT, "--job-dir is needed; see --help");
@@ -171,6 +180,20 @@ static void say_nothing_is_left(void)
     }
 }
 
+static enum dsp_status open_job_dir(const struct arguments *a, const struct dsp_config_source *source,
+                                    struct dsp_job_dir *dir, struct dsp_error *err)
+{
+    int64_t replicas;
+    DSP_TRY(dsp_config_read_replicas(source, &replicas, err));
+    if (a->takes_over && replicas == 1)
+        return dsp_fail(err, DSP_ERR_INPUT, "--take-over is for a job with --replicas 2");
+    return dsp_job_dir_open(dir, a->job.job_dir,
+                            a->takes_over  ? DSP_CLAIM_TAKE_OVER
+                            : replicas > 1 ? DSP_CLAIM_TERM
+                                           : DSP_CLAIM_ALONE,
+                            err);
+}
+
 static enum dsp_status run_head(const struct arguments *a, struct dsp_head_setup setup, struct dsp_error *err)
 {
     DSP_SCOPED(dsp_config_source_free) struct dsp_config_source source = {0};
@@ -184,7 +207,7 @@ static enum dsp_status run_head(const struct arguments *a, struct dsp_head_setup
     if (access(a->job.job_dir, F_OK) != 0)
         DSP_TRY(dsp_config_read(&config, &source, DSP_CONFIG_LEASED, NULL, setup.workers, err));
     DSP_SCOPED(dsp_job_dir_close) struct dsp_job_dir dir = {0};
-    DSP_TRY(dsp_job_dir_open(&dir, a->job.job_dir, err));
+    DSP_TRY(open_job_dir(a, &source, &dir, err));
     setup.dir = &dir;
     bool resumes = !dsp_checkpoint_dir_is_empty(dir.checkpoints);
     if (resumes && is_complete(&setup)) {
@@ -192,12 +215,17 @@ static enum dsp_status run_head(const struct arguments *a, struct dsp_head_setup
         return DSP_DONE;
     }
 
+    /* A head that follows one which has died will most likely take the job from the daemons' copies. */
+    json_auto_t *last_status = dsp_locator_last_status(&a->job);
+    setup.resume_is_checked = dir.term == 0 || last_status;
+
     /* The last status goes before the checkpoint is read, which is slow, so that no new worker believes it.
      */
     dsp_job_dir_reopen(&dir);
     DSP_SCOPED(dsp_checkpoint_free) struct dsp_checkpoint checkpoint = {0};
     if (resumes) {
-        DSP_TRY(dsp_checkpoint_dir_find(dir.checkpoints, NULL, &checkpoint, err));
+        DSP_TRY(setup.resume_is_checked ? dsp_checkpoint_dir_find(dir.checkpoints, NULL, &checkpoint, err)
+                                        : dsp_checkpoint_dir_peek(dir.checkpoints, &checkpoint, err));
         setup.resume = &checkpoint;
         setup.workers = checkpoint.workers;
         if (!a->config && !checkpoint.spec->manifest->update_on_workers)

@@ -1,11 +1,13 @@
 #include "server/shard_server.h"
 
+#include <inttypes.h>
+
 #include "common/log.h"
 #include "proto/channel.h"
 #include "proto/loop.h"
 #include "server/exit.h"
 #include "server/monitor/watchdog.h"
-#include "server/shard/shard.h"
+#include "server/shard/daemon.h"
 #include "server/signals.h"
 
 struct server {
@@ -15,12 +17,14 @@ struct server {
     uv_loop_t loop;
     uv_timer_t timer; /* For the next try at a head or, once it has one, the next check on it. */
     uv_signal_t signals[2];
-    struct dsp_shard *shard; /* Opened once the interface is known. */
+    struct dsp_daemon *daemon; /* Opened once the interface is known. */
 
     struct dsp_channel *channel;
     struct dsp_address_text head;
     bool joined, head_is_silent;
     double silence_s;
+    struct dsp_key key; /* Of the job whose heads it has served, */
+    uint64_t term;      /* and the latest of their terms. */
     struct dsp_search search;
 
     unsigned signalled;            /* A bit for each signal that has come. */
@@ -68,7 +72,7 @@ static void lose_head(struct server *s, struct dsp_error why, double silent_s)
     s->channel = NULL;
     if (s->joined) {
         s->joined = false;
-        dsp_shard_revoke_all(s->shard);
+        dsp_daemon_revoke_all(s->daemon);
         s->search =
             (struct dsp_search){&s->setup.job, s->search.timeout_s, true, .start_s = dsp_now_s() - silent_s};
     }
@@ -83,7 +87,7 @@ static void on_closed(void *server, const struct dsp_error *reason)
 {
     struct server *s = server;
     struct dsp_error why = *reason;
-    if (why.code == DSP_ERR_DEVICE && s->joined && !dsp_shard_is_stuck(s->shard))
+    if (why.code == DSP_ERR_DEVICE && s->joined && !dsp_daemon_is_stuck(s->daemon))
         why.code = DSP_ERR_LOST;
     lose_head(s, why, 0);
 }
@@ -108,7 +112,8 @@ static void check_head(uv_timer_t *timer)
             dsp_warn("the head has been silent for %g s; waiting up to %g s more for it to wake", silent_s,
                      s->search.timeout_s);
         s->head_is_silent = silent_s >= s->silence_s;
-        dsp_timer_start(timer, check_head, s->silence_s / DSP_BEATS_PER_SILENCE);
+        double beat_s = s->silence_s / DSP_BEATS_PER_SILENCE;
+        dsp_timer_start(timer, check_head, s->head_is_silent ? DSP_MIN(beat_s, DSP_LONGEST_RETRY_S) : beat_s);
         return;
     }
     struct dsp_error why;
@@ -136,45 +141,70 @@ static void on_failed(void *server, const struct dsp_error *why)
 static void leave_if_idle(struct server *s)
 {
     if (only_relays(s) && s->interruption.code != DSP_OK &&
-        (!dsp_shard_has_workers(s->shard) || dsp_now_s() > s->interrupted_s + s->silence_s)) {
+        (!dsp_daemon_has_workers(s->daemon) || dsp_now_s() > s->interrupted_s + s->silence_s)) {
         s->outcome = s->interruption;
         end(s, &(struct dsp_error){DSP_RELEASED, "it was interrupted"});
     }
+}
+
+/* A head that has been replaced may not know it yet, and would overwrite the copies of its successor. */
+static void on_job(struct server *s, const Dsp__Job *job)
+{
+    if (job->term > 0 && job->term < s->term) {
+        const struct dsp_error *why =
+            DSP_ERROR(DSP_ERR_LOST, "the head of term %" PRIu64 " has been replaced", job->term);
+        dsp_channel_close(s->channel, why);
+        lose_head(s, *why, 0);
+        return;
+    }
+    s->term = DSP_MAX(s->term, job->term);
+    s->joined = true;
+    s->search.timeout_s = job->reconnect_s;
+    s->silence_s = job->silence_s;
+    dsp_channel_keep_alive(s->channel, s->silence_s);
+    dsp_channel_outlast_silence(s->channel);
+    dsp_timer_start(&s->timer, check_head, s->silence_s);
+    dsp_log("joined the head at %s as %s", s->head.text, s->role);
+}
+
+static enum dsp_status take_frame(struct server *s, const Dsp__Frame *frame, struct dsp_error *err)
+{
+    struct dsp_stamp stamp = dsp_frame_stamp(frame);
+    if (s->joined && frame->body_case == DSP__FRAME__BODY_USER_STATE)
+        return dsp_daemon_take_item(s->daemon, frame->user_state, err);
+    if (!s->joined || frame->body_case != DSP__FRAME__BODY_COMMAND)
+        return dsp_fail(err, DSP_ERR_PROTOCOL, "the head sent a frame of kind %d out of turn",
+                        frame->body_case);
+    const struct dsp_user_states *record = dsp_daemon_record(s->daemon);
+    for (size_t i = 0; frame->command->what_case == DSP__COMMAND__WHAT_RECALL && i < record->count; i++)
+        dsp_user_state_send(s->channel, record->items[i], &stamp);
+    return dsp_daemon_execute(s->daemon, frame->command, stamp, err);
 }
 
 static void on_frame(void *server, const Dsp__Frame *frame)
 {
     struct server *s = server;
     struct dsp_error err;
-    if (frame->body_case == DSP__FRAME__BODY_JOB && !s->joined) {
-        s->joined = true;
-        s->search.timeout_s = frame->job->reconnect_s;
-        s->silence_s = frame->job->silence_s;
-        dsp_channel_keep_alive(s->channel, s->silence_s);
-        dsp_channel_outlast_silence(s->channel);
-        dsp_timer_start(&s->timer, check_head, s->silence_s);
-        dsp_log("joined the head at %s as %s", s->head.text, s->role);
-    } else if (frame->body_case != DSP__FRAME__BODY_COMMAND || !s->joined) {
-        end(s, DSP_ERROR(DSP_ERR_PROTOCOL, "the head sent a frame of kind %d out of turn", frame->body_case));
-    } else if (dsp_shard_execute(s->shard, frame->command, dsp_frame_stamp(frame), &err) != DSP_OK) {
+    if (frame->body_case == DSP__FRAME__BODY_JOB && !s->joined)
+        on_job(s, frame->job);
+    else if (take_frame(s, frame, &err) != DSP_OK)
         end(s, &err);
-    } else {
+    else
         leave_if_idle(s);
-    }
 }
 
 static void on_opened(void *server)
 {
     struct server *s = server;
     union dsp_address local = s->setup.local ? *s->setup.local : dsp_channel_local_address(s->channel);
-    struct dsp_shard_setup setup = {&s->loop,  s->setup.device, local, s->setup.machine,
-                                    on_notice, on_failed,       s};
+    struct dsp_daemon_setup setup = {
+        &s->loop, s->setup.device, s->setup.job.job_dir, local, s->setup.machine, on_notice, on_failed, s};
     struct dsp_error err;
-    if (!s->shard && dsp_shard_open(&setup, &s->shard, &err) != DSP_OK) {
+    if (!s->daemon && dsp_daemon_open(&setup, &s->daemon, &err) != DSP_OK) {
         end(s, &err);
         return;
     }
-    Dsp__ShardJoin *join = dsp_shard_describe(s->shard);
+    Dsp__ShardJoin *join = dsp_daemon_describe(s->daemon);
     join->shard = s->setup.shard;
     join->only_relays = only_relays(s);
     join->process = s->process;
@@ -194,6 +224,8 @@ static void try_head(uv_timer_t *timer)
         on_missed(s, why);
         return;
     }
+    s->term = memcmp(&key, &s->key, sizeof key) == 0 ? s->term : 0;
+    s->key = key;
     s->head = dsp_address_text(&address);
     s->channel = dsp_channel_connect(&s->loop, &address, &key, &events, s);
 }
@@ -244,10 +276,10 @@ enum dsp_status dsp_shard_server_run(const struct dsp_shard_server_setup *setup,
     uv_run(&s.loop, UV_RUN_DEFAULT);
 
     dsp_watchdog_close(watchdog);
-    if (s.shard && dsp_shard_is_stuck(s.shard))
+    if (s.daemon && dsp_daemon_is_stuck(s.daemon))
         dsp_daemon_exit_at_once(s.outcome.code, &s.outcome);
-    if (s.shard)
-        dsp_shard_close(s.shard);
+    if (s.daemon)
+        dsp_daemon_close(s.daemon);
     uv_close((uv_handle_t *)&s.timer, NULL);
     for (size_t i = 0; i < DSP_COUNT_OF(s.signals); i++)
         uv_close((uv_handle_t *)&s.signals[i], NULL);

@@ -1,5 +1,5 @@
 /* A shard server: a daemon that has one of the shards after the first, or only relays. It only carries
- * commands and notices between that shard and the head, and has neither a config nor any files. */
+ * commands and notices between that shard and the head, and has no config. */
 #pragma once
 
 #include "common/device.h"

@@ -2,23 +2,19 @@
 
 #include <dirent.h>
 #include <fcntl.h>
+#include <libgen.h>
 #include <sodium.h>
 
 #include "common/file.h"
 #include "common/log.h"
 #include "server/checkpoint/user_state_file.h"
 
-#define DRAFT "draft"
-#define MANIFEST_FILE "manifest.json"
 #define STATES_FILE "workers.safetensors"
 #define SUMS_FILE "B2SUMS" /* As b2sum writes it, so that `b2sum -c` can check a copy. */
-#define MANIFEST_LIMIT (256 << 20)
 #define READ_SIZE (1 << 20)
 #define WRITE_BACK_SIZE (32 << 20)
 
-static const char *const summed_files[] = {MANIFEST_FILE, DSP_VECTORS_FILE, STATES_FILE};
-
-static char *step_path(const char *root, uint64_t step)
+char *dsp_checkpoint_dir_path(const char *root, uint64_t step)
 {
     return dsp_format("%s/step-%" PRIu64, root, step);
 }
@@ -115,17 +111,16 @@ static enum dsp_status read_in(const char *directory, const char *name, char **t
     DSP_AUTOFREE char *path = dsp_format("%s/%s", directory, name);
     if (access(path, R_OK) != 0)
         return refuse_unreadable(name, err);
-    return dsp_file_read(path, MANIFEST_LIMIT, text, NULL, err);
+    return dsp_file_read(path, DSP_MANIFEST_LIMIT, text, NULL, err);
 }
 
-static enum dsp_status write_sums(const char *directory, struct dsp_work_queue *queue, struct dsp_error *err)
+static enum dsp_status write_sums(const char *directory, const char *of_vectors, struct dsp_work_queue *queue,
+                                  struct dsp_error *err)
 {
-    char sums[1024] = "";
-    for (size_t i = 0; i < DSP_COUNT_OF(summed_files); i++) {
-        DSP_AUTOFREE char *line = NULL;
-        DSP_TRY(sum_file(directory, summed_files[i], queue, &line, err));
-        snprintf(sums + strlen(sums), sizeof sums - strlen(sums), "%s", line);
-    }
+    DSP_AUTOFREE char *of_manifest = NULL, *of_states = NULL;
+    DSP_TRY(sum_file(directory, DSP_MANIFEST_FILE, queue, &of_manifest, err));
+    DSP_TRY(sum_file(directory, STATES_FILE, queue, &of_states, err));
+    DSP_AUTOFREE char *sums = dsp_format("%s%s%s", of_manifest, of_vectors, of_states);
     return write_in(directory, SUMS_FILE, sums, err);
 }
 
@@ -142,29 +137,23 @@ static enum dsp_status check_sum(const char *directory, const char *name, const 
 
 void dsp_checkpoint_dir_discard(const char *root)
 {
-    DSP_AUTOFREE char *path = dsp_format("%s/" DRAFT, root);
-    DIR *directory = opendir(path);
-    for (const struct dirent *entry; directory && (entry = readdir(directory));)
-        unlinkat(dirfd(directory), entry->d_name, 0);
-    if (directory)
-        closedir(directory);
-    rmdir(path);
+    DSP_AUTOFREE char *path = dsp_format("%s/" DSP_DRAFT_DIR, root);
+    dsp_directory_remove(path);
 }
 
 /* The checkpoint is first renamed to the draft, so that a half-removed one is never seen under its name. */
 void dsp_checkpoint_dir_remove(const char *root, uint64_t step)
 {
-    DSP_AUTOFREE char *path = step_path(root, step);
-    DSP_AUTOFREE char *draft = dsp_format("%s/" DRAFT, root);
+    DSP_AUTOFREE char *path = dsp_checkpoint_dir_path(root, step);
+    DSP_AUTOFREE char *draft = dsp_format("%s/" DSP_DRAFT_DIR, root);
     if (rename(path, draft) == 0)
         dsp_checkpoint_dir_discard(root);
 }
 
-enum dsp_status dsp_checkpoint_dir_begin(const char *root, char **vectors_path, struct dsp_error *err)
+enum dsp_status dsp_checkpoint_dir_begin(const char *root, struct dsp_error *err)
 {
     dsp_checkpoint_dir_discard(root);
-    DSP_AUTOFREE char *draft = dsp_format("%s/" DRAFT, root);
-    *vectors_path = dsp_format("%s/" DSP_VECTORS_FILE, draft);
+    DSP_AUTOFREE char *draft = dsp_format("%s/" DSP_DRAFT_DIR, root);
     enum dsp_status status = dsp_directory_make(draft, err);
     dsp_directory_sync_entry(root);
     return status;
@@ -172,10 +161,11 @@ enum dsp_status dsp_checkpoint_dir_begin(const char *root, char **vectors_path, 
 
 /* One fsync() of a large file can take longer than a disk that hangs is waited for. So most of the work is
  * done in parts. A failure is kept here, since the kernel reports each only once. */
-static enum dsp_status publish_vectors(struct dsp_safetensors_writer *vectors, struct dsp_work_queue *queue,
-                                       struct dsp_error *err)
+enum dsp_status dsp_checkpoint_dir_seal(struct dsp_safetensors_writer *vectors, struct dsp_work_queue *queue,
+                                        char **checksum, struct dsp_error *err)
 {
     struct dsp_draft *file = &vectors->draft;
+    DSP_AUTOFREE char *path = dsp_strdup(file->path);
     off_t size = lseek(file->fd, 0, SEEK_CUR);
     for (off_t at = 0; at + WRITE_BACK_SIZE < size && !file->fault; at += WRITE_BACK_SIZE) {
         unsigned flags = SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER;
@@ -183,7 +173,9 @@ static enum dsp_status publish_vectors(struct dsp_safetensors_writer *vectors, s
             file->fault = errno;
         dsp_work_queue_note_progress(queue);
     }
-    return dsp_safetensors_publish(vectors, err);
+    DSP_TRY(dsp_safetensors_publish(vectors, err));
+    const char *name = strrchr(path, '/') + 1;
+    return sum_file(dirname(path), name, queue, checksum, err);
 }
 
 /* It is a worker that has written a training state, and a bad one must not displace a good checkpoint. */
@@ -197,20 +189,19 @@ static enum dsp_status check_training_state(const char *draft, struct dsp_error 
 }
 
 enum dsp_status dsp_checkpoint_dir_commit(const char *root, const struct dsp_checkpoint *c,
-                                          struct dsp_safetensors_writer *vectors,
-                                          struct dsp_work_queue *queue, struct dsp_error *err)
+                                          const char *checksums, struct dsp_work_queue *queue,
+                                          struct dsp_error *err)
 {
-    DSP_TRY(publish_vectors(vectors, queue, err));
-    DSP_AUTOFREE char *draft = dsp_format("%s/" DRAFT, root);
+    DSP_AUTOFREE char *draft = dsp_format("%s/" DSP_DRAFT_DIR, root);
     DSP_AUTOFREE char *states = dsp_format("%s/" STATES_FILE, draft);
     DSP_AUTOFREE char *manifest = dsp_checkpoint_encode(c);
     if (c->spec->manifest->update_on_workers)
         DSP_TRY(check_training_state(draft, err));
     DSP_TRY(dsp_user_states_write(&c->states, states, err));
-    DSP_TRY(write_in(draft, MANIFEST_FILE, manifest, err));
-    DSP_TRY(write_sums(draft, queue, err));
+    DSP_TRY(write_in(draft, DSP_MANIFEST_FILE, manifest, err));
+    DSP_TRY(write_sums(draft, checksums, queue, err));
 
-    DSP_AUTOFREE char *path = step_path(root, c->position.step);
+    DSP_AUTOFREE char *path = dsp_checkpoint_dir_path(root, c->position.step);
     if (rename(draft, path) != 0)
         return dsp_fail(err, DSP_ERR_SYSTEM, "cannot make %s: %m", path);
     dsp_directory_sync_entry(path);
@@ -229,18 +220,20 @@ void dsp_checkpoint_dir_prune(const char *root, size_t keep)
 
 /* The manifest goes first, because a later format may have other files. A failure may leave `out` partly
  * filled. */
-static enum dsp_status read_files(const char *directory, uint64_t step, struct dsp_work_queue *queue,
-                                  struct dsp_checkpoint *out, struct dsp_error *err)
+static enum dsp_status read_files(const char *directory, uint64_t step, bool checks_vectors,
+                                  struct dsp_work_queue *queue, struct dsp_checkpoint *out,
+                                  struct dsp_error *err)
 {
     DSP_AUTOFREE char *sums = NULL;
     DSP_AUTOFREE char *manifest = NULL;
     DSP_TRY(read_in(directory, SUMS_FILE, &sums, err));
-    DSP_TRY(check_sum(directory, MANIFEST_FILE, sums, queue, err));
-    DSP_TRY(read_in(directory, MANIFEST_FILE, &manifest, err));
+    DSP_TRY(check_sum(directory, DSP_MANIFEST_FILE, sums, queue, err));
+    DSP_TRY(read_in(directory, DSP_MANIFEST_FILE, &manifest, err));
     DSP_TRY(dsp_checkpoint_decode(out, manifest, err));
 
     DSP_AUTOFREE char *states = dsp_format("%s/" STATES_FILE, directory);
-    DSP_TRY(check_sum(directory, DSP_VECTORS_FILE, sums, queue, err));
+    for (size_t part = 0; checks_vectors && part < out->cut.shard_count; part++)
+        DSP_TRY(check_sum(directory, dsp_part_name(part, out->cut.shard_count).text, sums, queue, err));
     DSP_TRY(check_sum(directory, STATES_FILE, sums, queue, err));
     DSP_TRY(dsp_user_states_read(&out->states, states, err));
     if (out->position.step != step)
@@ -248,12 +241,13 @@ static enum dsp_status read_files(const char *directory, uint64_t step, struct d
     return DSP_OK;
 }
 
-static enum dsp_status read_step(const char *root, uint64_t step, struct dsp_work_queue *queue,
-                                 struct dsp_checkpoint *out, struct dsp_error *err)
+static enum dsp_status read_step(const char *root, uint64_t step, bool checks_vectors,
+                                 struct dsp_work_queue *queue, struct dsp_checkpoint *out,
+                                 struct dsp_error *err)
 {
-    DSP_AUTOFREE char *directory = step_path(root, step);
+    DSP_AUTOFREE char *directory = dsp_checkpoint_dir_path(root, step);
     *out = (struct dsp_checkpoint){0};
-    if (read_files(directory, step, queue, out, err) == DSP_OK)
+    if (read_files(directory, step, checks_vectors, queue, out, err) == DSP_OK)
         return DSP_OK;
     dsp_checkpoint_free(out);
     return dsp_wrap(err, "the checkpoint %s %s", directory,
@@ -262,7 +256,7 @@ static enum dsp_status read_step(const char *root, uint64_t step, struct dsp_wor
 
 static void set_aside(const char *root, uint64_t step)
 {
-    DSP_AUTOFREE char *path = step_path(root, step);
+    DSP_AUTOFREE char *path = dsp_checkpoint_dir_path(root, step);
     DSP_AUTOFREE char *aside = dsp_format("%s.damaged-XXXXXX", path);
     if (!mkdtemp(aside) || rename(path, aside) != 0)
         dsp_warn("cannot set %s aside: %m", path);
@@ -277,10 +271,19 @@ enum dsp_status dsp_checkpoint_dir_find(const char *root, struct dsp_work_queue 
     while (status == DSP_ERR_INPUT && tried < count) {
         if (tried > 0)
             dsp_warn("%s; trying the one before", err->text);
-        status = read_step(root, steps[tried++], queue, out, err);
+        status = read_step(root, steps[tried++], true, queue, out, err);
     }
     for (size_t i = 0; status == DSP_OK && i + 1 < tried; i++)
         set_aside(root, steps[i]);
     return status == DSP_ERR_INPUT ? dsp_fail(err, DSP_ERR_SYSTEM, "%s; there is none before it", err->text)
                                    : status;
+}
+
+enum dsp_status dsp_checkpoint_dir_peek(const char *root, struct dsp_checkpoint *out, struct dsp_error *err)
+{
+    size_t count;
+    DSP_AUTOFREE uint64_t *steps = list_steps(root, &count);
+    if (count > 0 && read_step(root, steps[0], false, NULL, out, &(struct dsp_error){0}) == DSP_OK)
+        return DSP_OK;
+    return dsp_checkpoint_dir_find(root, NULL, out, err);
 }

@@ -4,23 +4,29 @@
  * that dies at any instant leaves only whole checkpoints under such names. */
 #pragma once
 
-#include "common/safetensors.h"
 #include "server/checkpoint/manifest.h"
+#include "server/checkpoint/vectors.h"
 #include "server/io/work_queue.h"
 
-#define DSP_VECTORS_FILE "vectors.safetensors"
-
 /* `root` is the directory of checkpoints throughout. Release a path with free(). */
-char *dsp_checkpoint_dir_vectors_path(const char *root, uint64_t step);
+char *dsp_checkpoint_dir_path(const char *root, uint64_t step);
+char *dsp_checkpoint_dir_vectors_path(const char *root, uint64_t step); /* Of a checkpoint with one part. */
 
-/* Leaves an empty draft, and gives the path in it to which the vectors are to be written. */
-enum dsp_status dsp_checkpoint_dir_begin(const char *root, char **vectors_path, struct dsp_error *err);
+#define DSP_DRAFT_DIR "draft"
 
-/* Ends `vectors`, adds the workers' state, the manifest and the checksums to the draft, and names it. `queue`
- * is the one that the call runs on, and is told of its progress. */
+/* Leaves an empty draft. */
+enum dsp_status dsp_checkpoint_dir_begin(const char *root, struct dsp_error *err);
+
+/* Ends a file of vectors, and gives the line with its checksum. Release that with free(). `queue` is the one
+ * that the call runs on, and is told of its progress. */
+enum dsp_status dsp_checkpoint_dir_seal(struct dsp_safetensors_writer *vectors, struct dsp_work_queue *queue,
+                                        char **checksum, struct dsp_error *err);
+
+/* Adds the workers' state, the manifest and the checksums to the draft, and names it. It has its vectors
+ * already, and `checksums` are their lines. */
 enum dsp_status dsp_checkpoint_dir_commit(const char *root, const struct dsp_checkpoint *c,
-                                          struct dsp_safetensors_writer *vectors,
-                                          struct dsp_work_queue *queue, struct dsp_error *err);
+                                          const char *checksums, struct dsp_work_queue *queue,
+                                          struct dsp_error *err);
 
 /* Removes all but the newest `keep`. There must be no draft. */
 void dsp_checkpoint_dir_prune(const char *root, size_t keep);
@@ -35,3 +41,6 @@ bool dsp_checkpoint_dir_is_empty(const char *root);
  * as above, or NULL. */
 enum dsp_status dsp_checkpoint_dir_find(const char *root, struct dsp_work_queue *queue,
                                         struct dsp_checkpoint *out, struct dsp_error *err);
+
+/* Reads the newest checkpoint without checking its vectors, which takes no time whatever the model's size. */
+enum dsp_status dsp_checkpoint_dir_peek(const char *root, struct dsp_checkpoint *out, struct dsp_error *err);

@@ -85,7 +85,15 @@ char *dsp_checkpoint_encode_position(const struct dsp_checkpoint *c)
 
 char *dsp_checkpoint_encode(const struct dsp_checkpoint *c)
 {
-    json_auto_t *root = json_pack("{si}", "format", c->spec->manifest->update_on_workers ? 2 : 1);
+    bool has_parts = c->cut.shard_count > 1;
+    json_auto_t *root = json_pack("{si}", "format",
+                                  has_parts                              ? 3
+                                  : c->spec->manifest->update_on_workers ? 2
+                                                                         : 1);
+    if (has_parts)
+        json_object_set_new(root, "parts",
+                            json_pack("{sI sI}", "count", (json_int_t)c->cut.shard_count, "stripe",
+                                      (json_int_t)c->cut.stripe));
     json_object_update_new(root, encode_position(c));
     /* clang-format off */
     json_object_update_new(root, json_pack("{sI sO so so so sO? sO*}",
@@ -201,6 +209,7 @@ static enum dsp_status decode_spec(struct dsp_checkpoint *c, const json_t *value
     struct dsp_layout layout;
     DSP_TRY(dsp_layout_make(&layout, c->spec->manifest, err));
     free(layout.tensors);
+    c->cut = dsp_layout_slice(&layout, 0, 1);
     return dsp_data_check(c->spec->data, &length_count, err);
 }
 
@@ -216,6 +225,10 @@ static enum dsp_status decode(struct dsp_checkpoint *c, json_t *root, struct dsp
     struct dsp_settings s;
     dsp_settings_init(&s, root, NULL);
     read_position(c, &s);
+    if (format == 3) {
+        c->cut.shard_count = read_count(&s, "parts.count", 2, DSP_MAX_SHARDS);
+        c->cut.stripe = read_count(&s, "parts.stripe", 1, DSP_MAX((int64_t)c->cut.total, 1));
+    }
     c->losses = dsp_curve_decode(json_object_get(root, "losses"));
     c->workers = read_count(&s, "workers", 1, DSP_MAX_WORKERS);
     c->settings = json_incref(json_object_get(root, "settings"));

@@ -2,12 +2,17 @@
  * here. */
 #pragma once
 
+#include "proto/slice.h"
 #include "proto/user_state.h"
 #include "server/checkpoint/curve.h"
 #include "server/ledger/ledger.h"
 
-/* Format 2 has the workers' training state in place of the shards' vectors, and is only for such jobs. */
-#define DSP_CHECKPOINT_FORMAT 2
+#define DSP_MANIFEST_FILE "manifest.json"
+#define DSP_MANIFEST_LIMIT (256 << 20)
+
+/* A checkpoint has the lowest format that fits it. Format 2 has the workers' training state in place of the
+ * shards' vectors, and format 3 has the vectors in several parts. */
+#define DSP_CHECKPOINT_FORMAT 3
 
 struct dsp_checkpoint {
     struct dsp_position position;
@@ -20,6 +25,7 @@ struct dsp_checkpoint {
     json_t *group_options;  /* Likewise their other options, as in group_options.h. */
     json_t *unacked;        /* The step's record, if the main worker had not acknowledged it; or NULL. */
     uint64_t *tensor_steps; /* Each tensor's own count of updates. */
+    struct dsp_slice cut;   /* How the vectors are cut into parts. */
     struct dsp_user_states states; /* The workers'. It has a file of its own. */
 };
 

@@ -9,6 +9,7 @@
 #include "server/config/precision.h"
 #include "server/config/unknown_keys.h"
 
+#define REPLICAS_KEY "dsparam.replicas"
 #define MIN_TIMEOUT_S 0.1
 #define MAX_TIMEOUT_S 1e9
 
@@ -129,6 +130,17 @@ static void read_checkpoints(struct dsp_config *c, struct dsp_settings *s)
     c->checkpoint_every_s = by_steps ? 0 : NAN;
     dsp_settings_real(s, "dsparam.checkpoint_every_s", 0, MAX_TIMEOUT_S, &c->checkpoint_every_s);
     dsp_settings_integer(s, "dsparam.keep_checkpoints", 1, DSP_MAX_STEPS, &c->keep_checkpoints);
+    dsp_settings_integer(s, REPLICAS_KEY, 1, DSP_MAX_REPLICAS, &c->replicas);
+}
+
+enum dsp_status dsp_config_read_replicas(const struct dsp_config_source *source, int64_t *replicas,
+                                         struct dsp_error *err)
+{
+    struct dsp_settings s;
+    *replicas = 1;
+    dsp_settings_init(&s, source->values, source->places);
+    dsp_settings_integer(&s, REPLICAS_KEY, 1, DSP_MAX_REPLICAS, replicas);
+    return dsp_settings_finish(&s, err);
 }
 
 static void read_tensorboard(struct dsp_tensorboard *t, struct dsp_settings *s)
@@ -177,6 +189,7 @@ enum dsp_status dsp_config_read(struct dsp_config *config, const struct dsp_conf
         .stream_timeout_s = 10,
         .reconnect_timeout_s = 300,
         .keep_checkpoints = 2,
+        .replicas = 1,
         .values = json_deep_copy(source->values),
     };
     json_auto_t *places = json_copy(source->places);

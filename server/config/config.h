@@ -72,7 +72,7 @@ struct dsp_config {
     enum dsp_dtype push_type, broadcast_type;
     struct dsp_loss_scale loss_scale; /* As the job starts. */
 
-    int64_t checkpoint_every, keep_checkpoints;
+    int64_t checkpoint_every, keep_checkpoints, replicas;
     double checkpoint_every_s; /* NAN if neither period is given, so that the head chooses one. */
 
     double worker_timeout_s, lease_timeout_s, reconnect_timeout_s;
@@ -122,3 +122,7 @@ uint32_t dsp_config_max_length(const struct dsp_config *c, uint64_t step);
 /* The optimizer of a parameter group: the job's, with the keys in `params` replacing "optimizer.params". */
 enum dsp_status dsp_config_group(const struct dsp_config *config, json_t *params, struct dsp_optimizer *out,
                                  struct dsp_error *err);
+
+/* Reads that key alone. The head needs it before it opens the job directory, which has a say in the rest. */
+enum dsp_status dsp_config_read_replicas(const struct dsp_config_source *source, int64_t *replicas,
+                                         struct dsp_error *err);

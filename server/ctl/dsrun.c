@@ -70,7 +70,7 @@ static void take_events(struct dsp_supervisor *s, int signals)
 }
 
 /* Returns the exit status. */
-static int run_job(const struct dsp_launch *launch, int signals)
+static int run_job(struct dsp_launch *launch, int signals)
 {
     struct dsp_supervisor s;
     dsp_supervisor_open(&s, launch);

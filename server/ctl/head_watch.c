@@ -6,8 +6,7 @@ bool dsp_head_watch_finds_frozen(struct dsp_head_watch *w, const struct dsp_stat
                                  bool may_be_exiting)
 {
     const struct dsp_process *head = poll->processes->items;
-    if (head->role != DSP_PROCESS_HEAD || !head->child.pid || head->child.pid == w->frozen_pid ||
-        poll->worker_timeout_s == 0)
+    if (!head->child.pid || head->child.pid == w->frozen_pid || poll->worker_timeout_s == 0)
         return false;
 
     double cpu_s = dsp_child_cpu_s(&head->child);

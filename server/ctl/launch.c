@@ -88,6 +88,10 @@ enum dsp_status dsp_launch_daemon(const struct dsp_launch *l, uint32_t shard, ui
         add(&argv, shard == DSP_NO_SHARD ? dsp_strdup("--relay") : dsp_format("--shard=%u", shard));
     } else {
         add(&argv, dsp_format("--shards=%u", l->shards));
+        if (l->replicas)
+            add(&argv, dsp_format("--replicas=%u", l->replicas));
+        if (l->takes_over)
+            add(&argv, dsp_strdup("--take-over"));
         add_option(&argv, "config", l->config);
         add_option(&argv, "listen", l->listen);
         add_option(&argv, "control", l->control);
@@ -174,11 +178,12 @@ static int count_gpus(void)
 
 static enum dsp_status resolve_role(struct dsp_launch *l, struct dsp_error *err)
 {
-    if (l->joins && (l->config || l->overrides.count || l->shards || l->listen || l->control || l->metrics ||
-                     l->nodes || l->node != NOT_GIVEN || l->run))
-        return dsp_fail(err, DSP_ERR_INPUT,
-                        "--join only adds workers, so it takes no --config, --set, --shards, --listen, "
-                        "--control, --metrics, --node, --nodes or --run");
+    if (l->joins && (l->config || l->overrides.count || l->shards || l->replicas || l->listen || l->control ||
+                     l->metrics || l->nodes || l->node != NOT_GIVEN || l->run))
+        return dsp_fail(
+            err, DSP_ERR_INPUT,
+            "--join only adds workers, so it takes no --config, --set, --shards, --replicas, --listen, "
+            "--control, --metrics, --node, --nodes or --run");
     l->nodes = DSP_MAX(l->nodes, 1);
     if (l->node == NOT_GIVEN && l->nodes > 1) {
         const char *from_slurm = getenv("SLURM_NODEID");
@@ -320,9 +325,11 @@ enum dsp_status dsp_launch_parse(struct dsp_launch *l, int argc, char **argv, st
          .min = 1, .max = DSP_MAX_WORKERS},
         {"shards", "N", "how many daemons hold the model (default: one per GPU of each node, or 1)",
          .number = &l->shards, .min = 1, .max = DSP_MAX_SHARDS},
+        {"replicas", "N", "with 2, no step is lost with a daemon or a host (default: dsparam.replicas, or 1)",
+         .number = &l->replicas, .min = 1, .max = DSP_MAX_REPLICAS},
         {"nodes", "N", "how many hosts run this command, with one job directory (default: 1)",
          .number = &l->nodes, .min = 1, .max = DSP_MAX_WORKERS},
-        {"node", "I", "which of them this is; 0 runs the head (default: SLURM_NODEID)", .number = &l->node,
+        {"node", "I", "which of them this is; 0 starts the head (default: SLURM_NODEID)", .number = &l->node,
          .max = DSP_MAX_WORKERS - 1},
         {"run", "NAME", "the same on all nodes and new each time, to tell this run from the last",
          .text = &l->run},

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/cli.h"
+#include "proto/address.h"
 #include "server/ctl/child.h"
 
 struct dsp_launch {
@@ -9,12 +10,14 @@ struct dsp_launch {
     char *job_dir; /* Absolute, in case a worker's command changes directory. */
     struct dsp_words overrides, command;
     uint32_t workers, threads, restarts; /* On this node. */
-    uint32_t shards;                     /* 0 if it is for the head to say. */
+    uint32_t shards, replicas;           /* 0 if it is for the head to say. */
     uint32_t node, nodes;
-    bool joins;           /* It only adds workers to a job. */
-    bool follows;         /* The head runs elsewhere. */
-    bool has_new_job_dir; /* None was given. */
-    bool runs_script;     /* The command is Python's launcher, so the screen is the script's. */
+    bool joins;      /* It only adds workers to a job. */
+    bool follows;    /* The head runs elsewhere. With replicas, that may change. */
+    bool takes_over; /* The next head that this node starts is to replace another node's. */
+    struct dsp_address_text own_listen; /* What `listen` points to, once it has been moved to this node. */
+    bool has_new_job_dir;               /* None was given. */
+    bool runs_script;                   /* The command is Python's launcher, so the screen is the script's. */
     int gpus;
     const char *daemon_device;
     uint32_t daemon_gpus; /* The daemons take so many in turn, or with 0 all take `daemon_device` as it is. */

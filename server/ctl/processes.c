@@ -13,15 +13,27 @@ static void add(struct dsp_processes *t, enum dsp_process_role role, uint32_t sh
         snprintf(p->name, sizeof p->name, "%s %u", role == DSP_PROCESS_RELAY ? "relay" : "worker", index);
 }
 
+void dsp_processes_add_spare(struct dsp_processes *t, uint32_t shards, uint32_t replicas)
+{
+    const struct dsp_launch *l = t->launch;
+    for (const struct dsp_process *p = t->items; p < t->items + t->count; p++)
+        if (p->shard == shards)
+            return;
+    if (replicas > shards && !l->joins && shards % l->nodes == l->node)
+        add(t, DSP_PROCESS_SHARD, shards, shards / l->nodes);
+}
+
 /* Shards are assigned to the nodes in rotation, and shard 0 is the head's. If several workers have shards
  * elsewhere, each GPU that is left gets a relay, as does a node with no daemon at all. */
-void dsp_processes_add_daemons(struct dsp_processes *t, uint32_t shards, uint32_t here)
+void dsp_processes_add_daemons(struct dsp_processes *t, uint32_t shards, uint32_t replicas, uint32_t here)
 {
     const struct dsp_launch *l = t->launch;
     uint32_t index = 0;
     t->has_daemons = true;
-    for (uint32_t shard = l->node; !l->joins && shard < shards; shard += l->nodes)
-        add(t, shard ? DSP_PROCESS_SHARD : DSP_PROCESS_HEAD, shard, index++);
+    shards = DSP_MAX(shards, replicas);
+    for (uint32_t shard = l->node; !l->joins && shard < shards; shard += l->nodes, index++)
+        if (shard > 0)
+            add(t, DSP_PROCESS_SHARD, shard, index);
     bool can_map = !l->data_path || strcmp(l->data_path, "messages") != 0;
     for (uint32_t useful = DSP_MIN(DSP_MAX(l->daemon_gpus, 1), shards - index - here);
          l->workers > 1 && can_map && index < useful; index++)
@@ -30,10 +42,12 @@ void dsp_processes_add_daemons(struct dsp_processes *t, uint32_t shards, uint32_
 
 struct dsp_processes dsp_processes_make(const struct dsp_launch *launch)
 {
-    size_t most = (launch->shards ? launch->shards : DSP_MAX_SHARDS) + (size_t)launch->workers;
+    size_t most =
+        (launch->shards ? launch->shards : DSP_MAX_SHARDS) + DSP_MAX_REPLICAS + (size_t)launch->workers;
     struct dsp_processes t = {launch, .items = dsp_alloc(most, sizeof *t.items)};
+    add(&t, DSP_PROCESS_HEAD, 0, 0);
     if (launch->shards > 0)
-        dsp_processes_add_daemons(&t, launch->shards, 0);
+        dsp_processes_add_daemons(&t, launch->shards, launch->replicas, 0);
     for (uint32_t worker = 0; worker < launch->workers; worker++)
         add(&t, DSP_PROCESS_WORKER, DSP_NO_SHARD, worker);
     return t;

@@ -34,7 +34,7 @@ struct dsp_process {
 
 struct dsp_processes {
     const struct dsp_launch *launch;
-    struct dsp_process *items; /* They never move. */
+    struct dsp_process *items; /* They never move. The first is the head, whether or not it runs here. */
     size_t count;
     bool has_daemons; /* Their entries have been made, if there are any. */
     int next_signal;  /* 0 until dsp_processes_terminate(). */
@@ -46,7 +46,10 @@ struct dsp_processes dsp_processes_make(const struct dsp_launch *launch);
 
 /* Adds this node's daemons for a job of so many shards, if `launch` has left that to the head. Others have
  * started `here` of those on this machine. */
-void dsp_processes_add_daemons(struct dsp_processes *t, uint32_t shards, uint32_t here);
+void dsp_processes_add_daemons(struct dsp_processes *t, uint32_t shards, uint32_t replicas, uint32_t here);
+
+/* Adds the second daemon of a job with one shard and replicas, if it is this node's and is not there yet. */
+void dsp_processes_add_spare(struct dsp_processes *t, uint32_t shards, uint32_t replicas);
 void dsp_processes_free(struct dsp_processes *t);
 
 /* Starts a process that is not running, for the first time or again. */

@@ -110,9 +110,21 @@ static void take_status(struct dsp_status_poll *poll, const json_t *status)
     poll->join_is_pending = count_of(status, "joining") > 0;
     poll->device_failed = json_is_string(json_object_get(status, "device_error"));
     poll->waits_for_disk = waits_for_disk(status);
-    /* A rollback disconnects every worker, and none can return until the job has all its shards. */
-    if ((double)count_of(status, "daemons") < dsp_field_number(status, "shards"))
+    poll->shards = (uint32_t)json_integer_value(json_object_get(status, "shards"));
+    poll->replicas = (uint32_t)json_integer_value(json_object_get(status, "replicas"));
+
+    /* Loading the job again disconnects every worker, and none can return while it waits for a shard. Heads
+     * in containers may have the same pid. */
+    double term = json_number_value(json_object_get(status, "term"));
+    double reloads = json_number_value(json_object_get(status, "reloads"));
+    bool lacks_shard =
+        count_of(status, "daemons") < poll->shards && dsp_job_state_of(status) == DSP_JOB_WAITING;
+    if (term != poll->term)
+        dsp_processes_expect_rejoin(t, DSP_PROCESS_ANY);
+    else if (lacks_shard || reloads != poll->reloads)
         dsp_processes_expect_rejoin(t, DSP_PROCESS_WORKER);
+    poll->term = term;
+    poll->reloads = reloads;
     for (struct dsp_process *p = t->items; p < t->items + t->count; p++)
         if (p->role != DSP_PROCESS_HEAD)
             track_process(poll, p, status);

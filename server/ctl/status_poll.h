@@ -32,7 +32,9 @@ struct dsp_status_poll {
 
     /* From the last status that was believed. */
     double worker_timeout_s; /* 0 until there has been one. */
-    size_t other_workers;    /* In the job, and not this node's. */
+    uint32_t shards, replicas;
+    double term, reloads;
+    size_t other_workers; /* In the job, and not this node's. */
     bool streams, streams_rewind;
     bool join_is_pending; /* Some process is on its way into the job. */
     bool device_failed;   /* The head's. */

@@ -85,6 +85,8 @@ static void start(struct dsp_supervisor *s, struct dsp_process *p)
 {
     struct dsp_error err;
     s->moving_s = dsp_awake_s();
+    if (p->role == DSP_PROCESS_HEAD)
+        dsp_succession_on_head_starting(&s->succession);
     if (dsp_processes_start(&s->processes, p, &err) != DSP_OK)
         give_up(s, 1, err.text);
     else if (p->role == DSP_PROCESS_HEAD)
@@ -98,12 +100,14 @@ static void start_all(struct dsp_supervisor *s, unsigned roles)
             start(s, &s->processes.items[i]);
 }
 
-void dsp_supervisor_open(struct dsp_supervisor *s, const struct dsp_launch *launch)
+void dsp_supervisor_open(struct dsp_supervisor *s, struct dsp_launch *launch)
 {
-    *s = (struct dsp_supervisor){.processes = dsp_processes_make(launch)};
+    *s = (struct dsp_supervisor){.processes = dsp_processes_make(launch),
+                                 .succession = dsp_succession_open(launch)};
     s->poll = dsp_status_poll_make(&s->processes);
     s->bar.is_the_scripts = launch->runs_script;
-    start_all(s, DSP_PROCESS_HEAD);
+    if (!is_follower(s))
+        start_all(s, DSP_PROCESS_HEAD);
 }
 
 void dsp_supervisor_close(struct dsp_supervisor *s)
@@ -185,12 +189,25 @@ static uint32_t count_shards_here(const json_t *status)
 /* Nodes may differ in their GPUs, so it is the head's number of shards that counts. */
 static void start_daemons_for(struct dsp_supervisor *s, const json_t *status)
 {
-    double shards = dsp_field_number(status, "shards");
-    if (s->processes.has_daemons || !(shards >= 1 && shards <= DSP_MAX_SHARDS))
+    struct dsp_processes *t = &s->processes;
+    size_t first = t->count;
+    if (s->poll.shards < 1 || s->poll.shards > DSP_MAX_SHARDS)
         return;
-    dsp_processes_add_daemons(&s->processes, (uint32_t)shards,
-                              s->processes.launch->joins ? count_shards_here(status) : 0);
-    start_all(s, DSP_PROCESS_SHARD | DSP_PROCESS_RELAY);
+    if (!t->has_daemons)
+        dsp_processes_add_daemons(t, s->poll.shards, s->poll.replicas,
+                                  t->launch->joins ? count_shards_here(status) : 0);
+    dsp_processes_add_spare(t, s->poll.shards, s->poll.replicas);
+    for (size_t i = first; i < t->count && !is_ending(s); i++)
+        start(s, &t->items[i]);
+}
+
+static void take_over_if_due(struct dsp_supervisor *s)
+{
+    if (s->state != DSP_RUN_TRAINING || !dsp_succession_is_due(&s->succession, &s->poll))
+        return;
+    dsp_progress_bar_clear(&s->bar);
+    dsp_succession_lead(&s->succession, &s->poll);
+    start_all(s, DSP_PROCESS_HEAD);
 }
 
 static void on_final_status(struct dsp_supervisor *s, const json_t *status)
@@ -227,12 +244,13 @@ void dsp_supervisor_poll(struct dsp_supervisor *s)
         give_up(s, 1, "the script trains in some workers, and has ended without training in another");
 
     bool has_begun = s->state == DSP_RUN_TRAINING || is_ending(s) || has_ended;
-    if (status && has_begun && !s->muted && s->processes.launch->node == 0)
+    if (status && has_begun && !s->muted && (s->processes.launch->joins || !is_follower(s)))
         dsp_progress_bar_update(&s->bar, status);
     if (has_ended)
         on_final_status(s, status);
     restart_due(s, job);
     kill_head_if_frozen(s);
+    take_over_if_due(s);
 }
 
 /* Signals. */
@@ -445,7 +463,7 @@ void dsp_supervisor_on_exit(struct dsp_supervisor *s, struct dsp_process *p)
     dsp_supervisor_poll(s);
     bool is_aftermath = s->state == DSP_RUN_FAILED && s->failure;
     dsp_progress_bar_clear(&s->bar);
-    if (p->role == DSP_PROCESS_SHARD) /* The job rolls back, which disconnects every worker. */
+    if (p->role == DSP_PROCESS_SHARD) /* The job may be loaded again, which disconnects every worker. */
         dsp_processes_expect_rejoin(&s->processes, DSP_PROCESS_WORKER);
 
     bool has_crashed = p->child.status < 0 && p->child.status != -SIGKILL && p->child.status != -SIGTERM;
@@ -453,7 +471,11 @@ void dsp_supervisor_on_exit(struct dsp_supervisor *s, struct dsp_process *p)
         dsp_log("unless %s was the main one, its last words are in %s/worker-logs", p->name,
                 s->processes.launch->job_dir);
 
-    if (restart_may_help(s, p) && schedule_restart(s, p)) {
+    if (p->role == DSP_PROCESS_HEAD && s->state == DSP_RUN_TRAINING &&
+        dsp_succession_has_lost_job(&s->succession, &s->poll, p->child.status)) {
+        dsp_warn("%s", describe_exit(s, p, "; this node goes on under another's head").text);
+        dsp_succession_follow(&s->succession);
+    } else if (restart_may_help(s, p) && schedule_restart(s, p)) {
         if (p->role == DSP_PROCESS_HEAD)
             start(s, p);
         else

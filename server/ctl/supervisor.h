@@ -1,11 +1,13 @@
 /* dsrun's decisions: when to start, restart and end this node's processes, and with which status to exit.
  *
  * The node that runs the head decides the job's fate. Any other is a follower: it learns from the head how
- * the job goes, and fails only if the job cannot go on, so that Slurm may end every node when one fails. */
+ * the job goes, and fails only if the job cannot go on, so that Slurm may end every node when one fails. With
+ * replicas, the two can change places (succession.h). */
 #pragma once
 
 #include "server/ctl/head_watch.h"
 #include "server/ctl/progress_bar.h"
+#include "server/ctl/succession.h"
 
 enum dsp_run_state {
     DSP_RUN_AWAITING_HEAD, /* No shard server or worker has been started. */
@@ -23,6 +25,7 @@ struct dsp_supervisor {
     struct dsp_processes processes;
     struct dsp_status_poll poll;
     struct dsp_head_watch watch;
+    struct dsp_succession succession;
     struct dsp_progress_bar bar;
     int exit_status;
     unsigned signal_count;
@@ -34,7 +37,7 @@ struct dsp_supervisor {
 };
 
 /* Starts the head, if this node has it. `launch` is borrowed, and `s` must not move until it is closed. */
-void dsp_supervisor_open(struct dsp_supervisor *s, const struct dsp_launch *launch);
+void dsp_supervisor_open(struct dsp_supervisor *s, struct dsp_launch *launch);
 void dsp_supervisor_close(struct dsp_supervisor *s);
 
 /* Whether nothing runs, and nothing is left to start. */

@@ -64,6 +64,9 @@ static enum dsp_status run_checkpoint(struct call *c, struct dsp_error *err)
     c->request->needs_save = dsp_lifecycle_is_ending(&j->life);
     if (c->request->needs_save)
         return wait_for_end(c);
+    if (j->life.state == DSP_HEAD_RECOVERING)
+        return dsp_fail(err, DSP_ERR_LOST,
+                        "there is nothing to save until the job has been taken up from its daemons");
     if (dsp_lifecycle_is_rolling_back(&j->life))
         return dsp_fail(err, DSP_ERR_LOST,
                         "there is nothing to save: the job has lost a shard, and is rolling back");
@@ -75,7 +78,7 @@ static enum dsp_status run_checkpoint(struct call *c, struct dsp_error *err)
                         j->bootstrap.survivors.logged_step);
     if (dsp_checkpointer_is_up_to_date(&j->checkpointer))
         return wait_for(c, DSP_REQUEST_READY, 0);
-    if (j->life.state != DSP_HEAD_TRAINING)
+    if (j->life.state != DSP_HEAD_TRAINING && !j->steps.is_recovered)
         return dsp_fail(err, DSP_ERR_TRAINING,
                         "there is nothing to save: no worker has supplied the model yet");
     note_finished_step(c);

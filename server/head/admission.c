@@ -29,6 +29,7 @@ static enum dsp_status send_job(const struct dsp_steps *s, const struct dsp_life
                     .silence_s = setup->config->worker_timeout_s,
                     .reconnect_s = setup->config->reconnect_timeout_s,
                     .share = share,
+                    .term = setup->dir->term,
                     .reproducible = setup->config->reproducible,
                     .stream_timeout_s = setup->config->stream_timeout_s,
                     .index = c->worker ? c->worker->number : 0,
@@ -73,6 +74,8 @@ enum dsp_status dsp_admission_on_job_request(struct dsp_steps *s, const struct d
         DSP_TRY(dsp_conn_check_room(frame->conn, count_unsettled(s), err));
     DSP_TRY(dsp_workers_add(s->workers, frame->conn, request->former_credential, err));
     frame->conn->worker->can_be_main = request->can_be_main;
+    if (s->is_unconfirmed)
+        dsp_channel_cork(frame->conn->channel);
 
     /* The epoch and the role go before the Job, with which the worker returns to its caller. */
     dsp_main_role_send_epoch(&s->main_role, frame->conn->worker);
@@ -115,7 +118,7 @@ enum dsp_status dsp_admission_on_shard_join(struct dsp_steps *s, const struct ds
         return dsp_fail(err, DSP_ERR_SYSTEM, "the job has %d daemons, which is the limit", DSP_MAX_DAEMONS);
     if (!slot)
         return dsp_fail(err, DSP_ERR_INPUT, "the job has no shard %u: it was started with --shards %zu",
-                        join->shard, s->shards->count);
+                        join->shard, s->shards->wanted);
     if (slot->join) /* That daemon's host may have died, so this one should try again. */
         return dsp_fail(err, DSP_ERR_LOST, "shard %u is taken, by pid %u on %s", join->shard, slot->join->pid,
                         slot->join->host);

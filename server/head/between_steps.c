@@ -14,7 +14,7 @@ bool dsp_between_steps_delays_stop(const struct dsp_head_job *j)
                (j->steps.ledger.live_count > 0 || !dsp_checkpointer_is_up_to_date(&j->checkpointer));
     if (j->life.state == DSP_HEAD_LOADING)
         return j->steps.followers.adopted_step > 0;
-    return j->shards.present == j->shards.count && dsp_bootstrap_lacks_steps(&j->bootstrap) &&
+    return dsp_shards_are_ready(&j->shards) && dsp_bootstrap_lacks_steps(&j->bootstrap) &&
            (dsp_bootstrap_choose_survivor(&j->bootstrap, &until_s) || dsp_now_s() < until_s);
 }
 

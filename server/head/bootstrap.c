@@ -3,6 +3,8 @@
 #include "common/log.h"
 #include "common/text.h"
 #include "server/checkpoint/directory.h"
+#include "server/head/decision.h"
+#include "server/head/placement.h"
 #include "server/head/snapshot.h"
 #include "server/head/whole_batches.h"
 
@@ -14,12 +16,17 @@ static void open_ledger(struct dsp_bootstrap *b, const struct dsp_checkpoint *at
         dsp_ledger_resume(&b->steps->ledger, &at->position, b->validated, b->returning);
 }
 
-static void init_shards(const struct dsp_steps *s)
+Dsp__Init dsp_bootstrap_describe_model(const struct dsp_steps *s)
 {
     Dsp__Init init = dsp_shards_describe_model(s->shards, &s->spec->layout, s->spec->shape);
     init.push_type = s->spec->config.push_type;
     init.broadcast_type = s->spec->config.broadcast_type;
-    dsp_shards_init_model(s->shards, init, s->ledger.committed);
+    return init;
+}
+
+static void init_shards(const struct dsp_steps *s)
+{
+    dsp_placement_begin_model(s->shards, dsp_bootstrap_describe_model(s), s->ledger.committed);
 }
 
 /* From a checkpoint. */
@@ -28,7 +35,10 @@ void dsp_bootstrap_remember(struct dsp_bootstrap *b)
 {
     const struct dsp_ledger *l = &b->steps->ledger;
     bool has_position = b->steps->spec->config.update_on_workers && dsp_ledger_is_loaded(l) && !l->applying;
-    b->returning = b->survivors.expected = (uint32_t)l->live_count;
+    b->reloads++;
+    b->reached_step = dsp_steps_confirmed(b->steps);
+    b->survivors.expected = (uint32_t)l->live_count;
+    b->returning = DSP_MAX(b->returning, b->survivors.expected);
     dsp_message_free(b->survivors.last);
     b->survivors.last = has_position ? dsp_followers_position(&b->steps->followers, SIZE_MAX) : NULL;
 }
@@ -37,7 +47,7 @@ void dsp_bootstrap_remember(struct dsp_bootstrap *b)
 void dsp_bootstrap_rewind_logs(struct dsp_bootstrap *b, const struct dsp_checkpoint *to)
 {
     struct dsp_logs *logs = b->steps->log.logs;
-    if (to->spec->manifest->update_on_workers)
+    if (to->spec->manifest->update_on_workers || b->keeps_logs)
         dsp_record_file_rewind(&logs->steps, DSP_MAX_STEPS);
     else
         b->validated = dsp_logs_rewind(logs, to->position.step, to->spec->data->n_sets);
@@ -48,16 +58,19 @@ void dsp_bootstrap_rewind_logs(struct dsp_bootstrap *b, const struct dsp_checkpo
 static void search(void *bootstrap)
 {
     struct dsp_bootstrap *b = bootstrap;
-    b->error.code = dsp_checkpoint_dir_find(b->steps->spec->setup->dir->checkpoints,
-                                            b->checkpointer->transfers->disk, &b->found, &b->error);
+    const char *root = b->steps->spec->setup->dir->checkpoints;
+    b->error.code =
+        b->checked ? DSP_OK
+                   : dsp_checkpoint_dir_find(root, b->checkpointer->transfers->disk, &b->found, &b->error);
     if (b->error.code == DSP_OK)
-        dsp_bootstrap_rewind_logs(b, &b->found);
+        dsp_bootstrap_rewind_logs(b, b->checked ? b->checked : &b->found);
 }
 
 static void on_searched(void *bootstrap)
 {
     struct dsp_bootstrap *b = bootstrap;
-    b->from = b->error.code == DSP_OK ? &b->found : NULL;
+    b->from = b->checked ? b->checked : b->error.code == DSP_OK ? &b->found : NULL;
+    b->checked = NULL;
     dsp_events_deliver(b->steps->events,
                        (struct dsp_head_event){DSP_HEAD_CHECKPOINT_FOUND, .error = &b->error});
 }
@@ -69,20 +82,48 @@ void dsp_bootstrap_find_checkpoint(struct dsp_bootstrap *b)
     dsp_work_queue_submit(b->checkpointer->transfers->disk, search, on_searched, b);
 }
 
-enum dsp_status dsp_bootstrap_restore_head(struct dsp_bootstrap *b, struct dsp_error *err)
+static enum dsp_status restore_head(struct dsp_bootstrap *b, struct dsp_error *err)
 {
     const struct dsp_checkpoint *from = b->from;
     DSP_TRY(dsp_snapshot_restore(b->steps, from, err));
-    dsp_checkpointer_reset(b->checkpointer, from ? from->position.step : DSP_NO_VERSION);
     b->steps->quorum = from ? 1 : b->steps->spec->setup->quorum;
     if (!from)
         return DSP_OK;
     b->returning = DSP_MAX(b->returning, from->position.streams);
     open_ledger(b, from);
     b->survivors.since_s = dsp_now_s();
-    if (from->spec->manifest->update_on_workers)
+    return DSP_OK;
+}
+
+enum dsp_status dsp_bootstrap_recover(struct dsp_bootstrap *b, struct dsp_checkpoint *state, bool validated,
+                                      struct dsp_error *err)
+{
+    dsp_checkpoint_free(&b->found);
+    b->found = *state;
+    *state = (struct dsp_checkpoint){0};
+    b->from = &b->found;
+    b->validated = validated;
+    b->survivors.logged_step = b->from->position.step;
+    dsp_main_role_undo_records(&b->steps->main_role);
+    DSP_TRY(restore_head(b, err));
+    b->steps->is_recovered = true;
+    return DSP_OK;
+}
+
+enum dsp_status dsp_bootstrap_restore_head(struct dsp_bootstrap *b, struct dsp_error *err)
+{
+    const struct dsp_checkpoint *from = b->from;
+    DSP_TRY(restore_head(b, err));
+    dsp_checkpointer_reset(b->checkpointer, from ? from->position.step : DSP_NO_VERSION);
+    if (!from || from->spec->manifest->update_on_workers || b->keeps_logs)
         return DSP_OK;
-    dsp_log("resuming after step %" PRIu64, from->position.step);
+    uint64_t step = from->position.step, lost = DSP_MAX(b->reached_step, step) - step;
+    dsp_log("resuming after step %" PRIu64, step);
+    if (lost > 0)
+        dsp_warn("going back to the checkpoint has cost %" PRIu64 " step%s: the job had got to step %" PRIu64,
+                 lost, lost == 1 ? "" : "s", b->reached_step);
+    b->steps_lost += lost;
+    b->reached_step = step;
     if (from->spec->data->stream && !dsp_workers_have_own_state(b->steps->workers))
         dsp_warn("streams cannot be rewound unless they save their state, so whatever they gave after that "
                  "step is lost");
@@ -98,7 +139,7 @@ void dsp_bootstrap_restore_shards(struct dsp_bootstrap *b)
 {
     const struct dsp_spec *spec = b->steps->spec;
     struct dsp_range vectors[DSP_VECTOR_COUNT];
-    char *path = dsp_checkpoint_dir_vectors_path(spec->setup->dir->checkpoints, b->from->position.step);
+    char *path = dsp_checkpoint_dir_path(spec->setup->dir->checkpoints, b->from->position.step);
     init_shards(b->steps);
     dsp_transfer_start(b->checkpointer->transfers,
                        &(struct dsp_transfer_request){vectors, dsp_ranges_of_store(spec->shape, vectors),
@@ -203,6 +244,7 @@ static void continue_logs(struct dsp_bootstrap *b)
     uint64_t every = (uint64_t)b->steps->spec->config.eval_every;
     uint64_t scored_step = every > 0 && log->step > 0 ? (log->step - 1) / every * every : 0;
     dsp_logs_continue(log->logs, log->step, scored_step >= b->from->position.step ? scored_step : 0, records);
+    b->steps_lost += DSP_MAX(b->survivors.logged_step, log->step) - log->step;
     if (b->survivors.logged_step > log->step)
         dsp_warn("resuming after step %" PRIu64 ": the job had got to step %" PRIu64
                  ", but no worker has that state",
@@ -245,6 +287,10 @@ bool dsp_bootstrap_finish(struct dsp_bootstrap *b)
     log_spec(s->spec, s->ledger.committed + 1);
     dsp_step_log_begin_tensorboard(&s->log, s->spec);
     dsp_user_states_move(&s->workers->user_states, &b->worker->pushed, NULL);
+    if (dsp_decision_is_recorded(s)) {
+        DSP_SCOPED(dsp_checkpoint_free) struct dsp_checkpoint job = dsp_snapshot_take(s);
+        dsp_commit_record_stage_job(&s->record, &job);
+    }
     b->worker = NULL;
     b->returning = 0;
     dsp_steps_apply(s, (struct dsp_event){.kind = DSP_EVENT_LOADED});
@@ -257,6 +303,8 @@ void dsp_bootstrap_abandon(struct dsp_bootstrap *b)
     dsp_steps_drop_ledger(b->steps);
     if (!b->from) {
         dsp_snapshot_restore(b->steps, NULL, NULL);
+    } else if (b->steps->is_recovered) { /* A checkpoint may need the position. */
+        open_ledger(b, b->from);
     } else if (b->steps->spec->config.update_on_workers) { /* It may have brought a position. */
         dsp_main_role_undo_records(&b->steps->main_role);
         enum dsp_status status = dsp_bootstrap_restore_head(b, &(struct dsp_error){0});

@@ -15,12 +15,17 @@ struct dsp_bootstrap {
     struct dsp_steps *steps;
     struct dsp_checkpointer *checkpointer;
 
-    const struct dsp_checkpoint *from; /* NULL for a new job. */
-    struct dsp_checkpoint found;       /* What `from` points to after a rollback. */
-    struct dsp_error error;            /* Of looking for that. */
-    bool validated;                    /* Its step has all its scores. */
-    uint32_t returning;                /* How many workers are likely to come back. */
+    const struct dsp_checkpoint *from;    /* NULL for a new job. */
+    struct dsp_checkpoint found;          /* What `from` points to after a rollback. */
+    struct dsp_error error;               /* Of looking for that. */
+    const struct dsp_checkpoint *checked; /* One that is known to be the newest and whole, or NULL. */
+    bool validated;                       /* Its step has all its scores. */
+    uint32_t returning;                   /* How many workers are likely to come back. */
     struct dsp_survivors survivors;
+    bool keeps_logs;       /* The daemons' copies may yet have the steps after the checkpoint. */
+    uint64_t reached_step; /* The last that the job is known to have got to, before it was loaded again. */
+    uint64_t reloads,
+        steps_lost; /* How often this head has loaded the job again, and what going back has cost. */
 
     struct dsp_worker_entry *worker; /* The first one, until it has sent everything. */
     size_t parts_due;                /* Of its initial parameters and user state. */
@@ -38,6 +43,13 @@ void dsp_bootstrap_rewind_logs(struct dsp_bootstrap *b, const struct dsp_checkpo
 
 /* Puts the head back to where `from` has it. */
 enum dsp_status dsp_bootstrap_restore_head(struct dsp_bootstrap *b, struct dsp_error *err);
+
+/* The same for a state that the shards have already, and no checkpoint. It takes that over as `from`. */
+enum dsp_status dsp_bootstrap_recover(struct dsp_bootstrap *b, struct dsp_checkpoint *state, bool validated,
+                                      struct dsp_error *err);
+
+/* The `init` for the spec, without a shard's number. */
+Dsp__Init dsp_bootstrap_describe_model(const struct dsp_steps *s);
 
 /* Copies the vectors of `from` to the shards. It ends in DSP_HEAD_CHECKPOINT_RESTORED. */
 void dsp_bootstrap_restore_shards(struct dsp_bootstrap *b);

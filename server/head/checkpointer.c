@@ -20,7 +20,7 @@ enum state {
     AWAIT_MAIN, /* The main worker may still change the rate or its user state at this step. */
     QUEUED,     /* The step is still being applied, or an earlier checkpoint is being written. */
     DRAFTING,   /* The draft's directory and file are being made. */
-    COPYING,    /* The shards' vectors are being written to it. */
+    COPYING,    /* The shards' vectors are being written to it, and daemons sync their parts. */
     ABANDONED,  /* The disk has stalled before the copy was done, and training goes on without it. */
     SYNCING,    /* It is being synced, checksummed and renamed; or after a failure, removed. */
 };
@@ -41,8 +41,7 @@ struct dsp_save {
     const char *root;
     size_t keep;
     struct dsp_checkpoint checkpoint;
-    struct dsp_range vectors[DSP_VECTOR_COUNT];
-    size_t vector_count;
+    struct dsp_parts *parts; /* Or else it is a training state, in `file`. */
     bool has_file;
     struct dsp_safetensors_writer file;
     struct dsp_error error;
@@ -109,6 +108,7 @@ static void on_synced(void *context)
         dsp_followers_on_saved(&c->steps->followers, &save->checkpoint);
     c->current = NULL;
     dsp_checkpoint_free(&save->checkpoint);
+    free(save->parts);
     free(save);
     dsp_events_deliver(c->steps->events,
                        (struct dsp_head_event){is_news ? DSP_HEAD_CHECKPOINT_SAVED : DSP_HEAD_WAKE,
@@ -122,11 +122,16 @@ static void sync_draft(void *context)
 {
     struct dsp_save *save = context;
     struct dsp_error *err = &save->error;
-    if (err->code == DSP_OK && dsp_logs_sync(save->owner->steps->log.logs, err) == DSP_OK)
-        dsp_checkpoint_dir_commit(save->root, &save->checkpoint, &save->file, save->owner->transfers->disk,
-                                  err);
+    struct dsp_work_queue *disk = save->owner->transfers->disk;
+    if (err->code == DSP_OK)
+        dsp_logs_sync(save->owner->steps->log.logs, err);
+    DSP_AUTOFREE char *checksums = save->parts ? dsp_parts_end(save->parts, err) : NULL;
+    if (save->has_file && err->code == DSP_OK)
+        dsp_checkpoint_dir_seal(&save->file, disk, &checksums, err);
     else if (save->has_file)
         dsp_safetensors_discard(&save->file);
+    if (err->code == DSP_OK)
+        dsp_checkpoint_dir_commit(save->root, &save->checkpoint, checksums, disk, err);
     dsp_checkpoint_dir_discard(save->root);
     if (err->code == DSP_OK)
         dsp_checkpoint_dir_prune(save->root, save->keep);
@@ -144,42 +149,31 @@ static void on_copied(void *context, const struct dsp_error *error)
     dsp_events_deliver(c->steps->events, (struct dsp_head_event){.kind = DSP_HEAD_WAKE});
 }
 
-static bool saves_training_state(const struct dsp_save *save)
-{
-    return save->checkpoint.spec->manifest->update_on_workers;
-}
-
 static void on_draft_made(void *context)
 {
     struct dsp_save *save = context;
-    if (!save->has_file || save->state == ABANDONED) {
+    if (save->error.code != DSP_OK || save->state == ABANDONED) {
         on_copied(save, &save->error);
         return;
     }
     DSP_FSM_MOVE(states, save->state, COPYING);
-    if (saves_training_state(save)) {
+    if (save->parts)
+        dsp_parts_begin(save->parts);
+    else
         dsp_handover_save(save->owner->handover, &save->file.draft, on_copied, save);
-        dsp_events_deliver(save->owner->steps->events, (struct dsp_head_event){.kind = DSP_HEAD_WAKE});
-        return;
-    }
-    dsp_transfer_start(save->owner->transfers,
-                       &(struct dsp_transfer_request){save->vectors, save->vector_count, NULL, &save->file,
-                                                      on_copied, save});
+    dsp_events_deliver(save->owner->steps->events, (struct dsp_head_event){.kind = DSP_HEAD_WAKE});
 }
 
 static void make_draft(void *context)
 {
     struct dsp_save *save = context;
-    struct dsp_named_shape shapes[DSP_VECTOR_COUNT];
-    for (size_t i = 0; i < save->vector_count; i++)
-        shapes[i] = (struct dsp_named_shape){dsp_vector_names[save->vectors[i].vector],
-                                             &save->vectors[i].extent.count, 1, "F32"};
-    DSP_AUTOFREE char *path = NULL;
-    save->has_file =
-        dsp_checkpoint_dir_begin(save->root, &path, &save->error) == DSP_OK &&
-        (saves_training_state(save)
-             ? dsp_draft_open(&save->file.draft, path, 0666, &save->error)
-             : dsp_safetensors_create(&save->file, path, shapes, save->vector_count, &save->error)) == DSP_OK;
+    DSP_AUTOFREE char *path = dsp_format("%s/" DSP_DRAFT_DIR "/" DSP_VECTORS_FILE, save->root);
+    if (dsp_checkpoint_dir_begin(save->root, &save->error) != DSP_OK)
+        return;
+    if (save->parts)
+        dsp_parts_prepare(save->parts, &save->error);
+    else
+        save->has_file = dsp_draft_open(&save->file.draft, path, 0666, &save->error) == DSP_OK;
 }
 
 static void start(struct dsp_checkpointer *c, struct dsp_save *save)
@@ -191,10 +185,13 @@ static void start(struct dsp_checkpointer *c, struct dsp_save *save)
     save->root = spec->setup->dir->checkpoints;
     save->keep = (size_t)spec->config.keep_checkpoints;
     save->checkpoint = dsp_snapshot_take(c->steps);
-    save->vector_count = dsp_ranges_of_store(spec->shape, save->vectors);
+
     /* At first the moments are zero, and the average is the parameters. */
-    if (save->checkpoint.position.step == 0)
-        save->vector_count = 1;
+    struct dsp_store_shape shape =
+        save->checkpoint.position.step > 0 ? spec->shape : (struct dsp_store_shape){0};
+    if (!spec->config.update_on_workers)
+        save->parts = dsp_parts_new(&(struct dsp_parts_request){
+            c->transfers, save->root, save->checkpoint.cut, shape, on_copied, save});
     dsp_work_queue_submit(c->transfers->disk, make_draft, on_draft_made, save);
 }
 
@@ -246,7 +243,13 @@ void dsp_checkpointer_cancel(struct dsp_checkpointer *c, const struct dsp_error 
 
 bool dsp_checkpointer_is_copying(const struct dsp_checkpointer *c)
 {
-    return c->current && c->current->state <= COPYING;
+    const struct dsp_save *save = c->current;
+    return save && save->state <= COPYING && (!save->parts || dsp_parts_need_shards(save->parts));
+}
+
+struct dsp_parts *dsp_checkpointer_parts(const struct dsp_checkpointer *c)
+{
+    return c->current && c->current->state != SYNCING ? c->current->parts : NULL;
 }
 
 bool dsp_checkpointer_needs_shards(const struct dsp_checkpointer *c)
@@ -260,7 +263,7 @@ static void give_way_to_training(struct dsp_checkpointer *c)
     uint64_t step = c->steps->ledger.committed;
     if (dsp_checkpointer_is_copying(c)) {
         DSP_FSM_MOVE(states, c->current->state, ABANDONED);
-        dsp_transfer_abort(c->transfers, "the disk has stalled");
+        dsp_parts_abort(c->current->parts, "the disk has stalled");
         dsp_handover_give_up_save(c->handover, "the disk has stalled");
     }
     free(c->next);
@@ -285,7 +288,7 @@ static void start_next(struct dsp_checkpointer *c)
     const struct dsp_ledger *l = &c->steps->ledger;
     if (c->next->state == AWAIT_MAIN && !dsp_ledger_awaits_main(l))
         DSP_FSM_MOVE(states, c->next->state, QUEUED);
-    if (c->next->state != QUEUED || c->current || l->applying || !dsp_ledger_is_loaded(l))
+    if (c->next->state != QUEUED || c->current || l->applying || !dsp_steps_have_model(c->steps))
         return;
     bool needs_source = l->live_count > 0 || !dsp_checkpointer_is_up_to_date(c);
     if (c->steps->spec->config.update_on_workers && needs_source &&
@@ -314,7 +317,7 @@ static bool is_due_again(const struct dsp_checkpointer *c)
 bool dsp_checkpointer_advance(struct dsp_checkpointer *c)
 {
     const struct dsp_ledger *l = &c->steps->ledger;
-    bool trains = dsp_ledger_is_loaded(l) && l->state < DSP_LEDGER_ENDING;
+    bool trains = dsp_steps_have_model(c->steps) && l->state < DSP_LEDGER_ENDING;
     bool has_stalled = dsp_disk_watch_has(c->watch, DSP_DISK_STALL);
     if (trains && has_stalled && dsp_checkpointer_needs_shards(c))
         give_way_to_training(c);
@@ -322,7 +325,7 @@ bool dsp_checkpointer_advance(struct dsp_checkpointer *c)
         want(c);
     if (c->next)
         start_next(c);
-    if (!trains)
+    if (!trains || !dsp_ledger_is_loaded(l))
         return false;
 
     bool on_workers = l->config->update_on_workers;

@@ -10,7 +10,7 @@
 #pragma once
 
 #include "server/head/handover.h"
-#include "server/head/transfer.h"
+#include "server/head/parts.h"
 
 struct dsp_checkpointer {
     struct dsp_steps *steps;
@@ -58,6 +58,9 @@ void dsp_checkpointer_cancel(struct dsp_checkpointer *c, const struct dsp_error 
 /* Whether a checkpoint has yet to read the shards' vectors; and whether it has also started. */
 bool dsp_checkpointer_needs_shards(const struct dsp_checkpointer *c);
 bool dsp_checkpointer_is_copying(const struct dsp_checkpointer *c);
+
+/* The parts that are being written, or NULL. */
+struct dsp_parts *dsp_checkpointer_parts(const struct dsp_checkpointer *c);
 
 static inline bool dsp_checkpointer_is_up_to_date(const struct dsp_checkpointer *c)
 {

@@ -40,8 +40,25 @@ void dsp_conn_log_refusal(const struct dsp_conn *c)
                  all->warnings == WARNINGS_PER_MINUTE ? "; no more of these this minute" : "");
 }
 
+void dsp_conn_defer(struct dsp_conn *c, const Dsp__Frame *frame)
+{
+    c->deferred = dsp_message_copy(frame);
+    c->is_deferred = c->all->has_deferred = true;
+}
+
+void dsp_conns_resume(struct dsp_conns *all)
+{
+    for (struct dsp_conn *c = TAILQ_FIRST(&all->list); c && all->has_deferred; c = TAILQ_NEXT(c, next)) {
+        if (c->is_deferred)
+            dsp_events_post(all->events, (struct dsp_head_event){DSP_HEAD_FRAME, c, .frame = c->deferred});
+        c->is_deferred = false;
+    }
+    all->has_deferred = false;
+}
+
 void dsp_conn_free(struct dsp_conn *c)
 {
+    dsp_message_free(c->deferred);
     DSP_ASSERT(!c->channel);
     dsp_request_cancel(&c->request);
     TAILQ_REMOVE(&c->all->list, c, next);
@@ -76,6 +93,15 @@ static void reply(struct dsp_request *r, const char *text)
     dsp_conn_send(DSP_OWNER_OF(r, struct dsp_conn, request), DSP_FRAME(REPLY, reply, &message), NULL);
 }
 
+static struct dsp_address_text host_of(union dsp_address address)
+{
+    struct dsp_address_text host = dsp_address_text(&address);
+    char *port = strrchr(host.text, ':');
+    if (port)
+        *port = '\0';
+    return host;
+}
+
 /* Past a limit, the oldest connection without a key gives way, so that they cannot use up our descriptors. */
 void dsp_conns_accept(struct dsp_conns *all)
 {
@@ -85,6 +111,9 @@ void dsp_conns_accept(struct dsp_conns *all)
                            .request.reply = reply};
     union dsp_address address = dsp_channel_peer_address(c->channel);
     c->address = dsp_address_text(&address);
+    if (!dsp_address_is_loopback(&address) &&
+        strcmp(host_of(address).text, host_of(dsp_channel_local_address(c->channel)).text) != 0)
+        c->host = host_of(address);
     TAILQ_INSERT_TAIL(&all->list, c, next);
 
     struct rlimit files = {.rlim_cur = RLIM_INFINITY};

@@ -22,7 +22,11 @@ struct dsp_conn {
     struct dsp_channel *channel; /* NULL once it is closed. */
     struct dsp_error why_closed;
     struct dsp_address_text address;
+    struct dsp_address_text host; /* The same without the port; or empty, if it is the head's own. */
     struct dsp_request request;
+
+    Dsp__Frame *deferred; /* A JobRequest that came too soon, or NULL. */
+    bool is_deferred;     /* It has yet to be handled. */
 
     enum dsp_conn_role role;
     struct dsp_worker_entry *worker;
@@ -35,6 +39,7 @@ struct dsp_conns {
     uv_tcp_t listener;
     TAILQ_HEAD(, dsp_conn) list; /* Oldest first. */
     size_t unauthenticated;
+    bool has_deferred;
     uint64_t warning_minute, warnings; /* How many refusals that minute has had. */
     double quiet_until_s;              /* Until then, the log says no more of a lack of descriptors. */
 };
@@ -55,4 +60,8 @@ void dsp_conn_close(struct dsp_conn *c, const struct dsp_error *why);
 
 /* Logs why a peer was turned away, but only a few times a minute, so that no peer can fill the disk. */
 void dsp_conn_log_refusal(const struct dsp_conn *c);
+/* Keeps a frame, and has all that are kept handled as if they had just come. */
+void dsp_conn_defer(struct dsp_conn *c, const Dsp__Frame *frame);
+void dsp_conns_resume(struct dsp_conns *all);
+
 void dsp_conn_free(struct dsp_conn *c);

@@ -2,7 +2,6 @@
 
 #include "server/head/admission.h"
 #include "server/head/room.h"
-#include "server/head/update.h"
 
 /* A push arrives in parts: each shard says when it has its slice, and the worker when it has sent its user
  * state. The first worker's initial parameters arrive in the same way, as step 0. */
@@ -18,13 +17,13 @@ static void on_push_part(struct dsp_head_job *j, struct dsp_worker_entry *w, str
 
 /* Notices from shards. */
 
-static void close_worker(const struct dsp_head_job *j, struct dsp_worker_entry *w, size_t shard,
+static void close_worker(const struct dsp_head_job *j, struct dsp_worker_entry *w, size_t daemon,
                          const Dsp__Reason *reason)
 {
     enum dsp_status code = reason->code == DSP_ERR_LOST ? DSP_ERR_LOST : DSP_ERR_PROTOCOL;
     struct dsp_error *why = DSP_ERROR(code, "%s", reason->text);
     if (j->shards.daemon_count > 1)
-        dsp_error_prefix(why, "at %s", dsp_shard_slot_name(&j->shards.slots[shard]).text);
+        dsp_error_prefix(why, "at %s", dsp_shard_slot_name(&j->shards.slots[daemon]).text);
     dsp_conn_close(w->conn, why);
 }
 
@@ -39,34 +38,81 @@ static void pass_on_link_down(struct dsp_worker_entry *w, const struct dsp_shard
     dsp_worker_entry_send(w, DSP_FRAME(LINK_DOWN, link_down, DSP_REASON(why)), 0, 0);
 }
 
-static enum dsp_status on_notice(struct dsp_head_job *j, size_t shard, const Dsp__Notice *notice,
+/* Returns false for a notice that belongs to an incarnation. */
+static bool take_daemon_notice(struct dsp_head_job *j, size_t daemon, const Dsp__Notice *notice,
+                               struct dsp_stamp stamp)
+{
+    struct dsp_parts *parts = dsp_checkpointer_parts(&j->checkpointer);
+    switch (notice->what_case) {
+    case DSP__NOTICE__WHAT_PONG:
+        dsp_watch_on_pong(&j->shards.slots[daemon]);
+        if (notice->pong->relay_moved)
+            dsp_nodes_on_progress(&j->steps.nodes, &j->shards.slots[daemon]);
+        if (notice->pong->fetch_moved)
+            dsp_replication_on_progress(&j->replication, daemon);
+        if (notice->pong->disk_moved)
+            dsp_parts_on_progress(parts, daemon);
+        return true;
+    case DSP__NOTICE__WHAT_RESERVED:
+        dsp_room_on_reserved(&j->workers, stamp);
+        return true;
+    case DSP__NOTICE__WHAT_SAVED:
+        dsp_parts_on_saved(parts, daemon, notice, stamp);
+        return true;
+    case DSP__NOTICE__WHAT_HOLDINGS:
+        dsp_recovery_on_holdings(&j->recovery, daemon, notice->holdings, stamp);
+        return true;
+    case DSP__NOTICE__WHAT_RECALLED:
+        dsp_recovery_on_recalled(&j->recovery, notice->recalled, stamp);
+        return true;
+    default:
+        return false;
+    }
+}
+
+static void on_answered(struct dsp_head_job *j, Dsp__Notice__WhatCase what)
+{
+    if (j->life.state == DSP_HEAD_RECOVERING) {
+        dsp_recovery_on_answered(&j->recovery, what);
+    } else if (what == DSP__NOTICE__WHAT_REDUCED) {
+        dsp_steps_on_reduced(&j->steps);
+    } else if (what == DSP__NOTICE__WHAT_LAMB_NORMS) {
+        dsp_update_on_lamb_norms(&j->spec, &j->shards, j->steps.order);
+    } else {
+        dsp_steps_on_updated(&j->steps);
+        dsp_checkpointer_after_step(&j->checkpointer);
+    }
+}
+
+static enum dsp_status on_notice(struct dsp_head_job *j, size_t daemon, const Dsp__Notice *notice,
                                  struct dsp_stamp stamp, struct dsp_error *err)
 {
+    if (take_daemon_notice(j, daemon, notice, stamp) || !j->shards.incarnation ||
+        stamp.incarnation != j->shards.incarnation)
+        return DSP_OK;
     Dsp__Notice__WhatCase what = notice->what_case;
-    if (what == DSP__NOTICE__WHAT_PONG)
-        dsp_watch_on_pong(&j->shards.slots[shard]);
-    if (what == DSP__NOTICE__WHAT_PONG && notice->pong->relay_moved)
-        dsp_nodes_on_progress(&j->steps.nodes, &j->shards.slots[shard]);
-    if (what == DSP__NOTICE__WHAT_RESERVED)
-        dsp_room_on_reserved(&j->workers, stamp);
-    if (!j->shards.incarnation || stamp.incarnation != j->shards.incarnation)
+    size_t shard = dsp_shards_served_by(&j->shards, daemon, notice->copy);
+    if (what == DSP__NOTICE__WHAT_ADMITTED && shard != DSP_NOT_A_SHARD)
+        dsp_shards_take_address(&j->shards, shard, notice->admitted);
+    if (dsp_replication_take_notice(&j->replication, daemon, notice, stamp))
         return DSP_OK;
     struct dsp_worker_entry *w;
-    if (dsp_nodes_take_notice(&j->steps.nodes, shard, notice, stamp, &w)) {
+    if (dsp_nodes_take_notice(&j->steps.nodes, daemon, notice, stamp, &w)) {
         if (w)
             on_push_part(j, w, stamp);
         return DSP_OK;
     }
+
     w = dsp_workers_find_credential(&j->workers, stamp.credential);
     bool complete = false;
     if (what == DSP__NOTICE__WHAT_ADMITTED && w && w->state == DSP_ENTRY_ADMITTING)
         dsp_admission_on_admitted(&j->steps, w, shard, notice->admitted);
     else if (what == DSP__NOTICE__WHAT_LOST && w)
-        close_worker(j, w, shard, notice->lost);
+        close_worker(j, w, daemon, notice->lost);
     else if (what == DSP__NOTICE__WHAT_LINK_DOWN && w && w->state != DSP_ENTRY_WORKING)
-        close_worker(j, w, shard, notice->link_down);
+        close_worker(j, w, daemon, notice->link_down);
     else if (what == DSP__NOTICE__WHAT_LINK_DOWN && w)
-        pass_on_link_down(w, &j->shards.slots[shard], notice->link_down);
+        pass_on_link_down(w, &j->shards.slots[daemon], notice->link_down);
     else if (what == DSP__NOTICE__WHAT_PUSHED && w)
         on_push_part(j, w, stamp);
     else if (what == DSP__NOTICE__WHAT_PIECE && shard == 0)
@@ -75,15 +121,8 @@ static enum dsp_status on_notice(struct dsp_head_job *j, size_t shard, const Dsp
         return dsp_transfer_on_chunk(&j->transfers, shard, notice->chunk, stamp, err);
     else
         DSP_TRY(dsp_shards_take_answer(&j->shards, shard, notice, stamp, &complete, err));
-
-    if (complete && what == DSP__NOTICE__WHAT_REDUCED) {
-        dsp_steps_on_reduced(&j->steps);
-    } else if (complete && what == DSP__NOTICE__WHAT_LAMB_NORMS) {
-        dsp_update_on_lamb_norms(&j->spec, &j->shards, &j->steps.ledger.commit);
-    } else if (complete && what == DSP__NOTICE__WHAT_UPDATED) {
-        dsp_steps_on_updated(&j->steps);
-        dsp_checkpointer_after_step(&j->checkpointer);
-    }
+    if (complete)
+        on_answered(j, what);
     return DSP_OK;
 }
 
@@ -113,7 +152,7 @@ static const unsigned senders[] = {
     [DSP__FRAME__BODY_CANCEL_GUESS] = WORKER(WORKING),
     [DSP__FRAME__BODY_SUSPECTS_BEGUN] = WORKER(WORKING),
     [DSP__FRAME__BODY_REPORT] = WORKER(WORKING),
-    [DSP__FRAME__BODY_USER_STATE] = JOINED,
+    [DSP__FRAME__BODY_USER_STATE] = SHARD | JOINED,
     [DSP__FRAME__BODY_PUSH_SENT] = WORKER(WORKING),
     [DSP__FRAME__BODY_PUSH_RETRACTED] = WORKER(WORKING),
     [DSP__FRAME__BODY_NORM] = WORKER(WORKING),
@@ -132,7 +171,7 @@ static enum dsp_status check_sender(const struct dsp_conn *c, const Dsp__Frame *
         (stamp.incarnation != w->stamp.incarnation || stamp.credential != w->stamp.credential))
         return dsp_fail(err, DSP_ERR_PROTOCOL, "it sent a frame with someone else's stamp");
     unsigned sender = w ? 1U << w->state : c->role == DSP_ROLE_SHARD ? SHARD : CLIENT;
-    if (kind >= DSP_COUNT_OF(senders) || !(senders[kind] & sender) ||
+    if (kind >= DSP_COUNT_OF(senders) || !(senders[kind] & sender) || c->is_deferred ||
         (kind == DSP__FRAME__BODY_REQUEST && c->request.wait) ||
         (kind == DSP__FRAME__BODY_JOIN && w && w->room_request))
         return dsp_fail(err, DSP_ERR_PROTOCOL, "it sent a frame of kind %zu out of turn", kind);
@@ -143,7 +182,7 @@ static void on_shard_drain(struct dsp_head_job *j, struct dsp_shard_slot *slot)
 {
     j->shards.draining += !slot->draining;
     slot->draining = true;
-    if (j->steps.ledger.state == DSP_LEDGER_RUNNING)
+    if (j->steps.ledger.state == DSP_LEDGER_RUNNING || j->steps.is_recovered)
         dsp_checkpointer_request(&j->checkpointer);
 }
 
@@ -172,7 +211,10 @@ static enum dsp_status on_frame(struct dsp_dispatch *d, const struct dsp_head_ev
             on_shard_drain(j, c->slot);
         break;
     case DSP__FRAME__BODY_JOB_REQUEST:
-        return dsp_admission_on_job_request(&j->steps, &j->life, e, err);
+        if (!dsp_job_defers_workers(j))
+            return dsp_admission_on_job_request(&j->steps, &j->life, e, err);
+        dsp_conn_defer(c, frame);
+        break;
     case DSP__FRAME__BODY_ROOM_REQUEST:
         return dsp_room_on_request(&j->workers, w, frame->room_request, err);
     case DSP__FRAME__BODY_JOIN:
@@ -206,6 +248,8 @@ static enum dsp_status on_frame(struct dsp_dispatch *d, const struct dsp_head_ev
     case DSP__FRAME__BODY_REPORT:
         return dsp_steps_on_report(&j->steps, w, frame->report, err);
     case DSP__FRAME__BODY_USER_STATE:
+        if (!w)
+            return dsp_recovery_on_item(&j->recovery, frame->user_state, stamp, err);
         w->transfer.moved_s = dsp_now_s();
         return dsp_steps_on_user_state(&j->steps, w, frame->user_state, stamp, err);
     case DSP__FRAME__BODY_PUSH_SENT:
@@ -327,6 +371,8 @@ static bool advance(void *owner)
     struct dsp_admin *admin = &((struct dsp_dispatch *)owner)->admin;
     if (dsp_job_advance(admin->job))
         return true;
+    if (!dsp_job_defers_workers(admin->job))
+        dsp_conns_resume(&admin->job->conns);
     dsp_admin_answer(admin);
     return false;
 }

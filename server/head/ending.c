@@ -24,7 +24,7 @@ bool dsp_ending_is_unsaved(const struct dsp_head_job *j)
 
 void dsp_ending_save(struct dsp_head_job *j)
 {
-    if (has_results(j) && dsp_ledger_is_loaded(&j->steps.ledger))
+    if (has_results(j) && dsp_steps_have_model(&j->steps))
         dsp_checkpointer_request(&j->checkpointer);
 }
 

@@ -6,14 +6,14 @@
 #define SCRATCH_FILE ".unconverted.safetensors"
 
 /* The export of one vector. Tensors that need no converting are copied straight into the file. Others are
- * read where they lie in the checkpoint; if there is none, they are first copied into a scratch file. A
- * training state is always in a checkpoint. */
+ * read where they lie in the checkpoint; if there is none, or it has several parts, they are first copied
+ * into a scratch file. A training state is always in a checkpoint. */
 struct export_file {
     struct dsp_export_request request;
     enum dsp_vector vector;
     struct dsp_user_states user_states;
     char *directory;
-    char *saved; /* The checkpoint's vectors, or NULL. */
+    char *saved; /* Where a checkpoint of one part has its vectors, or NULL. */
     char *copy;  /* The file that a transfer fills. */
     bool converts, has_file;
     struct dsp_safetensors_writer file;
@@ -102,7 +102,7 @@ static void open_file(void *context)
     x->converts = dsp_export_plan_converts(x->request.spec->manifest);
     if (x->request.spec->manifest->update_on_workers)
         convert_training_state(x);
-    else if (x->converts && x->saved)
+    else if (x->converts && x->saved && access(x->saved, F_OK) == 0)
         convert_checkpoint(x);
     else
         open_copy(x);
@@ -149,7 +149,7 @@ static void on_opened(void *context)
     DSP_AUTOFREE struct dsp_range *ranges = dsp_alloc(layout->tensor_count, sizeof *ranges);
     for (size_t i = 0; i < layout->tensor_count; i++)
         ranges[i] = (struct dsp_range){x->vector, layout->tensors[i]};
-    char *saved = x->saved ? dsp_strdup(x->saved) : NULL;
+    char *saved = x->saved ? dsp_checkpoint_dir_path(r->spec->setup->dir->checkpoints, r->checkpoint) : NULL;
     dsp_transfer_start(r->transfers, &(struct dsp_transfer_request){ranges, layout->tensor_count, saved,
                                                                     &x->file, on_copied, x});
 }

@@ -34,7 +34,7 @@ static enum dsp_status open_job(struct dsp_head_job *j, const struct dsp_head_se
         .changes = {&j->events, &j->disk_watch,
                     .file = {dsp_job_dir_file(setup->dir, DSP_CHANGES_FILE), .fd = -1}},
         .transfers.shards = &j->shards,
-        .steps = {&j->events, &j->spec, &j->shards, &j->workers, &j->changes,
+        .steps = {&j->events, &j->spec, &j->shards, &j->workers, &j->changes, .record.shards = &j->shards,
                   .main_role.workers = &j->workers, .log.logs = &j->logs,
                   .nodes = {&j->shards, &j->workers, .timeout_s = setup->config->worker_timeout_s},
                   .drift = {&j->workers, .ledger = &j->steps.ledger},
@@ -43,10 +43,13 @@ static enum dsp_status open_job(struct dsp_head_job *j, const struct dsp_head_se
         .handover.steps = &j->steps,
         .checkpointer = {&j->steps, &j->transfers, &j->handover, &j->disk_watch, .last_try_s = dsp_now_s()},
         .bootstrap = {&j->steps, &j->checkpointer, .from = setup->resume},
-        .status = {&j->life, &j->steps, .checkpointer = &j->checkpointer},
+        .replication = {&j->steps, {setup->dir, &j->events, .watch = &j->disk_watch}, .hurries = true},
+        .recovery = {&j->replication, .bootstrap = &j->bootstrap},
+        .status = {&j->life, &j->steps, &j->checkpointer, .recovery = &j->recovery},
     };
     uv_timer_init(loop, &j->timeout);
     uv_timer_init(loop, &j->steps.tick);
+    uv_timer_init(loop, &j->replication.timer);
     uv_timer_init(loop, &j->disk_watch.timer);
     uv_tcp_init(loop, &j->conns.listener);
     DSP_TRY(dsp_logs_open(&j->logs, setup->dir, err));
@@ -56,20 +59,26 @@ static enum dsp_status open_job(struct dsp_head_job *j, const struct dsp_head_se
         dsp_work_queue_open(loop, &j->changes.disk, err)); /* A reply must not wait behind a checkpoint. */
     j->logs.watch = &j->disk_watch;
     j->disk_watch.queues[0].queue = j->disk;
-    j->disk_watch.queues[1].queue = j->changes.disk;
+    j->disk_watch.queues[1].queue = j->replication.in_sync.disk = j->changes.disk;
     DSP_TRY(dsp_conns_listen(&j->conns, &j->address, err));
     DSP_TRY(dsp_shards_open(
-        &j->shards, setup->shards,
-        (struct dsp_shard_setup){loop, setup->device, j->address, .machine = setup->machine}, err));
+        &j->shards, setup->shards, (size_t)setup->config->replicas,
+        (struct dsp_daemon_setup){loop, setup->device, NULL, j->address, .machine = setup->machine}, err));
 
     const struct dsp_checkpoint *from = setup->resume;
+    j->bootstrap.keeps_logs = from && j->shards.has_replicas;
     DSP_TRY(dsp_bootstrap_restore_head(&j->bootstrap, err));
     DSP_TRY(dsp_change_log_read(&j->changes, from ? j->spec.manifest->n_groups : 0, err));
     if (from) {
         dsp_change_log_apply_quotas(&j->changes, &j->spec.config);
         dsp_bootstrap_rewind_logs(&j->bootstrap, from);
         dsp_job_dir_keep_later_model(setup->dir, from->position.step);
+        j->bootstrap.reached_step = DSP_MAX(j->bootstrap.survivors.logged_step, from->position.step);
     }
+    dsp_replication_start(&j->replication);
+    if (j->bootstrap.keeps_logs)
+        dsp_job_begin_recovery(j);
+    j->bootstrap.keeps_logs = false;
     return DSP_OK;
 }
 
@@ -82,6 +91,10 @@ static void close_job(struct dsp_head_job *j)
         dsp_work_queue_close(j->changes.disk);
     dsp_logs_close(&j->logs);
     dsp_nodes_free(&j->steps.nodes);
+    if (j->recovery.state != DSP_RECOVERY_IDLE)
+        dsp_recovery_end(&j->recovery);
+    dsp_in_sync_close(&j->replication.in_sync);
+    dsp_commit_record_clear(&j->steps.record);
     dsp_shards_close(&j->shards);
     dsp_steps_drop_ledger(&j->steps);
     dsp_rates_restore(&j->steps.rates, NULL, NULL);
@@ -101,6 +114,7 @@ static void close_job(struct dsp_head_job *j)
     uv_close((uv_handle_t *)&j->disk_watch.timer, NULL);
     uv_close((uv_handle_t *)&j->timeout, NULL);
     uv_close((uv_handle_t *)&j->steps.tick, NULL);
+    uv_close((uv_handle_t *)&j->replication.timer, NULL);
     uv_close((uv_handle_t *)&j->conns.listener, NULL);
 }
 
@@ -153,7 +167,7 @@ enum dsp_status dsp_head_run(const struct dsp_head_setup *setup, struct dsp_erro
         uv_close((uv_handle_t *)&signals[i], NULL);
     if (control)
         dsp_control_close(control);
-    if (job.shards.own && dsp_shard_is_stuck(job.shards.own))
+    if (job.shards.own && dsp_daemon_is_stuck(job.shards.own))
         dsp_daemon_exit_at_once(status, err);
     close_job(&job);
     dsp_loop_close(&loop);

@@ -7,6 +7,7 @@
 #include "server/head/admission.h"
 #include "server/head/between_steps.h"
 #include "server/head/ending.h"
+#include "server/head/placement.h"
 #include "server/head/room.h"
 #include "server/head/whole_batches.h"
 #include "server/signals.h"
@@ -252,6 +253,14 @@ void dsp_job_release_workers(struct dsp_head_job *j)
 /* Rolling back. The head goes back to where it would be if it had just been started on the job directory.
  * Only its sockets and the other shard servers stay. */
 
+static const struct dsp_error *lost_shard(const struct dsp_head_job *j)
+{
+    static const struct dsp_error alone = {DSP_ERR_LOST, "it has lost a shard, and is rolling back"},
+                                  replicated = {DSP_ERR_LOST,
+                                                "it has lost a daemon, and is going on without it"};
+    return j->shards.has_replicas ? &replicated : &alone;
+}
+
 /* A job that had only run out of steps will run to its end again. One that had failed stays failed. */
 static void begin_rollback(struct dsp_head_job *j)
 {
@@ -264,6 +273,9 @@ static void begin_rollback(struct dsp_head_job *j)
     dsp_bootstrap_remember(&j->bootstrap);
     dsp_handover_abort(&j->handover, "the job is being loaded again");
     dsp_shards_lose_model(&j->shards);
+    if (j->steps.is_unconfirmed) /* What they were to hear may never come true. */
+        dsp_workers_close(&j->workers, DSP_ENTRY_PREPARING, lost_shard(j));
+    j->steps.is_recovered = false;
     dsp_steps_drop_ledger(&j->steps);
     dsp_disk_watch_report(&j->disk_watch, DSP_DISK_EXPORT, NULL);
     dsp_main_role_undo_records(&j->steps.main_role);
@@ -274,12 +286,11 @@ static void begin_rollback(struct dsp_head_job *j)
  * place meanwhile was given no slot, and must join again. */
 static void roll_back_from_final_save(struct dsp_head_job *j)
 {
-    static const struct dsp_error why = {DSP_ERR_LOST, "it has lost a shard, and is rolling back"};
     begin_rollback(j);
-    dsp_workers_close(&j->workers, DSP_ENTRY_ADMITTING, &why);
+    dsp_workers_close(&j->workers, DSP_ENTRY_ADMITTING, lost_shard(j));
     for (struct dsp_conn *c = TAILQ_FIRST(&j->conns.list); c; c = TAILQ_NEXT(c, next))
         if (c->role == DSP_ROLE_SHARD && !c->slot)
-            dsp_conn_close(c, &why);
+            dsp_conn_close(c, lost_shard(j));
 }
 
 /* The job is loaded again when its layout must grow, and when the last worker with the training state has
@@ -301,6 +312,8 @@ static void enter_rolling_back(struct dsp_head_job *j)
 {
     static const struct dsp_error lost = {DSP_ERR_LOST, "a shard was lost before the step was saved"};
     uint64_t committed = j->steps.ledger.committed;
+    dsp_commit_record_clear(&j->steps.record);
+    j->replication.hurries = true;
     if (!updates_on_workers(j)) /* Otherwise the workers may yet bring that step back. */
         dsp_checkpointer_cancel(&j->checkpointer, &lost);
     if (j->life.stop.code == DSP_DONE && !updates_on_workers(j) &&
@@ -328,17 +341,90 @@ void dsp_job_on_checkpoint_found(struct dsp_head_job *j, const struct dsp_error 
         enter(j, DSP_HEAD_AWAIT_SHARDS);
 }
 
-/* Losing a shard or a worker. */
+/* Recovering. With replicas, that comes before a rollback, and usually in its place. */
 
-static void remove_shard(struct dsp_head_job *j, struct dsp_shard_slot *slot)
+void dsp_job_begin_recovery(struct dsp_head_job *j)
+{
+    enter(j, DSP_HEAD_RECOVERING);
+    dsp_main_role_undo_records(&j->steps.main_role);
+    dsp_recovery_begin(&j->recovery);
+    if (j->recovery.grace_until_s > 0)
+        dsp_timer_start(&j->timeout, on_timer, j->recovery.grace_until_s - dsp_now_s());
+}
+
+static bool has_recovered_for_long(const struct dsp_head_job *j)
+{
+    return dsp_now_s() >= j->life.since_s + j->setup->config->worker_timeout_s;
+}
+
+bool dsp_job_defers_workers(const struct dsp_head_job *j)
+{
+    return j->life.state == DSP_HEAD_RECOVERING && j->recovery.grace_until_s > 0 &&
+           !has_recovered_for_long(j);
+}
+
+/* A job that is to end waits a while for the copies, so that it can save them. */
+static bool gives_up_recovery(const struct dsp_head_job *j)
+{
+    enum dsp_recovery_state state = j->recovery.state;
+    if (j->life.stop.code == DSP_OK || state == DSP_RECOVERY_MENDING)
+        return false;
+    bool is_saved = j->bootstrap.reached_step <= j->checkpointer.saved_step;
+    return j->life.device_error.code || j->life.patience == DSP_GIVEN_UP ||
+           (state < DSP_RECOVERY_SECURING && (is_saved || has_recovered_for_long(j)));
+}
+
+/* Copies that were only out of reach may serve the next head, so a job that gives up on them keeps its logs.
+ */
+static void fall_back(struct dsp_head_job *j, bool gives_up)
+{
+    uint64_t reached = j->bootstrap.reached_step;
+    bool costs_steps = reached > j->checkpointer.saved_step && !updates_on_workers(j);
+    if (costs_steps && !gives_up && j->recovery.missing_shard != DSP_NOT_A_SHARD)
+        dsp_warn("no daemon has shard %zu as of step %" PRIu64, j->recovery.missing_shard, reached);
+    if (costs_steps && j->life.stop.code == DSP_DONE)
+        dsp_error_set(&j->life.stop, DSP_ERR_SYSTEM, "a shard was lost before step %" PRIu64 " was saved",
+                      reached);
+    dsp_recovery_end(&j->recovery);
+    dsp_shards_lose_model(&j->shards);
+    j->bootstrap.keeps_logs = gives_up && costs_steps;
+    if (j->setup->resume_is_checked && j->bootstrap.from == j->setup->resume && j->recovery.grace_until_s > 0)
+        j->bootstrap.checked = j->setup->resume;
+    enter_rolling_back(j);
+}
+
+static bool advance_recovery(struct dsp_head_job *j)
+{
+    bool gives_up = gives_up_recovery(j);
+    enum dsp_recovery_outcome outcome = gives_up ? DSP_RECOVERY_FAILED : dsp_recovery_advance(&j->recovery);
+    if (outcome == DSP_RECOVERY_FAILED)
+        fall_back(j, gives_up);
+    if (outcome != DSP_RECOVERY_DONE)
+        return outcome != DSP_RECOVERY_WAITS;
+    dsp_recovery_end(&j->recovery);
+    enter(j, DSP_HEAD_AWAIT_FIRST_WORKER);
+    if (j->shards.draining > 0)
+        dsp_checkpointer_request(&j->checkpointer);
+    carry_out_stop(j, false);
+    return true;
+}
+
+/* Losing a daemon or a worker. */
+
+static void abort_transfers(struct dsp_head_job *j, const char *why)
+{
+    dsp_parts_abort(dsp_checkpointer_parts(&j->checkpointer), why);
+    dsp_transfer_abort(&j->transfers, why);
+}
+
+static void on_shard_lost(struct dsp_head_job *j, size_t daemon)
 {
     enum dsp_head_state state = j->life.state;
-    DSP_AUTOFREE char *why = dsp_format("shard %u was lost", slot->join->shard);
-    dsp_shards_remove(&j->shards, slot);
-    dsp_room_on_shard_lost(&j->workers);
-    dsp_transfer_abort(&j->transfers, why);
-    if (state == DSP_HEAD_TRAINING ||
+    DSP_AUTOFREE char *why = dsp_format("shard %zu was lost", daemon);
+    abort_transfers(j, why);
+    if (state == DSP_HEAD_TRAINING || (state < DSP_HEAD_TRAINING && j->steps.is_recovered) ||
         (state == DSP_HEAD_FINAL_SAVE && dsp_checkpointer_needs_shards(&j->checkpointer))) {
+        j->bootstrap.worker = NULL;
         begin_rollback(j);
     } else if (state > DSP_HEAD_AWAIT_SHARDS && state < DSP_HEAD_TRAINING) {
         enter(j, DSP_HEAD_AWAIT_SHARDS);
@@ -347,14 +433,26 @@ static void remove_shard(struct dsp_head_job *j, struct dsp_shard_slot *slot)
     if (state == DSP_HEAD_RELEASING)
         dsp_job_release_workers(j);
     else if (!dsp_lifecycle_is_ending(&j->life))
-        dsp_workers_close(&j->workers, DSP_ENTRY_ADMITTING,
-                          &(struct dsp_error){DSP_ERR_LOST, "it has lost a shard, and is rolling back"});
+        dsp_workers_close(&j->workers, DSP_ENTRY_ADMITTING, lost_shard(j));
 }
 
-static void remove_relay(struct dsp_head_job *j, struct dsp_shard_slot *slot)
+/* One that served no shard takes only its relay and its replicas with it. */
+static void remove_daemon(struct dsp_head_job *j, struct dsp_shard_slot *slot)
 {
-    dsp_nodes_on_daemon_lost(&j->steps.nodes, slot);
+    size_t daemon = slot->join->shard;
+    bool is_needed = dsp_shards_need(&j->shards, daemon);
+    double absent_s = slot->silent ? j->setup->config->worker_timeout_s : 0;
+    if (!is_needed) {
+        dsp_nodes_on_daemon_lost(&j->steps.nodes, slot);
+        dsp_replication_on_daemon_lost(&j->replication, daemon);
+    }
     dsp_shards_remove(&j->shards, slot);
+    slot->empty_s -= absent_s;
+    if (!dsp_shards_only_relays(&j->shards, slot))
+        dsp_room_on_shard_lost(&j->workers);
+    if (is_needed)
+        on_shard_lost(j, daemon);
+    dsp_parts_on_daemon_lost(dsp_checkpointer_parts(&j->checkpointer), daemon);
 }
 
 /* The head's own shard cannot be replaced, so the head exits. A device may well work after a restart. The
@@ -363,7 +461,7 @@ void dsp_job_on_shard_failed(struct dsp_head_job *j, const struct dsp_error *why
 {
     j->life.device_error = *why;
     dsp_shards_lose_model(&j->shards);
-    dsp_transfer_abort(&j->transfers, why->text);
+    abort_transfers(j, why->text);
     dsp_handover_abort(&j->handover, why->text);
     bool may_recover = why->code == DSP_ERR_DEVICE;
     dsp_job_stop(j, may_recover ? DSP_ERROR(DSP_ERR_LOST, "the job was interrupted: %s", why->text) : why);
@@ -403,10 +501,8 @@ void dsp_job_on_closed(struct dsp_head_job *j, struct dsp_conn *c)
     dsp_handover_on_closed(&j->handover, c->worker);
     if (c->worker)
         dsp_steps_remove_worker(&j->steps, c->worker, !dsp_lifecycle_is_ending(&j->life));
-    else if (c->slot && c->slot->join->only_relays)
-        remove_relay(j, c->slot);
     else if (c->slot)
-        remove_shard(j, c->slot);
+        remove_daemon(j, c->slot);
     dsp_conn_free(c);
 }
 
@@ -421,7 +517,8 @@ void dsp_job_on_timeout(struct dsp_head_job *j)
         begin_final_save(j);
         return;
     }
-    if (j->life.state == DSP_HEAD_AWAIT_FIRST_WORKER) /* It has waited long enough for survivors. */
+    /* It has waited long enough for survivors, or for daemons. */
+    if (j->life.state == DSP_HEAD_AWAIT_FIRST_WORKER || j->life.state == DSP_HEAD_RECOVERING)
         return;
     const char *task = j->life.state == DSP_HEAD_LOADING ? "supply the model" : "take the final parameters";
     double timeout_s = dsp_spec_config(&j->spec)->lease_timeout_s;
@@ -447,7 +544,8 @@ void dsp_job_on_ledger_started(struct dsp_head_job *j)
 {
     if (j->life.state != DSP_HEAD_TRAINING)
         return;
-    dsp_checkpointer_request(&j->checkpointer);
+    if (!j->steps.is_recovered)
+        dsp_checkpointer_request(&j->checkpointer);
     uint32_t longest = DSP_MIN(j->spec.longest, dsp_config_max_length(&j->spec.config, DSP_MAX_STEPS));
     if (longest > j->steps.ledger.max_token_cap && !j->spec.config.skip_oversize)
         dsp_warn("the longest sample has length %u, and no worker takes more than %u: the job will fail if "
@@ -486,8 +584,13 @@ static bool admit_next_worker(struct dsp_head_job *j)
  * anyway, it stays until the end. */
 static bool release_draining_shard(struct dsp_head_job *j)
 {
-    bool trains = j->life.state == DSP_HEAD_TRAINING && j->steps.ledger.state != DSP_LEDGER_WAITING;
-    if (j->shards.draining == 0 || dsp_lifecycle_is_ending(&j->life) ||
+    if (j->shards.draining == 0 || dsp_lifecycle_is_ending(&j->life))
+        return false;
+    bool trains = j->steps.is_recovered ||
+                  (j->life.state == DSP_HEAD_TRAINING && j->steps.ledger.state != DSP_LEDGER_WAITING);
+    bool recovers = j->life.state == DSP_HEAD_RECOVERING ||
+                    (j->life.state == DSP_HEAD_ROLLBACK_PENDING && j->steps.record.items.count > 0);
+    if ((recovers && !has_recovered_for_long(j)) ||
         (trains && (j->life.stop.code != DSP_OK || !dsp_checkpointer_is_up_to_date(&j->checkpointer))))
         return false;
     struct dsp_shard_slot *slot = j->shards.slots;
@@ -510,14 +613,14 @@ static void advance_final_save(struct dsp_head_job *j)
     static const struct dsp_error unsaved = {DSP_ERR_LOST,
                                              "the step was not saved: no worker could give its state"};
     struct dsp_checkpointer *c = &j->checkpointer;
-    if (updates_on_workers(j) && c->error.code == DSP_ERR_LOST && !c->current && j->shards.incarnation &&
-        dsp_handover_source(&j->handover))
-        dsp_ending_save(j); /* It was a worker that failed, and not the disk. */
+    if (c->error.code == DSP_ERR_LOST && !c->current && j->shards.incarnation &&
+        (!updates_on_workers(j) || dsp_handover_source(&j->handover)))
+        dsp_ending_save(j); /* It was a worker or a daemon that failed, and not the disk. */
     dsp_checkpointer_advance(c);
     if (c->current || j->changes.writing || j->handover.state != DSP_HANDOVER_IDLE)
         return;
     bool can_recover = dsp_ending_is_unsaved(j) && !j->life.device_error.code;
-    if (can_recover && j->shards.present < j->shards.count) {
+    if (can_recover && !dsp_shards_are_ready(&j->shards)) {
         roll_back_from_final_save(j);
     } else if (can_recover && dsp_between_steps_has_lost_state(j)) {
         reload_job(j);
@@ -525,6 +628,20 @@ static void advance_final_save(struct dsp_head_job *j)
         dsp_checkpointer_cancel(c, &unsaved);
         finish_final_save(j);
     }
+}
+
+/* A job with replicas that has begun does not wait for ever for a daemon, since another can take its place.
+ */
+static void await_shards(struct dsp_head_job *j)
+{
+    struct dsp_shards *s = &j->shards;
+    s->does_without = s->has_replicas && j->bootstrap.from &&
+                      !dsp_placement_expects_daemon(s, j->setup->config->worker_timeout_s);
+    if (!dsp_shards_are_ready(s))
+        return;
+    enter(j, j->bootstrap.from && !updates_on_workers(j) ? DSP_HEAD_RESTORING : DSP_HEAD_AWAIT_FIRST_WORKER);
+    if (j->life.state == DSP_HEAD_RESTORING)
+        dsp_bootstrap_restore_shards(&j->bootstrap);
 }
 
 bool dsp_job_advance(struct dsp_head_job *j)
@@ -540,16 +657,17 @@ bool dsp_job_advance(struct dsp_head_job *j)
     if (release_draining_shard(j) || (updates_on_workers(j) && carry_out_stop(j, false)))
         return true;
     dsp_handover_advance(&j->handover);
-    dsp_room_advance(&j->workers, &j->shards, &j->spec);
+    if (dsp_replication_advance(&j->replication))
+        return true;
+    if (before != DSP_HEAD_RECOVERING)
+        dsp_room_advance(&j->workers, &j->shards, &j->spec);
     if (!dsp_lifecycle_is_ending(&j->life))
         dsp_nodes_advance(&j->steps.nodes);
+    if (before < DSP_HEAD_TRAINING && j->steps.is_recovered)
+        dsp_checkpointer_advance(&j->checkpointer);
     switch (before) {
     case DSP_HEAD_AWAIT_SHARDS:
-        if (j->shards.present == j->shards.count)
-            enter(j, j->bootstrap.from && !updates_on_workers(j) ? DSP_HEAD_RESTORING
-                                                                 : DSP_HEAD_AWAIT_FIRST_WORKER);
-        if (j->life.state == DSP_HEAD_RESTORING)
-            dsp_bootstrap_restore_shards(&j->bootstrap);
+        await_shards(j);
         break;
     case DSP_HEAD_AWAIT_FIRST_WORKER:
         return admit_next_worker(j);
@@ -562,8 +680,10 @@ bool dsp_job_advance(struct dsp_head_job *j)
                (updates_on_workers(j) && advance_between_steps(j));
     case DSP_HEAD_ROLLBACK_PENDING:
         if (!j->checkpointer.current)
-            enter_rolling_back(j);
+            (j->steps.record.items.count > 0 ? dsp_job_begin_recovery : enter_rolling_back)(j);
         break;
+    case DSP_HEAD_RECOVERING:
+        return advance_recovery(j);
     case DSP_HEAD_FINAL_SAVE:
         advance_final_save(j);
         break;

@@ -2,7 +2,7 @@
  * Every function is for use while an event is being handled. */
 #pragma once
 
-#include "server/head/bootstrap.h"
+#include "server/head/recovery.h"
 #include "server/head/status.h"
 
 #define DSP_LINGER_S (2 * DSP_LONGEST_RETRY_S)
@@ -37,8 +37,16 @@ struct dsp_head_job {
     struct dsp_handover handover;
     struct dsp_checkpointer checkpointer;
     struct dsp_bootstrap bootstrap;
+    struct dsp_replication replication;
+    struct dsp_recovery recovery;
     struct dsp_status_view status;
 };
+
+/* Has a head that is new, and has replicas and a checkpoint, begin by asking what the daemons hold. */
+void dsp_job_begin_recovery(struct dsp_head_job *j);
+
+/* Whether a worker that asks for the job must wait, because the head does not know yet where that stands. */
+bool dsp_job_defers_workers(const struct dsp_head_job *j);
 
 /* Does one thing that the present state was waiting to do, as in struct dsp_events. */
 bool dsp_job_advance(struct dsp_head_job *j);

@@ -5,13 +5,16 @@
 #define TO(state) DSP_TO(DSP_HEAD_##state)
 
 static const struct dsp_fsm_state states[] = {
-    [DSP_HEAD_AWAIT_SHARDS] = {"awaiting shards", TO(RESTORING) | TO(AWAIT_FIRST_WORKER) | TO(FINAL_SAVE)},
+    [DSP_HEAD_AWAIT_SHARDS] = {"awaiting shards",
+                               TO(RESTORING) | TO(AWAIT_FIRST_WORKER) | TO(RECOVERING) | TO(FINAL_SAVE)},
     [DSP_HEAD_RESTORING] = {"restoring", TO(AWAIT_FIRST_WORKER) | TO(AWAIT_SHARDS) | TO(FINAL_SAVE)},
-    [DSP_HEAD_AWAIT_FIRST_WORKER] = {"awaiting a worker", TO(LOADING) | TO(AWAIT_SHARDS) | TO(FINAL_SAVE)},
-    [DSP_HEAD_LOADING] = {"loading",
-                          TO(TRAINING) | TO(AWAIT_FIRST_WORKER) | TO(AWAIT_SHARDS) | TO(FINAL_SAVE)},
+    [DSP_HEAD_AWAIT_FIRST_WORKER] = {"awaiting a worker",
+                                     TO(LOADING) | TO(AWAIT_SHARDS) | TO(ROLLBACK_PENDING) | TO(FINAL_SAVE)},
+    [DSP_HEAD_LOADING] = {"loading", TO(TRAINING) | TO(AWAIT_FIRST_WORKER) | TO(AWAIT_SHARDS) |
+                                         TO(ROLLBACK_PENDING) | TO(FINAL_SAVE)},
     [DSP_HEAD_TRAINING] = {"training", TO(FINAL_SAVE) | TO(ROLLBACK_PENDING)},
-    [DSP_HEAD_ROLLBACK_PENDING] = {"about to roll back", TO(ROLLING_BACK)},
+    [DSP_HEAD_ROLLBACK_PENDING] = {"about to roll back", TO(RECOVERING) | TO(ROLLING_BACK)},
+    [DSP_HEAD_RECOVERING] = {"recovering", TO(AWAIT_FIRST_WORKER) | TO(ROLLING_BACK)},
     [DSP_HEAD_ROLLING_BACK] = {"rolling back", TO(AWAIT_SHARDS) | TO(FINAL_SAVE)},
     [DSP_HEAD_FINAL_SAVE] = {"saving",
                              TO(EXPORTING) | TO(WRITING_STATUS) | TO(AWAIT_DISK) | TO(ROLLBACK_PENDING)},

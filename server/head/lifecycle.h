@@ -12,6 +12,7 @@ enum dsp_head_state {
     DSP_HEAD_TRAINING, /* The ledger runs the job. */
 
     DSP_HEAD_ROLLBACK_PENDING, /* A shard was lost, and a checkpoint that was under way has yet to end. */
+    DSP_HEAD_RECOVERING,       /* The job has replicas, and is being taken up from the daemons' copies. */
     DSP_HEAD_ROLLING_BACK,     /* The newest checkpoint is being found and checked. */
 
     /* A job ends in this order, so that whoever hears of the end finds every file in place. */
@@ -61,5 +62,5 @@ static inline bool dsp_lifecycle_has_ended(const struct dsp_lifecycle *life)
 
 static inline bool dsp_lifecycle_is_rolling_back(const struct dsp_lifecycle *life)
 {
-    return life->state == DSP_HEAD_ROLLBACK_PENDING || life->state == DSP_HEAD_ROLLING_BACK;
+    return life->state >= DSP_HEAD_ROLLBACK_PENDING && life->state <= DSP_HEAD_ROLLING_BACK;
 }

@@ -6,7 +6,6 @@
 
 #define MOST_TIMEOUTS \
     64 /* The longest pause after a failure, in workers' timeouts. As long a calm forgives it. */
-#define EMPTY (&(Dsp__Empty)DSP__EMPTY__INIT)
 
 enum node_state {
     NODE_DIRECT,
@@ -62,6 +61,12 @@ static bool is_on(const struct dsp_shard_slot *slot, const struct dsp_node *node
     return slot->join && strcmp(slot->join->machine, node->machine) == 0;
 }
 
+/* Such a daemon's relay is a shard too, and so has mapped the workers of its machine. */
+static bool serves_at_home(const struct dsp_nodes *all, size_t daemon)
+{
+    return dsp_shards_served_by(all->shards, daemon, 0) != DSP_NOT_A_SHARD;
+}
+
 static struct relay *relay_of(const struct dsp_node *node, size_t daemon)
 {
     EACH_RELAY(r, node)
@@ -80,12 +85,12 @@ static void open_relays(struct dsp_nodes *all, struct dsp_node *node)
     DSP_AUTOFREE size_t *daemons = dsp_alloc(s->daemon_count, sizeof *daemons);
     DSP_AUTOFREE uint32_t *distant = dsp_alloc(s->used, sizeof *distant);
     size_t daemon_count = 0, distant_count = 0;
-    for (size_t i = 0; i < s->daemon_count; i++) {
-        if (is_on(&s->slots[i], node))
+    for (size_t i = 0; i < s->daemon_count; i++)
+        if (is_on(&s->slots[i], node) && s->slots[i].incarnation == node->incarnation)
             daemons[daemon_count++] = i;
-        else if (i < s->used)
-            distant[distant_count++] = (uint32_t)i;
-    }
+    for (size_t shard = 0; shard < s->used; shard++)
+        if (!is_on(&s->slots[s->primaries[shard].copy.daemon], node))
+            distant[distant_count++] = (uint32_t)shard;
     if (daemon_count == 0 || distant_count == 0)
         return;
 
@@ -105,7 +110,7 @@ static void open_relays(struct dsp_nodes *all, struct dsp_node *node)
                             node->distant + first,
                             end - first,
                             end - first};
-        dsp_shards_send(s, r->daemon, DSP_COMMAND(OPEN_RELAY, open_relay, EMPTY), r->stamp);
+        dsp_shards_send_daemon(s, r->daemon, DSP_EMPTY_COMMAND(OPEN_RELAY, open_relay), r->stamp);
     }
 }
 
@@ -125,7 +130,7 @@ static void connect_relay(struct dsp_shards *s, const struct relay *r)
         list[i] = &routes[i];
     }
     Dsp__Routes message = {DSP_MESSAGE(routes), .n_routes = r->shard_count, .routes = list};
-    dsp_shards_send(s, r->daemon, DSP_COMMAND(CONNECT_RELAY, connect_relay, &message), r->stamp);
+    dsp_shards_send_daemon(s, r->daemon, DSP_COMMAND(CONNECT_RELAY, connect_relay, &message), r->stamp);
 }
 
 static void on_relay_ready(struct dsp_nodes *all, struct dsp_node *node)
@@ -143,9 +148,9 @@ static void on_relay_ready(struct dsp_nodes *all, struct dsp_node *node)
 static void close_relays(struct dsp_nodes *all, struct dsp_node *node)
 {
     EACH_RELAY(r, node) {
-        dsp_shards_send(all->shards, r->daemon, DSP_COMMAND(CLOSE_RELAY, close_relay, EMPTY), r->stamp);
+        dsp_shards_send_daemon(all->shards, r->daemon, DSP_EMPTY_COMMAND(CLOSE_RELAY, close_relay), r->stamp);
         for (size_t i = 0; i < r->shard_count; i++)
-            dsp_shards_send(all->shards, r->shards[i], DSP_COMMAND(REVOKE, revoke, EMPTY), r->stamp);
+            dsp_shards_send(all->shards, r->shards[i], DSP_EMPTY_COMMAND(REVOKE, revoke), r->stamp);
     }
     free(node->relays);
     free(node->distant);
@@ -218,7 +223,7 @@ void dsp_nodes_on_progress(struct dsp_nodes *all, const struct dsp_shard_slot *s
             w->transfer.moved_s = dsp_now_s();
 }
 
-/* Workers. A shard has mapped those of its machine already, and a daemon that only relays has yet to. */
+/* Workers. */
 
 void dsp_nodes_add_worker(struct dsp_nodes *all, struct dsp_worker_entry *w)
 {
@@ -265,9 +270,9 @@ void dsp_nodes_remove_worker(struct dsp_nodes *all, struct dsp_worker_entry *w)
     struct dsp_node *node = w->node;
     if (!node)
         return;
-    for (size_t i = all->shards->used; i < all->shards->daemon_count; i++)
-        if (is_on(&all->shards->slots[i], node))
-            dsp_shards_send(all->shards, i, DSP_COMMAND(REVOKE, revoke, EMPTY), w->stamp);
+    for (size_t i = 0; i < all->shards->daemon_count; i++)
+        if (is_on(&all->shards->slots[i], node) && !serves_at_home(all, i))
+            dsp_shards_send_daemon(all->shards, i, DSP_EMPTY_COMMAND(REVOKE, revoke), w->stamp);
     node->attached_count -= w->relaying == DSP_RELAYING_ATTACHED;
     if (--node->worker_count > 0)
         return;
@@ -286,7 +291,7 @@ static void send_relays(const struct dsp_nodes *all, struct dsp_worker_entry *w)
     DSP_AUTOFREE Dsp__Relay **list = dsp_alloc(node->relay_count, sizeof(Dsp__Relay *));
     for (size_t i = 0; i < node->relay_count; i++) {
         const struct relay *r = &node->relays[i];
-        routes[i] = dsp_shards_route(all->shards, r->daemon, w->relay_paths[i]);
+        routes[i] = dsp_shards_relay_route(all->shards, r->daemon, w->relay_paths[i]);
         relays[i] = (Dsp__Relay){DSP_MESSAGE(relay), &routes[i], r->shard_count, r->shards};
         list[i] = &relays[i];
     }
@@ -325,10 +330,10 @@ static void map_worker(const struct dsp_nodes *all, struct dsp_worker_entry *w)
     w->relays_due = w->node->relay_count;
     w->relay_paths = dsp_alloc(w->relays_due, sizeof *w->relay_paths);
     EACH_RELAY(r, w->node) {
-        if (r->daemon < all->shards->used)
+        if (serves_at_home(all, r->daemon))
             on_mapped(all, w, r, w->data_paths[r->daemon], "");
         else
-            dsp_shards_send(all->shards, r->daemon, DSP_COMMAND(ADMIT, admit, &admit), w->stamp);
+            dsp_shards_send_daemon(all->shards, r->daemon, DSP_COMMAND(ADMIT, admit, &admit), w->stamp);
     }
 }
 
@@ -392,9 +397,9 @@ void dsp_nodes_send_sums(struct dsp_nodes *all)
         node->sum.is_named = true;
         Dsp__NodeSum sum = {DSP_MESSAGE(node_sum), node->sum.member_count, node->sum.members};
         EACH_RELAY(r, node)
-            dsp_shards_send(all->shards, r->daemon, DSP_COMMAND(NODE_SUM, node_sum, &sum),
-                            (struct dsp_stamp){r->stamp.incarnation, node->sum.attempt.step,
-                                               node->sum.attempt.attempt, r->stamp.credential});
+            dsp_shards_send_daemon(all->shards, r->daemon, DSP_COMMAND(NODE_SUM, node_sum, &sum),
+                                   (struct dsp_stamp){r->stamp.incarnation, node->sum.attempt.step,
+                                                      node->sum.attempt.attempt, r->stamp.credential});
     }
 }
 
@@ -440,7 +445,7 @@ static bool take_worker_notice(struct dsp_nodes *all, size_t daemon, const Dsp__
         *pushed = w && w->relaying == DSP_RELAYING_ATTACHED ? count_push(all, w->node, w, stamp) : NULL;
         return true;
     }
-    if (daemon < all->shards->used)
+    if (dsp_shards_served_by(all->shards, daemon, notice->copy) != DSP_NOT_A_SHARD)
         return false;
 
     /* What a daemon that only relays has to say of a worker matters only to one that relies on it. */

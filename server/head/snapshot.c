@@ -12,6 +12,7 @@ struct dsp_checkpoint dsp_snapshot_take(const struct dsp_steps *s)
         .tokens = s->log.tokens,
         .samples = s->log.samples,
         .losses = s->log.losses,
+        .cut = dsp_layout_slice(&spec->layout, 0, spec->config.update_on_workers ? 1 : s->shards->used),
         .workers = spec->setup->workers,
         .spec = dsp_spec_encode(spec),
         .settings = dsp_checkpoint_settings(&spec->config),

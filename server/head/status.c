@@ -4,6 +4,7 @@
 #include "common/text.h"
 #include "proto/job_state.h"
 #include "server/head/findings.h"
+#include "server/head/status_daemons.h"
 #include "server/head/waits.h"
 #include "server/io/json.h"
 #include "server/ledger/stats.h"
@@ -37,8 +38,9 @@ static struct summary summarize_steps(const struct dsp_checkpointer *c)
     if (l->paused)
         return (struct summary){DSP_JOB_PAUSED, json_string("dsctl resume goes on")};
     if (l->applying || l->phase >= DSP_PHASE_REDUCING)
-        return (struct summary){
-            DSP_JOB_RUNNING, json_string(l->phase == DSP_PHASE_REDUCED ? "saving a checkpoint" : "updating")};
+        return (struct summary){DSP_JOB_RUNNING, json_string(l->phase != DSP_PHASE_REDUCED ? "updating"
+                                                             : l->awaits_checkpoint ? "saving a checkpoint"
+                                                                                    : "replicating")};
     if (c->handover->state == DSP_HANDOVER_TO_WORKERS)
         return (struct summary){DSP_JOB_RUNNING, json_string("handing over the training state")};
     if (l->live_count == 0)
@@ -75,7 +77,9 @@ static struct summary summarize(const struct dsp_status_view *v, bool ended)
         return (struct summary){DSP_JOB_RUNNING, json_sprintf("waiting for the disk: %s", disk)};
     if (dsp_lifecycle_is_ending(v->life))
         return (struct summary){DSP_JOB_RUNNING, json_string("saving")};
-    if (shards->present < shards->count)
+    if (v->life->state == DSP_HEAD_RECOVERING)
+        return (struct summary){DSP_JOB_WAITING, json_string("taking the job up from the daemons' copies")};
+    if (!dsp_shards_are_ready(shards))
         return (struct summary){
             DSP_JOB_WAITING, json_sprintf("%zu of %zu shards have joined", shards->present, shards->count)};
     for (size_t shard = 0; shard < shards->count; shard++)
@@ -93,7 +97,7 @@ static struct summary summarize(const struct dsp_status_view *v, bool ended)
 /* The names of the workers and shards that the job waits for. The head's own parts are never among them. */
 static json_t *list_awaited(const struct dsp_status_view *v)
 {
-    struct dsp_waits waits = dsp_waits_list(v->life, v->checkpointer);
+    struct dsp_waits waits = dsp_waits_list(v->life, v->checkpointer, v->recovery);
     json_t *names = json_array();
     for (size_t i = 0; i < waits.count; i++)
         if (waits.items[i].party != DSP_WAIT_FOR_HEAD)
@@ -104,13 +108,20 @@ static json_t *list_awaited(const struct dsp_status_view *v)
 
 static json_t *list_waits(const struct dsp_status_view *v)
 {
-    struct dsp_waits waits = dsp_waits_list(v->life, v->checkpointer);
+    struct dsp_waits waits = dsp_waits_list(v->life, v->checkpointer, v->recovery);
     json_t *list = json_array();
     for (const struct dsp_wait *w = waits.items; w < waits.items + waits.count; w++)
         json_array_append_new(list, json_pack("{ss ss so}", "for", w->name.text, "what", w->what, "seconds",
                                               dsp_json_rounded(dsp_now_s() - w->since_s, 1e3)));
     free(waits.items);
     return list;
+}
+
+/* A head that is recovering has yet to be put back to the job's step. */
+static uint64_t step_shown(const struct dsp_status_view *v)
+{
+    return v->life->state == DSP_HEAD_RECOVERING ? v->recovery->bootstrap->reached_step
+                                                 : dsp_steps_confirmed(v->steps);
 }
 
 char *dsp_status_line(void *view)
@@ -124,7 +135,7 @@ char *dsp_status_line(void *view)
     size_t size;
     FILE *out = open_memstream(&line, &size);
     DSP_ASSERT(out);
-    fprintf(out, "%s at step %" PRIu64, dsp_job_state_names[summary.state], v->steps->ledger.committed);
+    fprintf(out, "%s at step %" PRIu64, dsp_job_state_names[summary.state], step_shown(v));
     if (max_steps > 0)
         fprintf(out, " of %" PRId64, max_steps);
     if (isfinite(v->steps->log.loss))
@@ -140,7 +151,7 @@ char *dsp_status_line(void *view)
     return line;
 }
 
-/* The workers and the daemons. */
+/* The workers. */
 
 static json_t *limit_or_null(int64_t value, int64_t none)
 {
@@ -150,13 +161,6 @@ static json_t *limit_or_null(int64_t value, int64_t none)
 static json_t *fraction(double part, double whole)
 {
     return dsp_json_rounded(whole > 0 ? fmin(fmax(part / whole, 0), 1) : NAN, 1e3);
-}
-
-static json_t *escaped(const char *text)
-{
-    char plain[DSP_NAME_SIZE];
-    dsp_text_escape(plain, sizeof plain, text);
-    return json_string(plain);
 }
 
 static const char *data_path(const struct dsp_worker_entry *w, size_t shard_count)
@@ -183,7 +187,7 @@ static json_t *describe_worker(const struct dsp_steps *s, const struct dsp_worke
     /* clang-format off */
     return json_pack("{ss so sI sI sI sI so so so so so so sb sb ss sb so ss? so}",
         "name", entry->name,
-        "host", escaped(entry->join->host),
+        "host", dsp_status_text(entry->join->host),
         "pid", (json_int_t)entry->join->pid,
         "micro_steps", (json_int_t)w->share.micro_steps,
         "micro_steps_total", (json_int_t)w->micro_steps_total,
@@ -237,10 +241,10 @@ static json_t *list_joining(const struct dsp_steps *s)
         if (w->state == DSP_ENTRY_PREPARING || w->state == DSP_ENTRY_WORKING || !w->conn->channel)
             continue;
         struct dsp_name name = dsp_workers_name_of(all, w);
-        json_array_append_new(list,
-                              json_pack("{ss so sI so so}", "name", name.text, "host", escaped(w->join->host),
-                                        "pid", (json_int_t)w->join->pid, "detail", describe_joining(s, w),
-                                        "faults", faults_of(all, name.text)));
+        json_array_append_new(list, json_pack("{ss so sI so so}", "name", name.text, "host",
+                                              dsp_status_text(w->join->host), "pid", (json_int_t)w->join->pid,
+                                              "detail", describe_joining(s, w), "faults",
+                                              faults_of(all, name.text)));
     }
     return list;
 }
@@ -260,33 +264,9 @@ static json_t *list_evicted(const struct dsp_faults *all)
         const struct dsp_eviction *e = &all->records[i].eviction;
         if (e->credential)
             json_array_append_new(list, json_pack("{ss so sI}", "name", all->records[i].name, "host",
-                                                  escaped(e->host), "pid", (json_int_t)e->pid));
+                                                  dsp_status_text(e->host), "pid", (json_int_t)e->pid));
     }
     return list;
-}
-
-static json_t *list_daemons(const struct dsp_shards *shards)
-{
-    json_t *daemons = json_array();
-    for (const struct dsp_shard_slot *slot = shards->slots; slot < shards->slots + shards->count; slot++)
-        if (slot->join && !slot->silent)
-            json_array_append_new(
-                daemons, json_pack("{so sI so sI sI}", "machine", escaped(slot->join->machine), "shard",
-                                   (json_int_t)slot->join->shard, "host", escaped(slot->join->host), "pid",
-                                   (json_int_t)slot->join->pid, "values", (json_int_t)slot->slice.count));
-    return daemons;
-}
-
-static json_t *list_relays(const struct dsp_shards *shards)
-{
-    json_t *relays = json_array();
-    for (size_t i = shards->count; i < shards->daemon_count; i++) {
-        const Dsp__ShardJoin *join = shards->slots[i].join;
-        if (join)
-            json_array_append_new(
-                relays, json_pack("{so sI}", "host", escaped(join->host), "pid", (json_int_t)join->pid));
-    }
-    return relays;
 }
 
 /* The whole. */
@@ -333,7 +313,7 @@ json_t *dsp_status_encode(const struct dsp_status_view *v, bool ended, bool with
     json_t *status = json_pack("{ss so sI so so sb sb sI sf ss sI sI so sI so so si si sI so sb sb sI so so so ss? sI sI sO? so so ss?}",
         "state", dsp_job_state_names[summary.state],
         "detail", summary.detail,
-        "step", (json_int_t)l->committed,
+        "step", (json_int_t)step_shown(v),
         "max_steps", limit_or_null(config->max_steps, 0),
         "epochs", limit_or_null(config->epochs, 0),
         "stopped", v->life->stopped_on_request,
@@ -347,7 +327,7 @@ json_t *dsp_status_encode(const struct dsp_status_view *v, bool ended, bool with
         "tokens", (json_int_t)log->tokens,
         "tokens_per_second", dsp_json_rounded(log->recent_seconds > 0 ? log->recent_tokens / log->recent_seconds : NAN, 1),
         "waiting_for", list_awaited(v),
-        "shards", (int)s->shards->count,
+        "shards", (int)s->shards->wanted,
         "pid", (int)getpid(),
         "workers_expected", (json_int_t)s->quorum,
         "workers", v->final_workers ? json_incref(v->final_workers) : dsp_status_workers(v),
@@ -361,12 +341,13 @@ json_t *dsp_status_encode(const struct dsp_status_view *v, bool ended, bool with
         "workers_planned", (json_int_t)s->spec->setup->workers,
         "quota_planned", (json_int_t)config->quota,
         "rates", s->rates.by_hand,
-        "daemons", list_daemons(s->shards),
+        "daemons", dsp_status_daemons(s->shards),
         "checkpoint", limit_or_null((int64_t)v->checkpointer->saved_step, (int64_t)DSP_NO_VERSION),
         "checkpoint_error", checkpoint_error->code ? checkpoint_error->text : NULL);
     /* clang-format on */
     json_object_update_new(status, describe_trouble(v));
-    json_object_set_new(status, "relays", list_relays(s->shards));
+    json_object_set_new(status, "relays", dsp_status_relays(s->shards));
+    json_object_update_new(status, dsp_status_copies(v->recovery));
     json_object_set(status, "group_options", s->rates.options ? s->rates.options : json_null());
     json_object_set_new(status, "worker_timeout_s", json_real(s->spec->setup->config->worker_timeout_s));
     json_object_set_new(status, "update", json_string(config->update_on_workers ? "workers" : "daemons"));

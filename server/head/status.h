@@ -2,13 +2,14 @@
  */
 #pragma once
 
-#include "server/head/checkpointer.h"
 #include "server/head/lifecycle.h"
+#include "server/head/recovery.h"
 
 struct dsp_status_view {
     const struct dsp_lifecycle *life;
     const struct dsp_steps *steps;
     const struct dsp_checkpointer *checkpointer;
+    const struct dsp_recovery *recovery;
     json_t *final_workers; /* The workers as they were when the job began to end, or NULL. */
 };
 

@@ -9,6 +9,7 @@
 void dsp_step_log_reset(struct dsp_step_log *log, const struct dsp_checkpoint *from)
 {
     json_decref(log->record);
+    log->logs->synced_step = 0;
     *log = (struct dsp_step_log){log->logs, .loss = NAN, .lr = NAN, .grad_norm = NAN, .seconds = NAN};
     if (!from)
         return;
@@ -130,8 +131,7 @@ static void add_to_totals(struct dsp_step_log *log, const struct dsp_commit *c, 
     dsp_log("step %" PRIu64 ": loss %.4f", log->step, log->loss);
 }
 
-void dsp_step_log_complete_record(struct dsp_step_log *log, const struct dsp_ledger *l,
-                                  const struct dsp_shards *shards)
+void dsp_step_log_time_record(struct dsp_step_log *log, const struct dsp_ledger *l)
 {
     const struct dsp_commit *c = &l->commit;
     double now_s = dsp_now_s();
@@ -141,12 +141,26 @@ void dsp_step_log_complete_record(struct dsp_step_log *log, const struct dsp_led
         json_object_set_new(
             log->record, "ends_epoch",
             json_boolean(dsp_ledger_position(l).epoch > c->plan.epoch || l->open.plan.dropped > 0));
-    uint64_t digest = 0;
-    for (size_t shard = 0; shard < shards->used; shard++)
-        digest += shards->slots[shard].answer->updated->digest;
-    if (l->config->reproducible)
-        json_object_set_new(log->record, "digest", json_sprintf("%016" PRIx64, digest));
-    add_to_totals(log, c, now_s);
+}
+
+void dsp_step_log_add_digest(json_t *record, const struct dsp_shards *shards)
+{
+    if (shards->model.norm_block)
+        json_object_set_new(record, "digest", json_sprintf("%016" PRIx64, dsp_shards_digest(shards)));
+}
+
+void dsp_step_log_complete_record(struct dsp_step_log *log, const struct dsp_ledger *l,
+                                  const struct dsp_shards *shards)
+{
+    dsp_step_log_time_record(log, l);
+    dsp_step_log_add_digest(log->record, shards);
+    add_to_totals(log, &l->commit, dsp_now_s());
+}
+
+char *dsp_step_log_line(const struct dsp_step_log *log, const struct dsp_ledger *l)
+{
+    return dsp_logs_line(log->record,
+                         l->config->log_samples ? &l->commit.plan.samples : &(struct dsp_samples){0});
 }
 
 void dsp_step_log_write_record(struct dsp_step_log *log, const struct dsp_ledger *l)
@@ -158,23 +172,26 @@ void dsp_step_log_write_record(struct dsp_step_log *log, const struct dsp_ledger
     log->record = NULL;
 }
 
-void dsp_step_log_write_score(struct dsp_step_log *log, const char *set_name, const struct dsp_score *score)
+char *dsp_step_log_write_score(struct dsp_step_log *log, const char *set_name, const struct dsp_score *score)
 {
     double loss = score->weight > 0 ? score->loss_sum / score->weight : NAN;
     double accuracy = score->weight > 0 ? score->correct / score->weight : NAN;
     /* clang-format off */
-    dsp_logs_add(log->logs, &log->logs->scores, json_pack("{sI ss sI sI so so so}",
+    json_t *record = json_pack("{sI ss sI sI so so so}",
         "step", (json_int_t)score->step,
         "set", set_name,
         "samples", (json_int_t)score->samples,
         "oversize", (json_int_t)score->oversize,
         "weight", dsp_json_number(score->weight),
         "loss", dsp_json_number(loss),
-        "accuracy", dsp_json_number(accuracy)), (struct dsp_samples){0});
+        "accuracy", dsp_json_number(accuracy));
     /* clang-format on */
+    char *line = dsp_json_line(record);
+    dsp_logs_add(log->logs, &log->logs->scores, record, (struct dsp_samples){0});
     if (score->oversize > 0)
         dsp_warn("%" PRIu64 " samples of %s are longer than any worker takes, and are not in its score",
                  score->oversize, set_name);
     dsp_log("step %" PRIu64 ": on %s, loss %.4f and accuracy %.1f%%", score->step, set_name, loss,
             100 * accuracy);
+    return line;
 }

@@ -30,6 +30,13 @@ void dsp_step_log_begin_tensorboard(struct dsp_step_log *log, const struct dsp_s
 void dsp_step_log_begin_record(struct dsp_step_log *log, const struct dsp_ledger *l,
                                const struct dsp_workers *workers, double lr);
 
+/* A new head needs the line even if this one dies during the update, so a job with replicas fills in the
+ * times at the commit too, and a recovery adds the digest of a reproducible job. Release the line with
+ * free(). */
+void dsp_step_log_time_record(struct dsp_step_log *log, const struct dsp_ledger *l);
+void dsp_step_log_add_digest(json_t *record, const struct dsp_shards *shards);
+char *dsp_step_log_line(const struct dsp_step_log *log, const struct dsp_ledger *l);
+
 /* Completes `record`, once every shard has answered the update. */
 void dsp_step_log_complete_record(struct dsp_step_log *log, const struct dsp_ledger *l,
                                   const struct dsp_shards *shards);
@@ -37,4 +44,5 @@ void dsp_step_log_complete_record(struct dsp_step_log *log, const struct dsp_led
 /* Hands `record` to the disk queue. */
 void dsp_step_log_write_record(struct dsp_step_log *log, const struct dsp_ledger *l);
 
-void dsp_step_log_write_score(struct dsp_step_log *log, const char *set_name, const struct dsp_score *score);
+/* Returns the line. Release it with free(). */
+char *dsp_step_log_write_score(struct dsp_step_log *log, const char *set_name, const struct dsp_score *score);

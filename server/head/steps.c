@@ -4,8 +4,8 @@
 
 #include "common/log.h"
 #include "proto/loop.h"
+#include "server/head/decision.h"
 #include "server/head/findings.h"
-#include "server/head/update.h"
 #include "server/ledger/following.h"
 
 static const struct dsp_error drained = {DSP_RELEASED, "it was drained"};
@@ -13,7 +13,8 @@ static const struct dsp_error drained = {DSP_RELEASED, "it was drained"};
 void dsp_steps_drop_ledger(struct dsp_steps *s)
 {
     dsp_ledger_free(&s->ledger);
-    s->ledger = (struct dsp_ledger){.committed = s->ledger.committed, .updates = s->ledger.updates};
+    s->ledger = (struct dsp_ledger){.committed = dsp_steps_confirmed(s), .updates = s->ledger.updates};
+    s->is_unconfirmed = false;
     dsp_rates_end_step(&s->rates);
     s->drift.comparing = s->followers.layout_requested = false;
     uv_timer_stop(&s->tick);
@@ -170,8 +171,8 @@ enum dsp_status dsp_steps_on_metrics(struct dsp_worker_entry *w, const Dsp__Metr
 static void reduce(struct dsp_steps *s, const struct dsp_action *a)
 {
     for (size_t shard = 0; shard < s->shards->used; shard++) {
-        const struct dsp_slice *slice = &s->shards->slots[shard].slice;
-        dsp_shards_ask(s->shards, shard, DSP_COMMAND(REDUCE, reduce, &(Dsp__Empty)DSP__EMPTY__INIT),
+        const struct dsp_slice *slice = &s->shards->primaries[shard].slice;
+        dsp_shards_ask(s->shards, shard, DSP_EMPTY_COMMAND(REDUCE, reduce),
                        (struct dsp_stamp){.step = a->step, .attempt = a->attempt},
                        dsp_ceil_div(slice->count, dsp_store_norm_length(s->spec->layout.norm_block, slice)));
     }
@@ -182,10 +183,10 @@ void dsp_steps_on_reduced(struct dsp_steps *s)
 {
     struct dsp_event event = {DSP_EVENT_REDUCED, .step = s->shards->stamp.step,
                               .attempt = s->shards->stamp.attempt};
-    const struct dsp_slice *cut = &s->shards->slots->slice;
+    const struct dsp_slice *cut = &s->shards->primaries->slice;
     size_t length = dsp_store_norm_length(s->spec->layout.norm_block, cut);
     for (size_t at = 0; at < cut->total; at += length) {
-        const Dsp__Norms *norms = s->shards->slots[dsp_slice_owner(cut, at)].answer->reduced;
+        const Dsp__Norms *norms = s->shards->primaries[dsp_slice_owner(cut, at)].answer->reduced;
         event.squared_norm += norms->squares[dsp_vector_stretch(cut, at).in_slice / length];
     }
     dsp_steps_apply(s, event);
@@ -226,7 +227,12 @@ static void commit(struct dsp_steps *s, const struct dsp_commit *c)
     const struct dsp_config *config = &s->spec->config;
     dsp_rates_commit(&s->rates, s->spec);
     take_rate_change(s, c->plan.step);
-    dsp_update_begin(s->spec, s->shards, &s->rates, c);
+    s->order = dsp_update_plan(s->spec, &s->rates, c);
+    s->is_unconfirmed = s->shards->has_replicas;
+    if (s->is_unconfirmed)
+        dsp_workers_cork(s->workers, true);
+    else
+        dsp_update_send(s->spec, s->shards, s->order);
     dsp_step_log_begin_record(&s->log, &s->ledger, s->workers,
                               config->update_on_workers
                                   ? NAN
@@ -243,6 +249,15 @@ static void commit(struct dsp_steps *s, const struct dsp_commit *c)
     }
     if (c->verdict != DSP_VERDICT_NOT_FINITE)
         s->not_finite_worker[0] = '\0';
+    if (s->is_unconfirmed)
+        dsp_decision_record(s);
+}
+
+void dsp_steps_confirm(struct dsp_steps *s)
+{
+    s->is_unconfirmed = false;
+    dsp_update_send(s->spec, s->shards, s->order);
+    dsp_workers_cork(s->workers, false);
 }
 
 /* 6. Every shard has updated. The step's record goes to the main worker, which acknowledges it, and to the
@@ -264,6 +279,8 @@ void dsp_steps_on_updated(struct dsp_steps *s)
                             json_integer((json_int_t)s->followers.resumed_at_ms));
     tell_flow_control(s, dsp_main_role_publish(&s->main_role, s->log.record, s->rates.by_hand));
     dsp_followers_send_end(&s->followers, s->shards->incarnation, dsp_drift_begin_comparison(&s->drift));
+    if (dsp_decision_is_recorded(s))
+        dsp_commit_record_stage_step(&s->record, s->ledger.committed, dsp_step_log_line(&s->log, &s->ledger));
     dsp_step_log_write_record(&s->log, &s->ledger);
     dsp_steps_apply(s, (struct dsp_event){.kind = DSP_EVENT_UPDATED});
 }
@@ -275,8 +292,7 @@ void dsp_steps_on_step_done(struct dsp_steps *s, struct dsp_worker_entry *w, uin
     dsp_steps_apply_to(s, w, (struct dsp_event){DSP_EVENT_STEP_DONE, .step = step});
     if (s->spec->config.update_on_workers && step == s->ledger.committed &&
         dsp_following_all_done(&s->ledger))
-        dsp_shards_send_all(s->shards, DSP_COMMAND(DISCARD, discard, &(Dsp__Empty)DSP__EMPTY__INIT),
-                            (struct dsp_stamp){.step = step});
+        dsp_shards_send_all(s->shards, DSP_EMPTY_COMMAND(DISCARD, discard), (struct dsp_stamp){.step = step});
 }
 
 void dsp_steps_on_flow_control(struct dsp_steps *s, struct dsp_worker_entry *w, const Dsp__FlowControl *flow)
@@ -292,6 +308,15 @@ static void log_left_out(const struct dsp_steps *s, const struct dsp_worker_entr
     DSP_AUTOFREE char *why = dsp_findings_why_left_out(&s->ledger.workers[w->number]);
     if (why)
         dsp_log("worker %s gets no share for now: %s", w->name, why);
+}
+
+static void write_score(struct dsp_steps *s, const struct dsp_score *score)
+{
+    char *line = dsp_step_log_write_score(&s->log, s->spec->data->sets[score->set]->name, score);
+    if (dsp_decision_is_recorded(s))
+        dsp_commit_record_stage_score(&s->record, score->step, score->set, line);
+    else
+        free(line);
 }
 
 static void perform(struct dsp_steps *s, const struct dsp_action *a)
@@ -335,7 +360,7 @@ static void perform(struct dsp_steps *s, const struct dsp_action *a)
         commit(s, a->commit);
         break;
     case DSP_ACTION_SCORE:
-        dsp_step_log_write_score(&s->log, s->spec->data->sets[a->score.set]->name, &a->score);
+        write_score(s, &a->score);
         break;
     case DSP_ACTION_DROPPED:
         dsp_log("the last samples of an epoch do not fill a step: %zu dropped (dsparam.drop_last)", a->count);
@@ -472,7 +497,7 @@ void dsp_steps_remove_worker(struct dsp_steps *s, struct dsp_worker_entry *w, bo
     if (w->state == DSP_ENTRY_WORKING && s->ledger.state == DSP_LEDGER_RUNNING)
         warn_if_stranded(s);
     if (w->stamp.credential)
-        dsp_shards_send_all(s->shards, DSP_COMMAND(REVOKE, revoke, &(Dsp__Empty)DSP__EMPTY__INIT), w->stamp);
+        dsp_shards_send_all(s->shards, DSP_EMPTY_COMMAND(REVOKE, revoke), w->stamp);
     dsp_nodes_remove_worker(&s->nodes, w);
     dsp_workers_remove(s->workers, w);
 }

@@ -4,12 +4,14 @@
 #pragma once
 
 #include "server/head/change_log.h"
+#include "server/head/commit_record.h"
 #include "server/head/drift.h"
 #include "server/head/followers.h"
 #include "server/head/main_role.h"
 #include "server/head/nodes.h"
 #include "server/head/rates.h"
 #include "server/head/step_log.h"
+#include "server/head/update.h"
 
 #define DSP_OVERSLEPT_S 0.5 /* A timer this late means that the whole job may have been suspended. */
 
@@ -29,6 +31,12 @@ struct dsp_steps {
     struct dsp_followers followers;
     struct dsp_drift drift;
     struct dsp_nodes nodes;
+    struct dsp_update_order order; /* Of the last commit. */
+
+    /* With replicas. */
+    struct dsp_commit_record record;
+    bool is_unconfirmed; /* The last commit is, as replication.h has it. */
+    bool is_recovered;   /* The job was last loaded from the daemons' copies. */
 
     uv_timer_t tick;
     double tick_s;                         /* When that is due. */
@@ -73,9 +81,24 @@ enum dsp_status dsp_steps_on_user_state(struct dsp_steps *s, struct dsp_worker_e
                                         const Dsp__UserState *piece, struct dsp_stamp stamp,
                                         struct dsp_error *err);
 
+/* Has the shards carry out a commit that was unconfirmed, and lets the workers hear of it. */
+void dsp_steps_confirm(struct dsp_steps *s);
+
 /* Call each once every shard has given that answer. */
 void dsp_steps_on_reduced(struct dsp_steps *s);
 void dsp_steps_on_updated(struct dsp_steps *s);
 
 /* Once the ledger has ended: logs what the job has left undone, and returns how it went. */
 struct dsp_error dsp_steps_conclude(const struct dsp_steps *s, bool stopped_on_request, bool resumed);
+
+/* Whether the shards have a model that could be saved. After a recovery, that needs no first worker. */
+static inline bool dsp_steps_have_model(const struct dsp_steps *s)
+{
+    return dsp_ledger_is_loaded(&s->ledger) || s->is_recovered;
+}
+
+/* The last step that anybody may be told of. */
+static inline uint64_t dsp_steps_confirmed(const struct dsp_steps *s)
+{
+    return s->ledger.committed - s->is_unconfirmed;
+}

@@ -2,8 +2,6 @@
 
 #define WINDOW 4
 
-const char *const dsp_vector_names[] = {"parameters", "moment1", "moment2", "average"};
-
 struct chunk {
     struct dsp_transfer *transfer;
     struct dsp_range range;
@@ -21,7 +19,7 @@ struct dsp_transfer {
     struct chunk chunks[WINDOW];
     size_t retired, writes, reads; /* How many chunks are done, have begun to be written, and to be read. */
     struct dsp_error error;
-    struct dsp_safetensors file; /* Only the disk queue touches it. */
+    struct dsp_parts_reader file; /* Only the disk queue touches it. */
 };
 
 size_t dsp_ranges_of_store(struct dsp_store_shape shape, struct dsp_range out[DSP_VECTOR_COUNT])
@@ -43,8 +41,7 @@ static bool needs_shards(const struct dsp_transfer *t)
 static void close_file(void *transfer)
 {
     struct dsp_transfer *t = transfer;
-    if (t->file.path)
-        dsp_safetensors_close(&t->file);
+    dsp_parts_reader_close(&t->file);
 }
 
 static void on_finished(void *transfer)
@@ -73,38 +70,14 @@ void dsp_transfer_abort(struct dsp_transfers *all, const char *why)
 
 /* The file's side. */
 
-enum dsp_status dsp_vector_find(const struct dsp_safetensors *file, enum dsp_vector vector, size_t count,
-                                const struct dsp_stored_tensor **out, struct dsp_error *err)
-{
-    *out = dsp_safetensors_find(file, dsp_vector_names[vector]);
-    if (!*out && vector == DSP_VECTOR_AVERAGE)
-        *out = dsp_safetensors_find(file, dsp_vector_names[DSP_VECTOR_PARAMETERS]);
-    if (!*out || (*out)->count < count || strcmp((*out)->type, "F32") != 0)
-        return dsp_fail(err, DSP_ERR_INPUT, "%s has no '%s' of the model's size", file->path,
-                        dsp_vector_names[vector]);
-    return DSP_OK;
-}
-
-/* A moment that the file lacks stays zero. */
-static enum dsp_status read_values(struct dsp_transfer *t, struct dsp_range r, float *values,
-                                   struct dsp_error *err)
-{
-    if (!t->file.path)
-        DSP_TRY(dsp_safetensors_open(&t->file, t->request.from, err));
-    bool is_moment = r.vector == DSP_VECTOR_MOMENT1 || r.vector == DSP_VECTOR_MOMENT2;
-    if (is_moment && !dsp_safetensors_find(&t->file, dsp_vector_names[r.vector]))
-        return DSP_OK;
-    const struct dsp_stored_tensor *stored;
-    DSP_TRY(dsp_vector_find(&t->file, r.vector, r.extent.offset + r.extent.count, &stored, err));
-    return dsp_safetensors_read(&t->file, stored, r.extent.offset, r.extent.count, values, err);
-}
-
 static void use_file(void *chunk)
 {
     struct chunk *c = chunk;
     struct dsp_safetensors_writer *to = c->transfer->request.to;
     if (c->state == READING) {
-        if (read_values(c->transfer, c->range, c->values, &c->error) != DSP_OK && to)
+        if (dsp_parts_read(&c->transfer->file, c->range.vector, c->range.extent.offset,
+                             c->range.extent.count, c->values, &c->error) != DSP_OK &&
+            to)
             c->error.code = DSP_ERR_INPUT; /* So that it is not taken for a failure to write. */
         return;
     }
@@ -188,7 +161,7 @@ static void begin_io(struct chunk *c, bool with_file)
 static void cut_chunk(struct dsp_transfer *t, struct chunk *c)
 {
     struct dsp_extent *rest = &t->rest->extent;
-    const struct dsp_slice *cut = &t->all->shards->slots->slice;
+    const struct dsp_slice *cut = &t->all->shards->primaries->slice;
     struct dsp_stretch at =
         needs_shards(t) ? dsp_vector_stretch(cut, rest->offset) : (struct dsp_stretch){.count = rest->count};
     size_t count = DSP_MIN(DSP_MIN(rest->count, at.count), DSP_CHUNK_ELEMENTS);
@@ -227,7 +200,7 @@ void dsp_transfer_start(struct dsp_transfers *all, const struct dsp_transfer_req
     DSP_ASSERT(!all->active);
     all->serial++;
     struct dsp_transfer *t = all->active = DSP_NEW(struct dsp_transfer);
-    *t = (struct dsp_transfer){all, .request = *request};
+    *t = (struct dsp_transfer){all, .request = *request, .file.directory = request->from};
     t->request.ranges = t->rest =
         dsp_duplicate(request->ranges, request->range_count * sizeof *request->ranges);
     t->end = t->rest + request->range_count;

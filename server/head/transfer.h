@@ -1,14 +1,11 @@
-/* Copies ranges of vectors from the shards to a file, from a file to the shards, or from one file to another.
+/* Copies ranges of vectors through the head: from the shards to a file, or from a checkpoint to either.
  *
- * A few chunks are on the way at a time, and they arrive in order. So a checkpoint has no trace of the number
- * of shards, and only the head needs a disk. */
+ * A few chunks are on the way at a time, and they arrive in order. */
 #pragma once
 
-#include "common/safetensors.h"
+#include "server/checkpoint/vectors.h"
 #include "server/head/shards.h"
 #include "server/io/work_queue.h"
-
-extern const char *const dsp_vector_names[DSP_VECTOR_COUNT];
 
 struct dsp_range {
     enum dsp_vector vector;
@@ -18,15 +15,10 @@ struct dsp_range {
 /* Fills `out` with the whole of each vector that a store of that shape has, and returns their number. */
 size_t dsp_ranges_of_store(struct dsp_store_shape shape, struct dsp_range out[DSP_VECTOR_COUNT]);
 
-/* Finds a vector of at least `count` floats in a checkpoint's file. An average that the file lacks starts at
- * the parameters. */
-enum dsp_status dsp_vector_find(const struct dsp_safetensors *file, enum dsp_vector vector, size_t count,
-                                const struct dsp_stored_tensor **out, struct dsp_error *err);
-
 struct dsp_transfer_request {
     const struct dsp_range *ranges; /* They are copied. */
     size_t range_count;
-    char *from; /* The path of a checkpoint's vectors, which is freed; or NULL for the shards. */
+    char *from; /* The directory of a checkpoint, which is freed; or NULL for the shards. */
     struct dsp_safetensors_writer *to; /* It is appended to on the disk queue; or NULL for the shards. */
     /* Comes from the loop, never from inside a call. `error` is DSP_OK on success, and DSP_ERR_SYSTEM if `to`
      * cannot be written. */

@@ -9,9 +9,19 @@
 #include "server/head/shards.h"
 #include "server/head/spec.h"
 
+/* What an update needs besides the tensors' rules, as in an Update. */
+struct dsp_update_order {
+    uint64_t step;
+    float scale, average_gain;
+};
+
+/* Leaves each tensor's rule in the spec. */
+struct dsp_update_order dsp_update_plan(struct dsp_spec *spec, const struct dsp_rates *rates,
+                                        const struct dsp_commit *c);
+
 /* Sends `update`, or `lamb_norms` if some tensor needs those first. */
-void dsp_update_begin(struct dsp_spec *spec, struct dsp_shards *shards, const struct dsp_rates *rates,
-                      const struct dsp_commit *c);
+void dsp_update_send(struct dsp_spec *spec, struct dsp_shards *shards, struct dsp_update_order order);
 
 /* Sends `update`, once every shard has answered `lamb_norms`. */
-void dsp_update_on_lamb_norms(struct dsp_spec *spec, struct dsp_shards *shards, const struct dsp_commit *c);
+void dsp_update_on_lamb_norms(struct dsp_spec *spec, struct dsp_shards *shards,
+                              struct dsp_update_order order);

@@ -54,37 +54,64 @@ static void add_worker(struct dsp_waits *waits, const struct dsp_lifecycle *life
     add(waits, wait);
 }
 
-/* A ping that has just been sent keeps nobody waiting. */
-static void add_shard(struct dsp_waits *waits, const struct dsp_lifecycle *life,
-                      const struct dsp_transfers *transfers, size_t shard)
+/* Returns NULL unless the job waits for one of the daemon's copies. */
+static const char *describe_copies(const struct dsp_checkpointer *c, size_t daemon, double *since_s)
 {
-    struct dsp_shard_slot *slot = &transfers->shards->slots[shard];
-    bool is_relay = dsp_shards_only_relays(transfers->shards, slot);
-    struct dsp_wait wait = {.party = shard == 0 ? DSP_WAIT_FOR_HEAD : DSP_WAIT_FOR_SHARD,
+    const struct dsp_steps *steps = c->steps;
+    const struct dsp_shards *s = steps->shards;
+    bool awaits_replicas = steps->ledger.phase == DSP_PHASE_REDUCED && steps->ledger.awaits_replicas;
+    for (size_t shard = 0; s->incarnation && shard < s->used; shard++) {
+        const struct dsp_primary *p = &s->primaries[shard];
+        const struct dsp_replica *r = &s->replicas[shard];
+        bool is_replica = dsp_replica_follows(r) && r->copy.daemon == daemon;
+        if (p->copy.daemon == daemon && p->awaited) {
+            *since_s = fmin(*since_s, p->since_s);
+            return s->awaited == DSP__NOTICE__WHAT_REDUCED ? "to reduce the sum" : "to update";
+        }
+        if (p->copy.daemon == daemon && dsp_transfer_awaits(c->transfers, shard))
+            return "to copy a checkpoint";
+        if (shard == 0 && steps->is_unconfirmed && daemon > 0 && (is_replica || p->copy.daemon == daemon))
+            return "to hold the commit record";
+        if (is_replica && awaits_replicas && (r->is_updating || r->link != DSP_LINK_IDLE) &&
+            !s->model.update_on_workers) {
+            *since_s = fmin(*since_s, r->since_s);
+            return "to bring a replica up to date";
+        }
+    }
+    return dsp_parts_await(dsp_checkpointer_parts(c), daemon) ? "to copy a checkpoint" : NULL;
+}
+
+/* A ping that has just been sent keeps nobody waiting. */
+static void add_daemon(struct dsp_waits *waits, const struct dsp_lifecycle *life,
+                       const struct dsp_checkpointer *c, const struct dsp_recovery *recovery, size_t daemon)
+{
+    const struct dsp_shards *shards = c->steps->shards;
+    struct dsp_shard_slot *slot = &shards->slots[daemon];
+    bool is_relay = dsp_shards_only_relays(shards, slot), is_surveyed = dsp_recovery_awaits(recovery, daemon);
+    bool must_join = life->state == DSP_HEAD_RECOVERING
+                         ? is_surveyed
+                         : !is_relay && !dsp_shards_are_ready(shards) && !dsp_lifecycle_is_ending(life);
+    struct dsp_wait wait = {.party = daemon == 0 ? DSP_WAIT_FOR_HEAD : DSP_WAIT_FOR_SHARD,
                             .since_s = slot->ping_s > 0 ? slot->ping_s : dsp_now_s(),
                             .logged_s = &slot->logged_wait_s};
-    if (!slot->join && !is_relay && !dsp_lifecycle_is_ending(life)) {
-        wait.what = "to join";
-        wait.since_s = slot->since_s;
+    if (!slot->join) {
+        wait.what = must_join ? "to join" : NULL;
+        wait.since_s = slot->empty_s;
     } else if (slot->silent) {
         wait.what = "to answer at all";
         wait.logged_s = NULL; /* Its silence has a line of its own. */
-    } else if (slot->awaited) {
-        wait.what =
-            transfers->shards->awaited == DSP__NOTICE__WHAT_REDUCED ? "to reduce the sum" : "to update";
-        wait.since_s = fmin(wait.since_s, slot->since_s);
-    } else if (dsp_transfer_awaits(transfers, shard)) {
-        wait.what = "to copy a checkpoint";
-    } else if (slot->stuck_s > 0) {
+    } else if (is_surveyed) {
+        wait.what = "to show what it holds";
+    } else if (!(wait.what = describe_copies(c, daemon, &wait.since_s)) && slot->stuck_s > 0) {
         wait.what = "to finish what its device is doing";
-    } else {
-        return;
     }
-    snprintf(wait.name.text, sizeof wait.name.text, "%s %zu", is_relay ? "relay" : "shard", shard);
-    add(waits, wait);
+    snprintf(wait.name.text, sizeof wait.name.text, "%s %zu", is_relay ? "relay" : "shard", daemon);
+    if (wait.what)
+        add(waits, wait);
 }
 
-struct dsp_waits dsp_waits_list(const struct dsp_lifecycle *life, const struct dsp_checkpointer *c)
+struct dsp_waits dsp_waits_list(const struct dsp_lifecycle *life, const struct dsp_checkpointer *c,
+                                const struct dsp_recovery *recovery)
 {
     struct dsp_waits waits = {0};
     bool is_silent = false; /* If any shard is, no worker is to blame. */
@@ -94,7 +121,7 @@ struct dsp_waits dsp_waits_list(const struct dsp_lifecycle *life, const struct d
         if (!is_silent)
             add_worker(&waits, life, c->handover, w);
     for (size_t shard = 0; shard < c->steps->shards->daemon_count && !dsp_lifecycle_has_ended(life); shard++)
-        add_shard(&waits, life, c->transfers, shard);
+        add_daemon(&waits, life, c, recovery, shard);
     struct dsp_disk_wait disk = dsp_disk_watch_wait(c->watch);
     if (disk.what && !dsp_lifecycle_has_ended(life)) /* Its watch has logged it. */
         add(&waits, (struct dsp_wait){{"disk"}, DSP_WAIT_FOR_HEAD, disk.what, .since_s = disk.since_s});

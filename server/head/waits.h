@@ -1,8 +1,8 @@
 /* Whom the job is waiting for, for what, and since when. Status and the log both tell from this one list. */
 #pragma once
 
-#include "server/head/checkpointer.h"
 #include "server/head/lifecycle.h"
+#include "server/head/recovery.h"
 
 struct dsp_wait {
     struct dsp_name name; /* A worker's, or such as "shard 1". */
@@ -18,4 +18,5 @@ struct dsp_waits {
     size_t count, capacity;
 };
 
-struct dsp_waits dsp_waits_list(const struct dsp_lifecycle *life, const struct dsp_checkpointer *c);
+struct dsp_waits dsp_waits_list(const struct dsp_lifecycle *life, const struct dsp_checkpointer *c,
+                                const struct dsp_recovery *recovery);

@@ -2,7 +2,9 @@
 
 #include "common/log.h"
 #include "common/text.h"
+#include "proto/locator.h"
 #include "proto/loop.h"
+#include "server/head/placement.h"
 #include "server/head/waits.h"
 
 static double worker_timeout_s(const struct dsp_watch *watch)
@@ -47,18 +49,60 @@ void dsp_watch_on_pong(struct dsp_shard_slot *slot)
     slot->silent = false;
 }
 
+/* How many other hosts the head hears from, up to two. */
+static unsigned count_hosts(const struct dsp_watch *watch)
+{
+    const char *first = NULL;
+    for (const struct dsp_conn *c = TAILQ_FIRST(&watch->job->conns.list); c; c = TAILQ_NEXT(c, next)) {
+        if (!(c->worker || c->slot) || !c->host.text[0] || !c->channel ||
+            dsp_channel_silent_s(c->channel) >= worker_timeout_s(watch) / 2)
+            continue;
+        if (first && strcmp(first, c->host.text) != 0)
+            return 2;
+        first = c->host.text;
+    }
+    return first != NULL;
+}
+
+/* A head that loses two other hosts at once, and hears from none, has most likely been cut off itself. It
+ * could go on alone if it has every shard, but the others would make a better job, so they get the time to
+ * replace it. So they do if it cannot go on. */
+static void check_isolation(struct dsp_watch *watch)
+{
+    struct dsp_head_job *j = watch->job;
+    unsigned hosts = count_hosts(watch);
+    if (hosts > 1)
+        watch->yields_until_s = dsp_now_s() + worker_timeout_s(watch) + DSP_TAKE_OVER_S;
+    watch->yields = hosts == 0 && dsp_now_s() < watch->yields_until_s;
+    bool is_stuck = !dsp_shards_are_ready(&j->shards) && !dsp_lifecycle_is_ending(&j->life);
+    for (size_t daemon = 0; daemon < j->shards.count; daemon++)
+        is_stuck |= j->shards.slots[daemon].silent;
+    j->replication.in_sync.is_cut_off = watch->yields || (hosts == 0 && is_stuck);
+}
+
+/* Before the first commit record, the job has nothing to lose. A recovery may yet need any daemon. */
+static bool can_spare(const struct dsp_watch *watch, const struct dsp_shard_slot *slot)
+{
+    const struct dsp_head_job *j = watch->job;
+    if (!j->shards.has_replicas || watch->yields)
+        return false;
+    if (j->steps.record.items.count == 0)
+        return j->life.state != DSP_HEAD_RECOVERING;
+    return j->shards.incarnation && dsp_placement_can_spare(&j->shards, slot->join->shard);
+}
+
 /* A job that is to end does not wait for a daemon that may never wake. */
 static void on_silence(const struct dsp_watch *watch, struct dsp_shard_slot *slot, double silent_s)
 {
     const struct dsp_lifecycle *life = &watch->job->life;
     if (slot->join->only_relays || life->stop.code != DSP_OK || dsp_job_stop_is_pending(watch->job) ||
-        life->outcome.code != DSP_OK || dsp_lifecycle_has_ended(life))
+        life->outcome.code != DSP_OK || dsp_lifecycle_has_ended(life) || can_spare(watch, slot))
         dsp_conn_close(slot->conn,
                        DSP_ERROR(DSP_ERR_TIMEOUT, "the connection was silent for %g s", silent_s));
     else if (!slot->silent)
-        dsp_warn("shard %u has been silent for %g s; the job goes on when it wakes, or rolls back if it is "
-                 "replaced",
-                 slot->join->shard, silent_s);
+        dsp_warn("shard %u has been silent for %g s; %s", slot->join->shard, silent_s,
+                 watch->yields ? "so has every other host, so the head waits a while to be replaced"
+                               : "the job goes on when it wakes, or rolls back if it is replaced");
     slot->silent = true;
     slot->stuck_s = 0;
 }
@@ -90,8 +134,8 @@ static bool check_shard(const struct dsp_watch *watch, struct dsp_shard_slot *sl
     if (slot->ping_s > 0)
         return false;
     slot->ping_s = dsp_now_s();
-    dsp_shards_send(&watch->job->shards, slot->join->shard,
-                    DSP_COMMAND(PING, ping, &(Dsp__Empty)DSP__EMPTY__INIT), (struct dsp_stamp){0});
+    dsp_shards_send_daemon(&watch->job->shards, slot->join->shard, DSP_EMPTY_COMMAND(PING, ping),
+                           (struct dsp_stamp){0});
     return true;
 }
 
@@ -163,7 +207,7 @@ static void log_long_waits(const struct dsp_watch *watch)
 {
     const struct dsp_head_job *j = watch->job;
     double long_s = fmax(worker_timeout_s(watch) / 2, 2 * j->steps.log.seconds);
-    struct dsp_waits waits = dsp_waits_list(&j->life, &j->checkpointer);
+    struct dsp_waits waits = dsp_waits_list(&j->life, &j->checkpointer, &j->recovery);
     for (const struct dsp_wait *w = waits.items; w < waits.items + waits.count; w++) {
         if (!w->logged_s || *w->logged_s == w->since_s || dsp_now_s() < w->since_s + long_s)
             continue;
@@ -180,6 +224,9 @@ void dsp_watch_on_tick(struct dsp_watch *watch)
     struct dsp_head_job *j = watch->job;
     bool excused = has_overslept(watch);
     watch->woke_s = excused ? dsp_now_s() : watch->woke_s;
+    if (j->shards.has_replicas)
+        check_isolation(watch);
+    dsp_parts_on_tick(dsp_checkpointer_parts(&j->checkpointer), period_s(watch), worker_timeout_s(watch));
     for (struct dsp_shard_slot *slot = j->shards.slots; slot < j->shards.slots + j->shards.daemon_count;
          slot++)
         if (slot->join && !check_shard(watch, slot))
@@ -193,6 +240,7 @@ void dsp_watch_on_tick(struct dsp_watch *watch)
         check_transfers(watch, w);
         check_handover(watch, w);
     }
+    dsp_replication_on_tick(&j->replication, excused ? 0 : period_s(watch));
     j->steps.nodes.has_changed = true;
     log_long_waits(watch);
     dsp_watch_start(watch);

@@ -2,8 +2,9 @@
  * worker that keeps failing.
  *
  * A transfer has two ends. So a few times in each timeout the head pings every shard, through the queue of
- * its device, and workers' time runs only while all of them answer. A shard that falls silent is waited for,
- * since it may only have paused, and the job could not go on without a replacement anyway. */
+ * its device, and workers' time runs only while all of them answer. A shard that falls silent and has no
+ * replica is waited for, since it may only have paused, and the job could not go on without a replacement
+ * anyway. */
 #pragma once
 
 #include "server/head/job.h"
@@ -14,6 +15,10 @@ struct dsp_watch {
     double due_s;     /* Of the first. */
     double excused_s; /* The last time at which a shard, or the head itself, may have kept workers waiting. */
     double woke_s;    /* The last time at which the head found that it had not been running. */
+
+    bool yields; /* The head seems to be cut off, and so goes on without no daemon; but only until this time.
+                  */
+    double yields_until_s;
 };
 
 /* The caller initialises the timers, and closes them. */

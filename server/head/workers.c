@@ -92,6 +92,13 @@ void dsp_workers_close(struct dsp_workers *all, enum dsp_entry_state at_least, c
             dsp_conn_close(w->conn, why);
 }
 
+void dsp_workers_cork(struct dsp_workers *all, bool corked)
+{
+    DSP_EACH_WORKER(w, all)
+        if (w->conn->channel)
+            (corked ? dsp_channel_cork : dsp_channel_uncork)(w->conn->channel);
+}
+
 void dsp_worker_entry_send(const struct dsp_worker_entry *w, const Dsp__Frame *frame, uint64_t step,
                            uint32_t attempt)
 {

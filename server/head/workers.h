@@ -115,6 +115,9 @@ struct dsp_name {
 /* Closes the connection of each worker that has reached that state. */
 void dsp_workers_close(struct dsp_workers *all, enum dsp_entry_state at_least, const struct dsp_error *why);
 
+/* Corks the connection of every worker, or uncorks it. */
+void dsp_workers_cork(struct dsp_workers *all, bool corked);
+
 void dsp_worker_entry_send(const struct dsp_worker_entry *w, const Dsp__Frame *frame, uint64_t step,
                            uint32_t attempt);
 

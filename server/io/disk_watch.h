@@ -11,6 +11,7 @@
 enum dsp_disk_trouble {
     DSP_DISK_STALL,   /* A queue has made no progress for the watch's `patience_s`. */
     DSP_DISK_BACKLOG, /* So many lines are unwritten that commits wait. */
+    DSP_DISK_IN_SYNC, /* So they do for the list of copies. */
     DSP_DISK_CHECKPOINT,
     DSP_DISK_EXPORT,
     DSP_DISK_STATUS,

@@ -8,6 +8,7 @@
 #include "common/log.h"
 #include "proto/job_state.h"
 #include "server/checkpoint/directory.h"
+#include "server/io/term.h"
 
 #define ENDED_HEAD_WAIT_S 5
 
@@ -15,7 +16,7 @@
 
 char *dsp_job_dir_file(const struct dsp_job_dir *d, const char *name)
 {
-    return dsp_format("%s/%s", d->path, name);
+    return dsp_format("%s/%s", d->root, name);
 }
 
 static void remove_file(const struct dsp_job_dir *d, const char *name)
@@ -32,7 +33,8 @@ static bool rename_file(const struct dsp_job_dir *d, const char *name, const cha
 
 /* A daemon's lock goes when it dies, unless its whole host dies and the directory is on NFS: version 4 keeps
  * the lock until that host's lease runs out, and version 3 until the host has rebooted. Such a lock cannot be
- * told from that of a head that is only cut off, so breaking it is left to the operator.
+ * told from that of a head that is only cut off, so only a job with replicas breaks it. Any other leaves that
+ * to the operator.
  *
  * A head that has written its last status is about to exit, and is worth waiting for. */
 static enum dsp_status take_lock(struct dsp_job_dir *d, struct dsp_error *err)
@@ -49,7 +51,7 @@ static enum dsp_status take_lock(struct dsp_job_dir *d, struct dsp_error *err)
         return DSP_OK;
     if (errno == EWOULDBLOCK)
         return dsp_fail(
-            err, DSP_ERR_SYSTEM,
+            err, DSP_ERR_LOST,
             "another dsparamd is using the job directory %s; if that one's host has died, NFS may "
             "have kept its lock: make sure that it is down, and remove " DSP_LOCK_FILE " from the directory",
             d->path);
@@ -68,11 +70,8 @@ static enum dsp_status load_key(struct dsp_job_dir *d, struct dsp_error *err)
     return dsp_key_read(path, &d->key, err);
 }
 
-enum dsp_status dsp_job_dir_open(struct dsp_job_dir *d, const char *path, struct dsp_error *err)
+static enum dsp_status refuse_earlier_results(const struct dsp_job_dir *d, struct dsp_error *err)
 {
-    DSP_TRY(dsp_directory_make(path, err));
-    *d = (struct dsp_job_dir){path, dsp_format("%s/" DSP_CHECKPOINTS_DIR, path), .lock = -1};
-    DSP_TRY(take_lock(d, err));
     static const char *const results[] = {DSP_STEPS_FILE, DSP_SCORES_FILE,
                                           DSP_MODEL_DIR "/model.safetensors"};
     for (size_t i = 0; i < DSP_COUNT_OF(results) && dsp_checkpoint_dir_is_empty(d->checkpoints); i++) {
@@ -84,6 +83,78 @@ enum dsp_status dsp_job_dir_open(struct dsp_job_dir *d, const char *path, struct
                             "choose another --job-dir",
                             result);
     }
+    return DSP_OK;
+}
+
+/* Gives the name to a copy of the file, so that whoever has it open writes to nothing. */
+static enum dsp_status renew_file(const struct dsp_job_dir *d, const char *name, struct dsp_error *err)
+{
+    DSP_AUTOFREE char *path = dsp_job_dir_file(d, name);
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return errno == ENOENT ? DSP_OK : dsp_fail(err, DSP_ERR_SYSTEM, "cannot read %s: %m", path);
+    struct dsp_draft copy;
+    enum dsp_status status = dsp_draft_open(&copy, path, 0666, err);
+    char block[1 << 16];
+    for (ssize_t got = 1; status == DSP_OK && got > 0 && !copy.fault;) {
+        if ((got = read(fd, block, sizeof block)) < 0)
+            copy.fault = errno;
+        dsp_draft_write(&copy, block, (size_t)DSP_MAX(got, 0));
+    }
+    close(fd);
+    return status == DSP_OK ? dsp_draft_publish(&copy, err) : status;
+}
+
+/* The lock goes last, so that a head which dies before this is done can only be followed by another that
+ * takes over. */
+static enum dsp_status shut_out_last_head(struct dsp_job_dir *d, struct dsp_error *err)
+{
+    static const char *const logs[] = {DSP_STEPS_FILE, DSP_SCORES_FILE, DSP_CHANGES_FILE};
+    for (size_t i = 0; i < DSP_COUNT_OF(logs); i++)
+        DSP_TRY(renew_file(d, logs[i], err));
+    dsp_log("has taken the job over from a head that may still be running");
+    close(d->lock);
+    remove_file(d, DSP_LOCK_FILE);
+    return take_lock(d, err);
+}
+
+static void set_root(struct dsp_job_dir *d, char *root)
+{
+    free(d->root);
+    free(d->checkpoints);
+    d->root = root;
+    d->checkpoints = dsp_job_dir_file(d, DSP_CHECKPOINTS_DIR);
+}
+
+/* The last term is read before the lock is tried, so that it is the term of whoever had that lock. */
+static enum dsp_status claim_directory(struct dsp_job_dir *d, enum dsp_job_dir_claim claim,
+                                       struct dsp_error *err)
+{
+    uint64_t last_term = dsp_term_latest(d->path);
+    enum dsp_status locked = take_lock(d, err);
+    if (locked != DSP_OK && (locked != DSP_ERR_LOST || claim != DSP_CLAIM_TAKE_OVER))
+        return locked;
+    DSP_TRY(refuse_earlier_results(d, err));
+    if (claim == DSP_CLAIM_ALONE) {
+        remove_file(d, DSP_IN_SYNC_FILE); /* No copy will have this head's steps. */
+        return DSP_OK;
+    }
+    if (locked != DSP_OK)
+        DSP_TRY(dsp_term_end(d->path, last_term, err));
+    DSP_TRY(dsp_term_begin(d->path, last_term + 1, err));
+    d->term = last_term + 1;
+    set_root(d, dsp_term_root(d->path, d->term));
+    return locked == DSP_OK ? DSP_OK : shut_out_last_head(d, err);
+}
+
+enum dsp_status dsp_job_dir_open(struct dsp_job_dir *d, const char *path, enum dsp_job_dir_claim claim,
+                                 struct dsp_error *err)
+{
+    DSP_TRY(dsp_directory_make(path, err));
+    *d = (struct dsp_job_dir){path, .lock = -1};
+    set_root(d, dsp_strdup(path));
+    if (claim_directory(d, claim, err) != DSP_OK)
+        return err->code = err->code == DSP_ERR_LOST ? DSP_ERR_SYSTEM : err->code;
     d->is_ours = true;
     remove_file(d, DSP_ENDPOINT_FILE);
     return load_key(d, err);
@@ -135,5 +206,6 @@ void dsp_job_dir_close(struct dsp_job_dir *d)
     }
     if (d->path && d->lock >= 0)
         close(d->lock);
+    free(d->root);
     free(d->checkpoints);
 }

@@ -4,16 +4,25 @@
 #include "proto/locator.h"
 
 struct dsp_job_dir {
-    const char *path; /* Borrowed. */
+    const char *path; /* Borrowed. It is for messages and for reading. */
+    char *root;    /* The same directory, for writing. With replicas, it leads there only during the term. */
+    uint64_t term; /* 0 without replicas. */
     char *checkpoints;
     int lock;
     bool is_ours; /* It is locked, and holds no other job's results. */
     struct dsp_key key;
 };
 
+enum dsp_job_dir_claim {
+    DSP_CLAIM_ALONE,     /* The job has no replicas. */
+    DSP_CLAIM_TERM,      /* It has, so the head begins a term (term.h). */
+    DSP_CLAIM_TAKE_OVER, /* The same, even if a head that can be replaced still has the lock. */
+};
+
 /* Makes the directory and its key if need be, and locks it against other daemons. Refuses one that holds an
  * earlier job's results but no checkpoint to resume from, and changes nothing in it. */
-enum dsp_status dsp_job_dir_open(struct dsp_job_dir *d, const char *path, struct dsp_error *err);
+enum dsp_status dsp_job_dir_open(struct dsp_job_dir *d, const char *path, enum dsp_job_dir_claim claim,
+                                 struct dsp_error *err);
 
 /* Hides the status of the last run, since there is going to be another. If there is not, closing puts it
  * back. If that run ended for good and left no checkpoint, the next is a new job, so the operators' changes

@@ -57,18 +57,24 @@ struct line {
     json_t *record;
     struct dsp_samples samples;
     size_t queued_bytes, kept_bytes;
+    uint64_t syncs_step; /* 0 unless it is for dsp_logs_begin_sync(). */
     struct dsp_error error;
 };
 
+char *dsp_logs_line(json_t *record, const struct dsp_samples *samples)
+{
+    json_auto_t *line = json_copy(record);
+    json_auto_t *ids = json_array();
+    for (size_t i = 0; i < samples->count; i++)
+        json_array_append_new(ids, json_integer(samples->items[i].id));
+    if (samples->count > 0)
+        json_object_set(line, "sample_ids", ids);
+    return dsp_json_line(line);
+}
+
 static void append(struct line *line)
 {
-    if (line->samples.count > 0) {
-        json_t *ids = json_array();
-        for (size_t i = 0; i < line->samples.count; i++)
-            json_array_append_new(ids, json_integer(line->samples.items[i].id));
-        json_object_set_new(line->record, "sample_ids", ids);
-    }
-    dsp_record_file_append_line(line->file, dsp_json_line(line->record));
+    dsp_record_file_append_line(line->file, dsp_logs_line(line->record, &line->samples));
     (line->file == &line->logs->steps ? dsp_event_file_add_step
                                       : dsp_event_file_add_score)(&line->logs->tensorboard, line->record);
     json_decref(line->record);
@@ -104,6 +110,9 @@ static void on_written(void *context)
     bool was_backlogged = dsp_logs_are_backlogged(l);
     l->queued_bytes -= line->queued_bytes;
     l->kept_bytes = line->kept_bytes;
+    l->is_syncing &= line->syncs_step == 0;
+    if (line->syncs_step > 0 && line->error.code == DSP_OK)
+        l->synced_step = line->syncs_step;
     if (line->error.code != DSP_OK)
         dsp_error_prefix(&line->error, "lines are kept in memory until they can be written");
     dsp_disk_watch_report(l->watch, DSP_DISK_LOGS, &line->error);
@@ -129,6 +138,15 @@ void dsp_logs_retry(struct dsp_logs *l)
                               dsp_duplicate(&(struct line){.logs = l}, sizeof(struct line)));
 }
 
+void dsp_logs_begin_sync(struct dsp_logs *l, uint64_t step)
+{
+    if (l->is_syncing || step <= l->synced_step)
+        return;
+    l->is_syncing = true;
+    dsp_work_queue_submit(l->disk, write_line, on_written,
+                          dsp_duplicate(&(struct line){l, .syncs_step = step}, sizeof(struct line)));
+}
+
 uint64_t dsp_logs_last_kept(const struct dsp_record_file *file, const char *key)
 {
     json_auto_t *line = file->last_kept ? json_loads(file->last_kept, 0, NULL) : NULL;
@@ -149,22 +167,54 @@ static void warn_of_gap(const struct dsp_record_file *f, uint64_t last_step, uin
                  f->path, last_step, step);
 }
 
+static uint64_t step_of(const json_t *record)
+{
+    return (uint64_t)json_integer_value(json_object_get(record, "step"));
+}
+
+/* The file has been rewound. Returns the step of its last line. */
+static uint64_t add_missing_steps(struct dsp_record_file *steps, const json_t *records)
+{
+    uint64_t last_step = dsp_logs_last_kept(steps, "step");
+    for (size_t i = 0; i < json_array_size(records); i++) {
+        const json_t *record = json_array_get(records, i);
+        if (step_of(record) <= last_step)
+            continue;
+        warn_of_gap(steps, last_step, step_of(record) - 1);
+        dsp_record_file_append_line(steps, dsp_json_line(record));
+        last_step = step_of(record);
+    }
+    return last_step;
+}
+
+bool dsp_logs_mend(struct dsp_logs *l, uint64_t step, size_t set_count, const json_t *steps,
+                   const json_t *scores)
+{
+    dsp_record_file_rewind(&l->steps, step);
+    add_missing_steps(&l->steps, steps);
+
+    /* The file may end with only some of a step's scores. */
+    size_t present = dsp_record_file_rewind(&l->scores, step);
+    uint64_t last_step = dsp_logs_last_kept(&l->scores, "step");
+    size_t to_skip = last_step < step ? dsp_record_file_rewind(&l->scores, last_step) : present;
+    for (size_t i = 0; i < json_array_size(scores); i++) {
+        const json_t *score = json_array_get(scores, i);
+        if (step_of(score) == last_step && to_skip > 0)
+            to_skip--;
+        else if (step_of(score) >= last_step)
+            dsp_record_file_append_line(&l->scores, dsp_json_line(score));
+    }
+    if (present > 0 && present < set_count && step > 0)
+        dsp_record_file_rewind(&l->scores, step - 1);
+    return present >= set_count;
+}
+
 static void continue_files(void *context)
 {
     struct continuation *c = context;
     struct dsp_record_file *steps = &c->logs->steps;
     dsp_logs_rewind(c->logs, c->step, SIZE_MAX);
-    uint64_t last_step = dsp_logs_last_kept(steps, "step");
-    for (size_t i = 0; i < json_array_size(c->records); i++) {
-        const json_t *record = json_array_get(c->records, i);
-        uint64_t step = (uint64_t)json_integer_value(json_object_get(record, "step"));
-        if (step <= last_step)
-            continue;
-        warn_of_gap(steps, last_step, step - 1);
-        dsp_record_file_append_line(steps, dsp_json_line(record));
-        last_step = step;
-    }
-    warn_of_gap(steps, last_step, c->step);
+    warn_of_gap(steps, add_missing_steps(steps, c->records), c->step);
     warn_of_gap(&c->logs->scores, dsp_logs_last_kept(&c->logs->scores, "step"), c->scored_step);
     json_decref(c->records);
 }

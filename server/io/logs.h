@@ -18,6 +18,9 @@ struct dsp_logs {
     size_t queued_bytes; /* About how much memory the lines take that the disk queue has yet to try. */
     size_t kept_bytes;   /* Of those that it has failed to write. */
 
+    uint64_t synced_step; /* The steps up to it have their lines on disk, and those before it their scores. */
+    bool is_syncing;
+
     /* Only the disk queue touches these. */
     struct dsp_record_file steps, scores;
     struct dsp_event_file tensorboard;
@@ -30,6 +33,12 @@ void dsp_logs_close(struct dsp_logs *l);
 /* Appends `record` to one of the two files, and takes it over with `samples`, whose ids join the line. */
 void dsp_logs_add(struct dsp_logs *l, struct dsp_record_file *file, json_t *record,
                   struct dsp_samples samples);
+
+/* The text of such a line. Release it with free(). */
+char *dsp_logs_line(json_t *record, const struct dsp_samples *samples);
+
+/* Has the lines so far made durable, and `synced_step` then raised to `step`. */
+void dsp_logs_begin_sync(struct dsp_logs *l, uint64_t step);
 
 /* A whole number from the last line that a rewind has left in the file, or 0. */
 uint64_t dsp_logs_last_kept(const struct dsp_record_file *file, const char *key);
@@ -51,11 +60,16 @@ static inline bool dsp_logs_are_backlogged(const struct dsp_logs *l)
     return l->queued_bytes + l->kept_bytes > DSP_BACKLOG_BYTES;
 }
 
-/* The next two do disk I/O. Call them on the disk queue, or while that is idle. */
+/* The next three do disk I/O. Call them on the disk queue, or while that is idle. */
 
 /* Removes the lines of the steps after `step`, which a rollback has undone. Returns whether that step has all
  * its `set_count` scores. If it has only some, those are removed too. */
 bool dsp_logs_rewind(struct dsp_logs *l, uint64_t step, size_t set_count);
+
+/* The same, but it first adds whichever of these lines the files lack. Each is a list of records, in order.
+ */
+bool dsp_logs_mend(struct dsp_logs *l, uint64_t step, size_t set_count, const json_t *steps,
+                   const json_t *scores);
 
 /* Makes all lines so far durable, or fails. */
 enum dsp_status dsp_logs_sync(struct dsp_logs *l, struct dsp_error *err);

@@ -242,9 +242,11 @@ void dsp_advance(struct dsp_ledger *l)
     }
     if (l->state == DSP_LEDGER_RUNNING && l->phase == DSP_PHASE_INSPECTING)
         dsp_inspect_advance(l);
-    if (l->state == DSP_LEDGER_RUNNING && l->phase == DSP_PHASE_REDUCED && !l->awaits_checkpoint)
+    if (l->state == DSP_LEDGER_RUNNING && l->phase == DSP_PHASE_REDUCED && !l->awaits_checkpoint &&
+        !l->awaits_replicas)
         commit(l);
-    if (l->state <= DSP_LEDGER_RUNNING)
+    /* With replicas, a worker's share is not safe until the step has been applied. */
+    if (l->state <= DSP_LEDGER_RUNNING && !(l->applying && l->config->replicas > 1))
         release_drained(l);
     if (l->state == DSP_LEDGER_RUNNING && l->failure.code == DSP_OK && !l->paused)
         advance_job(l, linger_until_s);

@@ -188,7 +188,7 @@ enum dsp_phase {
     DSP_PHASE_PUSHING,    /* The pushes have been requested. */
     DSP_PHASE_REDUCING,   /* The shards are finishing the sum and taking its norm. */
     DSP_PHASE_INSPECTING, /* Workers are taking the norms of their own sums. Most steps skip this. */
-    DSP_PHASE_REDUCED,    /* The norm is in, and only a checkpoint can delay the commit. */
+    DSP_PHASE_REDUCED,    /* The norm is in, and only a checkpoint or a replica can delay the commit. */
 };
 
 struct dsp_ledger {
@@ -213,7 +213,7 @@ struct dsp_ledger {
     enum dsp_phase phase;
     uint32_t attempt;
     uint64_t lost_samples; /* Of streams, since the last commit. */
-    bool paused, awaits_checkpoint;
+    bool paused, awaits_checkpoint, awaits_replicas;
     bool awaits_state, state_saved; /* As in DSP_EVENT_TRAINING_STATE. */
 
     struct dsp_commit commit;    /* The last one. */

@@ -78,6 +78,7 @@ enum dsp_event_kind {
     DSP_EVENT_REDUCED,         /* step, attempt, squared_norm. */
     DSP_EVENT_NORM,            /* worker, step, attempt, squared_norm: of that worker's own sum. */
     DSP_EVENT_CHECKPOINT, /* blocks: whether a checkpoint or a handover needs the job to stay as it is. */
+    DSP_EVENT_REPLICAS,   /* blocks: whether the replicas are not ready for a commit. */
     DSP_EVENT_STEP_DONE,  /* worker, step: that follower has run its own code for the step. */
     /* blocks, saved: whether the head needs the workers to stay between two steps, and whether their training
        state is on disk. */

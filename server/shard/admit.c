@@ -15,7 +15,7 @@ void dsp_revoke(struct dsp_peers *peers, struct dsp_peer *p)
     p->link = NULL;
     if (p->borrower)
         dsp_borrower_cancel(p->borrower);
-    dsp_buffer_write_off(p->core->buffers, &p->buffers);
+    dsp_buffer_write_off(p->core->daemon->buffers, &p->buffers);
     dsp_op_run(dsp_op_new(p->core, p, sizeof(struct dsp_op)), close_memory, dsp_op_free);
     dsp_peer_unref(p);
 }
@@ -46,7 +46,7 @@ static bool prepare_messages(struct admission *a)
     struct dsp_peer *p = a->op.peer;
     struct dsp_error why;
     if (dsp_link_allow_payloads(p->link, &why) == DSP_OK &&
-        dsp_buffer_pool_register(p->core->buffers, &why) == DSP_OK)
+        dsp_buffer_pool_register(p->core->daemon->buffers, &why) == DSP_OK)
         return true;
     dsp_error_prefix(&why, "the worker's data must move as messages%s%s",
                      a->reason.text[0] ? ", because " : "", a->reason.text);
@@ -60,7 +60,8 @@ static void answer(struct dsp_op *op)
     struct admission *a = (struct admission *)op;
     bool needs_messages =
         op->peer && op->peer->link && a->path == DSP__DATA_PATH__MESSAGES && op->core->slice.count > 0;
-    Dsp__Admitted admitted = {DSP_MESSAGE(admitted), .data_path = a->path, .fallback_reason = a->reason.text};
+    Dsp__Admitted admitted = {DSP_MESSAGE(admitted), .data_path = a->path, .fallback_reason = a->reason.text,
+                              .ucx_address = dsp_transport_address(op->core->transport)};
     if (op->peer && (!needs_messages || prepare_messages(a)))
         dsp_shard_notify(op->core, DSP_NOTICE(ADMITTED, admitted, &admitted), op->packet.stamp);
     else
@@ -86,7 +87,7 @@ static void on_loan(void *admission, const int *fds)
 /* Fails with the reason why the worker's vectors cannot be reached on its GPU. */
 static enum dsp_status borrow_gpu_memory(struct admission *a, struct dsp_error *err)
 {
-    const struct dsp_shard_setup *setup = &a->op.core->setup;
+    const struct dsp_daemon_setup *setup = &a->op.core->daemon->setup;
     const Dsp__GpuHandles *handles = a->region->gpu;
     if (!setup->device->sharing)
         return dsp_fail(err, DSP_ERR_DEVICE, "the daemon is not on a GPU");
@@ -110,7 +111,7 @@ enum dsp_status dsp_admit(struct dsp_shard_core *c, struct dsp_peers *peers, con
                            .push.is_init = command->init_push};
     if (dsp_link_open(c->transport, command->ucx_address, dsp_peer_notify_link_down, p, &p->link,
                       &a->reason) == DSP_OK) {
-        const char *machine = c->setup.machine.id;
+        const char *machine = c->daemon->setup.machine.id;
         if (command->region && machine[0] && strcmp(machine, command->region->machine) == 0)
             a->region = dsp_message_copy(command->region);
         else if (command->region && command->region->gpu)

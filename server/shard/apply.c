@@ -22,7 +22,7 @@ static struct dsp_update read_update(const Dsp__Update *command)
 struct lamb_pass {
     struct dsp_op op;
     struct dsp_update update;
-    struct dsp_norms norms[];
+    struct dsp_norms *norms; /* NULL if the pass has been made before. */
 };
 
 static enum dsp_status take_lamb_norms(struct dsp_op *op, struct dsp_store *store,
@@ -36,11 +36,29 @@ static enum dsp_status take_lamb_norms(struct dsp_op *op, struct dsp_store *stor
 static void on_lamb_norms(struct dsp_op *op)
 {
     struct lamb_pass *pass = (struct lamb_pass *)op;
-    Dsp__Norms norms = {DSP_MESSAGE(norms), .n_squares = 2 * pass->update.span_count,
-                        .squares = (double *)pass->norms};
-    dsp_shard_notify(op->core, DSP_NOTICE(LAMB_NORMS, lamb_norms, &norms), op->packet.stamp);
+    struct dsp_shard_core *c = op->core;
+    if (pass->norms) {
+        free(c->lamb.norms);
+        c->lamb.norms = pass->norms;
+        c->lamb.count = pass->update.span_count;
+    }
+    Dsp__Norms norms = {DSP_MESSAGE(norms), .n_squares = 2 * c->lamb.count,
+                        .squares = (double *)c->lamb.norms};
+    dsp_shard_notify(c, DSP_NOTICE(LAMB_NORMS, lamb_norms, &norms), op->packet.stamp);
     free((void *)pass->update.spans);
     dsp_op_free(op);
+}
+
+static void make_lamb_pass(struct dsp_shard_core *c, const Dsp__Update *command, struct dsp_stamp stamp)
+{
+    struct lamb_pass *pass = dsp_op_new(c, NULL, sizeof *pass);
+    pass->op.packet.stamp = stamp;
+    if (stamp.step > c->version && stamp.step != c->lamb.step) {
+        pass->update = read_update(command);
+        pass->norms = dsp_alloc(pass->update.span_count, sizeof *pass->norms);
+        c->lamb.step = stamp.step;
+    }
+    dsp_op_run(&pass->op, pass->norms ? take_lamb_norms : NULL, on_lamb_norms);
 }
 
 /* The update itself. It is made in parts, none of which spans two stripes, and the last part frees it. */
@@ -136,6 +154,17 @@ static void notify_updated(struct dsp_op *op)
     dsp_op_free(op);
 }
 
+static void queue_notice(struct dsp_shard_core *c, struct dsp_stamp stamp, bool is_deferred)
+{
+    struct notice *notice = dsp_op_new(c, NULL, sizeof *notice);
+    dsp__updated__init(&notice->updated);
+    notice->slice = c->slice;
+    notice->op.packet.stamp = stamp;
+    notice->op.at.in_slice = c->slice.count;
+    bool has_digest = c->shape.norm_block && !c->is_replica;
+    (is_deferred ? dsp_op_defer : dsp_op_run)(&notice->op, has_digest ? take_digest : NULL, notify_updated);
+}
+
 static void make_next_version(struct dsp_shard_core *c, const struct dsp_peers *peers,
                               struct dsp_update update, struct dsp_stamp stamp)
 {
@@ -153,14 +182,7 @@ static void make_next_version(struct dsp_shard_core *c, const struct dsp_peers *
                 sends ? dsp_round_up(dsp_ceil_div(c->slice.count, PARTS), DSP_CHUNK_ELEMENTS) : SIZE_MAX);
     DSP_EACH_PEER(p, peers)
         dsp_pull_serve(p);
-
-    struct notice *notice = dsp_op_new(c, NULL, sizeof *notice);
-    dsp__updated__init(&notice->updated);
-    notice->slice = c->slice;
-    notice->op.packet.stamp = stamp;
-    notice->op.at.in_slice = c->slice.count;
-    (sends ? dsp_op_defer : dsp_op_run)(&notice->op, c->shape.norm_block ? take_digest : NULL,
-                                        notify_updated);
+    queue_notice(c, stamp, sends);
 }
 
 /* A device trusts its arguments, so they are checked here. */
@@ -181,16 +203,13 @@ enum dsp_status dsp_apply_update(struct dsp_shard_core *c, const struct dsp_peer
                                  const Dsp__Update *command, bool only_norms, struct dsp_stamp stamp,
                                  struct dsp_error *err)
 {
-    if (stamp.step != c->version + 1 || c->slice.count == 0 || !spans_fit(command->spans, c->shape))
+    if (stamp.step - c->version > 1 || c->slice.count == 0 || !spans_fit(command->spans, c->shape))
         return dsp_fail(err, DSP_ERR_PROTOCOL, "an update does not fit the shard");
-    struct dsp_update update = read_update(command);
-    if (only_norms) {
-        struct lamb_pass *pass = dsp_op_new(c, NULL, sizeof *pass + update.span_count * sizeof *pass->norms);
-        pass->op.packet.stamp = stamp;
-        pass->update = update;
-        dsp_op_run(&pass->op, take_lamb_norms, on_lamb_norms);
-    } else {
-        make_next_version(c, peers, update, stamp);
-    }
+    if (only_norms)
+        make_lamb_pass(c, command, stamp);
+    else if (stamp.step > c->version)
+        make_next_version(c, peers, read_update(command), stamp);
+    else
+        queue_notice(c, stamp, false);
     return DSP_OK;
 }

@@ -130,11 +130,16 @@ void dsp_buffer_request(struct dsp_buffer *b)
     grant_waiting(b->pool);
 }
 
-void dsp_buffer_cancel_all(struct dsp_buffer_pool *p)
+void dsp_buffer_cancel(struct dsp_buffer_pool *p, const struct dsp_buffer_user *user)
 {
-    for (struct dsp_buffer *b; (b = STAILQ_FIRST(&p->waiting));) {
-        STAILQ_REMOVE_HEAD(&p->waiting, next);
+    for (struct dsp_buffer *b = STAILQ_FIRST(&p->waiting); b;) {
+        if (b->user != user) {
+            b = STAILQ_NEXT(b, next);
+            continue;
+        }
+        STAILQ_REMOVE(&p->waiting, b, dsp_buffer, next);
         b->granted(b->context);
+        b = STAILQ_FIRST(&p->waiting);
     }
 }
 

@@ -52,8 +52,8 @@ enum dsp_status dsp_buffer_pool_register(struct dsp_buffer_pool *p, struct dsp_e
 /* Calls the buffer's `granted` with `bytes` set, now or when one comes free. */
 void dsp_buffer_request(struct dsp_buffer *b);
 
-/* Calls `granted` for every request that is waiting, without `bytes`. */
-void dsp_buffer_cancel_all(struct dsp_buffer_pool *p);
+/* Calls `granted` for every request of that user that is waiting, without `bytes`. */
+void dsp_buffer_cancel(struct dsp_buffer_pool *p, const struct dsp_buffer_user *user);
 
 /* Takes one that was never requested too. */
 void dsp_buffer_release(struct dsp_buffer b);

@@ -1,27 +1,37 @@
-/* What every part of a shard works with: its slice, its device's work queue, its transport, and the way to
- * its head. */
+/* What every part of a shard works with: its slice and its transport, and its daemon's device, queues and way
+ * to the head. */
 #pragma once
 
 #include "server/io/work_queue.h"
 #include "server/shard/buffer_pool.h"
-#include "server/shard/shard.h"
+#include "server/shard/setup.h"
 
 /* A notice around one message, as with DSP_FRAME. */
 #define DSP_NOTICE(KIND, field, message) \
     (&(Dsp__Notice){DSP_MESSAGE(notice), .what_case = DSP__NOTICE__WHAT_##KIND, .field = (message)})
 
-struct dsp_shard_core {
-    struct dsp_shard_setup setup;
-    enum { DSP_SHARD_SERVING, DSP_SHARD_FAILED, DSP_SHARD_CLOSING } state; /* It only ever rises. */
+/* What the copies of one daemon share. */
+struct dsp_daemon_core {
+    struct dsp_daemon_setup setup;
+    enum { DSP_DAEMON_SERVING, DSP_DAEMON_FAILED, DSP_DAEMON_CLOSING } state; /* It only ever rises. */
     struct dsp_ucx *ucx;
-    struct dsp_transport *transport;
 
     /* Two daemons may relay for each other, so sends that wait must not hold what receives need. */
     struct dsp_buffer_pool *buffers, *relay_buffers;
 
-    /* These belong to op.c. */
     struct dsp_work_queue *queue, *waits; /* The second is NULL for a device that needs no waiting. */
     size_t device_work;                   /* How many ops are on them. */
+
+    struct dsp_work_queue *disk; /* NULL until it has a part of a checkpoint to write. */
+    bool fetch_moved;            /* As in a Pong. */
+};
+
+struct dsp_shard_core {
+    struct dsp_daemon_core *daemon;
+    uint32_t copy; /* Its number there. */
+    struct dsp_transport *transport;
+
+    /* These belong to op.c. */
     STAILQ_HEAD(, dsp_op) deferred;
     size_t deferred_out;
 
@@ -30,11 +40,19 @@ struct dsp_shard_core {
     struct dsp_slice slice;
     struct dsp_store_shape shape;
     enum dsp_dtype push_type, broadcast_type;
+    bool is_replica;
 
     /* How many steps the parameters have been through, counting updates that the device has yet to make. Any
      * read is queued behind what it needs of those, and so sees this version. */
     uint64_t version;
     uint64_t pushed_step; /* The last for which anything was pushed. */
+
+    /* Lamb's first pass changes the moments, so it is made once, and a head that asks again gets these. */
+    struct {
+        uint64_t step;
+        struct dsp_norms *norms;
+        size_t count;
+    } lamb;
 
     /* Only the work queue touches these. */
     struct dsp_store store;
@@ -47,8 +65,16 @@ struct dsp_shard_core {
 static inline void dsp_shard_notify(const struct dsp_shard_core *c, const Dsp__Notice *notice,
                                     struct dsp_stamp stamp)
 {
-    if (c->state != DSP_SHARD_CLOSING)
-        c->setup.notice(c->setup.owner, notice, stamp);
+    Dsp__Notice signed_notice = *notice;
+    signed_notice.copy = c->copy;
+    if (c->daemon->state != DSP_DAEMON_CLOSING)
+        c->daemon->setup.notice(c->daemon->setup.owner, &signed_notice, stamp);
+}
+
+/* Whether what the device gives can be believed, and is still wanted. */
+static inline bool dsp_shard_is_serving(const struct dsp_shard_core *c)
+{
+    return c->daemon->state == DSP_DAEMON_SERVING;
 }
 
 /* The most chunks that a vector from a worker can have. */

@@ -8,7 +8,7 @@ static void answer(const struct dsp_upstream *u, struct dsp_relay_client *client
     packet.kind = DSP_PACKET_VALUES;
     packet.stamp.step = version;
     client->is_waiting = false;
-    if (u->relay->core->state == DSP_SHARD_SERVING)
+    if (dsp_shard_is_serving(u->relay->core))
         dsp_link_notify(client->peer->link, &packet);
 }
 

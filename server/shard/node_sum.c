@@ -11,7 +11,7 @@ static bool is_same_attempt(struct dsp_stamp a, struct dsp_stamp b)
 static bool is_wanted(const struct dsp_relay_op *r)
 {
     return r->upstream->link && is_same_attempt(r->op.packet.stamp, r->upstream->push.attempt) &&
-           r->op.core->state == DSP_SHARD_SERVING;
+           dsp_shard_is_serving(r->op.core);
 }
 
 static void send_more(struct dsp_upstream *u);

@@ -18,7 +18,7 @@ void dsp_op_free(struct dsp_op *op)
 
 void dsp_op_request_buffer(struct dsp_op *op, void (*granted)(void *op))
 {
-    op->buffer = (struct dsp_buffer){op->core->buffers, &op->peer->buffers, granted, .context = op};
+    op->buffer = (struct dsp_buffer){op->core->daemon->buffers, &op->peer->buffers, granted, .context = op};
     dsp_buffer_request(&op->buffer);
 }
 
@@ -31,13 +31,13 @@ static void finish(void *context)
 {
     struct dsp_op *op = context;
     struct dsp_shard_core *c = op->core;
-    c->device_work--;
+    c->daemon->device_work--;
     c->deferred_out -= op->was_deferred;
     if (c->deferred_out == 0 && !STAILQ_EMPTY(&c->deferred))
         submit_deferred(c);
-    if (op->fault.code != DSP_OK && c->state == DSP_SHARD_SERVING) {
-        c->state = DSP_SHARD_FAILED;
-        c->setup.failed(c->setup.owner, &op->fault);
+    if (op->fault.code != DSP_OK && dsp_shard_is_serving(c)) {
+        c->daemon->state = DSP_DAEMON_FAILED;
+        c->daemon->setup.failed(c->daemon->setup.owner, &op->fault);
     }
     op->done(op);
 }
@@ -45,7 +45,7 @@ static void finish(void *context)
 static void await(void *context)
 {
     struct dsp_op *op = context;
-    struct dsp_device *d = op->core->setup.device;
+    struct dsp_device *d = op->core->daemon->setup.device;
     if (op->event)
         d->ops->wait(d, op->event, &op->fault);
 }
@@ -53,8 +53,8 @@ static void await(void *context)
 static void on_enqueued(void *context)
 {
     struct dsp_op *op = context;
-    if (op->core->waits) {
-        dsp_work_queue_submit(op->core->waits, await, finish, op);
+    if (op->core->daemon->waits) {
+        dsp_work_queue_submit(op->core->daemon->waits, await, finish, op);
     } else {
         await(op);
         finish(op);
@@ -65,7 +65,7 @@ static void enqueue(void *context)
 {
     struct dsp_op *op = context;
     struct dsp_shard_core *c = op->core;
-    struct dsp_device *d = c->setup.device;
+    struct dsp_device *d = c->daemon->setup.device;
     if (op->work && c->store_error.code == DSP_OK && op->work(op, &c->store, &c->store_error) == DSP_OK &&
         d->ops->record)
         d->ops->record(d, &op->event, &c->store_error);
@@ -75,8 +75,8 @@ static void enqueue(void *context)
 
 static void submit(struct dsp_op *op)
 {
-    op->core->device_work++;
-    dsp_work_queue_submit(op->core->queue, enqueue, on_enqueued, op);
+    op->core->daemon->device_work++;
+    dsp_work_queue_submit(op->core->daemon->queue, enqueue, on_enqueued, op);
 }
 
 static void submit_deferred(struct dsp_shard_core *c)
@@ -142,27 +142,25 @@ void dsp_op_notify(struct dsp_shard_core *c, const Dsp__Notice *notice, struct d
 
 /* The queues. */
 
-enum dsp_status dsp_op_queues_open(struct dsp_shard_core *c, struct dsp_error *err)
+enum dsp_status dsp_op_queues_open(struct dsp_daemon_core *d, struct dsp_error *err)
 {
-    STAILQ_INIT(&c->deferred);
-    DSP_TRY(dsp_work_queue_open(c->setup.loop, &c->queue, err));
-    if (!c->setup.device->ops->record || dsp_work_queue_open(c->setup.loop, &c->waits, err) == DSP_OK)
+    DSP_TRY(dsp_work_queue_open(d->setup.loop, &d->queue, err));
+    if (!d->setup.device->ops->record || dsp_work_queue_open(d->setup.loop, &d->waits, err) == DSP_OK)
         return DSP_OK;
-    dsp_work_queue_close(c->queue);
+    dsp_work_queue_close(d->queue);
     return dsp_error_code(err);
 }
 
-bool dsp_op_queues_are_busy(const struct dsp_shard_core *c)
+bool dsp_op_queues_are_busy(const struct dsp_daemon_core *d)
 {
-    return dsp_work_queue_is_busy(c->queue) || (c->waits && dsp_work_queue_is_busy(c->waits));
+    return dsp_work_queue_is_busy(d->queue) || (d->waits && dsp_work_queue_is_busy(d->waits));
 }
 
 /* The second thread has the older ops. Those that are left after it do their own waiting. */
-void dsp_op_queues_close(struct dsp_shard_core *c)
+void dsp_op_queues_close(struct dsp_daemon_core *d)
 {
-    submit_deferred_before(c, SIZE_MAX);
-    if (c->waits)
-        dsp_work_queue_close(c->waits);
-    c->waits = NULL;
-    dsp_work_queue_close(c->queue);
+    if (d->waits)
+        dsp_work_queue_close(d->waits);
+    d->waits = NULL;
+    dsp_work_queue_close(d->queue);
 }

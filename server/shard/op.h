@@ -49,8 +49,8 @@ void dsp_op_run_needing(struct dsp_op *op, size_t count, dsp_op_work_fn *work, d
 /* Sends a notice in answer to a command, which may not be done from inside one. It is copied. */
 void dsp_op_notify(struct dsp_shard_core *c, const Dsp__Notice *notice, struct dsp_stamp stamp);
 
-enum dsp_status dsp_op_queues_open(struct dsp_shard_core *c, struct dsp_error *err);
-bool dsp_op_queues_are_busy(const struct dsp_shard_core *c);
+enum dsp_status dsp_op_queues_open(struct dsp_daemon_core *d, struct dsp_error *err);
+bool dsp_op_queues_are_busy(const struct dsp_daemon_core *d);
 
-/* Ends every op that has been run or deferred. The shard must be closing. */
-void dsp_op_queues_close(struct dsp_shard_core *c);
+/* Ends every op that has been run or deferred. The daemon must be closing. */
+void dsp_op_queues_close(struct dsp_daemon_core *d);

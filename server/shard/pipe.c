@@ -34,7 +34,7 @@ static struct dsp_pipe *pipe_of(const struct dsp_op *op)
 static bool is_wanted(const struct dsp_op *op)
 {
     return op->packet.serial == pipe_of(op)->serial && (!op->peer || op->peer->link) &&
-           op->core->state == DSP_SHARD_SERVING;
+           dsp_shard_is_serving(op->core);
 }
 
 static bool is_message(const struct dsp_op *op)

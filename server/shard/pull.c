@@ -47,7 +47,7 @@ bool dsp_pull_take_for_update(struct dsp_peer *p)
 void dsp_pull_on_written(struct dsp_peer *p)
 {
     DSP_ASSERT(p->pull.ops_out == 1);
-    if (p->link && p->core->state == DSP_SHARD_SERVING)
+    if (p->link && dsp_shard_is_serving(p->core))
         dsp_link_notify(p->link, &p->pull.answer);
     p->pull.ops_out--;
     dsp_pull_serve(p);
@@ -89,7 +89,7 @@ static void on_sent(void *context, DSP_UNUSED bool ok)
 
 static void send_chunk(struct dsp_op *op)
 {
-    if (op->peer->link && op->core->state == DSP_SHARD_SERVING)
+    if (op->peer->link && dsp_shard_is_serving(op->core))
         dsp_link_send(op->peer->link, &op->packet, op->buffer.bytes,
                       op->at.count * dsp_dtype_size(op->packet.type), UCS_MEMORY_TYPE_HOST, on_sent, op);
     else

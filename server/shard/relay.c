@@ -97,8 +97,9 @@ struct dsp_relay *dsp_relay_open(struct dsp_shard_core *c, struct dsp_stamp stam
     struct dsp_relay *r = DSP_NEW(struct dsp_relay);
     *r = (struct dsp_relay){c, .stamp = stamp};
     struct dsp_error why;
-    if (dsp_buffer_pool_register(c->relay_buffers, &why) != DSP_OK ||
-        dsp_transport_open(c->setup.loop, c->ucx, on_shard_packet, r, &r->transport, &why) != DSP_OK) {
+    if (dsp_buffer_pool_register(c->daemon->relay_buffers, &why) != DSP_OK ||
+        dsp_transport_open(c->daemon->setup.loop, c->daemon->ucx, on_shard_packet, r, &r->transport, &why) !=
+            DSP_OK) {
         dsp_op_notify(c, DSP_NOTICE(LOST, lost, DSP_REASON(&why)), stamp);
         free(r);
         return NULL;
@@ -168,8 +169,8 @@ void dsp_relay_close(struct dsp_relay *r)
         u->link = NULL;
         u->client_count = 0;
     }
-    dsp_buffer_cancel_all(r->core->relay_buffers);
-    dsp_buffer_write_off(r->core->relay_buffers, &r->buffers);
+    dsp_buffer_cancel(r->core->daemon->relay_buffers, &r->buffers);
+    dsp_buffer_write_off(r->core->daemon->relay_buffers, &r->buffers);
     struct closing *op = dsp_op_new(r->core, NULL, sizeof *op);
     op->relay = r;
     dsp_op_run(&op->op, NULL, finish_closing);

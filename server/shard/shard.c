@@ -7,20 +7,22 @@
 #include "server/shard/admit.h"
 #include "server/shard/apply.h"
 #include "server/shard/echo.h"
+#include "server/shard/part.h"
 #include "server/shard/pipe.h"
 #include "server/shard/pull.h"
 #include "server/shard/push.h"
 #include "server/shard/relay.h"
-
-#define LAST_WORK_S 3
+#include "server/shard/replica.h"
 
 struct dsp_shard {
     struct dsp_shard_core core;
     struct dsp_peers peers;
     struct dsp_push_sum sum;
     struct dsp_pipe pipe;
-    struct dsp_relay *relay; /* NULL unless the head has opened one. */
-    bool stuck;
+    struct dsp_relay *relay;       /* NULL unless the head has opened one. */
+    struct dsp_replica_link *link; /* Likewise. */
+    struct dsp_part_writer *part;  /* NULL unless it is writing one. */
+    Dsp__Init init;                /* The last. */
 };
 
 /* Packets. */
@@ -50,6 +52,8 @@ static enum dsp_status take_packet(struct dsp_shard *s, struct dsp_peer *p, cons
     case DSP_PACKET_PUT:
     case DSP_PACKET_GET:
         return dsp_pipe_on_packet(&s->pipe, p, packet, payload, err);
+    case DSP_PACKET_FETCH:
+        return dsp_replica_serve(p, packet, payload, err);
     default:
         return dsp_push_on_packet(&s->sum, p, packet, payload, err);
     }
@@ -80,6 +84,8 @@ static void close_relay(struct dsp_shard *s)
 void dsp_shard_revoke_all(struct dsp_shard *s)
 {
     close_relay(s);
+    dsp_replica_close_link(&s->link);
+    dsp_part_cancel(&s->part);
     while (s->peers.count > 0)
         dsp_revoke(&s->peers, s->peers.items[s->peers.count - 1]);
 }
@@ -92,6 +98,8 @@ bool dsp_shard_has_workers(const struct dsp_shard *s)
 struct init {
     struct dsp_op op;
     struct dsp_store_shape shape;
+    bool is_replica;
+    struct dsp_error refusal; /* Of a replica's memory. */
 };
 
 static enum dsp_status read_init(const Dsp__Init *command, struct dsp_slice *slice,
@@ -105,6 +113,7 @@ static enum dsp_status read_init(const Dsp__Init *command, struct dsp_slice *sli
                 command->push_type <= DSP_BINNED;
     if (fits)
         *slice = dsp_slice_of(*slice, command->shard);
+    slice->count = command->id ? slice->count : 0;
     if (!fits || slice->count / dsp_store_norm_length(command->norm_block, slice) > DSP_MAX_STRIPES)
         return dsp_fail(err, DSP_ERR_PROTOCOL, "no model has such a slice");
     *shape = (struct dsp_store_shape){slice->count, command->moments, command->averaged, command->norm_block,
@@ -115,7 +124,8 @@ static enum dsp_status read_init(const Dsp__Init *command, struct dsp_slice *sli
 /* A reserved store is kept if it fits, since a worker could take the memory between a close and an open. */
 static enum dsp_status open_store(struct dsp_op *op, struct dsp_store *store, struct dsp_error *err)
 {
-    struct dsp_store_shape had = store->shape, shape = ((struct init *)op)->shape;
+    struct init *init = (struct init *)op;
+    struct dsp_store_shape had = store->shape, shape = init->shape;
     bool fits = op->core->store_is_reserved && had.count == shape.count && had.moments == shape.moments &&
                 had.averaged == shape.averaged && had.norm_block == shape.norm_block &&
                 had.sum_only == shape.sum_only;
@@ -123,7 +133,20 @@ static enum dsp_status open_store(struct dsp_op *op, struct dsp_store *store, st
     if (fits)
         return DSP_OK;
     dsp_store_close(store);
-    return dsp_store_open(store, op->core->setup.device, shape, err);
+    struct dsp_device *device = op->core->daemon->setup.device;
+    if (!init->is_replica)
+        return dsp_store_open(store, device, shape, err);
+    if (dsp_store_open(store, device, shape, &init->refusal) != DSP_OK)
+        dsp_store_close(store);
+    return DSP_OK;
+}
+
+static void on_store_opened(struct dsp_op *op)
+{
+    const struct dsp_error *refusal = &((struct init *)op)->refusal;
+    if (refusal->code != DSP_OK)
+        dsp_shard_notify(op->core, DSP_NOTICE(LOST, lost, DSP_REASON(refusal)), op->packet.stamp);
+    dsp_op_free(op);
 }
 
 /* The shape is only the head's guess, so a want of memory is left for the `init` to find. */
@@ -132,8 +155,9 @@ static enum dsp_status reserve_store(struct dsp_op *op, struct dsp_store *store,
 {
     if (store->device)
         return DSP_OK;
-    op->core->store_is_reserved = dsp_store_open(store, op->core->setup.device, ((struct init *)op)->shape,
-                                                 &(struct dsp_error){0}) == DSP_OK;
+    op->core->store_is_reserved =
+        dsp_store_open(store, op->core->daemon->setup.device, ((struct init *)op)->shape,
+                       &(struct dsp_error){0}) == DSP_OK;
     if (!op->core->store_is_reserved)
         dsp_store_close(store);
     return DSP_OK;
@@ -146,7 +170,7 @@ static enum dsp_status reserve(struct dsp_shard_core *c, const Dsp__Init *comman
     DSP_TRY(read_init(command, &(struct dsp_slice){0}, &shape, err));
     struct init *op = dsp_op_new(c, NULL, sizeof *op);
     op->shape = shape;
-    dsp_op_run(&op->op, c->setup.device->sharing ? reserve_store : NULL, dsp_op_free);
+    dsp_op_run(&op->op, c->daemon->setup.device->sharing ? reserve_store : NULL, dsp_op_free);
     dsp_op_notify(c, DSP_NOTICE(RESERVED, reserved, &(Dsp__Empty)DSP__EMPTY__INIT), stamp);
     return DSP_OK;
 }
@@ -158,26 +182,37 @@ static enum dsp_status init(struct dsp_shard *s, const Dsp__Init *command, struc
     struct dsp_slice slice;
     struct dsp_store_shape shape;
     DSP_TRY(read_init(command, &slice, &shape, err));
-    if (slice.shard_count > 1 && slice.count > 0)
-        dsp_log("shard %zu of %zu holds %s of the model's %s values", slice.shard, slice.shard_count,
-                dsp_text_count((double)slice.count).text, dsp_text_count((double)slice.total).text);
+    if (command->keeps && command->id != s->init.id)
+        return dsp_fail(err, DSP_ERR_PROTOCOL, "the shard is to keep a copy that it does not have");
     dsp_shard_revoke_all(s);
+    s->init = *command;
+    s->init.base = (ProtobufCMessage)DSP_MESSAGE(init);
     c->incarnation = stamp.incarnation;
-    c->version = c->pushed_step = stamp.step;
+    c->version = c->pushed_step = command->keeps ? c->version : stamp.step;
     c->slice = slice;
     c->shape = shape;
     c->push_type = (enum dsp_dtype)command->push_type;
     c->broadcast_type = (enum dsp_dtype)command->broadcast_type;
+    c->is_replica = command->is_replica;
     free(s->sum.has_chunk);
     s->sum = (struct dsp_push_sum){c, &s->peers, .has_chunk = dsp_alloc(dsp_shard_most_chunks(c), 1)};
+    if (command->keeps)
+        return DSP_OK;
 
+    if (slice.shard_count > 1 && slice.count > 0 && !c->is_replica)
+        dsp_log("shard %zu of %zu holds %s of the model's %s values", slice.shard, slice.shard_count,
+                dsp_text_count((double)slice.count).text, dsp_text_count((double)slice.total).text);
+    c->lamb.step = 0;
     struct init *op = dsp_op_new(c, NULL, sizeof *op);
+    op->op.packet.stamp = stamp;
     op->shape = c->shape;
-    dsp_op_run(&op->op, open_store, dsp_op_free);
+    op->is_replica = c->is_replica;
+    dsp_op_run(&op->op, open_store, on_store_opened);
     return DSP_OK;
 }
 
-/* Chunks of checkpoints. The head keeps only a few on the way, so they do not use the buffer pool. */
+/* Chunks of checkpoints that pass through the head. It keeps only a few on the way, so they do not use the
+ * buffer pool. */
 
 struct copy {
     struct dsp_op op;
@@ -251,11 +286,6 @@ enum dsp_status dsp_shard_execute(struct dsp_shard *s, const Dsp__Command *comma
         return init(s, command->init, stamp, err);
     if (command->what_case == DSP__COMMAND__WHAT_RESERVE)
         return reserve(&s->core, command->reserve, stamp, err);
-    if (command->what_case == DSP__COMMAND__WHAT_PING) {
-        Dsp__Pong pong = {DSP_MESSAGE(pong), .relay_moved = dsp_relay_take_progress(s->relay)};
-        dsp_op_notify(&s->core, DSP_NOTICE(PONG, pong, &pong), (struct dsp_stamp){0});
-        return DSP_OK;
-    }
     if (stamp.incarnation != s->core.incarnation || stamp.incarnation == 0)
         return DSP_OK;
 
@@ -297,87 +327,81 @@ enum dsp_status dsp_shard_execute(struct dsp_shard *s, const Dsp__Command *comma
     case DSP__COMMAND__WHAT_NODE_SUM:
     case DSP__COMMAND__WHAT_CLOSE_RELAY:
         return command_relay(s, command, stamp, err);
+    case DSP__COMMAND__WHAT_OPEN_LINK:
+        dsp_replica_close_link(&s->link);
+        s->link = dsp_replica_open_link(&s->core, stamp);
+        return DSP_OK;
+    case DSP__COMMAND__WHAT_CONNECT_LINK:
+        dsp_replica_connect_link(s->link, command->connect_link);
+        return DSP_OK;
+    case DSP__COMMAND__WHAT_FETCH:
+        return dsp_replica_fetch(s->link, command->fetch, stamp, err);
+    case DSP__COMMAND__WHAT_SAVE:
+        dsp_part_begin(&s->part, &s->core, command->save, stamp);
+        return DSP_OK;
     default:
         return dsp_fail(err, DSP_ERR_PROTOCOL, "there is no command of kind %d", command->what_case);
     }
 }
 
-/* Opening and closing. */
-
-/* Without UCX, a shard can still serve the workers of its own machine. */
-static enum dsp_status check_ucx(const struct dsp_shard_core *c, struct dsp_error *err)
+const struct dsp_shard_core *dsp_shard_core(const struct dsp_shard *s)
 {
-    if (dsp_transport_check_ucx(c->transport, err) == DSP_OK)
-        return DSP_OK;
-    if (!c->setup.machine.id[0])
-        return dsp_wrap(err, "all data must move as messages");
-    if (!dsp_address_is_loopback(&c->setup.local))
-        dsp_warn("workers on other machines cannot join: %s", err->text);
-    *err = (struct dsp_error){0};
-    return DSP_OK;
+    return &s->core;
 }
 
-enum dsp_status dsp_shard_open(const struct dsp_shard_setup *setup, struct dsp_shard **out,
+const Dsp__Init *dsp_shard_last_init(const struct dsp_shard *s)
+{
+    return &s->init;
+}
+
+void dsp_shard_answer(struct dsp_shard *s, const Dsp__Notice *notice, struct dsp_stamp stamp)
+{
+    dsp_op_notify(&s->core, notice, stamp);
+}
+
+bool dsp_shard_take_relay_progress(struct dsp_shard *s)
+{
+    return dsp_relay_take_progress(s->relay);
+}
+
+/* Opening and closing. */
+
+enum dsp_status dsp_shard_open(struct dsp_daemon_core *daemon, uint32_t copy, struct dsp_shard **out,
                                struct dsp_error *err)
 {
     struct dsp_shard *s = DSP_NEW(struct dsp_shard);
-    struct dsp_shard_core *c = &s->core;
-    c->setup = *setup;
-    s->pipe = (struct dsp_pipe){c, .peers = &s->peers};
-    c->ucx = dsp_ucx_open(&setup->local, "the daemon");
-    if (dsp_transport_open(setup->loop, c->ucx, on_packet, s, &c->transport, err) != DSP_OK)
-        goto close_ucx;
-    if (check_ucx(c, err) != DSP_OK || dsp_op_queues_open(c, err) != DSP_OK)
-        goto close_transport;
-    c->buffers = dsp_buffer_pool_open(setup->loop, setup->device, c->ucx, &c->device_work);
-    c->relay_buffers = dsp_buffer_pool_open(setup->loop, setup->device, c->ucx, &c->device_work);
+    *s = (struct dsp_shard){.core = {daemon, copy, .deferred = STAILQ_HEAD_INITIALIZER(s->core.deferred)},
+                            .pipe = {&s->core, .peers = &s->peers},
+                            .init = DSP__INIT__INIT};
+    if (dsp_transport_open(daemon->setup.loop, daemon->ucx, on_packet, s, &s->core.transport, err) !=
+        DSP_OK) {
+        free(s);
+        return dsp_error_code(err);
+    }
     *out = s;
     return DSP_OK;
-
-close_transport:
-    dsp_transport_close(c->transport);
-close_ucx:
-    dsp_ucx_close(c->ucx);
-    free(s);
-    return dsp_error_code(err);
-}
-
-bool dsp_shard_is_stuck(struct dsp_shard *s)
-{
-    double until_s = dsp_now_s() + (s->stuck ? 0 : LAST_WORK_S);
-    while ((s->stuck = dsp_op_queues_are_busy(&s->core)) && dsp_now_s() < until_s)
-        uv_sleep(1);
-    return s->stuck;
 }
 
 /* The ops of revoked peers end at their next stage, so the work queue and the transport each empty in one go.
  */
-void dsp_shard_close(struct dsp_shard *s)
+void dsp_shard_begin_closing(struct dsp_shard *s)
 {
-    struct dsp_shard_core *c = &s->core;
-    c->state = DSP_SHARD_CLOSING;
     dsp_shard_revoke_all(s);
-    dsp_op_queues_close(c);
-    dsp_transport_close(c->transport);
-    dsp_store_close(&c->store);
+    dsp_op_run(dsp_op_new(&s->core, NULL, sizeof(struct dsp_op)), NULL,
+               dsp_op_free); /* After those deferred. */
+}
+
+void dsp_shard_close_transport(struct dsp_shard *s)
+{
+    dsp_transport_close(s->core.transport);
+}
+
+void dsp_shard_free(struct dsp_shard *s)
+{
+    dsp_store_close(&s->core.store);
+    free(s->core.lamb.norms);
     free(s->sum.has_chunk);
     free(s->pipe.bytes);
     free(s->peers.items);
-    dsp_buffer_pool_close(c->buffers);
-    dsp_buffer_pool_close(c->relay_buffers);
-    dsp_ucx_close(c->ucx);
     free(s);
-}
-
-Dsp__ShardJoin *dsp_shard_describe(const struct dsp_shard *s)
-{
-    char host[HOST_NAME_MAX + 1] = "";
-    gethostname(host, sizeof host);
-    Dsp__ShardJoin join = {DSP_MESSAGE(shard_join),
-                           .ucx = (char *)dsp_ucx_signature(),
-                           .ucx_address = dsp_transport_address(s->core.transport),
-                           .machine = (char *)s->core.setup.machine.id,
-                           .host = host,
-                           .pid = (uint32_t)getpid()};
-    return dsp_message_copy(&join);
 }

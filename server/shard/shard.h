@@ -1,48 +1,34 @@
-/* A shard sums its slice of the workers' gradients, updates its slice of the parameters when it is told to,
- * and serves them. It may also be a relay (relay.h). A daemon that only relays has a shard whose slice is
- * empty.
+/* One copy of a shard. As the primary, it sums its slice of the workers' gradients, updates its slice of the
+ * parameters when it is told to, and serves them. As a replica (replica.h), it makes the same updates from
+ * the primary's sum. It may also be a relay (relay.h), for which its slice may be empty.
  *
- * It decides nothing, and knows neither the model nor the config. Commands go in and notices come out, both
- * as in control.proto, whether the head is in this process or another. Calls come from the loop and return at
- * once. The arithmetic happens on a work queue, in the order of the calls. The owner's callbacks come only
- * from the loop, never from inside a call, and may call the shard. */
+ * It decides nothing, and knows neither the model nor the config. daemon.h is the way to it. */
 #pragma once
 
-#include "proto/region.h"
-#include "proto/transport.h"
-#include "server/shard/store.h"
+#include "server/shard/core.h"
 
 struct dsp_shard;
 
-struct dsp_shard_setup {
-    uv_loop_t *loop;
-    struct dsp_device *device; /* Borrowed until close. */
-    union dsp_address local;   /* As for dsp_ucx_open(). */
-    struct dsp_machine machine;
-
-    void (*notice)(void *owner, const Dsp__Notice *notice, struct dsp_stamp stamp);
-    /* The device has failed. The notices that are due still come, and mean nothing. */
-    void (*failed)(void *owner, const struct dsp_error *why);
-    void *owner;
-};
-
-enum dsp_status dsp_shard_open(const struct dsp_shard_setup *setup, struct dsp_shard **out,
+enum dsp_status dsp_shard_open(struct dsp_daemon_core *daemon, uint32_t copy, struct dsp_shard **out,
                                struct dsp_error *err);
 
-/* Gives the device a few seconds to finish its work, and returns whether it has failed to. */
-bool dsp_shard_is_stuck(struct dsp_shard *s);
-
-/* Waits for the work queue. No callback follows. */
-void dsp_shard_close(struct dsp_shard *s);
-
-/* What the head must know of the shard, apart from its number. Release it with dsp_message_free(). */
-Dsp__ShardJoin *dsp_shard_describe(const struct dsp_shard *s);
+/* The copies of a daemon share its queues and buffers, so all of them take each of these steps together. The
+ * queues are closed after the first. */
+void dsp_shard_begin_closing(struct dsp_shard *s);
+void dsp_shard_close_transport(struct dsp_shard *s);
+void dsp_shard_free(struct dsp_shard *s);
 
 /* Ignores a command of another incarnation, and fails for one that makes no sense. */
 enum dsp_status dsp_shard_execute(struct dsp_shard *s, const Dsp__Command *command, struct dsp_stamp stamp,
                                   struct dsp_error *err);
 
-bool dsp_shard_has_workers(const struct dsp_shard *s);
+/* Sends a notice once the device has done all that it has been given. */
+void dsp_shard_answer(struct dsp_shard *s, const Dsp__Notice *notice, struct dsp_stamp stamp);
 
-/* For a shard that has lost its head. */
+const struct dsp_shard_core *dsp_shard_core(const struct dsp_shard *s);
+const Dsp__Init *dsp_shard_last_init(const struct dsp_shard *s);
+bool dsp_shard_has_workers(const struct dsp_shard *s);
+bool dsp_shard_take_relay_progress(struct dsp_shard *s);
+
+/* Ends all that it has under way with others. Its vectors then change only on the head's command. */
 void dsp_shard_revoke_all(struct dsp_shard *s);

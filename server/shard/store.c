@@ -46,14 +46,19 @@ void dsp_store_close(struct dsp_store *s)
     *s = (struct dsp_store){0};
 }
 
+static float *start_of(const struct dsp_store *s, enum dsp_vector vector, struct dsp_stretch at)
+{
+    return (vector == DSP_VECTOR_SUM ? s->sum : s->vectors[vector]) + at.in_slice;
+}
+
 void dsp_store_put(struct dsp_store *s, enum dsp_vector vector, struct dsp_stretch at, const float *values)
 {
-    s->device->ops->upload(s->device, s->vectors[vector] + at.in_slice, values, at.count * sizeof(float));
+    s->device->ops->upload(s->device, start_of(s, vector, at), values, at.count * sizeof(float));
 }
 
 void dsp_store_get(struct dsp_store *s, enum dsp_vector vector, struct dsp_stretch at, float *values)
 {
-    s->device->ops->download(s->device, values, s->vectors[vector] + at.in_slice, at.count * sizeof(float));
+    s->device->ops->download(s->device, values, start_of(s, vector, at), at.count * sizeof(float));
 }
 
 void dsp_store_init_parameters(struct dsp_store *s, struct dsp_stretch at, const float *values,

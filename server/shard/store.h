@@ -13,7 +13,8 @@ enum dsp_vector {
     DSP_VECTOR_MOMENT1 = 1,
     DSP_VECTOR_MOMENT2 = 2,
     DSP_VECTOR_AVERAGE = 3,
-    DSP_VECTOR_COUNT
+    DSP_VECTOR_COUNT,
+    DSP_VECTOR_SUM = DSP_VECTOR_COUNT, /* Only dsp_store_put() and dsp_store_get() take this. */
 };
 
 struct dsp_store_shape {

@@ -10,7 +10,7 @@ void dsp_upstream_begin_chunk(struct dsp_upstream *u, const struct dsp_packet *p
     r->op.packet = *packet;
     r->op.payload = payload;
     r->op.at = dsp_slice_chunk(&u->slice, packet->type, packet->chunk);
-    r->op.buffer = (struct dsp_buffer){c->relay_buffers, &u->relay->buffers, granted, .context = r};
+    r->op.buffer = (struct dsp_buffer){c->daemon->relay_buffers, &u->relay->buffers, granted, .context = r};
     dsp_buffer_request(&r->op.buffer);
 }
 
