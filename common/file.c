@@ -109,7 +109,7 @@ enum dsp_status dsp_directory_make(const char *path, struct dsp_error *err)
     DSP_AUTOFREE char *prefix = dsp_strdup(path);
     int cause = ENOENT; /* Of a parent's being missing. */
     for (char *slash = strchr(prefix, '/'); slash; slash = strchr(slash + 1, '/')) {
-        if (strncmp(slash, "/../", 4) == 0) /* The path only passes through that directory. */
+        if (strncmp(slash, "/../", 4) == 0 || strcmp(slash, "/..") == 0)
             continue;
         *slash = '\0';
         if (mkdir(prefix, 0777) != 0 && errno != EEXIST && errno != ENOENT)

@@ -33,7 +33,8 @@ enum dsp_status dsp_file_write(const char *path, mode_t mode, const char *text, 
 /* Writes all of it, through short writes and signals. Returns 0 or an errno. */
 int dsp_write_all(int fd, const void *bytes, size_t size);
 
-/* Like mkdir -p. A failure also sets errno. */
+/* Like mkdir -p, but it does not make a directory that the path leaves again by "..". A failure also sets
+ * errno. */
 enum dsp_status dsp_directory_make(const char *path, struct dsp_error *err);
 
 /* Like rm -rf. It follows no link, and leaves what it cannot remove. */

@@ -13,8 +13,8 @@ struct dsp_part_name dsp_part_name(size_t shard, size_t shard_count)
 }
 
 enum dsp_status dsp_part_create(struct dsp_safetensors_writer *w, const char *directory,
-                                   const struct dsp_slice *slice, struct dsp_store_shape shape,
-                                   struct dsp_error *err)
+                                const struct dsp_slice *slice, struct dsp_store_shape shape,
+                                struct dsp_error *err)
 {
     struct dsp_named_shape shapes[DSP_VECTOR_COUNT];
     size_t count = 0;
@@ -48,8 +48,8 @@ static enum dsp_status read_cut(struct dsp_parts_reader *r, struct dsp_error *er
     return DSP_OK;
 }
 
-static enum dsp_status read_stretch(struct dsp_parts_reader *r, enum dsp_vector vector,
-                                    struct dsp_stretch at, float *values, struct dsp_error *err)
+static enum dsp_status read_stretch(struct dsp_parts_reader *r, enum dsp_vector vector, struct dsp_stretch at,
+                                    float *values, struct dsp_error *err)
 {
     size_t shard = dsp_slice_owner(&r->cut, at.in_vector);
     struct dsp_safetensors *part = &r->parts[shard];
@@ -67,7 +67,7 @@ static enum dsp_status read_stretch(struct dsp_parts_reader *r, enum dsp_vector 
 }
 
 enum dsp_status dsp_parts_read(struct dsp_parts_reader *r, enum dsp_vector vector, size_t offset,
-                                 size_t count, float *values, struct dsp_error *err)
+                               size_t count, float *values, struct dsp_error *err)
 {
     if (!r->parts)
         DSP_TRY(read_cut(r, err));

@@ -14,8 +14,8 @@ struct dsp_part_name {
 
 /* Begins the part of that slice, with the vectors of `shape`. They are to be appended in order. */
 enum dsp_status dsp_part_create(struct dsp_safetensors_writer *w, const char *directory,
-                                   const struct dsp_slice *slice, struct dsp_store_shape shape,
-                                   struct dsp_error *err);
+                                const struct dsp_slice *slice, struct dsp_store_shape shape,
+                                struct dsp_error *err);
 
 /* Start it with `directory`, which is borrowed, and the rest zeroed. */
 struct dsp_parts_reader {
@@ -27,7 +27,7 @@ struct dsp_parts_reader {
 /* Reads `count` values of a whole vector. An average that the checkpoint lacks starts at the parameters, and
  * a moment that it lacks leaves `values` alone. */
 enum dsp_status dsp_parts_read(struct dsp_parts_reader *r, enum dsp_vector vector, size_t offset,
-                                 size_t count, float *values, struct dsp_error *err);
+                               size_t count, float *values, struct dsp_error *err);
 void dsp_parts_reader_close(struct dsp_parts_reader *r);
 
 /* Finds a vector of at least `count` floats in one part, likewise. */

@@ -2,8 +2,8 @@
  *
  * A follower starts one when the job directory has had no sign of life from the present head for a while. It
  * does not go by its own polls, since it may be the follower that is cut off. The nodes wait for different
- * times, so that one usually tries alone. If several try, or the old head can go on after all, the job directory
- * decides (io/term.h), and whoever has lost follows again. */
+ * times, so that one usually tries alone. If several try, or the old head can go on after all, the job
+ * directory decides (io/term.h), and whoever has lost follows again. */
 #pragma once
 
 #include "server/ctl/status_poll.h"

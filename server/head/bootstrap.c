@@ -218,7 +218,7 @@ enum dsp_status dsp_bootstrap_begin(struct dsp_bootstrap *b, struct dsp_worker_e
     const Dsp__Position *adopted = adopted_position(b, w);
     s->followers.origin = adopted ? adopted->origin : s->shards->incarnation;
     s->followers.resumed_at_ms =
-        b->from && on_workers ? dsp_survivors_resumed_at_ms(&b->survivors, adopted) : 0;
+        b->from && on_workers ? dsp_survivors_resumed_at_ms(&b->survivors, s->workers, adopted) : 0;
     s->followers.adopted_step = adopted ? adopted->step : 0;
     b->worker = w;
     b->parts_due = b->from ? 0 : on_workers ? 1 : s->ledger.setup.push_parts;

@@ -182,7 +182,8 @@ static void on_shard_drain(struct dsp_head_job *j, struct dsp_shard_slot *slot)
 {
     j->shards.draining += !slot->draining;
     slot->draining = true;
-    if (j->steps.ledger.state == DSP_LEDGER_RUNNING || j->steps.is_recovered)
+    if (j->steps.ledger.state == DSP_LEDGER_RUNNING ||
+        (j->steps.is_recovered && j->life.state < DSP_HEAD_TRAINING))
         dsp_checkpointer_request(&j->checkpointer);
 }
 

@@ -86,7 +86,7 @@ void dsp_job_stop(struct dsp_head_job *j, const struct dsp_error *why)
 {
     if (j->life.stop.code == DSP_OK || j->life.stop.code == DSP_DONE)
         j->life.stop = *why;
-    carry_out_stop(j, why->code == DSP_DONE);
+    carry_out_stop(j, j->life.stop.code == DSP_DONE);
 }
 
 /* Whoever runs a stopped job again wants it to train, so a stop ends a pause. */

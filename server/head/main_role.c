@@ -31,10 +31,8 @@ static void announce_epoch(const struct dsp_main_role *m)
 
 void dsp_main_role_set_epoch(struct dsp_main_role *m, uint64_t epoch)
 {
-    if (epoch != m->epoch) {
-        m->epoch = epoch;
-        announce_epoch(m);
-    }
+    m->epoch = epoch;
+    announce_epoch(m);
 }
 
 /* The role. */

@@ -24,11 +24,22 @@ const Dsp__Position *dsp_survivors_position(const struct dsp_survivors *s, const
                : NULL;
 }
 
+/* A worker that has not come back to a new head may have one more step than the log has. */
+static bool may_leave_out_step(const struct dsp_survivors *s, const struct dsp_workers *workers,
+                               const Dsp__Position *from)
+{
+    uint32_t returned = 0;
+    DSP_EACH_WORKER(w, workers)
+        returned += position_of(w) && position_of(w)->step + 1 >= from->step;
+    return from->step < s->logged_step || (from != s->last && returned < from->workers);
+}
+
 /* A count would not do, since the lines that have the last one may be gone with the steps that were given up.
  */
-uint64_t dsp_survivors_resumed_at_ms(const struct dsp_survivors *s, const Dsp__Position *from)
+uint64_t dsp_survivors_resumed_at_ms(const struct dsp_survivors *s, const struct dsp_workers *workers,
+                                     const Dsp__Position *from)
 {
-    if (from && from->step >= s->logged_step)
+    if (from && !may_leave_out_step(s, workers, from))
         return from->resumed_at_ms;
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);

@@ -27,7 +27,8 @@ struct dsp_worker_entry *dsp_survivors_choose(const struct dsp_survivors *s,
                                               double timeout_s, double *until_s);
 
 /* The `resumed_at_ms` of a job that goes on from that position, or from its checkpoint if that is NULL. */
-uint64_t dsp_survivors_resumed_at_ms(const struct dsp_survivors *s, const Dsp__Position *from);
+uint64_t dsp_survivors_resumed_at_ms(const struct dsp_survivors *s, const struct dsp_workers *workers,
+                                     const Dsp__Position *from);
 
 /* Has the job wait for those that have the same state as `first`. */
 void dsp_survivors_expect(const struct dsp_workers *workers, const struct dsp_worker_entry *first);

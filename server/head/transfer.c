@@ -75,8 +75,8 @@ static void use_file(void *chunk)
     struct chunk *c = chunk;
     struct dsp_safetensors_writer *to = c->transfer->request.to;
     if (c->state == READING) {
-        if (dsp_parts_read(&c->transfer->file, c->range.vector, c->range.extent.offset,
-                             c->range.extent.count, c->values, &c->error) != DSP_OK &&
+        if (dsp_parts_read(&c->transfer->file, c->range.vector, c->range.extent.offset, c->range.extent.count,
+                           c->values, &c->error) != DSP_OK &&
             to)
             c->error.code = DSP_ERR_INPUT; /* So that it is not taken for a failure to write. */
         return;

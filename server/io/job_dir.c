@@ -95,7 +95,7 @@ static enum dsp_status renew_file(const struct dsp_job_dir *d, const char *name,
         return errno == ENOENT ? DSP_OK : dsp_fail(err, DSP_ERR_SYSTEM, "cannot read %s: %m", path);
     struct dsp_draft copy;
     enum dsp_status status = dsp_draft_open(&copy, path, 0666, err);
-    char block[1 << 16];
+    char block[1 << 14];
     for (ssize_t got = 1; status == DSP_OK && got > 0 && !copy.fault;) {
         if ((got = read(fd, block, sizeof block)) < 0)
             copy.fault = errno;

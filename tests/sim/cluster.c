@@ -7,11 +7,14 @@
 
 #include "common/cli.h"
 #include "proto/locator.h"
+#include "server/io/term.h"
 #include "server/ledger/ledger.h"
 #include "server/shard/node_pull.h"
 #include "server/shard/node_sum.h"
 #include "tests/sim/commits.h"
+#include "tests/sim/copies.h"
 #include "tests/sim/coverage.h"
+#include "tests/sim/heads.h"
 #include "tests/sim/job_files.h"
 #include "tests/sim/liveness.h"
 #include "tests/sim/oracle.h"
@@ -24,12 +27,14 @@ struct sim_cluster sim_cluster;
 
 static const char *config;
 static bool fixed_port;
+static double old_head_until_s; /* A head that has been abandoned may be alive until then. */
 
 static void start(void *slot);
 
 static void kill_process(void *process)
 {
     sim_kill(process);
+    sim_copies_on_gone(process);
 }
 
 static void schedule_restart(struct sim_slot *s)
@@ -40,19 +45,23 @@ static void schedule_restart(struct sim_slot *s)
 
 void sim_slot_kill(struct sim_slot *s)
 {
-    sim_kill(s->process);
+    kill_process(s->process);
     schedule_restart(s);
 }
 
 void sim_slot_abandon(struct sim_slot *s, double death_s)
 {
+    s->process->is_given_up = true;
+    sim_copies_on_gone(s->process);
     sim_at(death_s, kill_process, s->process);
+    if (s == sim_cluster.slots)
+        old_head_until_s = fmax(old_head_until_s, death_s);
     schedule_restart(s);
 }
 
 void sim_slot_terminate(struct sim_slot *s)
 {
-    if (s->terminated && s != sim_cluster.slots && s < sim_cluster.slots + sim_job.shards)
+    if (s->terminated && s != sim_cluster.slots && s < sim_cluster.slots + sim_job.holders)
         sim_survivors_on_second_sigterm();
     s->terminated = true;
     if (s->process->on_sigterm)
@@ -146,16 +155,26 @@ static bool clear_unsaved_export(const struct dsp_error *why)
            remove(path) == 0;
 }
 
+/* Of two heads, either may be the one that has to give way, and it finds that out by any of its files. */
+static bool has_met_other_head(const struct dsp_error *why)
+{
+    if (sim_job.replicas == 1 || sim_slot_of(sim_self()) != sim_cluster.slots || old_head_until_s < 0)
+        return false;
+    if (strstr(why->text, "cannot be taken over"))
+        sim_count(SIM_TAKE_OVER_REFUSED);
+    return sim_heads_current() != sim_self() || dsp_term_latest(sim_job.directory) > sim_heads_current_term();
+}
+
 __typeof__(dsp_cli_exit) __wrap_dsp_cli_exit;
 int __wrap_dsp_cli_exit(DSP_UNUSED const char *program, enum dsp_status status, const struct dsp_error *err)
 {
     if (status == DSP_OK || status == DSP_DONE)
         return EXIT_SUCCESS;
     SIM_CHECK((status == DSP_ERR_DEVICE && may_seem_hung(sim_self())) || is_fair_failure(err) ||
-                  clear_unsaved_export(err),
+                  clear_unsaved_export(err) || has_met_other_head(err),
               "it has failed: %s", err->text);
     sim_trace("error: %s", err->text);
-    if (strstr(err->text, NOTHING_LEFT) && sim_self()->node == 0)
+    if (strstr(err->text, NOTHING_LEFT) && sim_self() == sim_heads_current())
         sim_commits_check_end();
     return EXIT_FAILURE;
 }
@@ -208,6 +227,8 @@ static void check_finished_run(void)
     struct last_run run = read_last_run();
     SIM_CHECK(run.finished, "it exits with 0, but the job has not finished");
     SIM_CHECK(!run.stopped || sim_head_may_be_stopped(), "nobody asked it to stop");
+    sim_heads_on_loaded();
+    sim_copies_check_kept(run.step);
     sim_oracle_end_run(run.step);
     if (!run.stopped)
         sim_commits_check_end();
@@ -223,13 +244,17 @@ static void check_finished_run(void)
 static void on_daemon_exit(int code)
 {
     struct sim_process *self = sim_self();
-    struct sim_slot *s = &sim_cluster.slots[self->node];
+    struct sim_slot *s = sim_slot_of(self);
     sim_trace("exits with %d", code);
-    if (self != s->process) /* It was abandoned. */
-        return;
-    SIM_CHECK(code != EX_TEMPFAIL || s->terminated || may_seem_hung(self), "nobody asked it to exit");
-    if (code == EXIT_SUCCESS && s == sim_cluster.slots)
+    if (code == EXIT_SUCCESS && self == sim_heads_current())
         check_finished_run();
+    if (self->is_given_up) {
+        kill_process(self);
+        return;
+    }
+    SIM_CHECK(code != EX_TEMPFAIL || s->terminated || may_seem_hung(self) ||
+                  has_met_other_head(&(struct dsp_error){0}),
+              "nobody asked it to exit");
     SIM_CHECK(code != EXIT_SUCCESS || a_run_has_ended(), "it exits with 0, but the job has not finished");
     s->retired = code == EXIT_SUCCESS && job_is_complete();
     sim_slot_kill(s);
@@ -249,12 +274,16 @@ static void run_daemon(void *slot)
     bool is_head = s == sim_cluster.slots;
     char *workers = dsp_format("--workers=%u", sim_job.quorum);
     char *shards = dsp_format("--shards=%u", sim_job.shards);
-    char *shard = dsp_format("--shard=%u", s->process->node);
+    char *shard = dsp_format("--shard=%u", (unsigned)(s - sim_cluster.slots));
     char *words[16] = {"dsparamd", "--device=cpu", "--threads=1", "--job-dir", (char *)sim_job.directory};
     int count = 5;
     if (is_head) {
         words[count++] = dsp_format("--config=%s", config);
-        words[count++] = fixed_port ? "--listen=127.0.0.1:7000" : "--listen=127.0.0.1:0";
+        bool takes_over = sim_job.replicas > 1 && sim_now_s() <= old_head_until_s;
+        words[count++] = fixed_port && !takes_over ? "--listen=127.0.0.1:7000" : "--listen=127.0.0.1:0";
+        words[count++] = dsp_format("--replicas=%u", sim_job.replicas);
+        if (takes_over)
+            words[count++] = "--take-over";
         words[count++] = workers;
         words[count++] = shards;
         if (sim_job.streamed) /* A job that has finished goes on only under new limits. Streams ignore this
@@ -269,10 +298,10 @@ static void run_daemon(void *slot)
 
 /* The supervisor. */
 
-static void on_head_started(const struct sim_process *head)
+static void on_new_head(void)
 {
     sim_cluster.has_ended |= read_last_run().finished; /* The new head will remove the file. */
-    sim_sessions_on_head_started(head);
+    sim_sessions_on_head_started(sim_self());
     sim_survivors_on_head_started();
     sim_requests_on_head_started(sim_files_have_checkpoint());
 
@@ -294,10 +323,8 @@ static void start(void *slot)
     s->started_s = sim_now_s();
     s->terminated = false;
     s->process = DSP_NEW(struct sim_process);
-    *s->process = (struct sim_process){
-        .name = s->name, .node = (unsigned)(s - sim_cluster.slots), .machine = s->machine, .alive = true};
-    if (s == sim_cluster.slots)
-        on_head_started(s->process);
+    *s->process =
+        (struct sim_process){.name = s->name, .node = s->node, .machine = s->machine, .alive = true};
     sim_thread_start(s->process, sim_slot_is_worker(s) ? run_worker : run_daemon, s);
 }
 
@@ -305,11 +332,14 @@ void sim_cluster_begin(const char *config_path)
 {
     sim_cluster = (struct sim_cluster){.slot_count = sim_job.daemons + sim_job.workers};
     config = config_path;
+    old_head_until_s = -1;
+    sim_heads_begin(on_new_head);
     fixed_port = sim_one_in(2);
     unsigned machines = 1U << sim_between(0, 3), crowded = sim_one_in(2) ? sim_between(1, machines) : 0;
     for (unsigned i = 0; i < sim_cluster.slot_count; i++) {
         struct sim_slot *s = &sim_cluster.slots[i];
-        s->machine = crowded && i >= sim_job.shards && !sim_one_in(6) ? crowded : sim_between(1, machines);
+        s->node = i;
+        s->machine = crowded && i >= sim_job.holders && !sim_one_in(6) ? crowded : sim_between(1, machines);
         if (sim_slot_is_worker(s)) {
             snprintf(s->name, sizeof s->name, "worker%u", i - sim_job.daemons);
             sim_trainer_draw(&s->trainer, i - sim_job.daemons);

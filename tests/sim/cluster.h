@@ -6,11 +6,12 @@
 #include "tests/sim/job.h"
 #include "tests/sim/trainer.h"
 #include "tests/sim/world/kernel.h"
+#include "tests/sim/world/network.h"
 
-/* A place that one process after another fills. Its index is their node. */
+/* A place that one process after another fills. */
 struct sim_slot {
     char name[16];
-    unsigned machine;
+    unsigned machine, node;      /* The node is the slot's index, unless it is the head's and has moved. */
     struct sim_process *process; /* NULL between two. */
     double started_s;
     bool terminated;
@@ -35,6 +36,11 @@ static inline bool sim_cluster_has_finished(void)
     return sim_cluster.slots[0].retired;
 }
 
+static inline struct sim_slot *sim_slot_of(const struct sim_process *p)
+{
+    return &sim_cluster.slots[p->node == SIM_SPARE_NODE ? 0 : p->node];
+}
+
 static inline bool sim_slot_is_worker(const struct sim_slot *s)
 {
     return s >= sim_cluster.slots + sim_job.daemons;
@@ -42,13 +48,13 @@ static inline bool sim_slot_is_worker(const struct sim_slot *s)
 
 static inline bool sim_slot_only_relays(const struct sim_slot *s)
 {
-    return s >= sim_cluster.slots + sim_job.shards && !sim_slot_is_worker(s);
+    return s >= sim_cluster.slots + sim_job.holders && !sim_slot_is_worker(s);
 }
 
 /* SIGKILL and SIGTERM. The slot must have a process. */
 void sim_slot_kill(struct sim_slot *s);
 void sim_slot_terminate(struct sim_slot *s);
 
-/* Starts another process in the slot, and leaves the old one alive until then. Only a shard's may still run.
- */
+/* Starts another process in the slot, and leaves the old one alive until then. Without replicas, only a
+ * shard's may still run. */
 void sim_slot_abandon(struct sim_slot *s, double death_s);

@@ -4,9 +4,12 @@
 #include <math.h>
 #include <string.h>
 
+#include "server/head/bootstrap.h"
 #include "server/ledger/ledger.h"
+#include "tests/sim/copies.h"
 #include "tests/sim/coverage.h"
 #include "tests/sim/full_disk.h"
+#include "tests/sim/heads.h"
 #include "tests/sim/liveness.h"
 #include "tests/sim/oracle.h"
 #include "tests/sim/rates.h"
@@ -31,7 +34,7 @@ static void on_commit(uint64_t step, uint64_t samples)
 {
     sim_trace("commits step %" PRIu64, step);
     SIM_CHECK(step <= sim_job.max_steps, "the job should have ended");
-    SIM_CHECK(!sim_job_must_be_paused(step), "the job is paused");
+    SIM_CHECK(!sim_job_must_be_paused(step) || sim_head_is_replaced(), "the job is paused");
     sim_liveness_excuse(sim_now_s());
     sim_full_disk_on_commit();
     uint64_t last_rate = sim_sessions_on_commit(step, sim_oracle_reference(step - 1)->epoch);
@@ -71,10 +74,25 @@ bool sim_commits_were_cut_short(void)
     return ending == CUT_SHORT;
 }
 
+/* The first worker may be given a record before the ledger is loaded. */
+__typeof__(dsp_bootstrap_begin) __wrap_dsp_bootstrap_begin, __real_dsp_bootstrap_begin;
+enum dsp_status __wrap_dsp_bootstrap_begin(struct dsp_bootstrap *b, struct dsp_worker_entry *w,
+                                           bool *config_at_fault, struct dsp_error *err)
+{
+    sim_heads_on_loaded();
+    sim_oracle_on_first_worker();
+    return __real_dsp_bootstrap_begin(b, w, config_at_fault, err);
+}
+
 __typeof__(dsp_ledger_apply) __wrap_dsp_ledger_apply, __real_dsp_ledger_apply;
 void __wrap_dsp_ledger_apply(struct dsp_ledger *l, const struct dsp_event *e)
 {
+    if (sim_head_is_superseded(sim_self())) {
+        __real_dsp_ledger_apply(l, e);
+        return;
+    }
     if (e->kind == DSP_EVENT_LOADED) {
+        sim_copies_check_kept(l->committed);
         sim_survivors_on_loaded(l->committed);
         sim_oracle_load(l->committed);
         if (sim_job.update_on_workers)
@@ -82,7 +100,7 @@ void __wrap_dsp_ledger_apply(struct dsp_ledger *l, const struct dsp_event *e)
         ending = GOES_ON;
     }
     __real_dsp_ledger_apply(l, e);
-    if (dsp_ledger_is_loaded(l))
+    if (dsp_ledger_is_loaded(l) && !sim_head_is_replaced())
         sim_survivors_on_ledger_event(l->committed - l->applying);
     bool has_failed = l->failure.code != DSP_OK && (l->failure.code != DSP_ERR_LOST ||
                                                     sim_self()->device_will_hang || sim_self()->has_stalled);
@@ -104,9 +122,14 @@ __typeof__(dsp_ledger_next_action) __wrap_dsp_ledger_next_action, __real_dsp_led
 const struct dsp_action *__wrap_dsp_ledger_next_action(struct dsp_ledger *l)
 {
     const struct dsp_action *a = __real_dsp_ledger_next_action(l);
-    sim_liveness_note_quorum(l->state == DSP_LEDGER_WAITING);
-    if (a && a->kind == DSP_ACTION_COMMIT)
+    bool commits = a && a->kind == DSP_ACTION_COMMIT;
+    if (commits && !sim_head_is_superseded(sim_self()))
         on_commit(l->commit.plan.step, samples_of(&l->commit));
+    if (commits)
+        sim_heads_on_commit();
+    if (sim_head_is_superseded(sim_self()))
+        return a;
+    sim_liveness_note_quorum(l->state == DSP_LEDGER_WAITING);
     if (a && a->kind == DSP_ACTION_EVICT)
         on_eviction(a->why);
     /* The crashes of a sick worker with no other beside it are rightly taken for a sample's fault. */

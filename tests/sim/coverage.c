@@ -7,6 +7,16 @@
 
 struct sim_coverage sim_coverage;
 
+#define AT_EVERY_POINT(first, faults, least)                                                             \
+    [(first) + SIM_IN_BATCHES] = {faults " of a daemon during micro-batches", least},                    \
+               [(first) + SIM_IN_PUSH] = {faults " of a daemon during pushes", least},                   \
+               [(first) + SIM_IN_REDUCE] = {faults " of a daemon as a sum was reduced", least},          \
+               [(first) + SIM_IN_FETCH] = {faults " of a daemon as replicas fetched a sum", least},      \
+               [(first) + SIM_UNCONFIRMED] = {faults " of a daemon before a step was confirmed", least}, \
+               [(first) + SIM_IN_UPDATE] = {faults " of a daemon during an update", least},              \
+               [(first) + SIM_IN_RECOVERY] = {faults " of a daemon during a recovery", least},           \
+               [(first) + SIM_IN_REFILL] = {faults " of a daemon during a refill", least}
+
 /* A minimum is for 1,000 seeds, and is about a third of the usual count, or less for a rare kind. */
 static const struct {
     const char *name;
@@ -20,6 +30,8 @@ static const struct {
     [SIM_CUT_SOME] = {"partial partitions", 150},
     [SIM_VANISH] = {"kills on a silent host", 100},
     [SIM_REPLACE] = {"shard servers replaced while frozen", 100},
+    [SIM_REPLACE_HEAD] = {"heads replaced while frozen or cut off", 1},
+    [SIM_KILL_MACHINE] = {"kills of a whole machine", 1},
     [SIM_RESET] = {"resets of connections", 100},
     [SIM_BREAK_LINKS] = {"breaks of UCX links", 100},
     [SIM_SIGTERM] = {"SIGTERMs to one process", 100},
@@ -51,6 +63,16 @@ static const struct {
     [SIM_UNWRITTEN_CHANGE] = {"changes that could not be written at once", 25},
     [SIM_RERUN_STOPPED] = {"stopped jobs run again", 90},
     [SIM_RERUN_STREAMS] = {"jobs run again for an absent stream", 20},
+    AT_EVERY_POINT(SIM_KILL_AT, "kills", 2),
+    AT_EVERY_POINT(SIM_FREEZE_AT, "freezes", 2),
+    AT_EVERY_POINT(SIM_CUT_AT, "partitions", 2),
+    [SIM_RECOVERY] = {"recoveries of steps that no checkpoint had", 1},
+    [SIM_UNSEEN_STEP_DROPPED] = {"commits that nobody had seen, and that were dropped", 1},
+    [SIM_COPIES_LOST] = {"rollbacks for want of a copy", 1},
+    [SIM_TAKE_OVER] = {"heads that took over from one that was alive", 1},
+    [SIM_TAKE_OVER_REFUSED] = {"heads that could not take over", 1},
+    [SIM_COMMIT_BY_OLD_HEAD] = {"commits by a head that had been replaced", 1},
+
     [SIM_RECORD] = {"records", 1450},
     [SIM_LATE_RECORD] = {"records that had queued", 20},
     [SIM_AWAITED_RECORD] = {"commits that had to wait for a record", 900},

@@ -4,6 +4,19 @@
 
 #include "common/base.h"
 
+/* Where a fault may find a job with replicas. A refill goes on beside the others. */
+enum sim_point {
+    SIM_IN_BATCHES,
+    SIM_IN_PUSH,
+    SIM_IN_REDUCE,
+    SIM_IN_FETCH,
+    SIM_UNCONFIRMED,
+    SIM_IN_UPDATE,
+    SIM_IN_RECOVERY,
+    SIM_IN_REFILL,
+    SIM_POINTS
+};
+
 enum sim_kind {
     /* Faults, as they are injected. */
     SIM_KILL,
@@ -14,6 +27,8 @@ enum sim_kind {
     SIM_CUT_SOME,
     SIM_VANISH,
     SIM_REPLACE,
+    SIM_REPLACE_HEAD,
+    SIM_KILL_MACHINE,
     SIM_RESET,
     SIM_BREAK_LINKS,
     SIM_SIGTERM,
@@ -47,6 +62,17 @@ enum sim_kind {
     SIM_UNWRITTEN_CHANGE,
     SIM_RERUN_STOPPED,
     SIM_RERUN_STREAMS,
+
+    /* A job with replicas. The first three are each followed by a kind for every other point. */
+    SIM_KILL_AT,
+    SIM_FREEZE_AT = SIM_KILL_AT + SIM_POINTS,
+    SIM_CUT_AT = SIM_FREEZE_AT + SIM_POINTS,
+    SIM_RECOVERY = SIM_CUT_AT + SIM_POINTS,
+    SIM_UNSEEN_STEP_DROPPED,
+    SIM_COPIES_LOST,
+    SIM_TAKE_OVER,
+    SIM_TAKE_OVER_REFUSED,
+    SIM_COMMIT_BY_OLD_HEAD,
 
     /* What workers do. */
     SIM_RECORD,

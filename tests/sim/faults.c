@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "tests/sim/cluster.h"
+#include "tests/sim/copies.h"
 #include "tests/sim/coverage.h"
 #include "tests/sim/full_disk.h"
 #include "tests/sim/liveness.h"
@@ -73,7 +74,7 @@ static void stall(struct sim_slot *s, double until_s)
 
 static void cut_off(struct sim_slot *s, double until_s)
 {
-    for (unsigned other = 0; other < sim_cluster.slot_count; other++) {
+    for (unsigned other = 0; other < SIM_NODES; other++) {
         for (enum sim_plane plane = 0; plane < SIM_PLANES; plane++) {
             sim_network_cut(plane, s->process->node, other, until_s);
             sim_network_cut(plane, other, s->process->node, until_s);
@@ -83,7 +84,7 @@ static void cut_off(struct sim_slot *s, double until_s)
 
 static void cut_some(struct sim_slot *s, double until_s)
 {
-    for (unsigned other = 0; other < sim_cluster.slot_count; other++) {
+    for (unsigned other = 0; other < SIM_NODES; other++) {
         for (enum sim_plane plane = 0; plane < SIM_PLANES; plane++) {
             if (sim_one_in(3))
                 sim_network_cut(plane, s->process->node, other, until_s);
@@ -124,6 +125,37 @@ static void replace(struct sim_slot *s, double until_s)
     until_s += 2 * sim_job.worker_timeout_s;
     freeze(s, until_s);
     sim_slot_abandon(s, until_s + 0.1);
+}
+
+/* It has a while after that to do harm. If it has the only copy of a shard, it goes on meanwhile. */
+static void abandon_head(struct sim_slot *s, double until_s)
+{
+    double death_s = until_s + sim_span_s(0.1, 4);
+    sim_liveness_excuse(death_s + 2 * sim_job.worker_timeout_s);
+    sim_survivors_excuse(death_s);
+    s->node = SIM_SPARE_NODE - s->node;
+    sim_slot_abandon(s, death_s);
+}
+
+static void replace_frozen_head(struct sim_slot *s, double until_s)
+{
+    freeze(s, until_s);
+    abandon_head(s, until_s);
+}
+
+/* It still has the job directory, and perhaps some of its peers. */
+static void replace_cut_off_head(struct sim_slot *s, double until_s)
+{
+    (sim_one_in(2) ? cut_off : cut_some)(s, until_s);
+    abandon_head(s, until_s);
+}
+
+static void kill_machine(struct sim_slot *s, DSP_UNUSED double until_s)
+{
+    for (struct sim_slot *other = sim_cluster.slots; other < sim_cluster.slots + sim_cluster.slot_count;
+         other++)
+        if (other->process && other->machine == s->machine)
+            sim_slot_kill(other);
 }
 
 static void reset_connections(struct sim_slot *s, DSP_UNUSED double until_s)
@@ -200,14 +232,15 @@ static const struct fault {
     enum sim_kind kind;
     unsigned weight;
     bool lasts;
-    enum { ANYONE, DAEMONS, SHARDS, WORKERS } victims; /* SHARDS leaves out the head. */
+    enum { ANYONE, DAEMONS, SHARDS, WORKERS, HOLDERS, HEAD } victims; /* SHARDS leaves out the head. */
+    enum sim_kind by_point; /* As for sim_copies_count_fault(), or 0. */
 } faults[] = {
-    {"is killed", send_sigkill, SIM_KILL, .weight = 6},
-    {"is frozen", freeze, SIM_FREEZE, .weight = 4, .lasts = true},
+    {"is killed", send_sigkill, SIM_KILL, .weight = 6, .by_point = SIM_KILL_AT},
+    {"is frozen", freeze, SIM_FREEZE, .weight = 4, .lasts = true, .by_point = SIM_FREEZE_AT},
     {"is frozen, and the other workers are killed", strand, SIM_STRAND, .weight = 2, .victims = WORKERS},
     {"has its other threads stalled", stall, SIM_STALL, .weight = 3, .lasts = true},
-    {"is cut off", cut_off, SIM_CUT_OFF, .weight = 2, .lasts = true},
-    {"loses some of its routes", cut_some, SIM_CUT_SOME, .weight = 3, .lasts = true},
+    {"is cut off", cut_off, SIM_CUT_OFF, .weight = 2, .lasts = true, .by_point = SIM_CUT_AT},
+    {"loses some of its routes", cut_some, SIM_CUT_SOME, .weight = 3, .lasts = true, .by_point = SIM_CUT_AT},
     {"is killed, and its host is silent", vanish, SIM_VANISH, .weight = 2, .lasts = true},
     {"is replaced while frozen", replace, SIM_REPLACE, .weight = 3, .victims = SHARDS},
     {"sees the head's disk fill", sim_full_disk_inject, SIM_FULL_DISK, .weight = 4, .lasts = true},
@@ -227,6 +260,19 @@ static const struct fault {
      .victims = WORKERS},
     {"will have its device hang for good", hang_device, COUNTED_LATER, .weight = 2, .victims = DAEMONS},
     {"will run out of memory", run_out_of_memory, COUNTED_LATER, .weight = 2, .victims = WORKERS},
+
+    /* Only a job with replicas has these. */
+    {"is killed", send_sigkill, SIM_KILL, .weight = 10, .victims = HOLDERS, .by_point = SIM_KILL_AT},
+    {"is frozen", freeze, SIM_FREEZE, .weight = 5, .lasts = true, .victims = HOLDERS,
+     .by_point = SIM_FREEZE_AT},
+    {"is cut off", cut_off, SIM_CUT_OFF, .weight = 5, .lasts = true, .victims = HOLDERS,
+     .by_point = SIM_CUT_AT},
+    {"is killed with all on its machine", kill_machine, SIM_KILL_MACHINE, .weight = 2, .victims = HOLDERS,
+     .by_point = SIM_KILL_AT},
+    {"is replaced, and frozen", replace_frozen_head, SIM_REPLACE_HEAD, .weight = 4, .lasts = true,
+     .victims = HEAD, .by_point = SIM_FREEZE_AT},
+    {"is replaced, and loses routes", replace_cut_off_head, SIM_REPLACE_HEAD, .weight = 4, .lasts = true,
+     .victims = HEAD, .by_point = SIM_CUT_AT},
 };
 
 static struct {
@@ -253,7 +299,10 @@ static double draw_duration_s(void)
 static struct sim_slot *draw_victim(const struct fault *f, struct sim_slot *busy)
 {
     unsigned first = f->victims == WORKERS ? sim_job.daemons : f->victims == SHARDS;
-    unsigned end = f->victims == SHARDS || f->victims == DAEMONS ? sim_job.daemons : sim_cluster.slot_count;
+    unsigned end = f->victims == HEAD                              ? 1
+                   : f->victims == HOLDERS                         ? sim_job.holders
+                   : f->victims == SHARDS || f->victims == DAEMONS ? sim_job.daemons
+                                                                   : sim_cluster.slot_count;
     if (first == end)
         return NULL;
     bool eligible = busy >= sim_cluster.slots + first && busy < sim_cluster.slots + end;
@@ -272,6 +321,8 @@ static void inject(void *busy_slot)
     sim_coverage.disturbances++;
     if (f->kind != COUNTED_LATER)
         sim_count(f->kind);
+    if (f->by_point && s < sim_cluster.slots + sim_job.holders)
+        sim_copies_count_fault(f->by_point);
     sim_liveness_excuse(sim_now_s() + seconds + 2 * sim_job.worker_timeout_s);
     sim_survivors_excuse(sim_now_s() + (f->lasts ? seconds : 0));
     f->inject(s, sim_now_s() + seconds);
@@ -292,7 +343,7 @@ static void on_moment(struct sim_process *busy)
         return;
     schedule.left--;
     draw_gap();
-    sim_at(sim_now_s(), inject, &sim_cluster.slots[busy->node]);
+    sim_at(sim_now_s(), inject, sim_slot_of(busy));
 }
 
 void sim_faults_begin(bool none)
@@ -301,10 +352,12 @@ void sim_faults_begin(bool none)
     schedule.total_weight = 0;
     while (schedule.total_weight == 0)
         for (size_t i = 0; i < DSP_COUNT_OF(faults); i++)
-            schedule.total_weight += schedule.weights[i] = sim_between(0, 1) * faults[i].weight;
+            schedule.total_weight += schedule.weights[i] =
+                faults[i].victims >= HOLDERS && sim_job.replicas == 1 ? 0
+                                                                      : sim_between(0, 1) * faults[i].weight;
     schedule.left =
         none || sim_one_in(8) ? 0 : sim_between(1, MOST_FAULTS); /* Some checks need a job left in peace. */
-    schedule.usual_gap = sim_between(4, 40) * sim_cluster.slot_count;
+    schedule.usual_gap = sim_between(4, 40) * sim_cluster.slot_count * sim_job.replicas;
     draw_gap();
     sim_on_moment = on_moment;
 }

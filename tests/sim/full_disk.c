@@ -4,7 +4,9 @@
 #include <math.h>
 #include <string.h>
 
+#include "tests/sim/copies.h"
 #include "tests/sim/coverage.h"
+#include "tests/sim/heads.h"
 #include "tests/sim/job_files.h"
 #include "tests/sim/liveness.h"
 #include "tests/sim/operator.h"
@@ -19,11 +21,20 @@ static void count_lost_write(void)
     sim_count(SIM_LOST_WRITE);
 }
 
+static void on_renamed(const char *path)
+{
+    sim_heads_check_rename(path);
+    sim_files_check_renamed(path);
+    sim_copies_on_renamed(path);
+}
+
 void sim_full_disk_begin(void)
 {
     sim_disk = (struct sim_disk){.fails_late = sim_one_in(3),
                                  .on_lost_write = count_lost_write,
-                                 .on_renamed = sim_files_check_renamed};
+                                 .on_renamed = on_renamed,
+                                 .on_write = sim_heads_check_write,
+                                 .keeps_locks = sim_job.replicas > 1};
     fills_at_end = sim_one_in(6) ? sim_between(1, 2) : 0;
 }
 
@@ -67,7 +78,8 @@ bool sim_full_disk_explains(const struct sim_request *r, const char *error)
 {
     bool was_full = sim_disk.full_until_s > 0 && strstr(error, strerror(ENOSPC));
     bool has_stalled = sim_coverage.counts[SIM_STALL] > 0 && strstr(error, "has made no progress");
-    if (r->by_worker || r->command == SIM_CHECKPOINT || !(was_full || has_stalled))
+    bool is_shut_out = sim_coverage.counts[SIM_REPLACE_HEAD] > 0 && strstr(error, strerror(ENOENT));
+    if (r->by_worker || r->command == SIM_CHECKPOINT || !(was_full || has_stalled || is_shut_out))
         return false;
     bool is_stop = r->command == SIM_STOP;
     sim_count(is_stop ? SIM_REFUSED_STOP : SIM_UNWRITTEN_CHANGE);

@@ -14,5 +14,6 @@ void sim_full_disk_inject(struct sim_slot *s, double until_s);
 void sim_full_disk_on_commit(void);
 void sim_full_disk_on_end(void);
 
-/* Whether `error` is a fair reply to a change or a stop, because the disk has been full or has stalled. */
+/* Whether `error` is a fair reply to a change or a stop, because the disk has been full, has stalled, or is
+ * closed to a head that has been replaced. */
 bool sim_full_disk_explains(const struct sim_request *r, const char *error);

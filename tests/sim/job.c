@@ -92,19 +92,21 @@ static void write_config(const struct sim_job *j, const char *path)
              j->reproducible ? ", reproducible: true, max_tokens: 16" : "");
     FILE *file = fopen(path, "we");
     SIM_CHECK(file && fputs(text, file) >= 0 && fclose(file) == 0, "cannot write %s: %m", path);
-    sim_trace(
-        "%u workers, %u shards, %u samples, %zu parameters in %zu tensors, the update on the %s, and %s",
-        j->workers, j->shards, j->sample_count, j->parameter_count, j->tensor_count,
-        j->update_on_workers ? "workers" : "daemons", text);
+    sim_trace("%u workers, %u shards, %u replicas, %u samples, %zu parameters in %zu tensors, the update on "
+              "the %s, and %s",
+              j->workers, j->shards, j->replicas, j->sample_count, j->parameter_count, j->tensor_count,
+              j->update_on_workers ? "workers" : "daemons", text);
 }
 
-void sim_job_draw(const char *directory, const char *config_path)
+void sim_job_draw(const char *directory, const char *config_path, bool replicated)
 {
     struct sim_job *j = &sim_job;
     *j = (struct sim_job){.directory = directory};
     j->workers = sim_between(1, SIM_MAX_WORKERS);
     j->shards = sim_between(1, SIM_MAX_SHARDS);
-    j->daemons = j->shards + (j->workers > 1 ? sim_between(0, SIM_MAX_RELAYS) : 0);
+    j->replicas = sim_one_in(2) || replicated ? 2 : 1;
+    j->holders = DSP_MAX(j->shards, j->replicas);
+    j->daemons = j->holders + (j->workers > 1 ? sim_between(0, SIM_MAX_RELAYS) : 0);
     j->quorum = sim_one_in(2) ? sim_between(1, DSP_MAX(j->workers - 1, 1)) : j->workers;
     j->streamed = sim_one_in(4);
     j->keeps_state = j->streamed || sim_one_in(2);

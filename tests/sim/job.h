@@ -33,7 +33,8 @@ struct sim_tensor {
 
 extern struct sim_job {
     const char *directory;
-    unsigned workers, shards;
+    unsigned workers, shards, replicas;
+    unsigned holders; /* The daemons that may hold shards. */
     unsigned daemons; /* With those that only relay. */
     unsigned quorum;  /* How many workers the first step waits for. */
     double worker_timeout_s, lease_timeout_s, stream_timeout_s;
@@ -65,8 +66,9 @@ extern struct sim_job {
     uint32_t sample_count;
 } sim_job;
 
-/* Draws `sim_job`, and writes its config to `config_path`. `directory` is borrowed. */
-void sim_job_draw(const char *directory, const char *config_path);
+/* Draws `sim_job`, and writes its config to `config_path`. `directory` is borrowed. Unless it is
+ * `replicated`, it has replicas only by chance. */
+void sim_job_draw(const char *directory, const char *config_path, bool replicated);
 
 /* The config has rate 0. Any two are far enough apart for a step's outcome to show which it had. */
 static inline double sim_rate(unsigned number)

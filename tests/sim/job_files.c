@@ -120,7 +120,8 @@ static uint64_t number_after(const char *text, const char *words)
 
 void sim_files_excuse_gap(const char *warning)
 {
-    SIM_CHECK(sim_coverage.counts[SIM_KILL] + sim_coverage.counts[SIM_VANISH] +
+    SIM_CHECK(sim_coverage.counts[SIM_KILL] + sim_coverage.counts[SIM_KILL_MACHINE] +
+                      sim_coverage.counts[SIM_REPLACE_HEAD] + sim_coverage.counts[SIM_VANISH] +
                       sim_coverage.counts[SIM_KILL_ON_CHANGE] + sim_coverage.counts[SIM_STATE_LOST] >
                   0,
               "no head has been killed, and the job has never gone back");

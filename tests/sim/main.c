@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "common/cli.h"
+#include "tests/sim/planted.h"
 #include "tests/sim/run.h"
 
 #define SEEDS_PER_FORK 50
@@ -24,6 +25,7 @@ static struct progress {
 __typeof__(dsp_cli_exit) __real_dsp_cli_exit;
 
 static const char *program_path;
+static bool replicated;
 static char scratch[] = "/dev/shm/dsparam-sim-XXXXXX";
 
 static void add(struct sim_outcome *total, const struct sim_outcome *o)
@@ -44,7 +46,7 @@ static bool run_in_fork(uint32_t first, uint32_t count, bool tracing)
         for (uint32_t i = 0; i < count; i++) {
             alarm(SEED_LIMIT_S);
             progress->seed = first + i;
-            progress->last = sim_run(progress->seed, scratch, tracing);
+            progress->last = sim_run(progress->seed, scratch, tracing, replicated);
             add(&progress->total, &progress->last);
         }
         _exit(0);
@@ -58,7 +60,8 @@ static bool run_in_fork(uint32_t first, uint32_t count, bool tracing)
 
 static void name_failure(void)
 {
-    printf("Seed %u failed. To replay it: %s --seed %u\n", progress->seed, program_path, progress->seed);
+    printf("Seed %u failed. To replay it: %s --seed %u%s\n", progress->seed, program_path, progress->seed,
+           replicated ? " --replicated" : "");
 }
 
 /* A seed is no use unless it does the same alone as it did after others. */
@@ -99,18 +102,42 @@ static bool sum_up(uint32_t count)
     return sim_coverage_report(&t->coverage, count);
 }
 
+/* Returns whether each was caught. */
+static bool catch_planted_faults(uint32_t first, uint32_t count)
+{
+    unsigned missed = 0;
+    replicated = true;
+    for (sim_planted = SIM_NOTHING_PLANTED + 1; sim_planted < SIM_PLANTED_KINDS; sim_planted++) {
+        printf("Planted: %s.\n", sim_planted_names[sim_planted]);
+        uint32_t done = 0;
+        while (done < count && run_in_fork(first + done, SEEDS_PER_FORK, false))
+            done += SEEDS_PER_FORK;
+        enum sim_planted planted = sim_planted;
+        sim_planted = SIM_NOTHING_PLANTED;
+        bool is_caught = done < count && run_in_fork(progress->seed, 1, false);
+        sim_planted = planted;
+        printf(is_caught ? "Seed %u caught it, and passes without it.\n" : "MISSED, as of seed %u.\n",
+               progress->seed);
+        missed += !is_caught;
+    }
+    return missed == 0;
+}
+
 /* The linker starts the program here, which leaves the name of main() to dsparamd's. */
 int __wrap_main(int argc, char **argv);
 int __wrap_main(int argc, char **argv)
 {
     uint32_t seed = 0, first = 1, count = 1000;
-    bool keep_going = false;
+    bool keep_going = false, plants = false;
     const struct dsp_option options[] = {
         {"seed", "N", "run this seed alone, and print its trace", .number = &seed, .min = 1,
          .max = INT32_MAX},
         {"first", "N", "the first seed (default: 1)", .number = &first, .min = 1, .max = INT32_MAX},
         {"count", "N", "how many seeds to run (default: 1000)", .number = &count, .min = 1, .max = INT32_MAX},
         {"keep-going", NULL, "name every seed that fails, with no trace", .flag = &keep_going},
+        {"replicated", NULL, "give every job replicas, and not half of them", .flag = &replicated},
+        {"planted", NULL, "plant faults in the protocol, and expect some seed to catch each",
+         .flag = &plants},
     };
     const struct dsp_program program = {
         .name = "simulate",
@@ -128,8 +155,9 @@ int __wrap_main(int argc, char **argv)
     progress = mmap(NULL, sizeof *progress, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     DSP_ASSERT(progress != MAP_FAILED);
 
-    bool passed = seed ? run_in_fork(seed, 1, true) : run_many(first, count, keep_going) == 0;
-    passed = passed && (seed || sum_up(count));
+    bool passed = plants ? catch_planted_faults(first, count)
+                  : seed ? run_in_fork(seed, 1, true)
+                         : run_many(first, count, keep_going) == 0 && sum_up(count);
     sim_scratch_clear(scratch);
     rmdir(scratch);
     return !passed;

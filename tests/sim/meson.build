@@ -12,10 +12,14 @@ endforeach
 
 wrapped = []
 foreach name : [
-  'dsp_cli_exit', '_Exit', 'dsp_ledger_apply', 'dsp_ledger_next_action', 'dsp_node_pull_on_values',
+  'dsp_bootstrap_begin', 'dsp_cli_exit', '_Exit', 'dsp_ledger_apply', 'dsp_ledger_next_action', 'dsp_node_pull_on_values',
   'dsp_node_sum_begin', 'dsp_now_s', 'dsp_store_add',
+  'dsp_daemon_execute', 'dsp_in_sync_close', 'dsp_job_dir_open', 'dsp_recovery_begin', 'dsp_replication_start',
+  'dsp_steps_confirm',
+  'dsp_commit_record_spread', 'dsp_in_sync_has_copy', 'dsp_replica_advance', 'dsp_replica_is_filled',
+  'dsp_term_root', 'dsp_workers_cork',
   'flock', 'fsync', 'main', 'poll', 'randombytes_buf', 'rename',
-  'clock_gettime', 'close', 'mkdir', 'write',
+  'clock_gettime', 'close', 'mkdir', 'usleep', 'write',
 ]
   wrapped += '-Wl,--wrap=' + name
 endforeach
@@ -27,10 +31,12 @@ simulate = executable(
   '../../server/io/control_socket.c',
   'cluster.c',
   'commits.c',
+  'copies.c',
   'coverage.c',
   'faults.c',
   'follower.c',
   'full_disk.c',
+  'heads.c',
   'job.c',
   'job_files.c',
   'liveness.c',
@@ -39,6 +45,7 @@ simulate = executable(
   'main_role.c',
   'operator.c',
   'oracle.c',
+  'planted.c',
   'rates.c',
   'reference.c',
   'replica.c',
@@ -73,3 +80,4 @@ simulate = executable(
 
 seeds = get_option('b_sanitize') == 'none' ? '2000' : '500'
 test('simulate', simulate, args: ['--count', seeds], suite: 'sim', timeout: 300)
+test('planted faults', simulate, args: ['--planted'], suite: 'sim', timeout: 300)

@@ -24,6 +24,7 @@ static struct {
     SLIST_HEAD(, version) versions[SIM_MAX_STEPS + 1];
     bool ended_a_run[SIM_MAX_STEPS + 1];
     uint64_t committed, furthest, saved, samples, version_count;
+    uint64_t serials[SIM_MAX_STEPS + 1]; /* Of each step's last commit. */
     bool may_switch; /* The job has been loaded, and nobody has shown yet with which version. */
 } oracle;
 
@@ -109,9 +110,20 @@ void sim_oracle_commit(uint64_t step, uint64_t samples, uint32_t rates)
         if (rates >> rate & 1)
             successor(parent, samples, sim_rate(rate))->current = true;
     sim_count(SIM_COMMIT);
+    oracle.serials[step] = sim_coverage.counts[SIM_COMMIT];
     oracle.samples += (uint64_t)__builtin_popcountll(samples);
     oracle.committed = step;
     oracle.furthest = DSP_MAX(oracle.furthest, step);
+}
+
+bool sim_oracle_stands_on(uint64_t step, uint64_t serial)
+{
+    return step <= oracle.committed && oracle.serials[step] == serial;
+}
+
+void sim_oracle_on_first_worker(void)
+{
+    oracle.may_switch = true;
 }
 
 void sim_oracle_load(uint64_t step)

@@ -11,6 +11,12 @@ void sim_oracle_begin(void);
  * there are several if a request to set one was under way, or was lost. */
 void sim_oracle_commit(uint64_t step, uint64_t samples, uint32_t rates);
 
+/* Whether that commit, counting all of the job's from 1, is among the steps that the job now has. */
+bool sim_oracle_stands_on(uint64_t step, uint64_t serial);
+
+/* The head has chosen a worker to load the job with, which may bring another version. */
+void sim_oracle_on_first_worker(void);
+
 /* The head has loaded the job, and goes on after this step. */
 void sim_oracle_load(uint64_t step);
 

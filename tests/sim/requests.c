@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "tests/sim/copies.h"
 #include "tests/sim/coverage.h"
 #include "tests/sim/full_disk.h"
 #include "tests/sim/oracle.h"
@@ -187,6 +188,8 @@ static bool is_fitting_status(const struct sim_request *r, const json_t *status)
 static void note_effect(const struct sim_request *r, const json_t *status)
 {
     sim_oracle_saved(number(status, "checkpoint"));
+    if (!sim_copies_were_ever_lost())
+        sim_copies_on_seen(number(status, "step"));
     if (r->command == SIM_DRAIN)
         sim_sessions_on_drained(r->name, r->sent_s, number(status, "step"));
     if (r->command == SIM_PAUSE && r->serial > requests.last_resume && !requests.worker_stop_sent) {

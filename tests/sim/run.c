@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "tests/sim/cluster.h"
+#include "tests/sim/copies.h"
 #include "tests/sim/faults.h"
 #include "tests/sim/full_disk.h"
 #include "tests/sim/job_files.h"
@@ -58,7 +59,7 @@ static void check_nothing_ran_twice(void)
     SIM_CHECK(run == committed, "with no fault, %" PRIu64 " samples were run for %" PRIu64, run, committed);
 }
 
-struct sim_outcome sim_run(uint64_t seed, const char *scratch, bool tracing)
+struct sim_outcome sim_run(uint64_t seed, const char *scratch, bool tracing, bool replicated)
 {
     sim_scratch_clear(scratch);
     sim_begin(seed, tracing);
@@ -67,10 +68,11 @@ struct sim_outcome sim_run(uint64_t seed, const char *scratch, bool tracing)
     sim_delays.disk_s = sim_span_s(1e-4, 5e-3);
     char *config_path = dsp_format("%s/config.json", scratch);
     sim_network_begin();
-    sim_job_draw(dsp_format("%s/job", scratch), config_path);
+    sim_job_draw(dsp_format("%s/job", scratch), config_path, replicated);
     sim_coverage = (struct sim_coverage){0};
     sim_oracle_begin();
     sim_files_begin();
+    sim_copies_begin();
     sim_sessions_begin();
     sim_survivors_begin();
     sim_rates_begin();

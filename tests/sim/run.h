@@ -11,7 +11,7 @@ struct sim_outcome {
 };
 
 /* Returns only if every promise was kept. Closes all descriptors but the standard three. */
-struct sim_outcome sim_run(uint64_t seed, const char *scratch, bool tracing);
+struct sim_outcome sim_run(uint64_t seed, const char *scratch, bool tracing, bool replicated);
 
 /* Leaves the directory itself. */
 void sim_scratch_clear(const char *scratch);

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "tests/sim/coverage.h"
+#include "tests/sim/heads.h"
 #include "tests/sim/job.h"
 #include "tests/sim/world/network.h"
 
@@ -50,7 +51,9 @@ void sim_sessions_on_candidate(const struct sim_socket *connection)
 
 bool sim_session_is_open(const struct sim_session *s)
 {
-    return !s->is_newcomer && sim_tcp_server(s->connection) == all.head;
+    const struct sim_process *head = sim_tcp_server(s->connection);
+    return !s->is_newcomer &&
+           (head == all.head || (head && sim_job.replicas > 1 && !sim_head_is_superseded(head)));
 }
 
 bool sim_session_on_working(struct sim_session *s)
@@ -104,12 +107,14 @@ void sim_session_ask_to_save(struct sim_session *s, uint64_t step)
         all.commits[step].waived = true;
 }
 
+/* A follower may have begun the next step with leases from before. So may any worker in a job with replicas,
+ * since it stays until its step has been applied. */
 void sim_sessions_on_drained(const char *name, double sent_s, uint64_t step)
 {
     FOR_EACH_OPEN
     {
         if (!sim_job.streamed && s->began_s < sent_s && strcmp(s->name, name) == 0)
-            s->leave_by = step + 2 + s->follows; /* That may have begun the next with leases from before. */
+            s->leave_by = step + 2 + (s->follows || sim_job.replicas > 1);
     }
 }
 
@@ -243,10 +248,11 @@ uint64_t sim_sessions_on_commit(uint64_t step, uint64_t epoch)
         SIM_CHECK(!s->main || epoch <= s->epoch_limit, "the main worker has not entered epoch %" PRIu64,
                   epoch);
         SIM_CHECK(s->leave_by == 0 || step < s->leave_by, "%s was drained, and is still there", s->name);
-        c.waived |= s->asks_to_save;
         last_rate = DSP_MAX(last_rate, s->last_rate);
         open_count++;
     }
+    for (const struct sim_session *s = SLIST_FIRST(&all.sessions); s; s = SLIST_NEXT(s, next))
+        c.waived |= s->asks_to_save && sim_tcp_server(s->connection) == all.head;
     c.is_compared = open_count > 1 && sim_job.compare_every > 0 && step % sim_job.compare_every == 0;
     c.serial = ++all.serial;
     all.commits[step] = c;

@@ -41,7 +41,7 @@ struct sim_session {
 
 void sim_sessions_begin(void);
 
-/* Sessions with any earlier head count as closed. */
+/* Sessions with any earlier head count as closed; with replicas, only once this one has loaded the job. */
 void sim_sessions_on_head_started(const struct sim_process *head);
 
 /* A worker that can be the main worker has connected, and may not have joined yet. */

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "common/error.h"
+#include "tests/sim/copies.h"
 #include "tests/sim/coverage.h"
 #include "tests/sim/liveness.h"
 #include "tests/sim/oracle.h"
@@ -16,6 +17,8 @@ static struct dsp_standing ask_standing(const struct sim_worker *w)
     struct dsp_standing standing = {.size = sizeof standing};
     struct dsp_error err;
     SIM_CHECK(dsp_worker_standing(w->handle, &standing, &err) == DSP_OK, "%s", err.text);
+    if (!sim_copies_were_ever_lost() || (w->session && sim_session_is_open(w->session)))
+        sim_copies_on_seen(standing.step);
     return standing;
 }
 

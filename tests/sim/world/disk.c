@@ -2,10 +2,18 @@
 
 #include <errno.h>
 #include <stdio.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "tests/sim/world/kernel.h"
+
+struct sim_lock {
+    SLIST_ENTRY(sim_lock) next;
+    const struct sim_process *owner;
+    ino_t inode;
+    int fd; /* -1 once it is closed. */
+};
 
 struct sim_disk sim_disk;
 
@@ -46,6 +54,8 @@ static bool is_short_of(size_t size)
 __typeof__(write) __wrap_write, __real_write;
 ssize_t __wrap_write(int fd, const void *bytes, size_t size)
 {
+    if (sim_self())
+        sim_disk.on_write(fd);
     if (is_short_of(size) && sim_disk.fails_late) {
         DSP_AUTOFREE char *zeros = dsp_alloc(size, 1);
         mark_lost(fd, true);
@@ -72,11 +82,33 @@ int __wrap_fsync(int fd)
     return mark_lost(fd, false) ? fail_for_room() : 0;
 }
 
+/* A killed process's descriptors stay open until the run ends, and would keep a real lock. */
+__typeof__(flock) __wrap_flock;
+int __wrap_flock(int fd, DSP_UNUSED int operation)
+{
+    struct stat file;
+    DSP_ASSERT(fstat(fd, &file) == 0);
+    struct sim_lock *lock;
+    SLIST_FOREACH(lock, &sim_disk.locks, next)
+    if (lock->fd >= 0 && lock->inode == file.st_ino && lock->owner != sim_self() && lock->owner->alive &&
+        sim_disk.keeps_locks) {
+        errno = EWOULDBLOCK;
+        return -1;
+    }
+    lock = DSP_NEW(struct sim_lock);
+    *lock = (struct sim_lock){.owner = sim_self(), .inode = file.st_ino, .fd = fd};
+    SLIST_INSERT_HEAD(&sim_disk.locks, lock, next);
+    return 0;
+}
+
 __typeof__(close) __wrap_close, __real_close;
 int __wrap_close(int fd)
 {
     if (fd >= 0)
         mark_lost(fd, false);
+    struct sim_lock *lock;
+    SLIST_FOREACH(lock, &sim_disk.locks, next)
+    lock->fd = lock->fd == fd ? -1 : lock->fd;
     return __real_close(fd);
 }
 

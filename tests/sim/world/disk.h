@@ -1,6 +1,8 @@
-/* The head's disk. Files are real, in memory. What is simulated is the time that they take, during which a
- * process may be killed, and a lack of room. */
+/* The disk that all daemons share. Files are real, in memory. What is simulated is the time that they take,
+ * during which a process may be killed, and a lack of room. */
 #pragma once
+
+#include <sys/queue.h>
 
 #include "common/base.h"
 
@@ -16,6 +18,11 @@ extern struct sim_disk {
 
     /* Is told of each file or directory that has been given its final name. */
     void (*on_renamed)(const char *path);
+    void (*on_write)(int fd);
+
+    /* Otherwise the operator is taken to remove the lock of a process whose host has vanished. */
+    bool keeps_locks;
+    SLIST_HEAD(, sim_lock) locks;
 } sim_disk;
 
 bool sim_disk_is_full(void);

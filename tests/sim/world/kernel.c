@@ -134,6 +134,8 @@ struct sim_process *sim_self(void)
 
 void sim_kill(struct sim_process *p)
 {
+    if (!p->alive)
+        return;
     p->alive = false;
     struct sim_resource *h;
     SLIST_FOREACH(h, &p->resources, next)

@@ -43,9 +43,10 @@ struct sim_resource;
 
 struct sim_process {
     const char *name;
-    unsigned node;    /* Its place in the network, which its successor takes over. */
+    unsigned node;    /* Its place in the network. */
     unsigned machine; /* Those with the same one can map each other's memory. */
     bool alive;
+    bool is_given_up;       /* Another has been started in its place. */
     double frozen_until_s;  /* None of its threads runs before then. */
     double stalled_until_s; /* Only the first one does. */
     bool has_stalled, device_will_hang;

@@ -4,6 +4,7 @@
 #include "tests/sim/world/kernel.h"
 
 #define SIM_NODES 10
+#define SIM_SPARE_NODE (SIM_NODES - 1) /* Heads take turns between this and node 0. */
 
 enum sim_plane { SIM_CONTROL, SIM_DATA, SIM_PLANES };
 

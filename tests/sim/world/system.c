@@ -4,7 +4,6 @@
 #include <sodium.h>
 #include <stdarg.h>
 #include <stdio.h>
-#include <sys/file.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -34,10 +33,10 @@ void __wrap_randombytes_buf(void *buffer, size_t size)
         ((uint8_t *)buffer)[i] = (uint8_t)sim_random();
 }
 
-/* A killed process's descriptors stay open until the run ends, and would keep a real lock. */
-__typeof__(flock) __wrap_flock;
-int __wrap_flock(DSP_UNUSED int fd, DSP_UNUSED int operation)
+__typeof__(usleep) __wrap_usleep;
+int __wrap_usleep(useconds_t microseconds)
 {
+    sim_sleep(microseconds / 1e6);
     return 0;
 }
 
