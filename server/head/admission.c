@@ -79,7 +79,7 @@ enum dsp_status dsp_admission_on_job_request(struct dsp_steps *s, const struct d
 
     /* The epoch and the role go before the Job, with which the worker returns to its caller. A head that is
      * recovering may know only its checkpoint's epoch, which a returning worker would take for a rollback. */
-    if (life->state != DSP_HEAD_RECOVERING || !request->former_credential)
+    if (life->state != DSP_HEAD_RECOVERING)
         dsp_main_role_send_epoch(&s->main_role, frame->conn->worker);
     else
         frame->conn->worker->epoch_sent = UINT64_MAX;

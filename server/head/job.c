@@ -359,17 +359,26 @@ static bool has_recovered_for_long(const struct dsp_head_job *j)
 
 bool dsp_job_defers_workers(const struct dsp_head_job *j)
 {
-    return j->life.state == DSP_HEAD_RECOVERING && j->recovery.grace_until_s > 0 &&
-           !has_recovered_for_long(j);
+    return j->life.state == DSP_HEAD_RECOVERING && !has_recovered_for_long(j);
 }
 
-/* A job that is to end waits a while for the copies, so that it can save them. */
+/* A head that has died may have left copies with a step that its log lacks. */
+static bool may_lack_steps(const struct dsp_head_job *j)
+{
+    bool follows_crash = j->recovery.grace_until_s > 0 && !j->setup->resume_is_checked;
+    return !updates_on_workers(j) &&
+           (follows_crash || j->bootstrap.reached_step > j->checkpointer.saved_step);
+}
+
+/* A job that is to end waits a while for the copies, so that it can save them. After a signal, the daemons
+ * keep theirs for the next head. */
 static bool gives_up_recovery(const struct dsp_head_job *j)
 {
     enum dsp_recovery_state state = j->recovery.state;
     if (j->life.stop.code == DSP_OK || state == DSP_RECOVERY_MENDING)
         return false;
-    bool is_saved = j->bootstrap.reached_step <= j->checkpointer.saved_step;
+    bool is_saved = j->life.stop.code == DSP_DONE ? !may_lack_steps(j)
+                                                  : j->bootstrap.reached_step <= j->checkpointer.saved_step;
     return j->life.device_error.code || j->life.patience == DSP_GIVEN_UP ||
            (state < DSP_RECOVERY_SECURING && (is_saved || has_recovered_for_long(j)));
 }
@@ -385,6 +394,9 @@ static void fall_back(struct dsp_head_job *j, bool gives_up)
     if (costs_steps && j->life.stop.code == DSP_DONE)
         dsp_error_set(&j->life.stop, DSP_ERR_SYSTEM, "a shard was lost before step %" PRIu64 " was saved",
                       reached);
+    else if (gives_up && j->life.stop.code == DSP_DONE && may_lack_steps(j))
+        dsp_error_set(&j->life.stop, DSP_ERR_SYSTEM,
+                      "the daemons were out of reach, so no step after step %" PRIu64 " was saved", reached);
     dsp_recovery_end(&j->recovery);
     dsp_shards_lose_model(&j->shards);
     j->bootstrap.keeps_logs = gives_up && costs_steps;

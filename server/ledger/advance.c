@@ -245,8 +245,9 @@ void dsp_advance(struct dsp_ledger *l)
     if (l->state == DSP_LEDGER_RUNNING && l->phase == DSP_PHASE_REDUCED && !l->awaits_checkpoint &&
         !l->awaits_replicas)
         commit(l);
-    /* With replicas, a worker's share is not safe until the step has been applied. */
-    if (l->state <= DSP_LEDGER_RUNNING && !(l->applying && l->config->replicas > 1))
+    /* With replicas, a commit may yet be lost until it is applied, and only its worker has a stream's part.
+     */
+    if (l->state <= DSP_LEDGER_RUNNING && !(l->applying && l->config->replicas > 1 && l->config->streamed))
         release_drained(l);
     if (l->state == DSP_LEDGER_RUNNING && l->failure.code == DSP_OK && !l->paused)
         advance_job(l, linger_until_s);

@@ -111,8 +111,8 @@ static bool is_fair_failure(const struct dsp_error *why)
     bool fair =
         (faults * sim_job.workers >= DSP_CRASHES_TO_FAIL && strstr(why->text, "has brought down a worker")) ||
         (sim_survivors_may_be_lost() && strstr(why->text, "no worker could give its state")) ||
-        (faults > 0 &&
-         (strstr(why->text, "a shard was lost before step") || strstr(why->text, NOTHING_LEFT)));
+        (faults > 0 && (strstr(why->text, "a shard was lost before step") ||
+                        strstr(why->text, "were out of reach") || strstr(why->text, NOTHING_LEFT)));
     sim_cluster.has_ended |= fair;
     return fair;
 }

@@ -93,7 +93,8 @@ void __wrap_dsp_ledger_apply(struct dsp_ledger *l, const struct dsp_event *e)
     }
     if (e->kind == DSP_EVENT_LOADED) {
         sim_copies_check_kept(l->committed);
-        sim_survivors_on_loaded(l->committed);
+        if (!sim_head_is_replaced())
+            sim_survivors_on_loaded(l->committed);
         sim_oracle_load(l->committed);
         if (sim_job.update_on_workers)
             sim_sessions_on_state_adopted(l->committed);

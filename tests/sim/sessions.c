@@ -107,14 +107,13 @@ void sim_session_ask_to_save(struct sim_session *s, uint64_t step)
         all.commits[step].waived = true;
 }
 
-/* A follower may have begun the next step with leases from before. So may any worker in a job with replicas,
- * since it stays until its step has been applied. */
+/* A follower may have begun the next step with leases from before. */
 void sim_sessions_on_drained(const char *name, double sent_s, uint64_t step)
 {
     FOR_EACH_OPEN
     {
         if (!sim_job.streamed && s->began_s < sent_s && strcmp(s->name, name) == 0)
-            s->leave_by = step + 2 + (s->follows || sim_job.replicas > 1);
+            s->leave_by = step + 2 + s->follows;
     }
 }
 
