@@ -77,12 +77,8 @@ enum dsp_status dsp_admission_on_job_request(struct dsp_steps *s, const struct d
     if (s->is_unconfirmed)
         dsp_channel_cork(frame->conn->channel);
 
-    /* The epoch and the role go before the Job, with which the worker returns to its caller. A head that is
-     * recovering may know only its checkpoint's epoch, which a returning worker would take for a rollback. */
-    if (life->state != DSP_HEAD_RECOVERING)
-        dsp_main_role_send_epoch(&s->main_role, frame->conn->worker);
-    else
-        frame->conn->worker->epoch_sent = UINT64_MAX;
+    /* The epoch and the role go before the Job, with which the worker returns to its caller. */
+    dsp_main_role_send_epoch(&s->main_role, frame->conn->worker);
     if (!dsp_lifecycle_is_ending(life))
         dsp_main_role_elect(&s->main_role);
     bool near = dsp_shards_are_near(s->shards, request->machine);

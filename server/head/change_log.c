@@ -1,7 +1,5 @@
 #include "server/head/change_log.h"
 
-#include <unistd.h>
-
 #include "common/file.h"
 #include "common/log.h"
 #include "proto/locator.h"
@@ -87,9 +85,6 @@ static void write_lines(void *change_log)
         dsp_record_file_append_line(&log->file, json_dumps(json_array_get(log->writing, i), JSON_COMPACT));
     dsp_record_file_sync(&log->file);
     log->error.code = dsp_record_file_check(&log->file, &log->error);
-    /* A head that has been replaced still has its file, but no longer the way to it (io/term.h). */
-    if (log->error.code == DSP_OK && access(log->file.path, F_OK) != 0)
-        dsp_error_set(&log->error, DSP_ERR_LOST, "cannot find %s: %m", log->file.path);
     if (log->error.code == DSP_OK)
         dsp_directory_sync_entry(log->file.path);
     else

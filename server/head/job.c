@@ -267,6 +267,7 @@ static void begin_rollback(struct dsp_head_job *j)
     if (j->life.outcome.code != DSP_OK)
         j->life.stop = j->life.outcome;
     j->life.outcome = (struct dsp_error){0};
+    j->life.stopped_on_request |= j->life.stop.code == DSP_DONE;
     json_decref(j->status.final_workers);
     j->status.final_workers = NULL;
     enter(j, DSP_HEAD_ROLLBACK_PENDING);
@@ -347,6 +348,7 @@ void dsp_job_begin_recovery(struct dsp_head_job *j)
 {
     enter(j, DSP_HEAD_RECOVERING);
     dsp_main_role_undo_records(&j->steps.main_role);
+    dsp_main_role_set_epoch(&j->steps.main_role, DSP_UNKNOWN_EPOCH);
     dsp_recovery_begin(&j->recovery);
     if (j->recovery.grace_until_s > 0)
         dsp_timer_start(&j->timeout, on_timer, j->recovery.grace_until_s - dsp_now_s());
@@ -366,8 +368,7 @@ bool dsp_job_defers_workers(const struct dsp_head_job *j)
 static bool may_lack_steps(const struct dsp_head_job *j)
 {
     bool follows_crash = j->recovery.grace_until_s > 0 && !j->setup->resume_is_checked;
-    return !updates_on_workers(j) &&
-           (follows_crash || j->bootstrap.reached_step > j->checkpointer.saved_step);
+    return follows_crash || j->bootstrap.reached_step > j->checkpointer.saved_step;
 }
 
 /* A job that is to end waits a while for the copies, so that it can save them. After a signal, the daemons
@@ -394,7 +395,7 @@ static void fall_back(struct dsp_head_job *j, bool gives_up)
     if (costs_steps && j->life.stop.code == DSP_DONE)
         dsp_error_set(&j->life.stop, DSP_ERR_SYSTEM, "a shard was lost before step %" PRIu64 " was saved",
                       reached);
-    else if (gives_up && j->life.stop.code == DSP_DONE && may_lack_steps(j))
+    else if (gives_up && j->life.stop.code == DSP_DONE && may_lack_steps(j) && !updates_on_workers(j))
         dsp_error_set(&j->life.stop, DSP_ERR_SYSTEM,
                       "the daemons were out of reach, so no step after step %" PRIu64 " was saved", reached);
     dsp_recovery_end(&j->recovery);

@@ -14,7 +14,8 @@ static uint64_t step_of(const json_t *record)
 void dsp_main_role_send_epoch(const struct dsp_main_role *m, struct dsp_worker_entry *w)
 {
     Dsp__Epoch message = {DSP_MESSAGE(epoch), .number = w->epoch_sent = m->epoch};
-    dsp_worker_entry_send(w, DSP_FRAME(EPOCH, epoch, &message), 0, 0);
+    if (m->epoch != DSP_UNKNOWN_EPOCH)
+        dsp_worker_entry_send(w, DSP_FRAME(EPOCH, epoch, &message), 0, 0);
 }
 
 /* The other workers learn that an epoch has ended only once the main worker has entered the next. If it is
@@ -31,8 +32,10 @@ static void announce_epoch(const struct dsp_main_role *m)
 
 void dsp_main_role_set_epoch(struct dsp_main_role *m, uint64_t epoch)
 {
-    m->epoch = epoch;
-    announce_epoch(m);
+    if (epoch != m->epoch) {
+        m->epoch = epoch;
+        announce_epoch(m);
+    }
 }
 
 /* The role. */

@@ -8,6 +8,9 @@
 
 #include "server/head/workers.h"
 
+/* A head that is recovering knows only its checkpoint's epoch, which workers would take for a rollback. */
+#define DSP_UNKNOWN_EPOCH UINT64_MAX
+
 struct dsp_main_role {
     struct dsp_workers *workers;
     struct dsp_worker_entry *worker; /* NULL while no worker can be the main one. */

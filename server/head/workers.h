@@ -34,7 +34,7 @@ struct dsp_worker_entry {
     enum dsp_entry_state state;
     double since_s;               /* In that state. */
     struct dsp_flow_control flow; /* As the worker last sent it. */
-    uint64_t epoch_sent;          /* UINT64_MAX if none has been. */
+    uint64_t epoch_sent;
     Dsp__Join *join; /* NULL until it is queued. From its admission on, it lacks the model's manifest. */
     double delayed_until_s; /* It has failed too often to be admitted before then, */
     bool on_probation;      /* or, with this, even when the job has no other worker. */

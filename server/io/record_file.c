@@ -81,11 +81,14 @@ static int write_tail(struct dsp_record_file *f)
     return fault;
 }
 
+/* A head that has been replaced still has its descriptor, but no longer the way to the directory (term.h).
+ * Its records must not count as safe. */
 void dsp_record_file_sync(struct dsp_record_file *f)
 {
     if ((f->fd < 0 && f->size == 0) || (f->fault = write_tail(f)))
         return;
-    if (fsync(f->fd) != 0 && errno != EINVAL) {
+    DSP_AUTOFREE char *path = dsp_strdup(f->path);
+    if ((fsync(f->fd) != 0 && errno != EINVAL) || access(dirname(path), F_OK) != 0) {
         f->fault = errno;
         return;
     }

@@ -34,7 +34,10 @@ static void on_commit(uint64_t step, uint64_t samples)
 {
     sim_trace("commits step %" PRIu64, step);
     SIM_CHECK(step <= sim_job.max_steps, "the job should have ended");
-    SIM_CHECK(!sim_job_must_be_paused(step) || sim_head_is_replaced(), "the job is paused");
+    if (sim_head_is_replaced())
+        sim_requests_on_commit_by_old_head(step);
+    else
+        SIM_CHECK(!sim_job_must_be_paused(step), "the job is paused");
     sim_liveness_excuse(sim_now_s());
     sim_full_disk_on_commit();
     uint64_t last_rate = sim_sessions_on_commit(step, sim_oracle_reference(step - 1)->epoch);

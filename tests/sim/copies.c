@@ -190,15 +190,15 @@ static enum sim_point point_of(const struct dsp_steps *s)
                                              : SIM_IN_REDUCE;
 }
 
-void sim_copies_count_fault(enum sim_kind first)
+bool sim_copies_job_is_at(enum sim_point point)
 {
     if (!applies() || !all.head || !all.head->alive || all.seen == 0)
-        return;
+        return false;
     const struct dsp_steps *s = all.replication->steps;
-    sim_count(first + point_of(s));
+    if (point != SIM_IN_REFILL)
+        return point == point_of(s);
     bool is_filling = false;
     DSP_EACH_REPLICA(r, s->shards)
         is_filling |= r->content == DSP_REPLICA_EMPTY || r->content == DSP_REPLICA_FILLING;
-    if (is_filling && s->shards->incarnation && !all.replication->hurries)
-        sim_count(first + SIM_IN_REFILL);
+    return is_filling && s->shards->incarnation && !all.replication->hurries;
 }

@@ -10,7 +10,6 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "server/head/steps.h"
 #include "tests/sim/coverage.h"
 #include "tests/sim/world/kernel.h"
 
@@ -27,5 +26,5 @@ void sim_copies_check_kept(uint64_t step);
 /* Whether some shard has ever been without a copy. Until then, the job has only one history. */
 bool sim_copies_were_ever_lost(void);
 
-/* Counts a fault on a daemon by what the job is doing. `first` is the first kind of that fault's group. */
-void sim_copies_count_fault(enum sim_kind first);
+/* It is false of every point until a step has been seen. */
+bool sim_copies_job_is_at(enum sim_point point);

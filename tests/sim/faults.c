@@ -150,6 +150,22 @@ static void replace_cut_off_head(struct sim_slot *s, double until_s)
     abandon_head(s, until_s);
 }
 
+static void crash_head(void *process)
+{
+    if (sim_cluster.slots[0].process == process)
+        sim_tcp_reset(process);
+    kill_head(NULL);
+}
+
+/* So the other daemons never get the last that it has told them, though workers may act on what they get. */
+static void strand_head(struct sim_slot *s, DSP_UNUSED double until_s)
+{
+    double death_s = sim_now_s() + sim_span_s(1e-3, 0.1);
+    for (unsigned daemon = 1; daemon < sim_job.holders; daemon++)
+        sim_network_cut(SIM_CONTROL, s->node, daemon, death_s);
+    sim_at(death_s, crash_head, s->process);
+}
+
 static void kill_machine(struct sim_slot *s, DSP_UNUSED double until_s)
 {
     for (struct sim_slot *other = sim_cluster.slots; other < sim_cluster.slots + sim_cluster.slot_count;
@@ -233,7 +249,7 @@ static const struct fault {
     unsigned weight;
     bool lasts;
     enum { ANYONE, DAEMONS, SHARDS, WORKERS, HOLDERS, HEAD } victims; /* SHARDS leaves out the head. */
-    enum sim_kind by_point; /* As for sim_copies_count_fault(), or 0. */
+    enum sim_kind by_point; /* The first of the kinds that count it by where it finds the job, or 0. */
 } faults[] = {
     {"is killed", send_sigkill, SIM_KILL, .weight = 6, .by_point = SIM_KILL_AT},
     {"is frozen", freeze, SIM_FREEZE, .weight = 4, .lasts = true, .by_point = SIM_FREEZE_AT},
@@ -269,6 +285,8 @@ static const struct fault {
      .by_point = SIM_CUT_AT},
     {"is killed with all on its machine", kill_machine, SIM_KILL_MACHINE, .weight = 2, .victims = HOLDERS,
      .by_point = SIM_KILL_AT},
+    {"loses its way to the daemons, and its host will crash", strand_head, COUNTED_LATER, .weight = 6,
+     .victims = HEAD, .by_point = SIM_CUT_AT},
     {"is replaced, and frozen", replace_frozen_head, SIM_REPLACE_HEAD, .weight = 4, .lasts = true,
      .victims = HEAD, .by_point = SIM_FREEZE_AT},
     {"is replaced, and loses routes", replace_cut_off_head, SIM_REPLACE_HEAD, .weight = 4, .lasts = true,
@@ -278,6 +296,10 @@ static const struct fault {
 static struct {
     unsigned weights[DSP_COUNT_OF(faults)], total_weight;
     unsigned left, moments_to_go, usual_gap;
+
+    /* Some jobs with replicas have faults only of the daemons, and each is aimed at a point of the step. */
+    bool aims;
+    enum sim_point aim;
 } schedule;
 
 static const struct fault *draw_fault(void)
@@ -321,8 +343,9 @@ static void inject(void *busy_slot)
     sim_coverage.disturbances++;
     if (f->kind != COUNTED_LATER)
         sim_count(f->kind);
-    if (f->by_point && s < sim_cluster.slots + sim_job.holders)
-        sim_copies_count_fault(f->by_point);
+    for (enum sim_point point = 0; f->by_point && point < SIM_POINTS; point++)
+        if (s < sim_cluster.slots + sim_job.holders && sim_copies_job_is_at(point))
+            sim_count(f->by_point + point);
     sim_liveness_excuse(sim_now_s() + seconds + 2 * sim_job.worker_timeout_s);
     sim_survivors_excuse(sim_now_s() + (f->lasts ? seconds : 0));
     f->inject(s, sim_now_s() + seconds);
@@ -332,6 +355,9 @@ static void inject(void *busy_slot)
 static void draw_gap(void)
 {
     schedule.moments_to_go = sim_between(1, sim_one_in(4) ? 12 : 2 * schedule.usual_gap);
+    schedule.aim = sim_between(0, SIM_POINTS - 1);
+    if (schedule.aims && !sim_one_in(8))
+        schedule.moments_to_go = 20 * schedule.usual_gap;
 }
 
 static void on_moment(struct sim_process *busy)
@@ -339,22 +365,30 @@ static void on_moment(struct sim_process *busy)
     wake_sleeper_if_due();
     if (busy && sim_one_in(256))
         sim_operator_ask_status();
-    if (!busy || schedule.left == 0 || --schedule.moments_to_go > 0)
+    if (!busy || schedule.left == 0)
+        return;
+    if (--schedule.moments_to_go > 0 &&
+        !(schedule.aims && sim_copies_job_is_at(schedule.aim) && sim_one_in(3)))
         return;
     schedule.left--;
     draw_gap();
     sim_at(sim_now_s(), inject, sim_slot_of(busy));
 }
 
+static bool may_have(const struct fault *f)
+{
+    return schedule.aims ? f->by_point : f->victims < HOLDERS || sim_job.replicas > 1;
+}
+
 void sim_faults_begin(bool none)
 {
+    schedule.aims = sim_job.replicas > 1 && !sim_job.update_on_workers && sim_one_in(2);
     sleeper.process = NULL;
     schedule.total_weight = 0;
     while (schedule.total_weight == 0)
         for (size_t i = 0; i < DSP_COUNT_OF(faults); i++)
             schedule.total_weight += schedule.weights[i] =
-                faults[i].victims >= HOLDERS && sim_job.replicas == 1 ? 0
-                                                                      : sim_between(0, 1) * faults[i].weight;
+                may_have(&faults[i]) ? sim_between(0, 1) * faults[i].weight : 0;
     schedule.left =
         none || sim_one_in(8) ? 0 : sim_between(1, MOST_FAULTS); /* Some checks need a job left in peace. */
     schedule.usual_gap = sim_between(4, 40) * sim_cluster.slot_count * sim_job.replicas;

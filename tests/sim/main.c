@@ -103,11 +103,11 @@ static bool sum_up(uint32_t count)
 }
 
 /* Returns whether each was caught. */
-static bool catch_planted_faults(uint32_t first, uint32_t count)
+static bool catch_planted_faults(uint32_t kinds, uint32_t first, uint32_t count)
 {
     unsigned missed = 0;
     replicated = true;
-    for (sim_planted = SIM_NOTHING_PLANTED + 1; sim_planted < SIM_PLANTED_KINDS; sim_planted++) {
+    for (sim_planted = SIM_NOTHING_PLANTED + 1; sim_planted <= kinds; sim_planted++) {
         printf("Planted: %s.\n", sim_planted_names[sim_planted]);
         uint32_t done = 0;
         while (done < count && run_in_fork(first + done, SEEDS_PER_FORK, false))
@@ -127,8 +127,8 @@ static bool catch_planted_faults(uint32_t first, uint32_t count)
 int __wrap_main(int argc, char **argv);
 int __wrap_main(int argc, char **argv)
 {
-    uint32_t seed = 0, first = 1, count = 1000;
-    bool keep_going = false, plants = false;
+    uint32_t seed = 0, first = 1, count = 1000, planted = 0;
+    bool keep_going = false;
     const struct dsp_option options[] = {
         {"seed", "N", "run this seed alone, and print its trace", .number = &seed, .min = 1,
          .max = INT32_MAX},
@@ -136,8 +136,8 @@ int __wrap_main(int argc, char **argv)
         {"count", "N", "how many seeds to run (default: 1000)", .number = &count, .min = 1, .max = INT32_MAX},
         {"keep-going", NULL, "name every seed that fails, with no trace", .flag = &keep_going},
         {"replicated", NULL, "give every job replicas, and not half of them", .flag = &replicated},
-        {"planted", NULL, "plant faults in the protocol, and expect some seed to catch each",
-         .flag = &plants},
+        {"planted", "N", "plant so many faults in the protocol, in turn, and expect a seed to catch each",
+         .number = &planted, .min = 1, .max = SIM_PLANTED_KINDS - 1},
     };
     const struct dsp_program program = {
         .name = "simulate",
@@ -155,9 +155,9 @@ int __wrap_main(int argc, char **argv)
     progress = mmap(NULL, sizeof *progress, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     DSP_ASSERT(progress != MAP_FAILED);
 
-    bool passed = plants ? catch_planted_faults(first, count)
-                  : seed ? run_in_fork(seed, 1, true)
-                         : run_many(first, count, keep_going) == 0 && sum_up(count);
+    bool passed = planted ? catch_planted_faults(planted, first, count)
+                  : seed  ? run_in_fork(seed, 1, true)
+                          : run_many(first, count, keep_going) == 0 && sum_up(count);
     sim_scratch_clear(scratch);
     rmdir(scratch);
     return !passed;

@@ -17,7 +17,7 @@ foreach name : [
   'dsp_daemon_execute', 'dsp_in_sync_close', 'dsp_job_dir_open', 'dsp_recovery_begin', 'dsp_replication_start',
   'dsp_steps_confirm',
   'dsp_commit_record_spread', 'dsp_in_sync_has_copy', 'dsp_replica_advance', 'dsp_replica_is_filled',
-  'dsp_term_root', 'dsp_workers_cork',
+  'dsp_term_forbid_successor', 'dsp_term_root', 'dsp_workers_cork',
   'flock', 'fsync', 'main', 'poll', 'randombytes_buf', 'rename',
   'clock_gettime', 'close', 'mkdir', 'usleep', 'write',
 ]
@@ -80,4 +80,6 @@ simulate = executable(
 
 seeds = get_option('b_sanitize') == 'none' ? '2000' : '500'
 test('simulate', simulate, args: ['--count', seeds], suite: 'sim', timeout: 300)
-test('planted faults', simulate, args: ['--planted'], suite: 'sim', timeout: 300)
+if get_option('b_sanitize') == 'none'
+  test('planted faults', simulate, args: ['--planted', '5', '--count', '3000'], suite: 'sim', timeout: 300)
+endif

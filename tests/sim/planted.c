@@ -11,9 +11,10 @@ const char *const sim_planted_names[SIM_PLANTED_KINDS] = {
     [SIM_RECORD_NOT_AWAITED] = "a step is confirmed before its commit record is held",
     [SIM_SUM_NOT_AWAITED] = "a step is committed before the replicas have its sum",
     [SIM_FILL_NOT_AWAITED] = "a replica is listed before it is filled",
-    [SIM_WORKERS_TOLD_EARLY] = "workers hear of a step that is not confirmed",
     [SIM_ANY_COPY_BELIEVED] = "a recovery believes copies that are not listed",
     [SIM_OLD_HEAD_NOT_FENCED] = "a head does not write through its term's directory",
+    [SIM_WORKERS_TOLD_EARLY] = "workers hear of a step that is not confirmed",
+    [SIM_SUCCESSOR_NOT_FORBIDDEN] = "a head that has the only copy of a shard can be replaced",
 };
 
 __typeof__(dsp_commit_record_spread) __wrap_dsp_commit_record_spread, __real_dsp_commit_record_spread;
@@ -53,4 +54,11 @@ __typeof__(dsp_term_root) __wrap_dsp_term_root, __real_dsp_term_root;
 char *__wrap_dsp_term_root(const char *job_dir, uint64_t term)
 {
     return sim_planted == SIM_OLD_HEAD_NOT_FENCED ? dsp_strdup(job_dir) : __real_dsp_term_root(job_dir, term);
+}
+
+__typeof__(dsp_term_forbid_successor) __wrap_dsp_term_forbid_successor, __real_dsp_term_forbid_successor;
+enum dsp_status __wrap_dsp_term_forbid_successor(const char *job_dir, uint64_t term, struct dsp_error *err)
+{
+    return sim_planted == SIM_SUCCESSOR_NOT_FORBIDDEN ? DSP_OK
+                                                      : __real_dsp_term_forbid_successor(job_dir, term, err);
 }

@@ -54,6 +54,11 @@ bool sim_job_must_be_paused(uint64_t step)
     return requests.pause == PAUSED && !(sim_job.update_on_workers && step <= requests.paused_step + 1);
 }
 
+void sim_requests_on_commit_by_old_head(uint64_t step)
+{
+    requests.paused_step = DSP_MAX(requests.paused_step, step);
+}
+
 bool sim_job_may_be_paused(void)
 {
     return requests.pause != RUNNING;

@@ -46,6 +46,8 @@ void sim_request_send(struct sim_request *r, char text[SIM_REQUEST_SIZE]);
 bool sim_request_on_reply(struct sim_request *r, const char *text);
 
 bool sim_job_must_be_paused(uint64_t step); /* So that it cannot commit that one. */
+/* A head that has been replaced goes on for a moment, and hears of no pause that its successor has taken. */
+void sim_requests_on_commit_by_old_head(uint64_t step);
 bool sim_job_may_be_paused(void);
 bool sim_head_may_be_stopped(void);
 bool sim_head_may_be_stopped_by_worker(void);
