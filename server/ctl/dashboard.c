@@ -91,8 +91,11 @@ static void draw_facts(const json_t *s, struct dsp_canvas *c)
     draw_fact(c, "tokens/s", count(s, "tokens_per_second"));
     draw_fact(c, "saved", real(s, "checkpoint", 15));
     dsp_canvas_end_line(c);
+    size_t single = json_array_size(json_object_get(s, "single_copy"));
     if (dsp_field_text(s, "checkpoint_error")[0])
         dsp_canvas_put(c, DSP_RED, "%s", dsp_field_text(s, "checkpoint_error"));
+    else if (single > 0 && !dsp_job_state_is_final(dsp_job_state_of(s)))
+        dsp_canvas_put(c, DSP_RED, "%zu shard%s only one copy", single, single == 1 ? " has" : "s have");
     dsp_canvas_end_line(c);
 }
 

@@ -49,6 +49,8 @@ bool dsp_succession_is_due(struct dsp_succession *s, const struct dsp_status_pol
     const struct dsp_launch *launch = s->launch;
     if (!applies(s, poll) || !launch->follows)
         return false;
+    if (s->looked_s == 0)
+        dsp_log("this node will start a head if the present one is lost");
     uint64_t term = dsp_term_latest(launch->job_dir), sign = dsp_term_last_sign(launch->job_dir, term);
     bool is_news = term != s->term || sign != s->sign;
     if (is_news)

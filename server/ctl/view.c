@@ -111,6 +111,21 @@ static void print_workers(FILE *out, const json_t *status, const json_t *awaited
 #undef ROW
 }
 
+static void print_copies(FILE *out, const json_t *status)
+{
+    const json_t *single = json_object_get(status, "single_copy");
+    size_t count = json_array_size(single);
+    if (count == 0 && json_array_size(json_object_get(status, "copies")) == 0)
+        return;
+    fprintf(out, "Copies:     %s",
+            count == 0   ? "two of each shard"
+            : count == 1 ? "only one of shard"
+                         : "only one of shards");
+    for (size_t i = 0; i < count; i++)
+        fprintf(out, "%s %lld", i > 0 ? "," : "", json_integer_value(json_array_get(single, i)));
+    fputc('\n', out);
+}
+
 /* A wait of under a second is a job at work. */
 static void print_trouble(FILE *out, const json_t *status)
 {
@@ -148,9 +163,11 @@ void dsp_view_table(FILE *out, const json_t *status)
     struct cell trouble = plain(status, "checkpoint_error");
     fprintf(out, "Checkpoint: step %s%s%s\n", whole(status, "checkpoint").text, trouble.text[0] ? "; " : "",
             trouble.text);
+    if (!dsp_job_state_is_final(state))
+        print_copies(out, status);
     print_trouble(out, status);
     json_auto_t *awaited = dsp_status_awaited(status);
-    if (dsp_field_number(status, "shards") > 1)
+    if (dsp_field_number(status, "shards") > 1 || dsp_field_number(status, "replicas") > 1)
         print_shards(out, status, awaited);
     print_workers(out, status, awaited);
 }

@@ -61,9 +61,12 @@ static enum dsp_status open_job(struct dsp_head_job *j, const struct dsp_head_se
     j->disk_watch.queues[0].queue = j->disk;
     j->disk_watch.queues[1].queue = j->replication.in_sync.disk = j->changes.disk;
     DSP_TRY(dsp_conns_listen(&j->conns, &j->address, err));
-    DSP_TRY(dsp_shards_open(
-        &j->shards, setup->shards, (size_t)setup->config->replicas,
-        (struct dsp_daemon_setup){loop, setup->device, NULL, j->address, .machine = setup->machine}, err));
+    bool has_replicas = setup->config->replicas > 1; /* Its daemon may then save another's shard. */
+    DSP_TRY(
+        dsp_shards_open(&j->shards, setup->shards, (size_t)setup->config->replicas,
+                        (struct dsp_daemon_setup){loop, setup->device, has_replicas ? setup->dir->root : NULL,
+                                                  j->address, .machine = setup->machine},
+                        err));
 
     const struct dsp_checkpoint *from = setup->resume;
     j->bootstrap.keeps_logs = from && j->shards.has_replicas;

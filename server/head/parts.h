@@ -2,7 +2,8 @@
  *
  * A daemon that sees the job directory writes its own, and checksums it, so none of that passes through the
  * head. A replica does so in place of its primary, which has the workers to serve. The head writes the other
- * parts, one after another: its own, and those of daemons that cannot. shard/part.h has the other side. */
+ * parts, one after another: those of daemons that cannot, and its own in a job without replicas. shard/part.h
+ * has the other side. */
 #pragma once
 
 #include "server/head/transfer.h"

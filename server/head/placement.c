@@ -5,12 +5,13 @@ static const char *address_of(const struct dsp_shard_slot *slot)
     return slot->conn ? slot->conn->host.text : "";
 }
 
-/* Clones of one image may have the same name, and a daemon that takes only messages gives no machine. */
+/* Clones of one image have the same name, containers on one host are different machines, and a host may have
+ * several addresses. A daemon that takes only messages gives no machine. */
 bool dsp_placement_is_same_host(const struct dsp_shards *s, size_t daemon, size_t other)
 {
     const struct dsp_shard_slot *a = &s->slots[daemon], *b = &s->slots[other];
-    return strcmp(a->join->host, b->join->host) == 0 && strcmp(a->join->machine, b->join->machine) == 0 &&
-           strcmp(address_of(a), address_of(b)) == 0;
+    return strcmp(address_of(a), address_of(b)) == 0 ||
+           (a->join->machine[0] && strcmp(a->join->machine, b->join->machine) == 0);
 }
 
 static bool is_fit(const struct dsp_shard_slot *slot)

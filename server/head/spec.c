@@ -99,6 +99,10 @@ static enum dsp_status complete_config(struct dsp_spec *s, const Dsp__Join *join
     if (s->config.reproducible != s->setup->config->reproducible)
         return dsp_fail(err, DSP_ERR_INPUT,
                         "dsparam.reproducible must be in the config, not in a worker's offer");
+    if (s->config.replicas != s->setup->config->replicas)
+        return dsp_fail(err, DSP_ERR_INPUT,
+                        "dsparam.replicas must be in the daemon's config, not in a worker's offer; give "
+                        "--replicas to dsrun or dsparamd");
     log_new_warnings(s->config.warnings, s->setup->config->warnings);
     return DSP_OK;
 }

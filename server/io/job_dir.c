@@ -114,6 +114,7 @@ static enum dsp_status shut_out_last_head(struct dsp_job_dir *d, struct dsp_erro
         DSP_TRY(renew_file(d, logs[i], err));
     dsp_log("has taken the job over from a head that may still be running");
     close(d->lock);
+    remove_file(d, DSP_CONTROL_FILE);
     remove_file(d, DSP_LOCK_FILE);
     return take_lock(d, err);
 }

@@ -27,6 +27,9 @@ static const struct metric job_metrics[] = {
     {"workers_joining", "joining", "Workers that are queued, kept out or proving their data path."},
     {"shards", "daemons", "Daemons that have joined, the head included."},
     {"shards_expected", "shards", "Daemons that the job needs."},
+    {"shards_with_one_copy", "single_copy", "Shards of a job with replicas that have only one copy for now."},
+    {"steps_lost_total", "steps_lost",
+     "Steps that this head has had to give up, by going back to a checkpoint."},
 };
 
 static const struct metric worker_metrics[] = {

@@ -174,10 +174,11 @@ def test_a_stream_goes_on_after_a_rollback_and_the_gap_is_logged(make_job):
     assert [step["step"] for step in job.steps] == [score["step"] for score in job.scores] == [1, 2, 3, 4]
 
 
-def test_a_job_directory_of_format_1_still_resumes(make_job):
+@pytest.mark.parametrize("number", [1, 3])
+def test_a_job_directory_of_each_format_still_resumes(make_job, number):
     """test_update_on_workers.py has format 2, which only such jobs write."""
     job = make_job(paper.config(7))
-    shutil.copytree(ROOT / "tests/fixtures/checkpoint-1", job.dir)
+    shutil.copytree(ROOT / f"tests/fixtures/checkpoint-{number}", job.dir)
     assert "resuming after step 3" in job.dsrun().exits(0).log
     assert len(job.steps) == 20
     paper.check(job)

@@ -1,6 +1,7 @@
 """What operators and streams do around the loss of a shard."""
 
 import os
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -34,12 +35,13 @@ def test_a_shard_that_is_told_to_leave_stays_while_its_step_cannot_be_saved(make
     job = make_job(paper.endless())
     (head, shard), _ = job.sharded(2), job.worker()
     job.goes_on()
-    (job.dir / "checkpoints/draft").write_text("in the way")
+    shutil.rmtree(job.dir / "checkpoints")
+    (job.dir / "checkpoints").write_text("in the way")
     shard.terminate()
     head.says("was not saved")
     job.goes_on()
     step = job.status()["step"]
-    (job.dir / "checkpoints/draft").unlink()
+    (job.dir / "checkpoints").unlink()
     shard.exits(75)
     assert job.status_when(lambda s: s["state"] == "waiting")["checkpoint"] >= step
     assert job.status()["checkpoint_error"] is None

@@ -64,11 +64,20 @@ def test_lamb_takes_its_norms_from_whole_tensors_and_clipping_from_the_whole_gra
 
 
 def saved(job, step):
+    """Puts the parts together as docs/reliability.md says, and returns the vectors and the rest."""
     directory = job.dir / f"checkpoints/step-{step}"
-    vectors = load_file(directory / "vectors.safetensors")
-    return {name: v.tobytes() for name, v in vectors.items()}, json.loads(
-        (directory / "manifest.json").read_text()
-    )
+    manifest = json.loads((directory / "manifest.json").read_text())
+    cut = manifest.pop("parts")
+    parts = [load_file(directory / f"vectors-{shard}.safetensors") for shard in range(cut["count"])]
+    vectors = {
+        name: b"".join(
+            part[name][start : start + cut["stripe"]].tobytes()
+            for start in range(0, len(first), cut["stripe"])
+            for part in parts
+        )
+        for name, first in parts[0].items()
+    }
+    return vectors, manifest
 
 
 def test_one_inf_in_one_shard_changes_no_shard_and_backs_off_once(make_job):
@@ -102,7 +111,9 @@ def test_seven_parameters_saved_by_two_shards_and_resumed_by_three_are_bit_ident
     whole.dsrun().exits(0)
     parts.dsrun("--shards=2", "--set=dsparam.max_steps=9").exits(0)
     parts.dsrun("--shards=3").exits(0)
-    assert saved(parts, 20) == saved(whole, 20)
+    (vectors, manifest), single = saved(parts, 20), whole.dir / "checkpoints/step-20"
+    assert vectors == {name: v.tobytes() for name, v in load_file(single / "vectors.safetensors").items()}
+    assert manifest | {"format": 1} == json.loads((single / "manifest.json").read_text())
     for name in ("model/model.safetensors", "model/ema/model.safetensors"):
         assert (parts.dir / name).read_bytes() == (whole.dir / name).read_bytes()
 

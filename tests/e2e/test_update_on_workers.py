@@ -68,8 +68,9 @@ def test_killing_the_only_daemon_loses_no_step(make_job, where):
     check(job, 10, "a", "b", sample_ids=fit.in_order(10))
 
 
-def test_daemons_that_are_killed_at_any_instant_never_undo_an_update(make_job):
-    job = make_job(config(10**6, checkpoint_every=0, shuffle=False))
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_daemons_that_are_killed_at_any_instant_never_undo_an_update(make_job, replicas):
+    job = make_job(config(10**6, checkpoint_every=0, shuffle=False, replicas=replicas))
     daemons, dice = job.sharded(2, "--workers=2"), random.Random(1)
     workers = [start(job, name) for name in "ab"]
     for victim in [0, 1] * 3:

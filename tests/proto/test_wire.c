@@ -178,7 +178,7 @@ TEST(a_packet_header_round_trips_and_nothing_else_passes)
     assert_false(dsp_packet_decode(&got, bytes, DSP_PACKET_SIZE - 1));
     assert_false(dsp_packet_decode(&got, bytes, DSP_PACKET_SIZE + 1));
     for (int field = 0; field < 2; field++) {
-        struct dsp_packet bad = {.kind = field ? DSP_PACKET_PULL : DSP_PACKET_GET + 1,
+        struct dsp_packet bad = {.kind = field ? DSP_PACKET_PULL : DSP_PACKET_FETCH + 1,
                                  .type = field ? DSP_F16 + 1 : DSP_F32};
         dsp_packet_encode(&bad, bytes);
         assert_false(dsp_packet_decode(&got, bytes, DSP_PACKET_SIZE));

@@ -126,7 +126,9 @@ void sim_copies_on_seen(uint64_t step)
     all.is_lost = false;
     count_living();
     SIM_CHECK(all.shards > 0, "step %" PRIu64 " has been seen, and no copies are listed", step);
-    for (unsigned shard = 0; sim_is_undisturbed() && shard < all.shards; shard++)
+    /* A run that resumes does not wait long for a daemon that is slow to start. */
+    bool is_calm = sim_is_undisturbed() && sim_coverage.counts[SIM_RERUN_STREAMS] == 0;
+    for (unsigned shard = 0; is_calm && shard < all.shards; shard++)
         SIM_CHECK(all.living[shard] == 2, "nothing is wrong, and shard %u has only one copy", shard);
 }
 

@@ -2,6 +2,7 @@
 #include "tests/sim/world/socket.h"
 
 #define FIRST_FREE_PORT 32768
+#define OTHER_MACHINES 0xC0000200 /* 192.0.2.0. A peer's address tells the head which host that is on. */
 
 static SLIST_HEAD(, sim_socket) listeners; /* Dead ones too, newest first. */
 static uint16_t next_port;
@@ -133,7 +134,11 @@ int uv_tcp_getsockname(const uv_tcp_t *handle, struct sockaddr *name, DSP_UNUSED
 
 int uv_tcp_getpeername(const uv_tcp_t *handle, struct sockaddr *name, DSP_UNUSED int *namelen)
 {
-    return name_port(sim_socket_of(handle)->peer_port, name);
+    const struct sim_socket *s = sim_socket_of(handle);
+    name_port(s->peer_port, name);
+    if (s->peer && s->peer->process->machine != s->process->machine)
+        ((struct sockaddr_in *)name)->sin_addr.s_addr = htonl(OTHER_MACHINES + s->peer->process->machine);
+    return 0;
 }
 
 int uv_tcp_nodelay(DSP_UNUSED uv_tcp_t *handle, DSP_UNUSED int enable)
