@@ -575,6 +575,9 @@ static bool admit_next_worker(struct dsp_head_job *j)
         dsp_timer_start(&j->timeout, on_timer, until_s - dsp_now_s());
         return false;
     }
+    /* It would give up its own training state for one that nobody has. */
+    if (updates_on_workers(j) && j->steps.ledger.applying && j->steps.ledger.live_count == 0)
+        return false;
     if (!w && !(w = dsp_admission_next(&j->steps)))
         return false;
     struct dsp_error err;

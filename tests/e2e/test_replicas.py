@@ -257,14 +257,20 @@ def test_a_replica_is_on_another_host_than_its_primary(make_job):
 # Drift.
 
 
-def test_a_replica_on_another_kind_of_device_is_found_to_round_otherwise(make_job):
+def test_a_replica_on_a_gpu_has_the_bits_of_its_primary_on_a_cpu(make_job):
     config = endless(reproducible=True, max_tokens=512)
-    job = make_job(config | {"optimizer": {"type": "AdamW", "params": {"lr": 0.01}}})
-    head = job.listening(env={"DSPARAM_SIMD": "portable"})
-    job.shard(1, "--device=cuda", env=emulated())
-    job.worker()
-    head.says("the replica of shard 0 rounds unlike its primary")
-    assert 0 < has_two_copies(job)["copies"][0]["drift"] < 1e-4 and "given up" not in head.log
+    config["optimizer"] = {"type": "AdamW", "params": {"lr": 0.01}}
+    job = make_job(config)
+    head, _, _ = job.listening(), job.shard(1, "--device=cuda", env=emulated()), job.worker()
+    has_two_copies(job)
+    assert job.status_when(lambda status: status["step"] > 20)["copies"][0]["drift"] == 0
+    kill(head)
+    head = job.listening()
+    job.goes_on()
+    job.dsctl("stop").exits(0)
+    assert "daemon 1 serves shard 0" in head.exits(0).log
+    config["dsparam"] |= {"max_steps": len(job.steps), "replicas": 1}
+    assert sha256(job) == sha256(make_job(config).train([]))
 
 
 def overwrite(pid, old, new):
@@ -280,7 +286,11 @@ def overwrite(pid, old, new):
     return count
 
 
-def test_a_replica_whose_memory_goes_wrong_is_filled_again(make_job):
+@pytest.mark.parametrize(
+    "error, news, fills",
+    [(2**-13, "rounds unlike its primary", 1), (1, "it has drifted from its primary on daemon 0", 2)],
+)
+def test_a_replica_that_drifts_is_noticed_and_mended(make_job, error, news, fills):
     job = make_job(sgd(1, paper.FOREVER, replicas=2, epochs=paper.FOREVER, **NO_CHECKPOINTS))
     (head, shard), value = start_daemons(job, 1), 1234.5
     with Worker(job).declare({"p": 64}, start=value).join([1] * 9) as worker:
@@ -289,9 +299,9 @@ def test_a_replica_whose_memory_goes_wrong_is_filled_again(make_job):
             wait_until(lambda: worker.next() and worker.report(1) or condition(), "the head")
 
         train_until(lambda: job.status()["step"] > 1)
-        assert overwrite(shard.pid, struct.pack("f", value) * 64, struct.pack("f", value + 1) * 64) > 0
-        train_until(lambda: "it has drifted from its primary on daemon 0" in head.log)
-        train_until(lambda: head.log.count("every shard has two copies") == 2)
+        assert overwrite(shard.pid, struct.pack("f", value) * 64, struct.pack("f", value + error) * 64) > 0
+        train_until(lambda: news in head.log)
+        train_until(lambda: head.log.count("every shard has two copies") == fills)
         kill(head)
     job.listening().says("daemon 1 serves shard 0 from now on")
     with Worker(job).declare({"p": 64}).join([1] * 9) as worker:

@@ -180,9 +180,9 @@ static void keep_resuming(DSP_UNUSED void *unused)
 
 void sim_operator_run(struct sim_script script)
 {
-    static const enum sim_command others[] = {SIM_STATUS,  SIM_STATUS,  SIM_CHECKPOINT, SIM_CHECKPOINT,
-                                              SIM_SET,     SIM_SET,     SIM_PAUSE,      SIM_RESUME,
-                                              SIM_UNKNOWN, SIM_UNKNOWN, SIM_WAIT};
+    static const enum sim_command others[] = {
+        SIM_STATUS, SIM_STATUS, SIM_CHECKPOINT, SIM_CHECKPOINT, SIM_SET,     SIM_SET, SIM_SET,
+        SIM_SET,    SIM_PAUSE,  SIM_RESUME,     SIM_UNKNOWN,    SIM_UNKNOWN, SIM_WAIT};
     struct client *c = open_client();
     if (!c)
         return;
