@@ -10,7 +10,9 @@ from pathlib import Path
 import bad_workers
 import boundary
 import fleet
+import kills
 import overlap
+import replicas
 import text
 import unchanged
 import unequal
@@ -28,6 +30,9 @@ CASES = {
     "straggler": fleet.straggler,
     "unequal": unequal.against_their_sum,
     "churn": fleet.churn,
+    "replicas": replicas.cost,
+    "failover": replicas.failover,
+    "kills": kills.against_restarts,
     "bad": bad_workers.beside,
     "crowd": fleet.crowd,
     "memory": text.memory,
@@ -38,7 +43,9 @@ CASES = {
 def machine():
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     ucx = subprocess.check_output(["pkg-config", "--modversion", "ucx"], text=True).strip()
-    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "deepspeed"))
+    packages = ", ".join(
+        f"{name} {version(name)}" for name in ("torch", "transformers", "deepspeed", "torchft")
+    )
     return (
         f"{len(os.sched_getaffinity(0))} cores of {processor[1] if processor else os.uname().machine}, "
         f"OpenBLAS's {text.blas().openblas_get_corename().decode()} kernels, UCX {ucx}, {packages}"

@@ -1,5 +1,5 @@
-"""Jobs with two copies of each shard, as daemons and hosts are lost. DSPARAM_FAULTS sets how many processes the
-random test kills."""
+"""Jobs with two copies of each shard, as daemons and hosts are lost. DSPARAM_FAULTS sets how many processes
+the random test kills."""
 
 import hashlib
 import json
@@ -226,7 +226,9 @@ def test_the_job_goes_on_without_the_heads_host_which_does_no_harm_when_it_retur
         log = StepLog(job)
         with machines[0].cut_off():
             log.look()
-            wait_until(lambda: any("from the daemons' copies" in node.log for node in nodes[1:]), "a new head")
+            wait_until(
+                lambda: any("from the daemons' copies" in node.log for node in nodes[1:]), "a new head"
+            )
             log.grows()
             assert not job.endpoint.startswith(f"{machines[0].address}:")
             if returns == "too late":
@@ -296,7 +298,7 @@ def test_a_replica_that_drifts_is_noticed_and_mended(make_job, error, news, fill
     with Worker(job).declare({"p": 64}, start=value).join([1] * 9) as worker:
 
         def train_until(condition):
-            wait_until(lambda: worker.next() and worker.report(1) or condition(), "the head")
+            wait_until(lambda: (worker.next() and worker.report(1)) or condition(), "the head")
 
         train_until(lambda: job.status()["step"] > 1)
         assert overwrite(shard.pid, struct.pack("f", value) * 64, struct.pack("f", value + error) * 64) > 0
