@@ -3,6 +3,8 @@
 import gc
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -702,3 +704,8 @@ def test_a_main_worker_that_is_slow_to_join_gives_way(make_job):
         quick.on_step(lambda record: seen.append((record["step"], quick.global_steps)))
         train(quick)
         assert seen == [(1, 1), (2, 2), (3, 3)] and quick.is_main and not slow.is_main
+
+
+def test_the_engine_does_not_import_the_compiler_which_would_double_a_workers_restart():
+    code = "import sys, dsparam.engine; sys.exit('torch._dynamo' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -84,7 +84,8 @@ class OwnUpdate:
         standing = self._worker.standing()
         seed = derive_seed(torch.initial_seed(), self._worker.seed, standing.index, standing.step)
         self._generators.start(seed if has_leases else None)
-        self._hook = self._hook or register_optimizer_step_pre_hook(self._on_optimizer_step)
+        on_step = torch.compiler.disable(self._on_optimizer_step)  # type: ignore[no-untyped-call]
+        self._hook = self._hook or register_optimizer_step_pre_hook(on_step)
 
     def release(self) -> None:
         if self._hook:
@@ -204,7 +205,6 @@ class OwnUpdate:
                 "from its beginning; give it to dsparam.initialize() as lr_scheduler"
             )
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _on_optimizer_step(self, optimizer: Optimizer, *_: Any) -> None:
         """One that has nothing to do with the model or its loss is the script's own business. So is one that
         steps a micro-batch's own tensors, such as a perturbation of its inputs."""

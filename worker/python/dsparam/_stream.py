@@ -29,7 +29,6 @@ _streams: "weakref.WeakValueDictionary[int, Stream]" = weakref.WeakValueDictiona
 _numbers = itertools.count(1)
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _on_trace(number: int) -> bool:
     """torch.compile calls this while it traces, and leaves it out of the graph."""
     if stream := _streams.get(number):
@@ -42,11 +41,13 @@ class _Hook:
 
     def __init__(self, number: int = 0, stream: "Stream | None" = None) -> None:
         self._number, self._stream = number, stream
+        # This imports the compiler, which takes as long as PyTorch itself, so only a stream pays for it.
+        self._on_trace = torch.compiler.assume_constant_result(_on_trace)  # type: ignore[no-untyped-call]
 
     def __call__(self, _module: nn.Module, inputs: tuple[Any, ...]) -> None:
         if torch.compiler.is_dynamo_compiling():
             if torch.is_grad_enabled():
-                _on_trace(self._number)
+                self._on_trace(self._number)
             return
         # Reentrant checkpointing runs a training pass with gradients off.
         trains = torch.is_grad_enabled() or any(getattr(one, "requires_grad", False) for one in inputs)
