@@ -71,6 +71,7 @@ daemon_sources = files(
   'head/parts.c',
   'head/placement.c',
   'head/rates.c',
+  'head/recovering.c',
   'head/recovery.c',
   'head/replicas.c',
   'head/replication.c',

@@ -1,6 +1,7 @@
 #include "server/head/dispatch.h"
 
 #include "server/head/admission.h"
+#include "server/head/recovering.h"
 #include "server/head/room.h"
 
 /* A push arrives in parts: each shard says when it has its slice, and the worker when it has sent its user
@@ -212,7 +213,7 @@ static enum dsp_status on_frame(struct dsp_dispatch *d, const struct dsp_head_ev
             on_shard_drain(j, c->slot);
         break;
     case DSP__FRAME__BODY_JOB_REQUEST:
-        if (!dsp_job_defers_workers(j))
+        if (!dsp_recovering_defers_workers(j))
             return dsp_admission_on_job_request(&j->steps, &j->life, e, err);
         dsp_conn_defer(c, frame);
         break;
@@ -372,7 +373,7 @@ static bool advance(void *owner)
     struct dsp_admin *admin = &((struct dsp_dispatch *)owner)->admin;
     if (dsp_job_advance(admin->job))
         return true;
-    if (!dsp_job_defers_workers(admin->job))
+    if (!dsp_recovering_defers_workers(admin->job))
         dsp_conns_resume(&admin->job->conns);
     dsp_admin_answer(admin);
     return false;

@@ -8,6 +8,7 @@
 #include "server/head/between_steps.h"
 #include "server/head/ending.h"
 #include "server/head/placement.h"
+#include "server/head/recovering.h"
 #include "server/head/room.h"
 #include "server/head/whole_batches.h"
 #include "server/signals.h"
@@ -354,64 +355,14 @@ void dsp_job_begin_recovery(struct dsp_head_job *j)
         dsp_timer_start(&j->timeout, on_timer, j->recovery.grace_until_s - dsp_now_s());
 }
 
-static bool has_recovered_for_long(const struct dsp_head_job *j)
-{
-    return dsp_now_s() >= j->life.since_s + j->setup->config->worker_timeout_s;
-}
-
-bool dsp_job_defers_workers(const struct dsp_head_job *j)
-{
-    return j->life.state == DSP_HEAD_RECOVERING && !has_recovered_for_long(j);
-}
-
-/* A head that has died may have left copies with a step that its log lacks. */
-static bool may_lack_steps(const struct dsp_head_job *j)
-{
-    bool follows_crash = j->recovery.grace_until_s > 0 && !j->setup->resume_is_checked;
-    return follows_crash || j->bootstrap.reached_step > j->checkpointer.saved_step;
-}
-
-/* A job that is to end waits a while for the copies, so that it can save them. After a signal, the daemons
- * keep theirs for the next head. */
-static bool gives_up_recovery(const struct dsp_head_job *j)
-{
-    enum dsp_recovery_state state = j->recovery.state;
-    if (j->life.stop.code == DSP_OK || state == DSP_RECOVERY_MENDING)
-        return false;
-    bool is_saved = j->life.stop.code == DSP_DONE ? !may_lack_steps(j)
-                                                  : j->bootstrap.reached_step <= j->checkpointer.saved_step;
-    return j->life.device_error.code || j->life.patience == DSP_GIVEN_UP ||
-           (state < DSP_RECOVERY_SECURING && (is_saved || has_recovered_for_long(j)));
-}
-
-/* Copies that were only out of reach may serve the next head, so a job that gives up on them keeps its logs.
- */
-static void fall_back(struct dsp_head_job *j, bool gives_up)
-{
-    uint64_t reached = j->bootstrap.reached_step;
-    bool costs_steps = reached > j->checkpointer.saved_step && !updates_on_workers(j);
-    if (costs_steps && !gives_up && j->recovery.missing_shard != DSP_NOT_A_SHARD)
-        dsp_warn("no daemon has shard %zu as of step %" PRIu64, j->recovery.missing_shard, reached);
-    if (costs_steps && j->life.stop.code == DSP_DONE)
-        dsp_error_set(&j->life.stop, DSP_ERR_SYSTEM, "a shard was lost before step %" PRIu64 " was saved",
-                      reached);
-    else if (gives_up && j->life.stop.code == DSP_DONE && may_lack_steps(j) && !updates_on_workers(j))
-        dsp_error_set(&j->life.stop, DSP_ERR_SYSTEM,
-                      "the daemons were out of reach, so no step after step %" PRIu64 " was saved", reached);
-    dsp_recovery_end(&j->recovery);
-    dsp_shards_lose_model(&j->shards);
-    j->bootstrap.keeps_logs = gives_up && costs_steps;
-    if (j->setup->resume_is_checked && j->bootstrap.from == j->setup->resume && j->recovery.grace_until_s > 0)
-        j->bootstrap.checked = j->setup->resume;
-    enter_rolling_back(j);
-}
-
 static bool advance_recovery(struct dsp_head_job *j)
 {
-    bool gives_up = gives_up_recovery(j);
+    bool gives_up = dsp_recovering_gives_up(j);
     enum dsp_recovery_outcome outcome = gives_up ? DSP_RECOVERY_FAILED : dsp_recovery_advance(&j->recovery);
-    if (outcome == DSP_RECOVERY_FAILED)
-        fall_back(j, gives_up);
+    if (outcome == DSP_RECOVERY_FAILED) {
+        dsp_recovering_fall_back(j, gives_up);
+        enter_rolling_back(j);
+    }
     if (outcome != DSP_RECOVERY_DONE)
         return outcome != DSP_RECOVERY_WAITS;
     dsp_recovery_end(&j->recovery);
@@ -606,7 +557,7 @@ static bool release_draining_shard(struct dsp_head_job *j)
                   (j->life.state == DSP_HEAD_TRAINING && j->steps.ledger.state != DSP_LEDGER_WAITING);
     bool recovers = j->life.state == DSP_HEAD_RECOVERING ||
                     (j->life.state == DSP_HEAD_ROLLBACK_PENDING && j->steps.record.items.count > 0);
-    if ((recovers && !has_recovered_for_long(j)) ||
+    if ((recovers && !dsp_recovering_has_lasted(j)) ||
         (trains && (j->life.stop.code != DSP_OK || !dsp_checkpointer_is_up_to_date(&j->checkpointer))))
         return false;
     struct dsp_shard_slot *slot = j->shards.slots;

@@ -45,9 +45,6 @@ struct dsp_head_job {
 /* Has a head that is new, and has replicas and a checkpoint, begin by asking what the daemons hold. */
 void dsp_job_begin_recovery(struct dsp_head_job *j);
 
-/* Whether a worker that asks for the job must wait, because the head does not know yet where that stands. */
-bool dsp_job_defers_workers(const struct dsp_head_job *j);
-
 /* Does one thing that the present state was waiting to do, as in struct dsp_events. */
 bool dsp_job_advance(struct dsp_head_job *j);
 
