@@ -6,7 +6,9 @@
 #define DSP_MAX_WORKERS 4096
 #define DSP_MAX_SHARDS 1024
 #define DSP_MAX_DAEMONS (DSP_MAX_SHARDS + DSP_MAX_WORKERS) /* With those that only relay. */
-#define DSP_MAX_REPLICAS 2                                 /* Copies of a shard, counting the primary. */
+/* A job with replicas takes so many daemons beyond those that it waits for, on hosts that would have none. */
+#define DSP_EXTRA_DAEMONS 2
+#define DSP_MAX_REPLICAS 2 /* Copies of a shard, counting the primary. */
 #define DSP_MAX_STATE_BYTES (1 << 30)
 #define DSP_MAX_TENSORS 65536
 #define DSP_MAX_GROUPS 4096

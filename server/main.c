@@ -13,6 +13,7 @@
 #include "server/checkpoint/directory.h"
 #include "server/exit.h"
 #include "server/head/head.h"
+#include "server/io/head_config.h"
 #include "server/monitor/exporter.h"
 #include "server/shard_server.h"
 
@@ -21,7 +22,7 @@ struct arguments {
     const char *config, *listen, *control, *metrics, *device, *data_path;
     struct dsp_words overrides;
     uint32_t workers, shards, shard, replicas, threads;
-    bool only_relays, takes_over;
+    bool only_relays, takes_over, same_config;
 };
 
 static bool is_head(const struct arguments *a)
@@ -49,6 +50,8 @@ static enum dsp_status parse(struct arguments *a, int argc, char **argv, struct 
          .number = &a->replicas, .min = 1, .max = DSP_MAX_REPLICAS},
         {"take-over", NULL, "with replicas: replace a head that is frozen or cut off, and still has the lock",
          .flag = &a->takes_over},
+        {"same-config", NULL, "with replicas: use the last head's config, in place of --config and --set",
+         .flag = &a->same_config},
         {"relay", NULL, "hold no shard, and only sum the gradients of this machine's workers",
          .flag = &a->only_relays},
         {"server", "HOST:PORT", "for those two: the head, without a shared directory (or DSPARAM_SERVER)",
@@ -77,16 +80,19 @@ static enum dsp_status parse(struct arguments *a, int argc, char **argv, struct 
         return dsp_fail(err, DSP_ERR_INPUT,
                         "--relay is for a daemon without a shard; one with --shard relays anyway");
     if (!is_head(a) && (a->config || a->overrides.count || a->control || a->metrics || a->workers ||
-                        a->shards || a->replicas || a->takes_over))
+                        a->shards || a->replicas || a->takes_over || a->same_config))
         return dsp_fail(err, DSP_ERR_INPUT,
-                        "--config, --set, --control, --metrics, --replicas, --take-over, --workers and "
-                        "--shards are for the head, not for %s",
+                        "--config, --set, --same-config, --control, --metrics, --replicas, --take-over, "
+                        "--workers and --shards are for the head, not for %s",
                         a->only_relays ? "--relay" : "--shard");
     if (!is_head(a))
         return dsp_locator_complete(&a->job, err);
     if (a->job.server || a->job.key_file)
         return dsp_fail(err, DSP_ERR_INPUT,
                         "--server and --key-file go with --shard or --relay; the head takes --listen");
+    if (a->same_config && (a->config || a->overrides.count || a->replicas))
+        return dsp_fail(err, DSP_ERR_INPUT,
+                        "--same-config takes the place of --config, --set and --replicas");
     if (a->replicas) {
         struct dsp_words *o = &a->overrides;
         o->items = dsp_reserve(o->items, &o->capacity, o->count + 1, sizeof *o->items);
@@ -194,18 +200,34 @@ static enum dsp_status open_job_dir(const struct arguments *a, const struct dsp_
                             err);
 }
 
+/* A bad config makes no directory, and replaces no head. Otherwise it is left to be checked later, since a
+ * checkpoint has a say in how it is read. */
+static enum dsp_status load_config(const struct arguments *a, uint32_t workers,
+                                   struct dsp_config_source *source, struct dsp_error *err)
+{
+    DSP_SCOPED(dsp_config_source_free) struct dsp_config_source last = {0};
+    DSP_SCOPED(dsp_config_free) struct dsp_config config = {0};
+    if (a->same_config)
+        DSP_TRY(dsp_head_config_read(a->job.job_dir, source, &workers, err));
+    else
+        DSP_TRY(dsp_config_load(source, a->config, a->overrides.items, a->overrides.count, err));
+    if (a->takes_over)
+        dsp_head_config_read(a->job.job_dir, &last, &workers, &(struct dsp_error){0});
+    bool is_checked = a->takes_over || access(a->job.job_dir, F_OK) != 0;
+    return is_checked ? dsp_config_read(&config, source, DSP_CONFIG_LEASED, NULL, workers, err) : DSP_OK;
+}
+
 static enum dsp_status run_head(const struct arguments *a, struct dsp_head_setup setup, struct dsp_error *err)
 {
     DSP_SCOPED(dsp_config_source_free) struct dsp_config_source source = {0};
     DSP_SCOPED(dsp_config_free) struct dsp_config config = {0};
-    DSP_TRY(dsp_config_load(&source, a->config, a->overrides.items, a->overrides.count, err));
+    DSP_TRY(load_config(a, setup.workers, &source, err));
     setup.source = &source;
     setup.config = &config;
 
-    /* A bad config makes no directory. In one that exists, a checkpoint has a say in how the config is read.
-     */
-    if (access(a->job.job_dir, F_OK) != 0)
-        DSP_TRY(dsp_config_read(&config, &source, DSP_CONFIG_LEASED, NULL, setup.workers, err));
+    DSP_SCOPED(close_device) struct dsp_device *device = NULL;
+    if (a->takes_over)
+        DSP_TRY(open_device(a, &device, err));
     DSP_SCOPED(dsp_job_dir_close) struct dsp_job_dir dir = {0};
     DSP_TRY(open_job_dir(a, &source, &dir, err));
     setup.dir = &dir;
@@ -228,15 +250,16 @@ static enum dsp_status run_head(const struct arguments *a, struct dsp_head_setup
                                         : dsp_checkpoint_dir_peek(dir.checkpoints, &checkpoint, err));
         setup.resume = &checkpoint;
         setup.workers = checkpoint.workers;
-        if (!a->config && !checkpoint.spec->manifest->update_on_workers)
+        if (!a->config && !a->same_config && !checkpoint.spec->manifest->update_on_workers)
             dsp_log("there is no --config, so the settings are those of --set and of the job's first worker "
                     "alone");
     }
-    dsp_config_free(&config);
     DSP_TRY(dsp_config_read(&config, &source, DSP_CONFIG_LEASED, NULL, setup.workers, err));
 
-    DSP_SCOPED(close_device) struct dsp_device *device = NULL;
-    DSP_TRY(open_device(a, &device, err));
+    if (!device)
+        DSP_TRY(open_device(a, &device, err));
+    if (dir.term > 0)
+        DSP_TRY(dsp_head_config_write(&dir, &source, setup.workers, err));
     DSP_AUTOFREE char *control =
         a->control ? dsp_strdup(a->control) : dsp_job_dir_file(&dir, DSP_CONTROL_FILE);
     setup.device = device;

@@ -91,6 +91,7 @@ daemon_sources = files(
   'head/whole_batches.c',
   'head/workers.c',
   'io/disk_watch.c',
+  'io/head_config.c',
   'io/job_dir.c',
   'io/logs.c',
   'io/record_file.c',

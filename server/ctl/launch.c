@@ -75,6 +75,19 @@ static enum dsp_status start(const struct dsp_launch *l, struct strings *argv, s
     return status;
 }
 
+static void add_config(struct strings *argv, const struct dsp_launch *l)
+{
+    if (l->has_led) {
+        add(argv, dsp_strdup("--same-config"));
+        return;
+    }
+    add_option(argv, "config", l->config);
+    for (size_t i = 0; i < l->overrides.count; i++)
+        add_option(argv, "set", l->overrides.items[i]);
+    if (l->replicas)
+        add(argv, dsp_format("--replicas=%u", l->replicas));
+}
+
 enum dsp_status dsp_launch_daemon(const struct dsp_launch *l, uint32_t shard, uint32_t index,
                                   struct dsp_child *child, struct dsp_error *err)
 {
@@ -88,17 +101,13 @@ enum dsp_status dsp_launch_daemon(const struct dsp_launch *l, uint32_t shard, ui
         add(&argv, shard == DSP_NO_SHARD ? dsp_strdup("--relay") : dsp_format("--shard=%u", shard));
     } else {
         add(&argv, dsp_format("--shards=%u", l->shards));
-        if (l->replicas)
-            add(&argv, dsp_format("--replicas=%u", l->replicas));
         if (l->takes_over)
             add(&argv, dsp_strdup("--take-over"));
-        add_option(&argv, "config", l->config);
         add_option(&argv, "listen", l->listen);
         add_option(&argv, "control", l->control);
         add_option(&argv, "metrics", l->metrics);
         add(&argv, dsp_format("--workers=%u", l->workers * l->nodes));
-        for (size_t i = 0; i < l->overrides.count; i++)
-            add_option(&argv, "set", l->overrides.items[i]);
+        add_config(&argv, l);
     }
     return start(l, &argv, &settings, STDERR_FILENO, child, err);
 }

@@ -15,6 +15,7 @@ struct dsp_launch {
     bool joins;      /* It only adds workers to a job. */
     bool follows;    /* The head runs elsewhere. With replicas, that may change. */
     bool takes_over; /* The next head that this node starts is to replace another node's. */
+    bool has_led;    /* It has replaced another node's head, whose config its own heads keep. */
     struct dsp_address_text own_listen; /* What `listen` points to, once it has been moved to this node. */
     bool has_new_job_dir;               /* None was given. */
     bool runs_script;                   /* The command is Python's launcher, so the screen is the script's. */

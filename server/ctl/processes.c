@@ -13,14 +13,28 @@ static void add(struct dsp_processes *t, enum dsp_process_role role, uint32_t sh
         snprintf(p->name, sizeof p->name, "%s %u", role == DSP_PROCESS_RELAY ? "relay" : "worker", index);
 }
 
-void dsp_processes_add_spare(struct dsp_processes *t, uint32_t shards, uint32_t replicas)
+static void add_once(struct dsp_processes *t, uint32_t shard, uint32_t index)
+{
+    for (const struct dsp_process *p = t->items; p < t->items + t->count; p++)
+        if (p->shard == shard)
+            return;
+    if (shard < DSP_MAX_SHARDS)
+        add(t, DSP_PROCESS_SHARD, shard, index);
+}
+
+/* With daemons on three nodes, two can still hold a copy each when one is lost. */
+void dsp_processes_add_for_replicas(struct dsp_processes *t, uint32_t shards, uint32_t replicas)
 {
     const struct dsp_launch *l = t->launch;
-    for (const struct dsp_process *p = t->items; p < t->items + t->count; p++)
-        if (p->shard == shards)
-            return;
-    if (replicas > shards && !l->joins && shards % l->nodes == l->node)
-        add(t, DSP_PROCESS_SHARD, shards, shards / l->nodes);
+    uint32_t expected = DSP_MAX(shards, replicas);
+    if (replicas < 2 || l->joins)
+        return;
+    if (shards == 1 && l->node == 1 % l->nodes)
+        add_once(t, 1, l->nodes == 1);
+    if (l->node == 2 && expected == 2)
+        add_once(t, expected, 0);
+    if (l->node == 0 && l->follows && expected <= l->nodes)
+        add_once(t, expected + 1, 0);
 }
 
 /* Shards are assigned to the nodes in rotation, and shard 0 is the head's. If several workers have shards
@@ -42,8 +56,8 @@ void dsp_processes_add_daemons(struct dsp_processes *t, uint32_t shards, uint32_
 
 struct dsp_processes dsp_processes_make(const struct dsp_launch *launch)
 {
-    size_t most =
-        (launch->shards ? launch->shards : DSP_MAX_SHARDS) + DSP_MAX_REPLICAS + (size_t)launch->workers;
+    size_t most = (launch->shards ? launch->shards : DSP_MAX_SHARDS) + DSP_MAX_REPLICAS + DSP_EXTRA_DAEMONS +
+                  (size_t)launch->workers;
     struct dsp_processes t = {launch, .items = dsp_alloc(most, sizeof *t.items)};
     add(&t, DSP_PROCESS_HEAD, 0, 0);
     if (launch->shards > 0)

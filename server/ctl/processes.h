@@ -48,8 +48,9 @@ struct dsp_processes dsp_processes_make(const struct dsp_launch *launch);
  * started `here` of those on this machine. */
 void dsp_processes_add_daemons(struct dsp_processes *t, uint32_t shards, uint32_t replicas, uint32_t here);
 
-/* Adds the second daemon of a job with one shard and replicas, if it is this node's and is not there yet. */
-void dsp_processes_add_spare(struct dsp_processes *t, uint32_t shards, uint32_t replicas);
+/* Adds what this node lacks of the daemons that only replicas need: the second of a job with one shard, and
+ * an extra one if the node would have none, as when its head has moved. */
+void dsp_processes_add_for_replicas(struct dsp_processes *t, uint32_t shards, uint32_t replicas);
 void dsp_processes_free(struct dsp_processes *t);
 
 /* Starts a process that is not running, for the first time or again. */

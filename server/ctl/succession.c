@@ -99,9 +99,8 @@ void dsp_succession_lead(struct dsp_succession *s, const struct dsp_status_poll 
     s->quiet_s = 0;
     s->tries++;
     l->follows = false;
-    l->takes_over = true;
+    l->takes_over = l->has_led = true;
     l->shards = poll->shards;
-    l->replicas = poll->replicas;
     if (!can_listen_on(l->listen) && find_own_address(l->listen, &l->own_listen))
         l->listen = l->own_listen.text;
     if (l->metrics && !can_listen_on(l->metrics)) {

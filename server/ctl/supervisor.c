@@ -196,7 +196,7 @@ static void start_daemons_for(struct dsp_supervisor *s, const json_t *status)
     if (!t->has_daemons)
         dsp_processes_add_daemons(t, s->poll.shards, s->poll.replicas,
                                   t->launch->joins ? count_shards_here(status) : 0);
-    dsp_processes_add_spare(t, s->poll.shards, s->poll.replicas);
+    dsp_processes_add_for_replicas(t, s->poll.shards, s->poll.replicas);
     for (size_t i = first; i < t->count && !is_ending(s); i++)
         start(s, &t->items[i]);
 }
@@ -388,6 +388,9 @@ static void on_shard_gone(struct dsp_supervisor *s, const struct dsp_process *p)
 {
     if (p->child.status != 0 && is_follower(s) && s->signal_count > 0)
         fail(s, EX_TEMPFAIL);
+    else if (p->child.status != 0 && s->state == DSP_RUN_TRAINING && s->poll.replicas > 1 &&
+             s->signal_count == 0)
+        dsp_warn("%s, and is left out; the other daemons go on", describe_exit(s, p, "").text);
     else if (p->child.status != 0 && !is_ending(s))
         give_up_on(s, p, "");
 }

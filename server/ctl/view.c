@@ -113,9 +113,10 @@ static void print_workers(FILE *out, const json_t *status, const json_t *awaited
 
 static void print_copies(FILE *out, const json_t *status)
 {
-    const json_t *single = json_object_get(status, "single_copy");
+    const json_t *single = json_object_get(status, "single_copy"),
+                 *copies = json_object_get(status, "copies");
     size_t count = json_array_size(single);
-    if (count == 0 && json_array_size(json_object_get(status, "copies")) == 0)
+    if (count == 0 && json_array_size(copies) == 0)
         return;
     fprintf(out, "Copies:     %s",
             count == 0   ? "two of each shard"
@@ -123,7 +124,10 @@ static void print_copies(FILE *out, const json_t *status)
                          : "only one of shards");
     for (size_t i = 0; i < count; i++)
         fprintf(out, "%s %lld", i > 0 ? "," : "", json_integer_value(json_array_get(single, i)));
-    fputc('\n', out);
+    size_t together = 0;
+    for (size_t i = 0; count == 0 && i < json_array_size(copies); i++)
+        together += json_is_false(json_object_get(json_array_get(copies, i), "apart"));
+    fputs(together > 0 ? ", but not on two hosts\n" : "\n", out);
 }
 
 /* A wait of under a second is a job at work. */

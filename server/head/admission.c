@@ -54,7 +54,7 @@ static enum dsp_status replace(struct dsp_conn *former, const struct dsp_error *
 /* The workers and shards whose data paths have yet to take their descriptors. */
 static size_t count_unsettled(const struct dsp_steps *s)
 {
-    size_t count = s->shards->count - s->shards->present;
+    size_t count = s->shards->expected - s->shards->present;
     DSP_EACH_WORKER(w, s->workers)
         count += w->state != DSP_ENTRY_WORKING;
     return count;

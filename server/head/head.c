@@ -78,7 +78,7 @@ static enum dsp_status open_job(struct dsp_head_job *j, const struct dsp_head_se
         dsp_job_dir_keep_later_model(setup->dir, from->position.step);
         j->bootstrap.reached_step = DSP_MAX(j->bootstrap.survivors.logged_step, from->position.step);
     }
-    dsp_replication_start(&j->replication);
+    DSP_TRY(dsp_replication_start(&j->replication, err));
     if (j->bootstrap.keeps_logs)
         dsp_job_begin_recovery(j);
     j->bootstrap.keeps_logs = false;

@@ -1,17 +1,27 @@
 #include "server/head/in_sync.h"
 
+#include <errno.h>
+#include <unistd.h>
+
 #include "common/file.h"
 #include "proto/locator.h"
 #include "server/exit.h"
 #include "server/io/term.h"
 
-void dsp_in_sync_read(struct dsp_in_sync *list)
+enum dsp_status dsp_in_sync_read(struct dsp_in_sync *list, struct dsp_error *err)
 {
-    DSP_AUTOFREE char *path = dsp_job_dir_file(list->dir, DSP_IN_SYNC_FILE);
-    json_auto_t *found = json_load_file(path, 0, NULL);
+    DSP_AUTOFREE char *path = dsp_format("%s/" DSP_IN_SYNC_FILE, list->dir->path);
+    json_error_t why;
+    json_auto_t *found = json_load_file(path, 0, &why);
+    if (!json_is_array(json_object_get(found, "copies")) && (access(path, F_OK) == 0 || errno != ENOENT))
+        return dsp_fail(
+            err, DSP_ERR_SYSTEM,
+            "cannot read %s: %s; remove it to give up the daemons' copies, and go back to the checkpoint",
+            path, found ? "it lists no copies" : why.text);
     list->written = json_pack("{sb sO*}", "replaceable", true, "copies", json_object_get(found, "copies"));
     list->wanted = json_incref(list->written);
     list->allows_successor = true;
+    return DSP_OK;
 }
 
 void dsp_in_sync_close(struct dsp_in_sync *list)

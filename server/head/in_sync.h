@@ -30,7 +30,7 @@ struct dsp_in_sync {
 };
 
 /* Reads the last head's list, which is empty if there is none. */
-void dsp_in_sync_read(struct dsp_in_sync *list);
+enum dsp_status dsp_in_sync_read(struct dsp_in_sync *list, struct dsp_error *err);
 void dsp_in_sync_close(struct dsp_in_sync *list);
 
 /* Has the list say what the shard table now does. The job is woken when that is written. */

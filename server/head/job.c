@@ -624,7 +624,8 @@ bool dsp_job_advance(struct dsp_head_job *j)
     if (release_draining_shard(j) || (updates_on_workers(j) && carry_out_stop(j, false)))
         return true;
     dsp_handover_advance(&j->handover);
-    if (dsp_replication_advance(&j->replication))
+    /* Daemons that are sent away at the end keep their copies, and stay on the list. */
+    if (!dsp_lifecycle_has_ended(&j->life) && dsp_replication_advance(&j->replication))
         return true;
     if (before != DSP_HEAD_RECOVERING)
         dsp_room_advance(&j->workers, &j->shards, &j->spec);

@@ -98,7 +98,7 @@ bool dsp_placement_can_spare(const struct dsp_shards *s, size_t daemon)
 
 bool dsp_placement_expects_daemon(const struct dsp_shards *s, double timeout_s)
 {
-    for (const struct dsp_shard_slot *slot = s->slots; slot < s->slots + s->count; slot++)
+    for (const struct dsp_shard_slot *slot = s->slots; slot < s->slots + s->expected; slot++)
         if (!slot->join && dsp_now_s() < slot->empty_s + timeout_s)
             return true;
     return false;

@@ -14,13 +14,6 @@ bool dsp_recovering_defers_workers(const struct dsp_head_job *j)
     return j->life.state == DSP_HEAD_RECOVERING && !dsp_recovering_has_lasted(j);
 }
 
-/* A head that has died may have left copies with a step that its log lacks. */
-static bool may_lack_steps(const struct dsp_head_job *j)
-{
-    bool follows_crash = j->recovery.grace_until_s > 0 && !j->setup->resume_is_checked;
-    return follows_crash || j->bootstrap.reached_step > j->checkpointer.saved_step;
-}
-
 /* A job that is to end waits a while for the copies, so that it can save them. After a signal, the daemons
  * keep theirs for the next head. */
 bool dsp_recovering_gives_up(const struct dsp_head_job *j)
@@ -28,7 +21,7 @@ bool dsp_recovering_gives_up(const struct dsp_head_job *j)
     enum dsp_recovery_state state = j->recovery.state;
     if (j->life.stop.code == DSP_OK || state == DSP_RECOVERY_MENDING)
         return false;
-    bool is_saved = j->life.stop.code == DSP_DONE ? !may_lack_steps(j)
+    bool is_saved = j->life.stop.code == DSP_DONE ? !j->recovery.may_lack_steps
                                                   : j->bootstrap.reached_step <= j->checkpointer.saved_step;
     return j->life.device_error.code || j->life.patience == DSP_GIVEN_UP ||
            (state < DSP_RECOVERY_SECURING && (is_saved || dsp_recovering_has_lasted(j)));
@@ -45,7 +38,7 @@ void dsp_recovering_fall_back(struct dsp_head_job *j, bool gives_up)
     if (costs_steps && j->life.stop.code == DSP_DONE)
         dsp_error_set(&j->life.stop, DSP_ERR_SYSTEM, "a shard was lost before step %" PRIu64 " was saved",
                       reached);
-    else if (gives_up && j->life.stop.code == DSP_DONE && may_lack_steps(j) &&
+    else if (gives_up && j->life.stop.code == DSP_DONE && j->recovery.may_lack_steps &&
              !j->spec.config.update_on_workers)
         dsp_error_set(&j->life.stop, DSP_ERR_SYSTEM,
                       "the daemons were out of reach, so no step after step %" PRIu64 " was saved", reached);

@@ -3,6 +3,7 @@
 #include "common/fsm.h"
 #include "common/log.h"
 #include "proto/locator.h"
+#include "server/exit.h"
 #include "server/head/replicas.h"
 #include "server/head/update.h"
 #include "server/io/json.h"
@@ -54,6 +55,8 @@ void dsp_recovery_begin(struct dsp_recovery *r)
     r->since_s = dsp_now_s();
     r->grace_until_s = steps_of(r)->record.id ? 0 : r->since_s + GRACE_S;
     r->missing_shard = 0;
+    bool follows_crash = r->grace_until_s > 0 && !steps_of(r)->spec->setup->resume_is_checked;
+    r->may_lack_steps = follows_crash || r->bootstrap->reached_step > r->bootstrap->checkpointer->saved_step;
     survey_again(r);
 }
 
@@ -129,24 +132,47 @@ bool dsp_recovery_awaits(const struct dsp_recovery *r, size_t daemon)
            dsp_in_sync_has_daemon(&r->replication->in_sync, r->missing_shard, daemon);
 }
 
-/* A copy is lost only when another daemon has come in its place. */
-static enum dsp_recovery_outcome await_shard(struct dsp_recovery *r, size_t shard)
-{
-    r->missing_shard = shard;
-    for (size_t daemon = 0; daemon < steps_of(r)->shards->count; daemon++)
-        if (dsp_recovery_awaits(r, daemon))
-            return DSP_RECOVERY_WAITS;
-    return DSP_RECOVERY_FAILED;
-}
-
 /* Going on without a daemon that is about to answer would leave its shards with one copy for no reason. */
 static bool may_hear_more(const struct dsp_recovery *r)
 {
     const struct dsp_shards *s = steps_of(r)->shards;
     for (const struct dsp_shard_slot *slot = s->slots; slot < s->slots + s->count; slot++)
-        if (!slot->holdings && (slot->join ? !slot->silent : dsp_now_s() < r->grace_until_s))
+        if (!slot->holdings &&
+            (slot->join ? !slot->silent : !dsp_shards_is_optional(s, slot) && dsp_now_s() < r->grace_until_s))
             return true;
     return false;
+}
+
+/* The head exits as if it had died, so that the daemons keep their copies for one that can use them. */
+static void refuse_other_cut(const struct dsp_recovery *r, const Dsp__Init *model)
+{
+    const struct dsp_shards *s = steps_of(r)->shards;
+    for (const struct dsp_shard_slot *slot = s->slots; slot < s->slots + s->count; slot++) {
+        for (size_t i = 0; slot->holdings && i < slot->holdings->n_copies; i++) {
+            const Dsp__Holding *h = slot->holdings->copies[i];
+            if (h->init && !fits(h->init, model) && h->version > r->bootstrap->checkpointer->saved_step &&
+                dsp_in_sync_has_copy(&r->replication->in_sync, h->init->shard, h->init->id))
+                _Exit(dsp_daemon_exit_status(
+                    DSP_ERR_INPUT,
+                    DSP_ERROR(DSP_ERR_INPUT,
+                              "the daemons have step %" PRIu64
+                              ", which no checkpoint has, for --shards %u and the last head's "
+                              "config; give those, or remove %s/" DSP_IN_SYNC_FILE
+                              " to go back to the checkpoint",
+                              h->version, h->init->shard_count, r->replication->in_sync.dir->path)));
+        }
+    }
+}
+
+/* A copy is lost only when another daemon has come in its place. */
+static enum dsp_recovery_outcome await_shard(struct dsp_recovery *r, size_t shard, const Dsp__Init *model)
+{
+    refuse_other_cut(r, model);
+    r->missing_shard = shard;
+    for (size_t daemon = 0; r->may_lack_steps && daemon < steps_of(r)->shards->count; daemon++)
+        if (dsp_recovery_awaits(r, daemon))
+            return DSP_RECOVERY_WAITS;
+    return may_hear_more(r) ? DSP_RECOVERY_WAITS : DSP_RECOVERY_FAILED;
 }
 
 /* 2. The commit record, if the head is new. */
@@ -157,7 +183,7 @@ static enum dsp_recovery_outcome find_record(struct dsp_recovery *r, const Dsp__
     find_copies(r, 0, model, copies);
     const struct found *source = copies[1].holding && !copies[0].holding->record ? &copies[1] : &copies[0];
     if (!source->holding)
-        return await_shard(r, 0);
+        return await_shard(r, 0, model);
     /* The job has made no step since it was loaded, or its workers have its state. */
     if (!source->holding->record || model->update_on_workers) {
         r->missing_shard = DSP_NOT_A_SHARD;
@@ -224,7 +250,7 @@ static enum dsp_recovery_outcome finish_survey(struct dsp_recovery *r)
     for (size_t shard = 0; shard < model.shard_count && outcome != DSP_RECOVERY_FAILED; shard++) {
         struct found copies[DSP_MAX_REPLICAS];
         find_copies(r, shard, &model, copies);
-        outcome = copies[0].holding ? outcome : await_shard(r, shard);
+        outcome = copies[0].holding ? outcome : await_shard(r, shard, &model);
     }
     if (outcome != DSP_RECOVERY_MOVED)
         return outcome;

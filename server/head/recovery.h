@@ -25,6 +25,8 @@ struct dsp_recovery {
     enum dsp_recovery_state state;
     uint32_t serial; /* Of the survey, which is the attempt in its stamps. */
     double since_s;
+    bool may_lack_steps; /* The checkpoint may. A head that has died may have made one that its log lacks too.
+                          */
     double grace_until_s; /* A new head gives the daemons until then to find it. */
 
     struct dsp_copy source; /* Of the record, while that is being recalled. */

@@ -22,12 +22,13 @@ static void on_timer(uv_timer_t *timer)
     dsp_timer_start(timer, on_timer, TICK_S);
 }
 
-void dsp_replication_start(struct dsp_replication *r)
+enum dsp_status dsp_replication_start(struct dsp_replication *r, struct dsp_error *err)
 {
     if (!r->steps->shards->has_replicas)
-        return;
-    dsp_in_sync_read(&r->in_sync);
+        return DSP_OK;
+    DSP_TRY(dsp_in_sync_read(&r->in_sync, err));
     dsp_timer_start(&r->timer, on_timer, TICK_S);
+    return DSP_OK;
 }
 
 /* With the update on the workers, only the commit record needs a second daemon. */

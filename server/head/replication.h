@@ -20,7 +20,7 @@ struct dsp_replication {
     bool was_whole; /* The log has last said that every shard has two copies. */
 };
 
-void dsp_replication_start(struct dsp_replication *r);
+enum dsp_status dsp_replication_start(struct dsp_replication *r, struct dsp_error *err);
 
 /* Returns whether the last commit would outlive the head, and otherwise works towards that. */
 bool dsp_replication_secure(struct dsp_replication *r);

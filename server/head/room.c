@@ -48,7 +48,7 @@ static void pass_on(struct dsp_shards *shards, const struct dsp_config *config, 
     init.id = 1; /* Any but 0, which would make the slice empty. */
     for (init.shard = 0; init.shard < init.shard_count; init.shard++) {
         reserve(shards, (struct dsp_copy){.daemon = init.shard}, &init, w);
-        if (replicas[init.shard] != DSP_NO_DAEMON && (!sum_only || init.shard == 0))
+        if (replicas[init.shard] != DSP_NO_DAEMON && !sum_only)
             reserve(shards, (struct dsp_copy){replicas[init.shard], .number = init.shard + 1}, &init, w);
     }
     if (w->reservations_due == 0)

@@ -21,7 +21,8 @@ enum dsp_status dsp_shards_open(struct dsp_shards *s, size_t wanted, size_t repl
     DSP_TRY(dsp_daemon_open(&setup, &s->own, err));
     s->has_replicas = replicas > 1;
     s->wanted = wanted;
-    s->count = s->daemon_count = DSP_MAX(wanted, replicas);
+    s->expected = DSP_MAX(wanted, replicas);
+    s->count = s->daemon_count = s->expected + (s->has_replicas ? DSP_EXTRA_DAEMONS : 0);
     s->present = 1;
     s->slots = dsp_alloc(DSP_MAX_DAEMONS, sizeof *s->slots);
     s->primaries = dsp_alloc(wanted, sizeof *s->primaries);
@@ -69,7 +70,7 @@ void dsp_shards_add(struct dsp_shards *s, struct dsp_conn *conn, const Dsp__Shar
     DSP_ASSERT(!conn->slot->join && join->only_relays == dsp_shards_only_relays(s, conn->slot));
     *conn->slot = (struct dsp_shard_slot){dsp_message_copy(join), .conn = conn};
     s->daemon_count = DSP_MAX(s->daemon_count, join->shard + 1);
-    s->present += !join->only_relays;
+    s->present += !dsp_shards_is_optional(s, conn->slot);
     s->has_changed = true;
     if (join->only_relays && s->incarnation)
         dsp_shards_drop_earlier(s, join->shard);
@@ -77,7 +78,7 @@ void dsp_shards_add(struct dsp_shards *s, struct dsp_conn *conn, const Dsp__Shar
 
 bool dsp_shards_need(const struct dsp_shards *s, size_t daemon)
 {
-    bool is_needed = daemon < s->count && (!s->has_replicas || !s->incarnation);
+    bool is_needed = daemon < s->expected && (!s->has_replicas || !s->incarnation);
     for (size_t shard = 0; shard < s->used; shard++)
         is_needed |= s->primaries[shard].copy.daemon == daemon;
     return is_needed;
@@ -89,10 +90,8 @@ void dsp_shards_remove(struct dsp_shards *s, struct dsp_shard_slot *slot)
     dsp_message_free(slot->join);
     dsp_message_free(slot->holdings);
     *slot = (struct dsp_shard_slot){.empty_s = dsp_now_s()};
-    if (dsp_shards_only_relays(s, slot))
-        return;
-    s->present--;
-    s->does_without = true;
+    s->present -= !dsp_shards_is_optional(s, slot);
+    s->does_without |= !dsp_shards_is_optional(s, slot);
     if (dsp_shards_need(s, (size_t)(slot - s->slots)))
         dsp_shards_lose_model(s);
 }
@@ -118,7 +117,7 @@ bool dsp_shards_are_near(const struct dsp_shards *s, const char *machine)
 {
     bool near = false;
     for (const struct dsp_shard_slot *slot = s->slots; slot < s->slots + s->count; slot++)
-        near |= !slot->join || strcmp(slot->join->machine, machine) == 0;
+        near |= slot->join ? strcmp(slot->join->machine, machine) == 0 : !dsp_shards_is_optional(s, slot);
     return near && machine[0] && s->slots[0].join->machine[0];
 }
 
@@ -203,6 +202,8 @@ void dsp_shards_init_copy(struct dsp_shards *s, size_t shard, struct dsp_copy *c
     init.keeps = copy->id != 0;
     init.id = copy->id = init.keeps ? copy->id : dsp_secret_number();
     init.is_replica = copy != &s->primaries[shard].copy;
+    if (init.is_replica && init.update_on_workers) /* It only keeps the commit record. */
+        init.total = init.stripe = init.shard_count = 1;
     dsp_shards_send_copy(s, *copy, DSP_COMMAND(INIT, init, &init), (struct dsp_stamp){.step = step});
 }
 

@@ -94,9 +94,10 @@ struct dsp_shards {
     bool has_replicas;
 
     struct dsp_shard_slot *slots;
-    size_t count, present, draining; /* Of daemons that may hold shards. */
-    size_t daemon_count;             /* No later slot has ever been used. */
-    bool does_without; /* The job has replicas, and no longer waits for those that are absent. */
+    size_t count, draining;   /* Of daemons that may hold shards. */
+    size_t expected, present; /* Of those that are not extra. */
+    size_t daemon_count;      /* No later slot has ever been used. */
+    bool does_without;        /* The job has replicas, and no longer waits for those that are absent. */
 
     struct dsp_primary *primaries;
     struct dsp_replica *replicas;
@@ -124,10 +125,16 @@ static inline bool dsp_shards_only_relays(const struct dsp_shards *s, const stru
     return slot >= s->slots + s->count;
 }
 
+/* Whether that is the slot of a relay or of an extra daemon, for which the job never waits. */
+static inline bool dsp_shards_is_optional(const struct dsp_shards *s, const struct dsp_shard_slot *slot)
+{
+    return slot >= s->slots + s->expected;
+}
+
 /* Whether the job has all the daemons that it waits for. */
 static inline bool dsp_shards_are_ready(const struct dsp_shards *s)
 {
-    return s->present == s->count || s->does_without;
+    return s->present == s->expected || s->does_without;
 }
 
 static inline bool dsp_replica_follows(const struct dsp_replica *r)

@@ -80,8 +80,8 @@ static struct summary summarize(const struct dsp_status_view *v, bool ended)
     if (v->life->state == DSP_HEAD_RECOVERING)
         return (struct summary){DSP_JOB_WAITING, json_string("taking the job up from the daemons' copies")};
     if (!dsp_shards_are_ready(shards))
-        return (struct summary){
-            DSP_JOB_WAITING, json_sprintf("%zu of %zu shards have joined", shards->present, shards->count)};
+        return (struct summary){DSP_JOB_WAITING, json_sprintf("%zu of %zu shards have joined",
+                                                              shards->present, shards->expected)};
     for (size_t shard = 0; shard < shards->count; shard++)
         if (shards->slots[shard].silent)
             return (struct summary){DSP_JOB_WAITING, json_sprintf("shard %zu is silent", shard)};

@@ -1,6 +1,7 @@
 #include "server/head/status_daemons.h"
 
 #include "common/text.h"
+#include "server/head/placement.h"
 #include "server/io/json.h"
 
 json_t *dsp_status_text(const char *text)
@@ -51,10 +52,11 @@ static json_t *describe_copies(const struct dsp_shards *s, size_t shard)
     bool has_replica = dsp_replica_follows(r) || r->content == DSP_REPLICA_EMPTY;
     double filled = (double)r->filled / (double)dsp_slice_chunks(&p->slice, DSP_F32);
     /* clang-format off */
-    return json_pack("{sI sI so so so}",
+    return json_pack("{sI sI so sb so so}",
         "shard", (json_int_t)shard,
         "primary", (json_int_t)p->copy.daemon,
         "replica", has_replica ? json_integer(r->copy.daemon) : json_null(),
+        "apart", has_replica && !dsp_placement_is_same_host(s, p->copy.daemon, r->copy.daemon),
         "filled", dsp_json_rounded(has_replica ? filled : 0, 1e3),
         "drift", dsp_json_number(has_replica ? r->drift : NAN));
     /* clang-format on */

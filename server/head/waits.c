@@ -90,7 +90,8 @@ static void add_daemon(struct dsp_waits *waits, const struct dsp_lifecycle *life
     bool is_relay = dsp_shards_only_relays(shards, slot), is_surveyed = dsp_recovery_awaits(recovery, daemon);
     bool must_join = life->state == DSP_HEAD_RECOVERING
                          ? is_surveyed
-                         : !is_relay && !dsp_shards_are_ready(shards) && !dsp_lifecycle_is_ending(life);
+                         : !dsp_shards_is_optional(shards, slot) && !dsp_shards_are_ready(shards) &&
+                               !dsp_lifecycle_is_ending(life);
     struct dsp_wait wait = {.party = daemon == 0 ? DSP_WAIT_FOR_HEAD : DSP_WAIT_FOR_SHARD,
                             .since_s = slot->ping_s > 0 ? slot->ping_s : dsp_now_s(),
                             .logged_s = &slot->logged_wait_s};

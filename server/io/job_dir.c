@@ -127,6 +127,22 @@ static void set_root(struct dsp_job_dir *d, char *root)
     d->checkpoints = dsp_job_dir_file(d, DSP_CHECKPOINTS_DIR);
 }
 
+/* No copy will have this head's steps, and nobody may take it for the last term's head, and replace it. */
+static enum dsp_status end_replicas(const struct dsp_job_dir *d, uint64_t last_term, struct dsp_error *err)
+{
+    DSP_AUTOFREE char *list = dsp_job_dir_file(d, DSP_IN_SYNC_FILE),
+                      *status = dsp_job_dir_file(d, DSP_STATUS_FILE);
+    if (access(list, F_OK) == 0 && access(status, F_OK) != 0)
+        return dsp_fail(
+            err, DSP_ERR_INPUT,
+            "the job's last head had replicas and has died, so its daemons may have steps that no "
+            "checkpoint has; give --replicas 2, or remove %s to give those up",
+            list);
+    unlink(list);
+    dsp_term_forbid_successor(d->path, last_term, &(struct dsp_error){0});
+    return DSP_OK;
+}
+
 /* The last term is read before the lock is tried, so that it is the term of whoever had that lock. */
 static enum dsp_status claim_directory(struct dsp_job_dir *d, enum dsp_job_dir_claim claim,
                                        struct dsp_error *err)
@@ -136,10 +152,8 @@ static enum dsp_status claim_directory(struct dsp_job_dir *d, enum dsp_job_dir_c
     if (locked != DSP_OK && (locked != DSP_ERR_LOST || claim != DSP_CLAIM_TAKE_OVER))
         return locked;
     DSP_TRY(refuse_earlier_results(d, err));
-    if (claim == DSP_CLAIM_ALONE) {
-        remove_file(d, DSP_IN_SYNC_FILE); /* No copy will have this head's steps. */
-        return DSP_OK;
-    }
+    if (claim == DSP_CLAIM_ALONE)
+        return end_replicas(d, last_term, err);
     if (locked != DSP_OK)
         DSP_TRY(dsp_term_end(d->path, last_term, err));
     DSP_TRY(dsp_term_begin(d->path, last_term + 1, err));

@@ -104,7 +104,7 @@ def test_a_twin_serves_at_once_and_status_shows_what_has_one_copy(make_job):
     assert "dsparam_shards_with_one_copy 2\n" in job.dsctl("metrics").exits(0).out
     first = job.shard(1)
     assert has_two_copies(job)["steps_lost"] == 0
-    assert "Copies:     two of each shard\n" in job.dsctl("status").exits(0).out
+    assert "Copies:     two of each shard, but not on two hosts\n" in job.dsctl("status").exits(0).out
     paper.ends_unharmed(job, head, first, second, worker)
 
 
@@ -169,6 +169,37 @@ def test_dsrun_starts_a_second_daemon_for_one_shard_and_restarts_either(make_job
     assert "resuming after" not in dsrun.log
 
 
+def test_dsrun_goes_on_without_a_daemon_that_is_past_its_restarts(make_job):
+    job = make_job(endless())
+    dsrun = job.dsrun("--restarts=0")
+    dsrun.says("dsrun: step")
+    job.kill(has_two_copies(job)["daemons"][1]["pid"])
+    dsrun.says("the other daemons go on")
+    paper.ends_unharmed(job, dsrun)
+
+
+def test_a_head_that_cannot_use_the_copies_says_so_and_leaves_them_for_the_next(make_job):
+    job = make_job(endless())
+    (head, shard), worker, log = start_daemons(job, 2), job.worker(), StepLog(job)
+    has_two_copies(job)
+    kill(head)
+    log.look()
+    job.daemon("--shards=2", "--replicas=1").fails(2, "give --replicas 2")
+    job.daemon().fails(2, "which no checkpoint has, for --shards 2")
+    listed = (job.dir / "in-sync.json").read_text()
+    (job.dir / "in-sync.json").write_text(listed[:20])
+    job.daemon("--shards=2").fails(1, "cannot read", "in-sync.json")
+    (job.dir / "in-sync.json").write_text(listed)
+    head = job.listening("--shards=2")
+    log.grows()
+    has_two_copies(job)
+    head.terminate()
+    assert "only one copy" not in head.exits(75).log.partition("two copies")[2]
+    head = job.listening("--shards=2")
+    head.says("from the daemons' copies")
+    paper.ends_unharmed(job, head, shard, worker)
+
+
 def test_replicas_in_a_workers_offer_are_refused(make_job):
     job = make_job(sgd(1))
     head = job.listening()
@@ -202,6 +233,20 @@ def test_a_frozen_head_that_wakes_after_its_successor_changes_nothing(make_job):
     assert files_of(job) == files
 
 
+def test_a_head_that_cannot_start_replaces_none_and_one_without_replicas_is_not_replaced(make_job):
+    job = make_job(endless())
+    (head, shard), worker = start_daemons(job, 1), job.worker()
+    has_two_copies(job)
+    job.daemon("--take-over", "--set=dsparam.max_steps=abc").fails(2, "dsparam.max_steps")
+    job.daemon("--take-over", "--device=abacus").fails(2, "abacus")
+    assert has_two_copies(job)["term"] == 1
+    paper.ends_unharmed(job, head, shard, worker)
+    head, worker = job.listening("--replicas=1"), job.worker()
+    job.goes_on()
+    job.daemon("--take-over").fails(1, "the job cannot be taken over")
+    paper.ends_unharmed(job, head, worker)
+
+
 def test_a_head_that_has_the_only_copy_is_not_replaced(make_job):
     job = make_job(endless())
     (head, shard), worker = start_daemons(job, 1), job.worker()
@@ -212,12 +257,13 @@ def test_a_head_that_has_the_only_copy_is_not_replaced(make_job):
     paper.ends_unharmed(job, head, worker)
 
 
-@pytest.mark.parametrize("returns", ["in time", "too late"])
-def test_the_job_goes_on_without_the_heads_host_which_does_no_harm_when_it_returns(make_job, returns):
+@pytest.mark.parametrize("returns, shards", [("in time", 1), ("too late", 3)])
+def test_the_job_goes_on_without_the_heads_host_which_does_no_harm_when_it_returns(make_job, returns, shards):
     job = make_job(endless(paper.SEVERAL_CHUNKS // 10, worker_timeout_s=2))
     with hosts(3) as machines:
-        options = ("--nodes=3", "--shards=3", f"--listen={machines[0].address}:7000")
-        nodes = [job.dsrun(*options, f"--node={i}", under=host.apart) for i, host in enumerate(machines)]
+        options = ("--nodes=3", f"--shards={shards}", f"--listen={machines[0].address}:7000")
+        own = [["--set=dsparam.max_steps=999999"], [], []]
+        nodes = [job.dsrun(*options, f"--node={i}", *own[i], under=machines[i].apart) for i in range(3)]
         nodes[0].says("every shard has two copies")
         job.status_when(lambda status: len(status["workers"]) == 3)
         has_two_copies(job)
@@ -231,6 +277,10 @@ def test_the_job_goes_on_without_the_heads_host_which_does_no_harm_when_it_retur
             )
             log.grows()
             assert not job.endpoint.startswith(f"{machines[0].address}:")
+            status = job.status_when(
+                lambda s: not s["single_copy"] and all(one["apart"] for one in s["copies"])
+            )
+            assert status["max_steps"] == 999999
             if returns == "too late":
                 paper.ends_unharmed(job, *nodes[1:])
                 files = files_of(job)
@@ -238,7 +288,7 @@ def test_the_job_goes_on_without_the_heads_host_which_does_no_harm_when_it_retur
             nodes[0].exits(0)
             assert files_of(job) == files
         else:
-            job.status_when(lambda status: len(status["workers"]) == len(status["daemons"]) == 3)
+            job.status_when(lambda status: (len(status["workers"]), len(status["daemons"])) == (3, 4))
             paper.ends_unharmed(job, *nodes)
         log.look()
     assert not any("resuming after" in node.log for node in nodes)

@@ -164,13 +164,13 @@ void __wrap_dsp_recovery_begin(struct dsp_recovery *r)
 /* Where faults fall. */
 
 __typeof__(dsp_replication_start) __wrap_dsp_replication_start, __real_dsp_replication_start;
-void __wrap_dsp_replication_start(struct dsp_replication *r)
+enum dsp_status __wrap_dsp_replication_start(struct dsp_replication *r, struct dsp_error *err)
 {
     if (!sim_head_is_replaced()) {
         all.head = sim_self();
         all.replication = r;
     }
-    __real_dsp_replication_start(r);
+    return __real_dsp_replication_start(r, err);
 }
 
 __typeof__(dsp_in_sync_close) __wrap_dsp_in_sync_close, __real_dsp_in_sync_close;

@@ -106,6 +106,7 @@ void sim_job_draw(const char *directory, const char *config_path, bool replicate
     j->shards = sim_between(1, SIM_MAX_SHARDS);
     j->replicas = sim_one_in(2) || replicated ? 2 : 1;
     j->holders = DSP_MAX(j->shards, j->replicas);
+    j->holders += j->replicas > 1 && j->holders < SIM_MAX_SHARDS && sim_one_in(3); /* An extra daemon. */
     j->daemons = j->holders + (j->workers > 1 ? sim_between(0, SIM_MAX_RELAYS) : 0);
     j->quorum = sim_one_in(2) ? sim_between(1, DSP_MAX(j->workers - 1, 1)) : j->workers;
     j->streamed = sim_one_in(4);
