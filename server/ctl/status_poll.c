@@ -68,6 +68,13 @@ static void track_process(struct dsp_status_poll *poll, struct dsp_process *p, c
     if (!entry && is_worker) /* The head may keep a worker waiting for as long as it likes. */
         entry = find_entry(p, status, "joining");
     p->was_evicted = !entry && find_entry(p, status, "evicted");
+    /* Unless the job is going on without it, a daemon may have the last copy, and the head be cut off. */
+    bool is_needed =
+        p->role == DSP_PROCESS_SHARD && poll->replicas > 1 && dsp_job_state_of(status) != DSP_JOB_RUNNING;
+    if (!entry && is_needed) {
+        p->dropped_s = 0;
+        return;
+    }
     if (entry) {
         p->joined_pid = pid_of(entry);
         p->dropped_s = 0;

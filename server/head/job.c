@@ -587,7 +587,8 @@ static void advance_final_save(struct dsp_head_job *j)
     if (c->current || j->changes.writing || j->handover.state != DSP_HANDOVER_IDLE)
         return;
     bool can_recover = dsp_ending_is_unsaved(j) && !j->life.device_error.code;
-    if (can_recover && !dsp_shards_are_ready(&j->shards)) {
+    if (can_recover &&
+        (!dsp_shards_are_ready(&j->shards) || (j->shards.has_replicas && !j->shards.incarnation))) {
         roll_back_from_final_save(j);
     } else if (can_recover && dsp_between_steps_has_lost_state(j)) {
         reload_job(j);

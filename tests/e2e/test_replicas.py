@@ -378,6 +378,8 @@ def test_each_daemon_writes_one_part_of_a_checkpoint_and_any_shape_resumes_it(ma
         before = [bytes_written(daemon) for daemon in daemons]
         job.dsctl("checkpoint").exits(0)
         written = [bytes_written(daemon) - count for daemon, count in zip(daemons, before, strict=True)]
+        daemons[0].terminate()
+        daemons[0].exits(75)
         for daemon in daemons:
             kill(daemon)
     saved = job.dir / "checkpoints/step-1"
@@ -385,7 +387,7 @@ def test_each_daemon_writes_one_part_of_a_checkpoint_and_any_shape_resumes_it(ma
     assert written == pytest.approx(sizes, abs=50_000)
     assert json.loads((saved / "manifest.json").read_text())["format"] == 3
 
-    job.listening("--shards=2", "--replicas=1"), job.shard(1)
+    job.listening("--shards=2"), job.shard(1)
     with Worker(job).declare({"p": values}).join([1] * 3) as worker:
         assert set(worker.run(constant).params["p"].tolist()) == {-3}
 

@@ -126,8 +126,10 @@ void sim_copies_on_seen(uint64_t step)
     all.is_lost = false;
     count_living();
     SIM_CHECK(all.shards > 0, "step %" PRIu64 " has been seen, and no copies are listed", step);
-    /* A run that resumes does not wait long for a daemon that is slow to start. */
-    bool is_calm = sim_is_undisturbed() && sim_coverage.counts[SIM_RERUN_STREAMS] == 0;
+    /* A run that resumes does not wait long for a daemon that is slow to start, and a replica may be
+     * moving to an extra one. */
+    bool is_calm = sim_is_undisturbed() && sim_coverage.counts[SIM_RERUN_STREAMS] == 0 &&
+                   sim_job.holders == DSP_MAX(sim_job.shards, 2);
     for (unsigned shard = 0; is_calm && shard < all.shards; shard++)
         SIM_CHECK(all.living[shard] == 2, "nothing is wrong, and shard %u has only one copy", shard);
 }

@@ -182,12 +182,12 @@ static enum dsp_status end_epoch(struct program *p, const struct dsp_batch *batc
     struct sim_worker *w = &p->worker;
     sim_main_on_epoch_end(w, batch, p->entered_in == w->session ? w->epoch_limit : 0);
     sim_moment();
-    bool is_long = sim_one_in(5);
-    if (is_long) {
+    double seconds = sim_one_in(5) ? 1.1 * sim_job.lease_timeout_s : sim_delay_s(10 * p->trainer->batch_s);
+    if (seconds > sim_job.lease_timeout_s) {
         sim_count(SIM_LONG_EPOCH_END);
-        sim_liveness_excuse(sim_now_s() + 1.1 * sim_job.lease_timeout_s);
+        sim_liveness_excuse(sim_now_s() + seconds);
     }
-    sim_sleep(is_long ? 1.1 * sim_job.lease_timeout_s : sim_delay_s(10 * p->trainer->batch_s));
+    sim_sleep(seconds);
     DSP_TRY(intervene(p, err));
     sim_worker_enter_epoch(w, sim_one_in(16) ? SIM_NO_LIMIT : sim_worker_standing(w).epoch);
     p->entered_in = w->session;

@@ -115,7 +115,7 @@ enum dsp_status dsp_local_states_match(const struct dsp_local_states *s, struct 
     return match_buffers(&s->initial, &s->arriving, "the job", err);
 }
 
-bool dsp_local_states_take_after_drop(struct dsp_local_states *s)
+bool dsp_local_states_merge_arrived(struct dsp_local_states *s)
 {
     s->dropped = false;
     dsp_user_states_clear(&s->staged);
@@ -128,7 +128,7 @@ bool dsp_local_states_take_after_drop(struct dsp_local_states *s)
 void dsp_local_states_take_arrived(struct dsp_local_states *s)
 {
     dsp_user_states_clear(&s->committed);
-    dsp_local_states_take_after_drop(s);
+    dsp_local_states_merge_arrived(s);
 }
 
 static bool is_shared_blob(const Dsp__UserState *item)

@@ -44,7 +44,7 @@ enum dsp_status dsp_local_states_match(const struct dsp_local_states *s, struct 
 void dsp_local_states_take_arrived(struct dsp_local_states *s);
 
 /* The same for all that has not been committed. Returns whether the caller has any state to load. */
-bool dsp_local_states_take_after_drop(struct dsp_local_states *s);
+bool dsp_local_states_merge_arrived(struct dsp_local_states *s);
 
 /* Sets aside what has arrived with the main role, as the handover. */
 void dsp_local_states_on_main(struct dsp_local_states *s);
