@@ -84,7 +84,10 @@ enum dsp_status __wrap_dsp_bootstrap_begin(struct dsp_bootstrap *b, struct dsp_w
 {
     sim_heads_on_loaded();
     sim_oracle_on_first_worker();
-    return __real_dsp_bootstrap_begin(b, w, config_at_fault, err);
+    DSP_TRY(__real_dsp_bootstrap_begin(b, w, config_at_fault, err));
+    if (sim_job.update_on_workers)
+        sim_sessions_on_state_adopted(b->steps->ledger.committed);
+    return DSP_OK;
 }
 
 __typeof__(dsp_ledger_apply) __wrap_dsp_ledger_apply, __real_dsp_ledger_apply;
@@ -99,8 +102,6 @@ void __wrap_dsp_ledger_apply(struct dsp_ledger *l, const struct dsp_event *e)
         if (!sim_head_is_replaced())
             sim_survivors_on_loaded(l->committed);
         sim_oracle_load(l->committed);
-        if (sim_job.update_on_workers)
-            sim_sessions_on_state_adopted(l->committed);
         ending = GOES_ON;
     }
     __real_dsp_ledger_apply(l, e);

@@ -47,7 +47,8 @@ enum dsp_status sim_main_on_record(struct sim_worker *w, const struct dsp_batch 
     sim_count(SIM_RECORD);
     check_blob(w, batch->step, sim_session_on_record(w->session, batch->step));
     struct dsp_standing standing = sim_worker_standing(w);
-    SIM_CHECK(standing.main && batch->step <= standing.step, "the record is not for this worker, or not yet");
+    SIM_CHECK((standing.main || !sim_session_is_open(w->session)) && batch->step <= standing.step,
+              "the record is not for this worker, or not yet");
     check_parameters(w, batch->step, heard, standing.step);
     json_t *record = json_loads(batch->record, 0, NULL);
     if (sim_session_is_open(w->session))

@@ -42,7 +42,7 @@ static enum dsp_status take_step_frame(struct dsp_worker *w, const Dsp__Frame *f
         if (w->sum.state != DSP_SUM_PUSHED)
             return out_of_turn(frame, err);
         dsp_sum_drop(&w->sum);
-        w->states.dropped = true;
+        dsp_local_states_on_drop(&w->states);
         return DSP_OK;
     case DSP__FRAME__BODY_COMMIT:
         w->committed.step = stamp.step;

@@ -54,7 +54,7 @@ enum dsp_status dsp_local_states_set(struct dsp_local_states *s, const Dsp__User
     if (changed)
         item = dsp_user_states_put(item->at_once ? &s->committed : &s->staged, item);
     if (changed && item->at_once && s->dropped)
-        dsp_user_states_put(&s->arriving, item);
+        dsp_user_states_put(&s->after_drop, item);
     if (changed && item->at_once && s->session->channel)
         dsp_user_state_send(s->session->channel, item, &s->session->stamp);
     return DSP_OK;
@@ -115,20 +115,29 @@ enum dsp_status dsp_local_states_match(const struct dsp_local_states *s, struct 
     return match_buffers(&s->initial, &s->arriving, "the job", err);
 }
 
-bool dsp_local_states_merge_arrived(struct dsp_local_states *s)
+void dsp_local_states_on_drop(struct dsp_local_states *s)
+{
+    s->dropped = true;
+    dsp_user_states_move(&s->after_drop, &s->handover, NULL);
+    dsp_user_states_move(&s->after_drop, &s->arriving, NULL);
+}
+
+bool dsp_local_states_take_after_drop(struct dsp_local_states *s)
 {
     s->dropped = false;
     dsp_user_states_clear(&s->staged);
     dsp_user_states_clear(&s->changed);
+    dsp_user_states_move(&s->committed, &s->after_drop, NULL);
     dsp_local_states_take_handover(s);
-    dsp_user_states_move(&s->committed, &s->arriving, NULL);
     return s->used;
 }
 
 void dsp_local_states_take_arrived(struct dsp_local_states *s)
 {
     dsp_user_states_clear(&s->committed);
-    dsp_local_states_merge_arrived(s);
+    dsp_user_states_clear(&s->after_drop);
+    dsp_local_states_on_drop(s);
+    dsp_local_states_take_after_drop(s);
 }
 
 static bool is_shared_blob(const Dsp__UserState *item)
@@ -148,8 +157,8 @@ void dsp_local_states_take_handover(struct dsp_local_states *s)
 
 void dsp_local_states_free(struct dsp_local_states *s)
 {
-    struct dsp_user_states *sets[] = {&s->initial, &s->committed, &s->staged,
-                                      &s->changed, &s->arriving,  &s->handover};
+    struct dsp_user_states *sets[] = {&s->initial,  &s->committed, &s->staged,    &s->changed,
+                                      &s->arriving, &s->handover,  &s->after_drop};
     for (size_t i = 0; i < DSP_COUNT_OF(sets); i++)
         dsp_user_states_clear(sets[i]);
 }

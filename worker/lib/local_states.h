@@ -10,14 +10,15 @@
 
 struct dsp_local_states {
     struct dsp_session *session;
-    bool used, has_own;               /* The caller has set some item; some item of its own. */
-    bool dropped;                     /* The head has dropped the sum, so `arriving` is to be taken. */
-    struct dsp_user_states initial;   /* As set before joining. */
-    struct dsp_user_states committed; /* The job's, in place of `initial`. */
-    struct dsp_user_states staged;    /* Set since the last report. */
-    struct dsp_user_states changed;   /* To go with the next push. */
-    struct dsp_user_states arriving;  /* From the head, ahead of the frame that it comes with. */
-    struct dsp_user_states handover;  /* The shared blobs that came with the main role. */
+    bool used, has_own;                /* The caller has set some item; some item of its own. */
+    bool dropped;                      /* The head has dropped the sum, so `after_drop` is to be taken. */
+    struct dsp_user_states initial;    /* As set before joining. */
+    struct dsp_user_states committed;  /* The job's, in place of `initial`. */
+    struct dsp_user_states staged;     /* Set since the last report. */
+    struct dsp_user_states changed;    /* To go with the next push. */
+    struct dsp_user_states after_drop; /* What came with the drop. */
+    struct dsp_user_states arriving;   /* From the head, ahead of the frame that it comes with. */
+    struct dsp_user_states handover;   /* The shared blobs that came with the main role. */
 };
 
 /* An item is declared before joining, and set afterwards. */
@@ -43,8 +44,10 @@ enum dsp_status dsp_local_states_match(const struct dsp_local_states *s, struct 
 /* Puts what has arrived in place of all that was set since joining. */
 void dsp_local_states_take_arrived(struct dsp_local_states *s);
 
-/* The same for all that has not been committed. Returns whether the caller has any state to load. */
-bool dsp_local_states_merge_arrived(struct dsp_local_states *s);
+/* Sets aside what has arrived with a drop of the sum, since more may arrive before the caller is told. */
+void dsp_local_states_on_drop(struct dsp_local_states *s);
+/* Puts that in place of all that has not been committed. Returns whether the caller has any state to load. */
+bool dsp_local_states_take_after_drop(struct dsp_local_states *s);
 
 /* Sets aside what has arrived with the main role, as the handover. */
 void dsp_local_states_on_main(struct dsp_local_states *s);

@@ -154,12 +154,12 @@ enum dsp_status dsp_step_next(struct dsp_worker *w, struct dsp_batch *batch, str
     dsp_flow_acknowledge(&w->flow);
     struct dsp_next next;
     DSP_TRY(await_next(w, &next, err));
-    if (next.what == DSP_NEXT_FINISH) { /* A drop may have taken some of the final state already. */
-        dsp_local_states_merge_arrived(&w->states);
+    if (next.what == DSP_NEXT_FINISH) {
+        dsp_local_states_take_arrived(&w->states);
         dsp_session_end(&w->session, &(struct dsp_error){DSP_DONE, "the job has ended"});
         return dsp_session_outcome(&w->session, err);
     }
-    if (w->states.dropped && dsp_local_states_merge_arrived(&w->states))
+    if (w->states.dropped && dsp_local_states_take_after_drop(&w->states))
         return dsp_fail(err, DSP_RESTORED, "the head has dropped the worker's sum; load its state");
     *batch = next.what == DSP_NEXT_LEASE ? begin_lease(w) : describe_news(w, next);
     return DSP_OK;
