@@ -163,9 +163,13 @@ static const Dsp__Position *adopted_position(const struct dsp_bootstrap *b, cons
     return b->from ? dsp_survivors_position(&b->survivors, w, b->from->position.step) : NULL;
 }
 
-static void adopt_position(struct dsp_steps *s, const Dsp__Position *p, const struct dsp_checkpoint *at)
+static void adopt_position(struct dsp_steps *s, const Dsp__Position *p, const struct dsp_checkpoint *at,
+                           uint64_t checkpoint)
 {
-    json_auto_t *unacked = json_loads(p->unacked, 0, NULL);
+    /* The main worker's blobs may have been too large for the position, and the checkpoint have older ones.
+     */
+    bool has_checkpoints_blobs = p->n_blobs == 0 && p->step == checkpoint && at->unacked;
+    json_auto_t *unacked = has_checkpoints_blobs ? json_incref(at->unacked) : json_loads(p->unacked, 0, NULL);
     dsp_step_log_reset(&s->log, at);
     for (size_t i = 0; i < p->n_blobs; i++)
         dsp_user_states_put(&s->workers->user_states, p->blobs[i]);
@@ -196,7 +200,7 @@ static enum dsp_status begin_resumed_job(struct dsp_bootstrap *b, const struct d
     open_ledger(b, &at);
     if (!adopted)
         return DSP_OK;
-    adopt_position(s, adopted, &at);
+    adopt_position(s, adopted, &at, b->from->position.step);
     dsp_survivors_expect(s->workers, w);
     return DSP_OK;
 }
