@@ -129,7 +129,7 @@ static enum dsp_status check_sum(const char *directory, const char *name, const 
 {
     DSP_AUTOFREE char *line = NULL;
     DSP_TRY(sum_file(directory, name, queue, &line, err));
-    DSP_ASSERT(line);
+    DSP_ASSERT(sums && line);
     return strstr(sums, line) ? DSP_OK : dsp_fail(err, DSP_ERR_INPUT, "%s does not have its checksum", name);
 }
 

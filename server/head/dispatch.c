@@ -179,8 +179,13 @@ static enum dsp_status check_sender(const struct dsp_conn *c, const Dsp__Frame *
     return DSP_OK;
 }
 
-static void on_shard_drain(struct dsp_head_job *j, struct dsp_shard_slot *slot)
+static void on_drain(struct dsp_head_job *j, const struct dsp_conn *c)
 {
+    struct dsp_shard_slot *slot = c->slot;
+    if (c->worker)
+        dsp_steps_drain_worker(&j->steps, c->worker);
+    if (!slot || slot->join->only_relays)
+        return;
     j->shards.draining += !slot->draining;
     slot->draining = true;
     if (j->steps.ledger.state == DSP_LEDGER_RUNNING ||
@@ -207,10 +212,7 @@ static enum dsp_status on_frame(struct dsp_dispatch *d, const struct dsp_head_ev
     case DSP__FRAME__BODY_NOTICE:
         return c->slot ? on_notice(j, c->slot->join->shard, frame->notice, stamp, err) : DSP_OK;
     case DSP__FRAME__BODY_DRAIN:
-        if (w)
-            dsp_steps_drain_worker(&j->steps, w);
-        else if (c->slot && !c->slot->join->only_relays)
-            on_shard_drain(j, c->slot);
+        on_drain(j, c);
         break;
     case DSP__FRAME__BODY_JOB_REQUEST:
         if (!dsp_recovering_defers_workers(j))

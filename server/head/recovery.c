@@ -219,6 +219,7 @@ static void keep_copies(struct dsp_recovery *r, size_t shard, const Dsp__Init *m
     struct dsp_shards *s = steps_of(r)->shards;
     struct found copies[DSP_MAX_REPLICAS];
     find_copies(r, shard, model, copies);
+    DSP_ASSERT(copies[0].holding);
     s->primaries[shard].copy = copies[0].copy;
     dsp_shards_init_copy(s, shard, &s->primaries[shard].copy, 0);
     if (copies[0].holding->init->is_replica)

@@ -115,10 +115,12 @@ size_t dsp_shards_served_by(const struct dsp_shards *s, size_t daemon, uint32_t 
 
 bool dsp_shards_are_near(const struct dsp_shards *s, const char *machine)
 {
+    if (!machine[0] || !s->slots[0].join->machine[0])
+        return false;
     bool near = false;
     for (const struct dsp_shard_slot *slot = s->slots; slot < s->slots + s->count; slot++)
         near |= slot->join ? strcmp(slot->join->machine, machine) == 0 : !dsp_shards_is_optional(s, slot);
-    return near && machine[0] && s->slots[0].join->machine[0];
+    return near;
 }
 
 Dsp__Region *dsp_shards_region(const struct dsp_shards *s, const Dsp__Join *join)

@@ -433,10 +433,8 @@ void dsp_ledger_apply(struct dsp_ledger *l, const struct dsp_event *e)
         on_norm(l, e);
         break;
     case DSP_EVENT_CHECKPOINT:
-        l->awaits_checkpoint = e->blocks;
-        break;
     case DSP_EVENT_REPLICAS:
-        l->awaits_replicas = e->blocks;
+        *(e->kind == DSP_EVENT_REPLICAS ? &l->awaits_replicas : &l->awaits_checkpoint) = e->blocks;
         break;
     case DSP_EVENT_STEP_DONE:
         dsp_following_on_done(l, live_worker(l, e->worker), e->step);
