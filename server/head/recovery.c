@@ -246,7 +246,7 @@ static enum dsp_recovery_outcome finish_survey(struct dsp_recovery *r)
         return DSP_RECOVERY_FAILED;
     }
 
-    r->bootstrap->reached_step = DSP_MAX(r->bootstrap->reached_step, step_of(r));
+    r->may_lack_steps |= step_of(r) > r->bootstrap->checkpointer->saved_step;
     enum dsp_recovery_outcome outcome = DSP_RECOVERY_MOVED;
     for (size_t shard = 0; shard < model.shard_count && outcome != DSP_RECOVERY_FAILED; shard++) {
         struct found copies[DSP_MAX_REPLICAS];
@@ -294,6 +294,8 @@ static void begin_update(struct dsp_recovery *r)
 {
     struct dsp_spec *spec = steps_of(r)->spec;
     DSP_FSM_MOVE(states, r->state, DSP_RECOVERY_UPDATING);
+    r->bootstrap->reached_step =
+        DSP_MAX(r->bootstrap->reached_step, step_of(r)); /* Status may show it now. */
     for (size_t i = 0; i < spec->layout.tensor_count; i++) {
         spec->tensors[i].rule = (struct dsp_rule){.kind = DSP_RULE_KEEP};
         if (r->has_laggard)

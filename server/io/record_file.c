@@ -152,6 +152,9 @@ size_t dsp_record_file_rewind(struct dsp_record_file *f, uint64_t step)
         f->size = kept < f->base ? 0 : f->size;
         f->base = kept;
     }
+    /* A head that has been replaced has read nothing, so it must not add to the file that it has open. */
+    if (f->fd >= 0 && access(f->path, F_OK) != 0)
+        f->fault = errno;
     FILE *tail = f->size > 0 ? fmemopen(f->tail, f->size, "r") : NULL;
     f->size = tail ? measure(tail, f->size, step, &count, &f->last_kept) : 0;
     f->written = DSP_MIN(f->written, f->size);

@@ -118,7 +118,8 @@ void sim_copies_on_seen(uint64_t step)
 {
     if (!applies() || step <= all.seen)
         return;
-    SIM_CHECK(step <= sim_oracle_committed() || all.was_lost,
+    /* A recovery may find a step that the last run had ended without. */
+    SIM_CHECK(step <= sim_oracle_committed() || all.was_lost || all.is_recovering,
               "it has seen step %" PRIu64 ", which the job has gone on without", step);
     if (step > sim_oracle_committed())
         return;

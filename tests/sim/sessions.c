@@ -28,6 +28,7 @@ static struct {
     const struct sim_process *head;
     bool met_candidate;
     struct commit commits[SIM_MAX_STEPS + 1];
+    bool ever_dealt_with[SIM_MAX_STEPS + 1]; /* The record of any commit of that step. */
     uint64_t serial, last_step;
     double last_commit_s;
     double last_timeout_s; /* The end of the last gap between commits that outlasted stream_timeout_s. */
@@ -163,6 +164,7 @@ bool sim_session_on_record(struct sim_session *s, uint64_t step)
 void sim_session_on_record_done(const struct sim_session *s)
 {
     all.commits[s->last_record].dealt_with |= sim_session_is_open(s);
+    all.ever_dealt_with[s->last_record] = true;
 }
 
 /* Followers. */
@@ -209,6 +211,7 @@ void sim_session_on_load(struct sim_session *s)
 
 void sim_sessions_on_state_adopted(uint64_t step)
 {
+    all.commits[step].dealt_with |= all.ever_dealt_with[step];
     while (step-- > 0)
         all.commits[step].dealt_with = true;
 }
