@@ -237,9 +237,11 @@ static enum dsp_status run_head(const struct arguments *a, struct dsp_head_setup
         return DSP_DONE;
     }
 
-    /* A head that follows one which has died will most likely take the job from the daemons' copies. */
+    /* A head that follows one which has died, or could not reach its daemons, will most likely take the job
+     * from the daemons' copies. */
     json_auto_t *last_status = dsp_locator_last_status(&a->job);
-    setup.resume_is_checked = dir.term == 0 || last_status;
+    setup.resume_is_checked =
+        dir.term == 0 || (last_status && !json_is_true(json_object_get(last_status, "copies_unsaved")));
 
     /* The last status goes before the checkpoint is read, which is slow, so that no new worker believes it.
      */

@@ -97,7 +97,14 @@ static enum dsp_status run_drain_or_evict(struct call *c, struct dsp_error *err)
             w = other;
     if (!w)
         return dsp_fail(err, DSP_ERR_INPUT, "the job has no \"worker\" named '%.200s'", name ? name : "");
-    (strcmp(c->name, "drain") == 0 ? dsp_steps_drain_worker : dsp_steps_evict_worker)(&c->job->steps, w);
+    bool drains = strcmp(c->name, "drain") == 0;
+    if (drains && c->job->life.state < DSP_HEAD_TRAINING && w->join && w->join->position &&
+        dsp_bootstrap_lacks_steps(&c->job->bootstrap))
+        return dsp_fail(
+            err, DSP_ERR_LOST,
+            "the job is being loaded again, and may need the training state of worker %.200s; try again",
+            name);
+    (drains ? dsp_steps_drain_worker : dsp_steps_evict_worker)(&c->job->steps, w);
     return wait_for(c, DSP_REQUEST_READY, 0);
 }
 

@@ -44,7 +44,7 @@ void dsp_recovering_fall_back(struct dsp_head_job *j, bool gives_up)
                       "the daemons were out of reach, so no step after step %" PRIu64 " was saved", reached);
     dsp_recovery_end(&j->recovery);
     dsp_shards_lose_model(&j->shards);
-    j->bootstrap.keeps_logs = gives_up && costs_steps;
+    j->bootstrap.keeps_logs = gives_up && j->recovery.may_lack_steps && !j->spec.config.update_on_workers;
     if (j->setup->resume_is_checked && j->bootstrap.from == j->setup->resume && j->recovery.grace_until_s > 0)
         j->bootstrap.checked = j->setup->resume;
 }

@@ -9,6 +9,7 @@
 #include "server/io/json.h"
 
 #define GRACE_S (2 * DSP_LONGEST_RETRY_S)
+#define TAKE_OVER_GRACE_S 3 /* By then, a head that is running has found its successor and exited. */
 
 #define TO(state) DSP_TO(DSP_RECOVERY_##state)
 #define AGAIN (TO(SURVEYING) | TO(IDLE))
@@ -53,7 +54,8 @@ static void survey_again(struct dsp_recovery *r)
 void dsp_recovery_begin(struct dsp_recovery *r)
 {
     r->since_s = dsp_now_s();
-    r->grace_until_s = steps_of(r)->record.id ? 0 : r->since_s + GRACE_S;
+    double grace_s = r->replication->in_sync.dir->has_taken_over ? TAKE_OVER_GRACE_S : GRACE_S;
+    r->grace_until_s = steps_of(r)->record.id ? 0 : r->since_s + grace_s;
     r->missing_shard = 0;
     bool follows_crash = r->grace_until_s > 0 && !steps_of(r)->spec->setup->resume_is_checked;
     r->may_lack_steps = follows_crash || r->bootstrap->reached_step > r->bootstrap->checkpointer->saved_step;
@@ -164,7 +166,8 @@ static void refuse_other_cut(const struct dsp_recovery *r, const Dsp__Init *mode
     }
 }
 
-/* A copy is lost only when another daemon has come in its place. */
+/* A copy is lost only when another daemon has come in its place. The one before may yet be serving the last
+ * head, which only taking a copy from it would stop at once. */
 static enum dsp_recovery_outcome await_shard(struct dsp_recovery *r, size_t shard, const Dsp__Init *model)
 {
     refuse_other_cut(r, model);
@@ -172,7 +175,8 @@ static enum dsp_recovery_outcome await_shard(struct dsp_recovery *r, size_t shar
     for (size_t daemon = 0; r->may_lack_steps && daemon < steps_of(r)->shards->count; daemon++)
         if (dsp_recovery_awaits(r, daemon))
             return DSP_RECOVERY_WAITS;
-    return may_hear_more(r) ? DSP_RECOVERY_WAITS : DSP_RECOVERY_FAILED;
+    bool may_have_rival = r->replication->in_sync.dir->has_taken_over && dsp_now_s() < r->grace_until_s;
+    return may_have_rival || may_hear_more(r) ? DSP_RECOVERY_WAITS : DSP_RECOVERY_FAILED;
 }
 
 /* 2. The commit record, if the head is new. */

@@ -76,10 +76,11 @@ json_t *dsp_status_copies(const struct dsp_recovery *recovery)
             json_array_append_new(single, json_integer((json_int_t)shard));
     }
     /* clang-format off */
-    return json_pack("{sI so so sI sI sI}",
+    return json_pack("{sI so so sb sI sI sI}",
         "replicas", (json_int_t)steps->spec->setup->config->replicas,
         "copies", copies,
         "single_copy", single,
+        "copies_unsaved", recovery->bootstrap->keeps_logs,
         "term", (json_int_t)steps->spec->setup->dir->term,
         "reloads", (json_int_t)recovery->bootstrap->reloads,
         "steps_lost", (json_int_t)recovery->bootstrap->steps_lost);

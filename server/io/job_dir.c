@@ -112,6 +112,7 @@ static enum dsp_status shut_out_last_head(struct dsp_job_dir *d, struct dsp_erro
     static const char *const logs[] = {DSP_STEPS_FILE, DSP_SCORES_FILE, DSP_CHANGES_FILE};
     for (size_t i = 0; i < DSP_COUNT_OF(logs); i++)
         DSP_TRY(renew_file(d, logs[i], err));
+    d->has_taken_over = true;
     dsp_log("has taken the job over from a head that may still be running");
     close(d->lock);
     remove_file(d, DSP_CONTROL_FILE);

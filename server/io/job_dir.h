@@ -7,6 +7,7 @@ struct dsp_job_dir {
     const char *path; /* Borrowed. It is for messages and for reading. */
     char *root;    /* The same directory, for writing. With replicas, it leads there only during the term. */
     uint64_t term; /* 0 without replicas. */
+    bool has_taken_over; /* From a head that may still be running. */
     char *checkpoints;
     int lock;
     bool is_ours; /* It is locked, and holds no other job's results. */

@@ -99,7 +99,8 @@ static bool sum_up(uint32_t count)
     const struct sim_outcome *t = &progress->total;
     printf("%u seeds passed, in %" PRIu64 " events and %.0f s of virtual time.\n", count, t->events,
            t->seconds);
-    return sim_coverage_report(&t->coverage, count);
+    return sim_coverage_report(&t->coverage,
+                               replicated ? 0 : count); /* The minimums are for the usual mix. */
 }
 
 /* Returns whether each was caught. */

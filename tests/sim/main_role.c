@@ -56,7 +56,8 @@ enum dsp_status sim_main_on_record(struct sim_worker *w, const struct dsp_batch 
     json_decref(record);
 
     sim_moment();
-    bool is_late = sim_job.streamed && sim_one_in(6); /* With leased data, that would get it evicted. */
+    /* With leased data, or with one queued record after another, that would get it evicted. */
+    bool is_late = sim_job.streamed && sim_one_in(6) && batch->step == standing.step;
     sim_sleep(is_late ? 2 * sim_job.stream_timeout_s : sim_delay_s(10 * sim_delays.thread_s));
     struct blob blob = {batch->step, w->number};
     struct dsp_state state = {sizeof state, BLOB_NAME, &blob, sizeof blob, .at_once = true};

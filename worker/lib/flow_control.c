@@ -12,9 +12,13 @@ void dsp_flow_send(struct dsp_flow *f)
     dsp_session_send(f->session, DSP_FRAME(FLOW_CONTROL, flow_control, &message), 0);
 }
 
+/* The head may have had the old limit in a Join already. */
 void dsp_flow_follow_rollback(struct dsp_flow *f)
 {
-    f->epoch_limit = DSP_MIN(f->epoch_limit, f->epoch + 1);
+    if (f->epoch_limit <= f->epoch + 1)
+        return;
+    f->epoch_limit = f->epoch + 1;
+    dsp_flow_send(f);
 }
 
 /* Records. */
