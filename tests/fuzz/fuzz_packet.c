@@ -9,7 +9,7 @@ void fuzz(struct fuzz_input in)
         return;
     bool is_float = packet.type == DSP_F32 || packet.type == DSP_BF16 || packet.type == DSP_F16;
     DSP_ASSERT(is_float || (packet.type == DSP_BINNED && packet.kind == DSP_PACKET_PUSH));
-    DSP_ASSERT(packet.kind >= DSP_PACKET_INIT_PUSH && packet.kind <= DSP_PACKET_GET);
+    DSP_ASSERT(packet.kind >= DSP_PACKET_INIT_PUSH && packet.kind <= DSP_PACKET_FETCH);
     uint8_t again[DSP_PACKET_SIZE];
     dsp_packet_encode(&packet, again);
     DSP_ASSERT(in.size == sizeof again && memcmp(in.bytes, again, sizeof again) == 0);
