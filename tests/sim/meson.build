@@ -72,7 +72,7 @@ simulate = executable(
   'world/tcp.c',
   'world/transport.c',
   'world/ucx.c',
-  c_args: ['-DDSP_CHUNK_ELEMENTS=16', '-DDSP_BACKLOG_BYTES=((size_t)2600)', '-DDSP_POSITION_BLOB_BYTES=((size_t)400)'],
+  c_args: ['-DSTACK_BYTES=((size_t)128 << 10)', '-DDSP_CHUNK_ELEMENTS=16', '-DDSP_BACKLOG_BYTES=((size_t)2600)', '-DDSP_POSITION_BLOB_BYTES=((size_t)400)'],
   link_args: wrapped,
   include_directories: public_headers,
   dependencies: [cpu, ledger, libuv.partial_dependency(compile_args: true), protobuf_c, sodium, ucx],

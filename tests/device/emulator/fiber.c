@@ -4,7 +4,9 @@
 
 #include "common/base.h"
 
+#ifndef STACK_BYTES /* The simulator's fibers are whole programs, and need more. */
 #define STACK_BYTES ((size_t)64 << 10)
+#endif
 #define GUARD_BYTES 4096
 #define SAVED_REGISTERS 6
 
