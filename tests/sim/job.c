@@ -48,7 +48,7 @@ static void draw_followers(struct sim_job *j)
     if (!j->update_on_workers)
         return;
     j->optimizer = SIM_SGD_WITH_MOMENTUM;
-    j->has_large_blob = j->keeps_state && j->order_seed % 6 == 0;
+    j->has_large_blob = j->keeps_state && j->order_seed % 3 == 0;
     j->drifts = sim_one_in(2);
     j->compare_every = sim_between(0, 3);
     j->unfreezes = j->tensor_count > 1 && sim_one_in(3);
