@@ -706,6 +706,6 @@ def test_a_main_worker_that_is_slow_to_join_gives_way(make_job):
         assert seen == [(1, 1), (2, 2), (3, 3)] and quick.is_main and not slow.is_main
 
 
-def test_the_engine_does_not_import_the_compiler_which_would_double_a_workers_restart():
+def test_the_engine_does_not_import_the_compiler():
     code = "import sys, dsparam.engine; sys.exit('torch._dynamo' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
