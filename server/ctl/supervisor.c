@@ -219,11 +219,20 @@ static void on_final_status(struct dsp_supervisor *s, const json_t *status)
     end(s);
 }
 
+/* Between two polls, a job may begin to train and lose its workers. It is then waiting again. */
+static bool is_training(const struct dsp_supervisor *s, const json_t *status)
+{
+    enum dsp_job_state job = dsp_job_state_of(status);
+    return job == DSP_JOB_RUNNING || job == DSP_JOB_PAUSED ||
+           (s->poll.contact == DSP_CONTACT_ANSWERS &&
+            json_is_number(json_object_get(status, "seconds_since_step")));
+}
+
 void dsp_supervisor_poll(struct dsp_supervisor *s)
 {
     json_auto_t *status = dsp_status_poll_run(&s->poll);
     enum dsp_job_state job = dsp_job_state_of(status);
-    bool has_ended = dsp_job_state_is_final(job), trains = job == DSP_JOB_RUNNING || job == DSP_JOB_PAUSED;
+    bool has_ended = dsp_job_state_is_final(job), trains = is_training(s, status);
 
     /* A follower's processes can wait for a head by themselves, but would believe an earlier run's end. */
     bool may_start = is_follower(s) ? s->poll.doubt_until_s == 0 : status && runs_head(s);

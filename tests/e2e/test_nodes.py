@@ -54,6 +54,22 @@ def test_a_named_run_is_told_from_the_last_however_late_the_head_starts(make_job
     first.exits(0), second.exits(0)
 
 
+def test_a_worker_is_restarted_though_dsrun_never_saw_the_job_run(make_job):
+    job = make_job(paper.endless())
+    head, run = job.listening("--workers=2"), guest(job, "--workers=1")
+    own = job.status_when(lambda status: status["workers"])["workers"][0]["pid"]
+    run.send_signal(signal.SIGSTOP)
+    other = job.worker()
+    job.goes_on()
+    other.kill()
+    job.kill(own)
+    job.status_when(lambda status: "no worker is left" in status["detail"])
+    run.send_signal(signal.SIGCONT)
+    run.says("restart 1 of")
+    job.goes_on()
+    paper.ends_unharmed(job, head, run)
+
+
 def test_a_worker_finds_a_head_that_nfs_had_told_it_was_not_there(make_job):
     job = make_job(paper.config())
     model = job.home / "nfs.so"
