@@ -75,14 +75,13 @@ void dsp_followers_send_begin(const struct dsp_followers *f, const struct dsp_wo
             dsp_worker_entry_send(w, DSP_EMPTY_FRAME(STEP_BEGIN, step_begin), f->ledger->committed + 1, 0);
 }
 
-void dsp_followers_send_end(struct dsp_followers *f, uint64_t incarnation, bool wants_digests)
+void dsp_followers_send_end(struct dsp_followers *f, bool wants_digests)
 {
     const struct dsp_ledger *l = f->ledger;
     DSP_AUTOFREE uint8_t *unused = dsp_alloc(l->setup.tensor_count, 1);
     Dsp__StepEnd news = {DSP_MESSAGE(step_end), .epoch = l->commit.plan.epoch, .update = l->commit.update,
                          .send_digest = wants_digests};
     if (l->config->update_on_workers) {
-        f->origin = incarnation;
         news.position = dsp_followers_position(f, DSP_POSITION_BLOB_BYTES);
         news.used = (ProtobufCBinaryData){l->setup.tensor_count,
                                           l->commit.verdict == DSP_VERDICT_APPLY ? l->commit.used : unused};

@@ -19,7 +19,7 @@ struct dsp_followers {
     uint64_t saved_step;                 /* Of the newest checkpoint, or DSP_NO_VERSION; */
     struct dsp_user_states saved_states; /* and the blobs in it. */
 
-    uint64_t origin, resumed_at_ms; /* As in a Position. */
+    uint64_t origin, resumed_at_ms; /* As in a Position, for the step that the ledger last committed. */
     uint64_t adopted_step;          /* That of the worker from which the job last went on, or 0. */
     bool layout_requested;
 };
@@ -39,4 +39,4 @@ bool dsp_followers_are_returning(const struct dsp_followers *f);
 
 /* Both go to every follower, unless the first is given `only`. The second needs the log's complete record. */
 void dsp_followers_send_begin(const struct dsp_followers *f, const struct dsp_worker_entry *only);
-void dsp_followers_send_end(struct dsp_followers *f, uint64_t incarnation, bool wants_digests);
+void dsp_followers_send_end(struct dsp_followers *f, bool wants_digests);

@@ -228,6 +228,7 @@ static void commit(struct dsp_steps *s, const struct dsp_commit *c)
     dsp_rates_commit(&s->rates, s->spec);
     take_rate_change(s, c->plan.step);
     s->order = dsp_update_plan(s->spec, &s->rates, c);
+    s->followers.origin = s->shards->incarnation;
     s->is_unconfirmed = s->shards->has_replicas;
     if (s->is_unconfirmed)
         dsp_workers_cork(s->workers, true);
@@ -278,7 +279,7 @@ void dsp_steps_on_updated(struct dsp_steps *s)
         json_object_set_new(s->log.record, "resumed_at_ms",
                             json_integer((json_int_t)s->followers.resumed_at_ms));
     tell_flow_control(s, dsp_main_role_publish(&s->main_role, s->log.record, s->rates.by_hand));
-    dsp_followers_send_end(&s->followers, s->shards->incarnation, dsp_drift_begin_comparison(&s->drift));
+    dsp_followers_send_end(&s->followers, dsp_drift_begin_comparison(&s->drift));
     if (dsp_decision_is_recorded(s))
         dsp_commit_record_stage_step(&s->record, s->ledger.committed, dsp_step_log_line(&s->log, &s->ledger));
     dsp_step_log_write_record(&s->log, &s->ledger);
