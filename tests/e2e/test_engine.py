@@ -3,7 +3,6 @@
 import gc
 import os
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -706,6 +705,16 @@ def test_a_main_worker_that_is_slow_to_join_gives_way(make_job):
         assert seen == [(1, 1), (2, 2), (3, 3)] and quick.is_main and not slow.is_main
 
 
-def test_the_engine_does_not_import_the_compiler():
-    code = "import sys, dsparam.engine; sys.exit('torch._dynamo' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+@pytest.mark.heavy
+def test_a_worker_trains_without_importing_the_compiler_which_would_double_its_start(make_job):
+    job = make_job(sgd(2))
+    script = """
+import dsparam, sys, torch
+engine = dsparam.initialize(torch.nn.Linear(1, 1))
+for ids in engine.batches(2):
+    engine.backward(engine(torch.ones(len(ids), 1)).mean())
+    engine.step()
+assert "torch._dynamo" not in sys.modules
+"""
+    job.dsrun("--restarts=0", "--", sys.executable, "-c", script).exits(0)
+    assert job.steps

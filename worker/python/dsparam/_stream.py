@@ -36,18 +36,21 @@ def _on_trace(number: int) -> bool:
     return True
 
 
+# This is all that torch.compiler.assume_constant_result() does, but that imports the compiler first, which
+# doubles the time that a worker takes to start.
+_on_trace._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 class _Hook:
     """A forward hook that does nothing in a copy or a pickle of the model."""
 
     def __init__(self, number: int = 0, stream: "Stream | None" = None) -> None:
         self._number, self._stream = number, stream
-        # This imports the compiler, which takes as long as PyTorch itself, so only a stream pays for it.
-        self._on_trace = torch.compiler.assume_constant_result(_on_trace)  # type: ignore[no-untyped-call]
 
     def __call__(self, _module: nn.Module, inputs: tuple[Any, ...]) -> None:
         if torch.compiler.is_dynamo_compiling():
             if torch.is_grad_enabled():
-                self._on_trace(self._number)
+                _on_trace(self._number)
             return
         # Reentrant checkpointing runs a training pass with gradients off.
         trains = torch.is_grad_enabled() or any(getattr(one, "requires_grad", False) for one in inputs)
