@@ -373,11 +373,8 @@ static void on_woke(struct dsp_ledger *l)
         l->workers[n].since_s = l->time.now_s;
 }
 
-void dsp_ledger_apply(struct dsp_ledger *l, const struct dsp_event *e)
+static void take_event(struct dsp_ledger *l, const struct dsp_event *e)
 {
-    DSP_ASSERT(l->actions_taken == l->action_count);
-    l->actions_taken = l->action_count = 0;
-    l->time.now_s = e->now_s;
     switch (e->kind) {
     case DSP_EVENT_LOADED:
         dsp_planner_seek(&l->planner, l->committed, l->commit.plan.end);
@@ -417,8 +414,6 @@ void dsp_ledger_apply(struct dsp_ledger *l, const struct dsp_event *e)
         break;
     case DSP_EVENT_REPORTED:
         on_reported(l, e);
-        if (dsp_advance_reporter(l, e->worker))
-            return;
         break;
     case DSP_EVENT_PUSHED:
         on_pushed(l, e);
@@ -433,8 +428,10 @@ void dsp_ledger_apply(struct dsp_ledger *l, const struct dsp_event *e)
         on_norm(l, e);
         break;
     case DSP_EVENT_CHECKPOINT:
+        l->awaits_checkpoint = e->blocks;
+        break;
     case DSP_EVENT_REPLICAS:
-        *(e->kind == DSP_EVENT_REPLICAS ? &l->awaits_replicas : &l->awaits_checkpoint) = e->blocks;
+        l->awaits_replicas = e->blocks;
         break;
     case DSP_EVENT_STEP_DONE:
         dsp_following_on_done(l, live_worker(l, e->worker), e->step);
@@ -462,6 +459,16 @@ void dsp_ledger_apply(struct dsp_ledger *l, const struct dsp_event *e)
         on_woke(l);
         break;
     }
+}
+
+void dsp_ledger_apply(struct dsp_ledger *l, const struct dsp_event *e)
+{
+    DSP_ASSERT(l->actions_taken == l->action_count);
+    l->actions_taken = l->action_count = 0;
+    l->time.now_s = e->now_s;
+    take_event(l, e);
+    if (e->kind == DSP_EVENT_REPORTED && dsp_advance_reporter(l, e->worker))
+        return;
     dsp_advance(l);
     l->deadline_s = find_deadline(l);
 }
