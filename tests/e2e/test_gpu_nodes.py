@@ -65,18 +65,19 @@ def test_a_daemon_device_that_cannot_be_is_refused(make_job):
     dsrun(job, "--daemon-device=cuda", env=env).fails(2, "exclusive-process", "--daemon-device cpu")
 
 
-def test_a_shard_has_its_memory_before_a_worker_takes_what_is_left(make_job, config):  # noqa: F811
+@pytest.mark.parametrize("shape, mib", [("--shards=2", "440"), ("--replicas=2", "490")])
+def test_a_shard_has_its_memory_before_a_worker_takes_what_is_left(make_job, config, shape, mib):  # noqa: F811
     """The shard is late, and there is room for the worker's largest micro-batches only without it."""
     settings = config(TINY | {"n_positions": 500_000, "vocab_size": 4000}, steps=1)
     job = make_job(settings | {"optimizer": {"type": "AdamW"}})
-    env = gpus(job.home, 1, DSPARAM_EMULATED_MIB="440")
-    head = job.listening("--shards=2")
+    env = gpus(job.home, 1, DSPARAM_EMULATED_MIB=mib)
+    head = job.listening(shape)
     worker = job.worker("--device=cuda", "--max-tokens=4000", env=env)
     wait_until(lambda: sum(emulator.used_bytes(job.home / "gpus")) > 80 << 20, "the worker's vectors")
     shard = job.shard(1, "--device=cuda", env=env)
     for process in (worker, shard, head):
         process.exits(0)
-    assert "not 4000" in worker.log
+    assert "not 4000" in worker.log and "warning" not in head.log
 
 
 def test_a_relay_whose_gpu_hangs_is_named_and_given_up(make_job):

@@ -17,6 +17,7 @@ from hosts import hosts
 from rig import FAULTS, wait_until
 from scripted import Failure, Worker, constant, sgd
 from test_cuda import emulated
+from test_nodes import node
 
 NO_CHECKPOINTS = {"checkpoint_every_s": 0}
 
@@ -102,6 +103,7 @@ def test_a_twin_serves_at_once_and_status_shows_what_has_one_copy(make_job):
     assert job.status()["single_copy"] == [0, 1]
     assert "Copies:     only one of shards 0, 1\n" in job.dsctl("status").exits(0).out
     assert "dsparam_shards_with_one_copy 2\n" in job.dsctl("metrics").exits(0).out
+    assert "2 shards have only one copy" in job.dsctl("top").exits(0).out
     first = job.shard(1)
     assert has_two_copies(job)["steps_lost"] == 0
     assert "Copies:     two of each shard, but not on two hosts\n" in job.dsctl("status").exits(0).out
@@ -292,6 +294,33 @@ def test_the_job_goes_on_without_the_heads_host_which_does_no_harm_when_it_retur
             paper.ends_unharmed(job, *nodes)
         log.look()
     assert not any("resuming after" in node.log for node in nodes)
+
+
+def two_nodes(job):
+    nodes = [node(job, index) for index in (0, 1)]
+    nodes[1].says("will start a head if the present one is lost")
+    has_two_copies(job)
+    return nodes
+
+
+@pytest.mark.heavy
+def test_another_node_goes_on_when_the_heads_node_gets_sigterm(make_job):
+    job = make_job(endless(worker_timeout_s=1))
+    (first, second), log = two_nodes(job), StepLog(job)
+    first.terminate()
+    first.exits(75)
+    log.grows()
+    paper.ends_unharmed(job, second)
+
+
+@pytest.mark.heavy
+def test_no_node_goes_on_when_the_heads_node_gets_sigint(make_job):
+    job = make_job(endless(worker_timeout_s=1, reconnect_timeout_s=13))
+    first, second = two_nodes(job)
+    first.send_signal(signal.SIGINT)
+    first.exits(75)
+    assert "this node starts one" not in second.exits(1).log
+    assert job.checkpoints[-1] == len(job.steps)
 
 
 def test_a_replica_is_on_another_host_than_its_primary(make_job):

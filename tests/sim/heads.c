@@ -104,6 +104,8 @@ void __wrap_dsp_steps_confirm(struct dsp_steps *s)
     SIM_CHECK(sim_oracle_stands_on(step, find_head(sim_self())->commit) || sim_copies_were_ever_lost() ||
                   sim_job.update_on_workers,
               "there are two heads: the other has gone on without this step");
+    SIM_CHECK(s->followers.origin == s->shards->incarnation,
+              "a worker that has this step from before the job was loaded would pass for up to date");
     __real_dsp_steps_confirm(s);
 }
 
