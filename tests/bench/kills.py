@@ -1,5 +1,5 @@
 """Useful work while a random process is killed every ten seconds: dsrun with replicas, torchrun with restarts
-and checkpoints, and torchft. Each is compared with its own calm start."""
+and checkpoints, and torchft. Each is compared with its own calm run."""
 
 import json
 import random
@@ -37,7 +37,8 @@ def script(job, trainer, **more):
 
 def measure(progress, kill, process_count, dice):
     """`progress()` lists the time and the samples so far of each step. Returns the speeds while it is calm,
-    and while each process in turn is killed."""
+    and while each process in turn is killed. The machine's speed drifts by about as much as the kills cost,
+    so it is calm for as long as they last, half before them and half after."""
     wait_until(lambda: time.sleep(0.1) or len(progress()) > WARM_UP, "the first steps")
 
     def speed_during(victims):
@@ -51,7 +52,9 @@ def measure(progress, kill, process_count, dice):
         return (after - before) / (last_s - began_s)
 
     victims = [victim % process_count for victim in range(KILLS)]
-    return speed_during([None]), speed_during(dice.sample(victims, KILLS))
+    calm = [None] * (KILLS // 2)
+    before, hit, after = map(speed_during, (calm, dice.sample(victims, KILLS), calm))
+    return (before + after) / 2, hit
 
 
 def lines(path):

@@ -269,8 +269,8 @@ def test_the_job_goes_on_without_the_heads_host_which_does_no_harm_when_it_retur
         nodes[0].says("every shard has two copies")
         job.status_when(lambda status: len(status["workers"]) == 3)
         has_two_copies(job)
-        for node in nodes[1:]:
-            node.says("will start a head if the present one is lost")
+        for other in nodes[1:]:
+            other.says("will start a head if the present one is lost")
         log = StepLog(job)
         with machines[0].cut_off():
             log.look()
