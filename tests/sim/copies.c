@@ -12,8 +12,9 @@
 
 struct copy {
     SLIST_ENTRY(copy) next;
-    const struct sim_process *process; /* NULL once that is gone. */
+    const struct sim_process *process;
     uint64_t id;
+    bool is_gone;
 };
 
 static struct {
@@ -49,25 +50,32 @@ enum dsp_status __wrap_dsp_daemon_execute(struct dsp_daemon *d, const Dsp__Comma
 {
     if (command->what_case == DSP__COMMAND__WHAT_INIT && command->init->id && !command->init->keeps) {
         struct copy *c = DSP_NEW(struct copy);
-        *c = (struct copy){.process = sim_self()->is_given_up ? NULL : sim_self(), .id = command->init->id};
+        *c =
+            (struct copy){.process = sim_self(), .id = command->init->id, .is_gone = sim_self()->is_given_up};
         SLIST_INSERT_HEAD(&all.copies, c, next);
     }
     /* A daemon that had been replaced may wake, and take its place back from the one that has the copies. */
     for (struct copy *c = SLIST_FIRST(&all.copies); c; c = SLIST_NEXT(c, next))
-        if (command->what_case == DSP__COMMAND__WHAT_SURVEY && sim_self()->is_given_up && c->process &&
+        if (command->what_case == DSP__COMMAND__WHAT_SURVEY && sim_self()->is_given_up && !c->is_gone &&
             c->process->node == sim_self()->node && !sim_head_is_replaced() &&
             sim_self() != sim_heads_current())
             sim_copies_on_gone(c->process);
     return __real_dsp_daemon_execute(d, command, stamp, err);
 }
 
-static bool lives(const json_t *entry)
+/* NULL if no daemon has made it yet. */
+static const struct copy *find_copy(const json_t *entry)
 {
     uint64_t id = strtoull(json_string_value(json_object_get(entry, "id")), NULL, 16);
     const struct copy *c = SLIST_FIRST(&all.copies);
     while (c && c->id != id)
         c = SLIST_NEXT(c, next);
-    return c && c->process;
+    return c;
+}
+
+static unsigned shard_of(const json_t *entry)
+{
+    return (unsigned)json_integer_value(json_object_get(entry, "shard"));
 }
 
 static void count_living(void)
@@ -77,9 +85,9 @@ static void count_living(void)
     memset(all.living, 0, sizeof all.living);
     all.shards = 0;
     json_array_foreach(json_object_get(all.list, "copies"), i, entry) {
-        unsigned shard = (unsigned)json_integer_value(json_object_get(entry, "shard"));
-        all.living[shard] += lives(entry);
-        all.shards = DSP_MAX(all.shards, shard + 1);
+        const struct copy *c = find_copy(entry);
+        all.living[shard_of(entry)] += c && !c->is_gone;
+        all.shards = DSP_MAX(all.shards, shard_of(entry) + 1);
     }
     for (unsigned shard = 0; shard < all.shards; shard++)
         all.is_lost |= all.living[shard] == 0;
@@ -90,7 +98,7 @@ void sim_copies_on_gone(const struct sim_process *p)
 {
     struct copy *c;
     SLIST_FOREACH(c, &all.copies, next)
-    c->process = c->process == p ? NULL : c->process;
+    c->is_gone |= c->process == p;
     count_living();
 }
 
@@ -105,6 +113,21 @@ void sim_copies_on_renamed(const char *path)
     char *text = json_dumps(all.list, JSON_COMPACT);
     sim_trace("lists %s", text);
     free(text);
+}
+
+/* The head's own copies count as gone once it is replaced, so the other checks would excuse this loss. */
+void sim_copies_check_take_over(const struct sim_process *head)
+{
+    size_t i;
+    json_t *entry;
+    bool is_elsewhere[SIM_MAX_SHARDS] = {false};
+    json_array_foreach(json_object_get(all.list, "copies"), i, entry) {
+        const struct copy *c = find_copy(entry);
+        is_elsewhere[shard_of(entry)] |= !c || c->process != head;
+    }
+    for (unsigned shard = 0; shard < all.shards; shard++)
+        SIM_CHECK(is_elsewhere[shard], "it has taken over from a head that has the only copy of shard %u",
+                  shard);
 }
 
 bool sim_copies_were_ever_lost(void)

@@ -23,6 +23,8 @@ void sim_copies_on_gone(const struct sim_process *p);
 void sim_copies_on_renamed(const char *path);
 /* The job goes on after this step, or has finished after it. */
 void sim_copies_check_kept(uint64_t step);
+/* The caller has taken the job from this head, which still had the lock. */
+void sim_copies_check_take_over(const struct sim_process *head);
 /* Whether some shard has ever been without a copy. Until then, the job has only one history. */
 bool sim_copies_were_ever_lost(void);
 

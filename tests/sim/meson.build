@@ -81,5 +81,5 @@ simulate = executable(
 seeds = get_option('b_sanitize') == 'none' ? '2000' : '500'
 test('simulate', simulate, args: ['--count', seeds], suite: 'sim', timeout: 300)
 if get_option('b_sanitize') == 'none'
-  test('planted faults', simulate, args: ['--planted', '5', '--count', '3000'], suite: 'sim', timeout: 300)
+  test('planted faults', simulate, args: ['--planted', '6', '--count', '3000'], suite: 'sim', timeout: 300)
 endif

@@ -13,8 +13,8 @@ const char *const sim_planted_names[SIM_PLANTED_KINDS] = {
     [SIM_FILL_NOT_AWAITED] = "a replica is listed before it is filled",
     [SIM_ANY_COPY_BELIEVED] = "a recovery believes copies that are not listed",
     [SIM_OLD_HEAD_NOT_FENCED] = "a head does not write through its term's directory",
-    [SIM_WORKERS_TOLD_EARLY] = "workers hear of a step that is not confirmed",
     [SIM_SUCCESSOR_NOT_FORBIDDEN] = "a head that has the only copy of a shard can be replaced",
+    [SIM_WORKERS_TOLD_EARLY] = "workers hear of a step that is not confirmed",
 };
 
 __typeof__(dsp_commit_record_spread) __wrap_dsp_commit_record_spread, __real_dsp_commit_record_spread;

@@ -9,8 +9,8 @@ enum sim_planted {
     SIM_FILL_NOT_AWAITED,
     SIM_ANY_COPY_BELIEVED,
     SIM_OLD_HEAD_NOT_FENCED,
-    SIM_WORKERS_TOLD_EARLY, /* These two take the most seeds. */
     SIM_SUCCESSOR_NOT_FORBIDDEN,
+    SIM_WORKERS_TOLD_EARLY, /* This one takes thousands of seeds. */
     SIM_PLANTED_KINDS
 };
 
