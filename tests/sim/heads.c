@@ -53,7 +53,7 @@ enum dsp_status __wrap_dsp_job_dir_open(struct dsp_job_dir *d, const char *path,
         return DSP_OK;
     if (last && h->term > 0 && last->process->alive)
         sim_count(SIM_TAKE_OVER);
-    if (last && d->has_taken_over)
+    if (last && d->has_taken_over && last->process->alive)
         sim_copies_check_take_over(last->process);
     heads.current = h;
     heads.on_new_head();
