@@ -80,6 +80,16 @@ def test_a_shard_has_its_memory_before_a_worker_takes_what_is_left(make_job, con
     assert "not 4000" in worker.log and "warning" not in head.log
 
 
+def test_a_replica_holds_no_vector_when_the_update_is_on_the_workers(make_job):
+    job, parameters = make_job(fit.config(10**6, replicas=2)), 1_000_000
+    job.listening("--device=cuda", env=gpus(job.home, 1, "primary"))
+    job.shard(1, "--device=cuda", env=gpus(job.home, 1, "replica"))
+    fit.start(job, "a", ballast=parameters)
+    job.status_when(lambda status: status["step"] > 0 and not status["single_copy"])
+    primary, replica = (sum(emulator.used_bytes(job.home / name)) for name in ("primary", "replica"))
+    assert primary - replica >= 4 * parameters - (1 << 20)  # Every copy has 1 MiB of scratch space.
+
+
 def test_a_relay_whose_gpu_hangs_is_named_and_given_up(make_job):
     job = make_job(paper.endless(worker_timeout_s=1))
     head, other, env = job.listening(), Machine(job).enter, gpus(job.home, 1)
