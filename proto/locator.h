@@ -21,6 +21,7 @@
 #define DSP_STATUS_FILE "status.json" /* The last status; there only once the job has ended. */
 #define DSP_CHECKPOINTS_DIR "checkpoints"
 #define DSP_MODEL_DIR "model"
+#define DSP_TENSORBOARD_DIR "tensorboard"
 #define DSP_STORE_DIR "worker-store"           /* Python workers write it. It lasts as long as the job. */
 #define DSP_RUN_STORE_DIR DSP_STORE_DIR "/run" /* This part lasts only as long as a head. */
 

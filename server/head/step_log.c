@@ -32,7 +32,7 @@ void dsp_step_log_begin_tensorboard(struct dsp_step_log *log, const struct dsp_s
     else if (t->output_path[0])
         directory = dsp_format("%s/%s/%s", spec->setup->source->directory, t->output_path, t->job_name);
     else
-        directory = dsp_format("%s/tensorboard/%s", spec->setup->dir->path, t->job_name);
+        directory = dsp_format("%s/" DSP_TENSORBOARD_DIR "/%s", spec->setup->dir->root, t->job_name);
     dsp_logs_begin_tensorboard(log->logs, directory, log->samples);
 }
 

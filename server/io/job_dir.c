@@ -1,6 +1,8 @@
 #include "server/io/job_dir.h"
 
 #include <fcntl.h>
+#include <fnmatch.h>
+#include <fts.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 
@@ -8,6 +10,7 @@
 #include "common/log.h"
 #include "proto/job_state.h"
 #include "server/checkpoint/directory.h"
+#include "server/io/tensorboard.h"
 #include "server/io/term.h"
 
 #define ENDED_HEAD_WAIT_S 5
@@ -87,9 +90,8 @@ static enum dsp_status refuse_earlier_results(const struct dsp_job_dir *d, struc
 }
 
 /* Gives the name to a copy of the file, so that whoever has it open writes to nothing. */
-static enum dsp_status renew_file(const struct dsp_job_dir *d, const char *name, struct dsp_error *err)
+static enum dsp_status renew_file(const char *path, struct dsp_error *err)
 {
-    DSP_AUTOFREE char *path = dsp_job_dir_file(d, name);
     int fd = open(path, O_RDONLY | O_CLOEXEC);
     if (fd < 0)
         return errno == ENOENT ? DSP_OK : dsp_fail(err, DSP_ERR_SYSTEM, "cannot read %s: %m", path);
@@ -105,13 +107,30 @@ static enum dsp_status renew_file(const struct dsp_job_dir *d, const char *name,
     return status == DSP_OK ? dsp_draft_publish(&copy, err) : status;
 }
 
+/* These are all the files that a head keeps open. Any other is a draft, which it can no longer publish. */
+static enum dsp_status renew_logs(const struct dsp_job_dir *d, struct dsp_error *err)
+{
+    static const char *const logs[] = {DSP_STEPS_FILE, DSP_SCORES_FILE, DSP_CHANGES_FILE};
+    for (size_t i = 0; i < DSP_COUNT_OF(logs); i++) {
+        DSP_AUTOFREE char *path = dsp_job_dir_file(d, logs[i]);
+        DSP_TRY(renew_file(path, err));
+    }
+    DSP_AUTOFREE char *events = dsp_job_dir_file(d, DSP_TENSORBOARD_DIR);
+    FTS *tree = fts_open((char *[]){events, NULL}, FTS_PHYSICAL | FTS_NOCHDIR, NULL);
+    enum dsp_status status = DSP_OK;
+    for (const FTSENT *entry; tree && status == DSP_OK && (entry = fts_read(tree));)
+        if (entry->fts_info == FTS_F && fnmatch("*" DSP_EVENT_FILE_SUFFIX, entry->fts_name, 0) == 0)
+            status = renew_file(entry->fts_path, err);
+    if (tree)
+        fts_close(tree);
+    return status;
+}
+
 /* The lock goes last, so that a head which dies before this is done can only be followed by another that
  * takes over. */
 static enum dsp_status shut_out_last_head(struct dsp_job_dir *d, struct dsp_error *err)
 {
-    static const char *const logs[] = {DSP_STEPS_FILE, DSP_SCORES_FILE, DSP_CHANGES_FILE};
-    for (size_t i = 0; i < DSP_COUNT_OF(logs); i++)
-        DSP_TRY(renew_file(d, logs[i], err));
+    DSP_TRY(renew_logs(d, err));
     d->has_taken_over = true;
     dsp_log("has taken the job over from a head that may still be running");
     close(d->lock);

@@ -89,13 +89,14 @@ static void create_file(struct dsp_event_file *c, const char *directory)
 {
     struct dsp_error err;
     struct timespec now = wall_clock();
-    c->file.path = dsp_format("%s/events.out.tfevents.%lld.%09ld.dsparam", directory, (long long)now.tv_sec,
-                              now.tv_nsec);
+    c->file.path = dsp_format("%s/events.out.tfevents.%lld.%09ld" DSP_EVENT_FILE_SUFFIX, directory,
+                              (long long)now.tv_sec, now.tv_nsec);
     if (dsp_record_file_open(&c->file, &err) != DSP_OK && !dsp_error_is_no_room(&err)) {
         give_up(c, &err);
         return;
     }
-    dsp_log("writing TensorBoard's events to %s", directory);
+    DSP_AUTOFREE char *lasting = dsp_directory_of(c->file.path); /* A path through a term ends with it. */
+    dsp_log("writing TensorBoard's events to %s", lasting ? lasting : directory);
     write_event(c, EVENT(0, FILE_VERSION, file_version, "brain.Event:2"));
 }
 

@@ -6,6 +6,8 @@
 
 #include "server/io/record_file.h"
 
+#define DSP_EVENT_FILE_SUFFIX ".dsparam"
+
 /* Start it zeroed, but for the file's `fd`. Until it has begun, it takes lines and writes nothing. */
 struct dsp_event_file {
     struct dsp_record_file file;

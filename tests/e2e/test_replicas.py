@@ -217,6 +217,11 @@ def files_of(job):
     return {path: path.read_bytes() for path in job.dir.rglob("*") if path.is_file()}
 
 
+def files_open_in(process, directory):
+    paths = (link.readlink() for link in Path(f"/proc/{process.pid}/fd").iterdir())
+    return [path for path in paths if path.is_relative_to(directory) and path.is_file()]
+
+
 def test_a_frozen_head_that_wakes_after_its_successor_changes_nothing(make_job):
     job = make_job(endless(worker_timeout_s=1, checkpoint_every=1) | {"tensorboard": {"enabled": True}})
     (old, shard), worker = start_daemons(job, 1), job.worker()
@@ -224,11 +229,13 @@ def test_a_frozen_head_that_wakes_after_its_successor_changes_nothing(make_job):
     wait_until((job.dir / "checkpoints/draft").exists, "a save to be under way")
     old.send_signal(signal.SIGSTOP)
     job.daemon().fails(1, "another dsparamd is using the job directory")
+    assert any("tfevents" in path.name for path in files_open_in(old, job.dir))
     log = StepLog(job)
     log.look()
     new = job.listening("--take-over")
     log.grows()
     paper.ends_unharmed(job, new, shard, worker)
+    assert files_open_in(old, job.dir) == []  # So it does not matter which write it was frozen before.
     files = files_of(job)
     old.send_signal(signal.SIGCONT)
     assert "another head has taken over the job" in old.exits(75).log
