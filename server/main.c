@@ -21,7 +21,7 @@ struct arguments {
     struct dsp_locator job;
     const char *config, *listen, *control, *metrics, *device, *data_path;
     struct dsp_words overrides;
-    uint32_t workers, shards, shard, replicas, threads;
+    uint32_t workers, shards, shard, replicas, threads, if_term;
     bool only_relays, takes_over, same_config;
 };
 
@@ -48,8 +48,10 @@ static enum dsp_status parse(struct arguments *a, int argc, char **argv, struct 
          .max = DSP_MAX_SHARDS - 1},
         {"replicas", "N", "with 2, each shard is held by two daemons (default: dsparam.replicas, or 1)",
          .number = &a->replicas, .min = 1, .max = DSP_MAX_REPLICAS},
-        {"take-over", NULL, "with replicas: replace a head that is frozen or cut off, and still has the lock",
+        {"take-over", NULL, "with replicas: replace a head that is frozen or cut off",
          .flag = &a->takes_over},
+        {"if-term", "N", "with --take-over: only if the job is still in that term", .number = &a->if_term,
+         .min = 1, .max = UINT32_MAX},
         {"same-config", NULL, "with replicas: use the last head's config, in place of --config and --set",
          .flag = &a->same_config},
         {"relay", NULL, "hold no shard, and only sum the gradients of this machine's workers",
@@ -79,6 +81,8 @@ static enum dsp_status parse(struct arguments *a, int argc, char **argv, struct 
     if (a->shard > 0 && a->only_relays)
         return dsp_fail(err, DSP_ERR_INPUT,
                         "--relay is for a daemon without a shard; one with --shard relays anyway");
+    if (a->if_term > 0 && !a->takes_over)
+        return dsp_fail(err, DSP_ERR_INPUT, "--if-term goes with --take-over");
     if (!is_head(a) && (a->config || a->overrides.count || a->control || a->metrics || a->workers ||
                         a->shards || a->replicas || a->takes_over || a->same_config))
         return dsp_fail(err, DSP_ERR_INPUT,
@@ -197,7 +201,7 @@ static enum dsp_status open_job_dir(const struct arguments *a, const struct dsp_
                             a->takes_over  ? DSP_CLAIM_TAKE_OVER
                             : replicas > 1 ? DSP_CLAIM_TERM
                                            : DSP_CLAIM_ALONE,
-                            err);
+                            a->if_term, err);
 }
 
 /* A bad config makes no directory, and replaces no head. Otherwise it is left to be checked later, since a

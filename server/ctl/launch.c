@@ -101,8 +101,10 @@ enum dsp_status dsp_launch_daemon(const struct dsp_launch *l, uint32_t shard, ui
         add(&argv, shard == DSP_NO_SHARD ? dsp_strdup("--relay") : dsp_format("--shard=%u", shard));
     } else {
         add(&argv, dsp_format("--shards=%u", l->shards));
-        if (l->takes_over)
+        if (l->term_to_end > 0) {
             add(&argv, dsp_strdup("--take-over"));
+            add(&argv, dsp_format("--if-term=%" PRIu64, l->term_to_end));
+        }
         add_option(&argv, "listen", l->listen);
         add_option(&argv, "control", l->control);
         add_option(&argv, "metrics", l->metrics);

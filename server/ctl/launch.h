@@ -12,10 +12,10 @@ struct dsp_launch {
     uint32_t workers, threads, restarts; /* On this node. */
     uint32_t shards, replicas;           /* 0 if it is for the head to say. */
     uint32_t node, nodes;
-    bool joins;      /* It only adds workers to a job. */
-    bool follows;    /* The head runs elsewhere. With replicas, that may change. */
-    bool takes_over; /* The next head that this node starts is to replace another node's. */
-    bool has_led;    /* It has replaced another node's head, whose config its own heads keep. */
+    bool joins;           /* It only adds workers to a job. */
+    bool follows;         /* The head runs elsewhere. With replicas, that may change. */
+    bool has_led;         /* It has replaced another node's head, whose config its own heads keep. */
+    uint64_t term_to_end; /* That of the head which this node's next one is to replace, or 0. */
     struct dsp_address_text own_listen; /* What `listen` points to, once it has been moved to this node. */
     bool has_new_job_dir;               /* None was given. */
     bool runs_script;                   /* The command is Python's launcher, so the screen is the script's. */

@@ -99,7 +99,8 @@ void dsp_succession_lead(struct dsp_succession *s, const struct dsp_status_poll 
     s->quiet_s = 0;
     s->tries++;
     l->follows = false;
-    l->takes_over = l->has_led = true;
+    l->has_led = true;
+    l->term_to_end = s->term;
     l->shards = poll->shards;
     if (!can_listen_on(l->listen) && find_own_address(l->listen, &l->own_listen))
         l->listen = l->own_listen.text;
@@ -112,8 +113,15 @@ void dsp_succession_lead(struct dsp_succession *s, const struct dsp_status_poll 
 /* A head that is only started again must not replace one that has come meanwhile. */
 void dsp_succession_on_head_starting(struct dsp_succession *s)
 {
-    s->launch->takes_over &= s->own_term == 0;
-    s->own_term = dsp_term_latest(s->launch->job_dir) + 1;
+    struct dsp_launch *l = s->launch;
+    if (s->own_term > 0)
+        l->term_to_end = 0;
+    s->own_term = (l->term_to_end > 0 ? l->term_to_end : dsp_term_latest(l->job_dir)) + 1;
+}
+
+bool dsp_succession_is_replaced(const struct dsp_succession *s)
+{
+    return dsp_term_latest(s->launch->job_dir) > s->own_term;
 }
 
 /* A head that ends a run leaves its last status. */
@@ -123,7 +131,7 @@ bool dsp_succession_has_lost_job(const struct dsp_succession *s, const struct ds
     if (!applies(s, poll) || exit_status == 0)
         return false;
     if (exit_status < 0)
-        return dsp_term_latest(s->launch->job_dir) > s->own_term;
+        return dsp_succession_is_replaced(s);
     json_auto_t *last = dsp_locator_last_status(&(struct dsp_locator){.job_dir = s->launch->job_dir});
     return dsp_field_number(last, "term") != (double)s->own_term;
 }

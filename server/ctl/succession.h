@@ -27,6 +27,9 @@ void dsp_succession_lead(struct dsp_succession *s, const struct dsp_status_poll 
 
 void dsp_succession_on_head_starting(struct dsp_succession *s);
 
+/* Whether a head has come after the last one that this node started. */
+bool dsp_succession_is_replaced(const struct dsp_succession *s);
+
 /* Whether this node's head, which has exited so, has been replaced or could not replace another. */
 bool dsp_succession_has_lost_job(const struct dsp_succession *s, const struct dsp_status_poll *poll,
                                  int exit_status);

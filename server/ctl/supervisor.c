@@ -115,7 +115,8 @@ void dsp_supervisor_close(struct dsp_supervisor *s)
     dsp_progress_bar_clear(&s->bar);
     const struct dsp_launch *launch = s->processes.launch;
     DSP_AUTOFREE char *store = dsp_format("%s/" DSP_RUN_STORE_DIR, launch->job_dir);
-    if (s->poll.contact != DSP_CONTACT_NONE_YET && !launch->follows && launch->nodes == 1)
+    if (s->poll.contact != DSP_CONTACT_NONE_YET && !launch->follows && launch->nodes == 1 &&
+        !dsp_succession_is_replaced(&s->succession))
         dsp_directory_remove(store);
     if (launch->has_new_job_dir && s->has_idle_script && s->exit_status == 0)
         dsp_directory_remove(launch->job_dir);

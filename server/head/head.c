@@ -156,7 +156,8 @@ enum dsp_status dsp_head_run(const struct dsp_head_setup *setup, struct dsp_erro
     struct dsp_control *control = NULL;
     enum dsp_status status = open_job(&job, setup, &loop, dsp_dispatcher(&dispatch), err);
     if (status == DSP_OK)
-        status = dsp_control_open(&loop, setup->control_path, on_request, &job.events, &control, err);
+        status = dsp_control_open(&loop, setup->control_path, setup->dir->has_taken_over, on_request,
+                                  &job.events, &control, err);
     uv_signal_t signals[2];
     dsp_signals_watch(signals, &loop, on_signal, &job.events);
     if (status == DSP_OK) {

@@ -29,6 +29,7 @@ struct dsp_control {
     uv_pipe_t pipe;
     uv_timer_t next_turn;
     char *path;
+    ino_t inode; /* A successor may have put its own socket at `path`. */
     TAILQ_HEAD(, client) clients;
     dsp_request_fn *on_request;
     void *owner;
@@ -156,37 +157,44 @@ static void on_connection(uv_stream_t *listener, int status)
         drop(client);
 }
 
-static bool is_abandoned(const char *path)
+/* Its inode, or 0 if what is there is no socket. */
+static ino_t socket_at(const char *path)
 {
     struct stat found;
+    return lstat(path, &found) == 0 && S_ISSOCK(found.st_mode) ? found.st_ino : 0;
+}
+
+static bool is_abandoned(const char *path)
+{
     int probe = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    bool abandoned = lstat(path, &found) == 0 && S_ISSOCK(found.st_mode) &&
-                     dsp_local_socket_attach(probe, path, false) == ECONNREFUSED;
+    bool abandoned = dsp_local_socket_attach(probe, path, false) == ECONNREFUSED;
     close(probe);
     return abandoned;
 }
 
 /* Nobody can connect before listen(), so there is time to set the mode. */
-static int bind_privately(int fd, const char *path)
+static int bind_privately(int fd, const char *path, bool takes_over)
 {
-    if (is_abandoned(path))
+    if (socket_at(path) && (takes_over || is_abandoned(path)))
         unlink(path);
     int fault = dsp_local_socket_attach(fd, path, true);
     return fault || chmod(path, 0600) == 0 ? fault : errno;
 }
 
-enum dsp_status dsp_control_open(uv_loop_t *loop, const char *path, dsp_request_fn *on_request, void *owner,
-                                 struct dsp_control **out, struct dsp_error *err)
+enum dsp_status dsp_control_open(uv_loop_t *loop, const char *path, bool takes_over,
+                                 dsp_request_fn *on_request, void *owner, struct dsp_control **out,
+                                 struct dsp_error *err)
 {
     int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    int fault = fd < 0 ? errno : bind_privately(fd, path);
+    int fault = fd < 0 ? errno : bind_privately(fd, path, takes_over);
     if (fault) {
         close(fd);
         return dsp_fail(err, DSP_ERR_SYSTEM, "cannot make the control socket %s: %s", path, strerror(fault));
     }
 
     struct dsp_control *c = DSP_NEW(struct dsp_control);
-    *c = (struct dsp_control){.path = dsp_strdup(path), .on_request = on_request, .owner = owner};
+    *c = (struct dsp_control){
+        .path = dsp_strdup(path), .inode = socket_at(path), .on_request = on_request, .owner = owner};
     TAILQ_INIT(&c->clients);
     uv_pipe_init(loop, &c->pipe, 0);
     uv_timer_init(loop, &c->next_turn);
@@ -211,7 +219,8 @@ void dsp_control_close(struct dsp_control *c)
 {
     while (!TAILQ_EMPTY(&c->clients))
         drop(TAILQ_FIRST(&c->clients));
-    unlink(c->path);
+    if (socket_at(c->path) == c->inode)
+        unlink(c->path);
     free(c->path);
     uv_timer_stop(&c->next_turn);
     uv_close((uv_handle_t *)&c->pipe, on_pipe_closed);

@@ -15,8 +15,9 @@ struct dsp_control;
  * is borrowed for the call. */
 typedef void dsp_request_fn(void *owner, struct dsp_request *r, const char *text, size_t size);
 
-/* Replaces a socket that a dead daemon left at `path`, and nothing else. */
-enum dsp_status dsp_control_open(uv_loop_t *loop, const char *path, dsp_request_fn *on_request, void *owner,
-                                 struct dsp_control **out, struct dsp_error *err);
+/* Replaces a socket that a dead daemon left at `path`, or any socket if it `takes_over`, and nothing else. */
+enum dsp_status dsp_control_open(uv_loop_t *loop, const char *path, bool takes_over,
+                                 dsp_request_fn *on_request, void *owner, struct dsp_control **out,
+                                 struct dsp_error *err);
 
 void dsp_control_close(struct dsp_control *c);

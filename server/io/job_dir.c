@@ -107,30 +107,30 @@ static enum dsp_status renew_file(const char *path, struct dsp_error *err)
     return status == DSP_OK ? dsp_draft_publish(&copy, err) : status;
 }
 
-/* These are all the files that a head keeps open. Any other is a draft, which it can no longer publish. */
-static enum dsp_status renew_logs(const struct dsp_job_dir *d, struct dsp_error *err)
+/* Nothing waits for TensorBoard, so a failure is only logged. A link may lead to other jobs' events. */
+static void renew_event_files(const struct dsp_job_dir *d)
+{
+    DSP_AUTOFREE char *events = dsp_job_dir_file(d, DSP_TENSORBOARD_DIR);
+    FTS *tree = fts_open((char *[]){events, NULL}, FTS_PHYSICAL | FTS_NOCHDIR, NULL);
+    struct dsp_error err;
+    for (const FTSENT *entry; tree && (entry = fts_read(tree));)
+        if (entry->fts_info == FTS_F && fnmatch("*" DSP_EVENT_FILE_SUFFIX, entry->fts_name, 0) == 0 &&
+            renew_file(entry->fts_path, &err) != DSP_OK)
+            dsp_warn("the last head may still add to TensorBoard's events: %s", err.text);
+    if (tree)
+        fts_close(tree);
+}
+
+/* Any other file that a head has open is a draft, which it can no longer publish. The lock goes last, so that
+ * a head which dies before this is done can only be followed by another that takes over. */
+static enum dsp_status shut_out_last_head(struct dsp_job_dir *d, struct dsp_error *err)
 {
     static const char *const logs[] = {DSP_STEPS_FILE, DSP_SCORES_FILE, DSP_CHANGES_FILE};
     for (size_t i = 0; i < DSP_COUNT_OF(logs); i++) {
         DSP_AUTOFREE char *path = dsp_job_dir_file(d, logs[i]);
         DSP_TRY(renew_file(path, err));
     }
-    DSP_AUTOFREE char *events = dsp_job_dir_file(d, DSP_TENSORBOARD_DIR);
-    FTS *tree = fts_open((char *[]){events, NULL}, FTS_PHYSICAL | FTS_NOCHDIR, NULL);
-    enum dsp_status status = DSP_OK;
-    for (const FTSENT *entry; tree && status == DSP_OK && (entry = fts_read(tree));)
-        if (entry->fts_info == FTS_F && fnmatch("*" DSP_EVENT_FILE_SUFFIX, entry->fts_name, 0) == 0)
-            status = renew_file(entry->fts_path, err);
-    if (tree)
-        fts_close(tree);
-    return status;
-}
-
-/* The lock goes last, so that a head which dies before this is done can only be followed by another that
- * takes over. */
-static enum dsp_status shut_out_last_head(struct dsp_job_dir *d, struct dsp_error *err)
-{
-    DSP_TRY(renew_logs(d, err));
+    renew_event_files(d);
     d->has_taken_over = true;
     dsp_log("has taken the job over from a head that may still be running");
     close(d->lock);
@@ -163,11 +163,16 @@ static enum dsp_status end_replicas(const struct dsp_job_dir *d, uint64_t last_t
     return DSP_OK;
 }
 
-/* The last term is read before the lock is tried, so that it is the term of whoever had that lock. */
-static enum dsp_status claim_directory(struct dsp_job_dir *d, enum dsp_job_dir_claim claim,
+/* The last term is read before the lock is tried, so that it is the term of whoever had that lock. A
+ * free lock does not prove that the last head is dead, since NFS lets the lock of a silent host lapse. */
+static enum dsp_status claim_directory(struct dsp_job_dir *d, enum dsp_job_dir_claim claim, uint64_t if_term,
                                        struct dsp_error *err)
 {
     uint64_t last_term = dsp_term_latest(d->path);
+    if (if_term > 0 && if_term != last_term)
+        return dsp_fail(err, DSP_ERR_SYSTEM,
+                        "the job in %s is in term %" PRIu64 ", not %" PRIu64 ", so its head is not replaced",
+                        d->path, last_term, if_term);
     enum dsp_status locked = take_lock(d, err);
     if (locked != DSP_OK && (locked != DSP_ERR_LOST || claim != DSP_CLAIM_TAKE_OVER))
         return locked;
@@ -179,16 +184,16 @@ static enum dsp_status claim_directory(struct dsp_job_dir *d, enum dsp_job_dir_c
     DSP_TRY(dsp_term_begin(d->path, last_term + 1, err));
     d->term = last_term + 1;
     set_root(d, dsp_term_root(d->path, d->term));
-    return locked == DSP_OK ? DSP_OK : shut_out_last_head(d, err);
+    return claim == DSP_CLAIM_TAKE_OVER ? shut_out_last_head(d, err) : DSP_OK;
 }
 
 enum dsp_status dsp_job_dir_open(struct dsp_job_dir *d, const char *path, enum dsp_job_dir_claim claim,
-                                 struct dsp_error *err)
+                                 uint64_t if_term, struct dsp_error *err)
 {
     DSP_TRY(dsp_directory_make(path, err));
     *d = (struct dsp_job_dir){path, .lock = -1};
     set_root(d, dsp_strdup(path));
-    if (claim_directory(d, claim, err) != DSP_OK)
+    if (claim_directory(d, claim, if_term, err) != DSP_OK)
         return err->code = err->code == DSP_ERR_LOST ? DSP_ERR_SYSTEM : err->code;
     d->is_ours = true;
     remove_file(d, DSP_ENDPOINT_FILE);

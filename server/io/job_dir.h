@@ -17,13 +17,14 @@ struct dsp_job_dir {
 enum dsp_job_dir_claim {
     DSP_CLAIM_ALONE,     /* The job has no replicas. */
     DSP_CLAIM_TERM,      /* It has, so the head begins a term (term.h). */
-    DSP_CLAIM_TAKE_OVER, /* The same, even if a head that can be replaced still has the lock. */
+    DSP_CLAIM_TAKE_OVER, /* The same, but the last head may be running, and may have the lock. */
 };
 
 /* Makes the directory and its key if need be, and locks it against other daemons. Refuses one that holds an
- * earlier job's results but no checkpoint to resume from, and changes nothing in it. */
+ * earlier job's results but no checkpoint to resume from, and changes nothing in it. So it does if `if_term`
+ * is neither 0 nor the latest term. */
 enum dsp_status dsp_job_dir_open(struct dsp_job_dir *d, const char *path, enum dsp_job_dir_claim claim,
-                                 struct dsp_error *err);
+                                 uint64_t if_term, struct dsp_error *err);
 
 /* Hides the status of the last run, since there is going to be another. If there is not, closing puts it
  * back. If that run ended for good and left no checkpoint, the next is a new job, so the operators' changes

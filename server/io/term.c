@@ -10,8 +10,19 @@
 #define TERM_PATH "%s/" PREFIX "%" PRIu64
 #define REPLACEABLE_FILE "replaceable"
 
-/* Returns the latest term there, and takes away the directories of those before `first_kept`. */
-static uint64_t scan(const char *job_dir, uint64_t first_kept)
+/* Moving the directory ends the term at once, whatever is in it. Returns 0 or an errno. */
+static int take_away(const char *job_dir, uint64_t term)
+{
+    DSP_AUTOFREE char *path = dsp_format(TERM_PATH, job_dir, term), *aside = dsp_format("%s.ended", path);
+    if (rename(path, aside) != 0)
+        return errno == ENOENT || errno == ESTALE ? 0 : errno;
+    dsp_directory_remove(aside);
+    return 0;
+}
+
+/* Returns the latest term there, and takes away those before `first_kept`. A failure of that sets `*fault`.
+ */
+static uint64_t scan(const char *job_dir, uint64_t first_kept, int *fault)
 {
     uint64_t latest = 0;
     DIR *directory = opendir(job_dir);
@@ -22,9 +33,8 @@ static uint64_t scan(const char *job_dir, uint64_t first_kept)
         if (term == 0 || *end)
             continue;
         latest = DSP_MAX(latest, term);
-        DSP_AUTOFREE char *path = dsp_format(TERM_PATH, job_dir, term), *aside = dsp_format("%s.ended", path);
-        if (term < first_kept && rename(path, aside) == 0)
-            dsp_directory_remove(aside);
+        if (term < first_kept && !*fault)
+            *fault = take_away(job_dir, term);
     }
     if (directory)
         closedir(directory);
@@ -33,7 +43,7 @@ static uint64_t scan(const char *job_dir, uint64_t first_kept)
 
 uint64_t dsp_term_latest(const char *job_dir)
 {
-    return scan(job_dir, 0);
+    return scan(job_dir, 0, &(int){0});
 }
 
 char *dsp_term_root(const char *job_dir, uint64_t term)
@@ -81,7 +91,11 @@ enum dsp_status dsp_term_begin(const char *job_dir, uint64_t term, struct dsp_er
         return dsp_fail(err, DSP_ERR_SYSTEM, "cannot create the directory %s: %m", path);
     if (is_made && dsp_term_allow_successor(job_dir, term, err) != DSP_OK && dsp_term_latest(job_dir) == term)
         return dsp_error_code(err);
-    if (is_made && scan(job_dir, term) == term) {
+    int fault = 0;
+    if (is_made && scan(job_dir, term, &fault) == term) {
+        if (fault)
+            return dsp_fail(err, DSP_ERR_SYSTEM, "cannot rename an earlier term's directory in %s: %s",
+                            job_dir, strerror(fault));
         dsp_directory_sync_entry(path);
         return DSP_OK;
     }

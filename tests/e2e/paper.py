@@ -1,6 +1,7 @@
 """The synthetic model, as one process would train it: docs/models.md has the formulas."""
 
 import numpy as np
+from rig import PATIENCE_S, wait_until
 
 LR, MOMENTUM = 0.1, 0.5
 SEVERAL_CHUNKS = 1_400_003
@@ -59,7 +60,13 @@ def check(job, lengths=None):
 def ends_unharmed(job, *processes):
     """The job still commits steps, and when it is stopped, every process exits 0 and the model is right."""
     job.goes_on()
-    job.dsctl("stop").exits(0)
+
+    def is_stopped():  # A stop is refused if one write takes worker_timeout_s, which many tests make short.
+        stop = job.dsctl("stop")
+        stop.wait(PATIENCE_S)
+        return "has made no progress within" not in stop.log and stop.exits(0)
+
+    wait_until(is_stopped, "a stop")
     for process in processes:
         process.exits(0)
     check(job)

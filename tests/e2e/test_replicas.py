@@ -115,8 +115,11 @@ def test_the_other_daemons_take_the_copies_of_one_that_stays_frozen(make_job):
     (head, first, second), worker = start_daemons(job, 3), job.worker()
     has_two_copies(job)
     first.send_signal(signal.SIGSTOP)
-    status = job.status_when(lambda status: status["reloads"] and not status["single_copy"])
-    assert {one[role] for one in status["copies"] for role in ("primary", "replica")} == {0, 2}
+
+    def holders(status):
+        return {one[role] for one in status["copies"] for role in ("primary", "replica")}
+
+    job.status_when(lambda status: not status["single_copy"] and holders(status) == {0, 2})
     first.send_signal(signal.SIGCONT)
     job.status_when(lambda status: len(status["daemons"]) == 3)
     paper.ends_unharmed(job, head, first, second, worker)
@@ -198,7 +201,8 @@ def test_a_head_that_cannot_use_the_copies_says_so_and_leaves_them_for_the_next(
     head.terminate()
     assert "only one copy" not in head.exits(75).log.partition("two copies")[2]
     head = job.listening("--shards=2")
-    head.says("from the daemons' copies")
+    log.grows()  # The checkpoint has the last step, so the head waits only briefly for the copies.
+    assert job.status()["steps_lost"] == 0
     paper.ends_unharmed(job, head, shard, worker)
 
 
@@ -222,13 +226,16 @@ def files_open_in(process, directory):
     return [path for path in paths if path.is_relative_to(directory) and path.is_file()]
 
 
-def test_a_frozen_head_that_wakes_after_its_successor_changes_nothing(make_job):
+@pytest.mark.parametrize("lock", ["kept", "lapsed"])
+def test_a_frozen_head_that_wakes_after_its_successor_changes_nothing(make_job, lock):
     job = make_job(endless(worker_timeout_s=1, checkpoint_every=1) | {"tensorboard": {"enabled": True}})
     (old, shard), worker = start_daemons(job, 1), job.worker()
     has_two_copies(job)
     wait_until((job.dir / "checkpoints/draft").exists, "a save to be under way")
     old.send_signal(signal.SIGSTOP)
     job.daemon().fails(1, "another dsparamd is using the job directory")
+    if lock == "lapsed":
+        (job.dir / "head.lock").unlink()
     assert any("tfevents" in path.name for path in files_open_in(old, job.dir))
     log = StepLog(job)
     log.look()
@@ -242,12 +249,41 @@ def test_a_frozen_head_that_wakes_after_its_successor_changes_nothing(make_job):
     assert files_of(job) == files
 
 
+def test_a_successor_takes_a_control_socket_that_is_elsewhere(make_job, tmp_path):
+    job, socket = make_job(endless(worker_timeout_s=1)), tmp_path / "job.sock"
+    (old, _), _ = start_daemons(job, 1, f"--control={socket}"), job.worker()
+    old.says("every shard has two copies")
+    old.send_signal(signal.SIGSTOP)
+    job.listening("--take-over", f"--control={socket}")
+    old.send_signal(signal.SIGCONT)
+    old.exits(75)
+    assert json.loads(job.start("dsctl", "--control", socket, "status", "--json").exits(0).out)["term"] == 2
+
+
+def test_dsrun_leaves_the_workers_store_to_the_successor_of_its_head(make_job):
+    job = make_job(endless())
+    dsrun = job.dsrun()
+    dsrun.says("every shard has two copies")
+    job.listening("--take-over")
+    (store := job.dir / "worker-store/run").mkdir(parents=True)
+    dsrun.exits(75)
+    assert store.exists()
+
+
+def test_a_head_that_cannot_end_the_last_term_does_not_start(make_job):
+    job = make_job(endless())
+    (job.dir / "term-1").mkdir(parents=True)
+    (job.dir / "term-1.ended").touch()
+    job.daemon().fails(1, "cannot rename an earlier term's directory")
+
+
 def test_a_head_that_cannot_start_replaces_none_and_one_without_replicas_is_not_replaced(make_job):
     job = make_job(endless())
     (head, shard), worker = start_daemons(job, 1), job.worker()
     has_two_copies(job)
     job.daemon("--take-over", "--set=dsparam.max_steps=abc").fails(2, "dsparam.max_steps")
     job.daemon("--take-over", "--device=abacus").fails(2, "abacus")
+    job.daemon("--take-over", "--if-term=7").fails(1, "is in term 1, not 7")
     assert has_two_copies(job)["term"] == 1
     paper.ends_unharmed(job, head, shard, worker)
     head, worker = job.listening("--replicas=1"), job.worker()
@@ -317,6 +353,8 @@ def test_another_node_goes_on_when_the_heads_node_gets_sigterm(make_job):
     first.terminate()
     first.exits(75)
     log.grows()
+    head = job.status()["daemons"][0]
+    assert "--if-term=1" in Path(f"/proc/{head['pid']}/cmdline").read_text().split("\0")
     paper.ends_unharmed(job, second)
 
 

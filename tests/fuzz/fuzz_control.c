@@ -84,8 +84,8 @@ static struct text converse(struct text sent, size_t write_size)
     struct fuzz_path path = fuzz_path("control.sock");
     if (!control) {
         uv_loop_init(&loop);
-        DSP_ASSERT(dsp_control_open(&loop, path.text, on_request, NULL, &control, &(struct dsp_error){0}) ==
-                   DSP_OK);
+        DSP_ASSERT(dsp_control_open(&loop, path.text, false, on_request, NULL, &control,
+                                    &(struct dsp_error){0}) == DSP_OK);
     }
     int client = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0);
     DSP_ASSERT(dsp_local_socket_attach(client, path.text, false) == 0);

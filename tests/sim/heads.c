@@ -41,9 +41,9 @@ static struct head *find_head(const struct sim_process *p)
 
 __typeof__(dsp_job_dir_open) __wrap_dsp_job_dir_open, __real_dsp_job_dir_open;
 enum dsp_status __wrap_dsp_job_dir_open(struct dsp_job_dir *d, const char *path, enum dsp_job_dir_claim claim,
-                                        struct dsp_error *err)
+                                        uint64_t if_term, struct dsp_error *err)
 {
-    DSP_TRY(__real_dsp_job_dir_open(d, path, claim, err));
+    DSP_TRY(__real_dsp_job_dir_open(d, path, claim, if_term, err));
     const struct head *last = heads.current;
     struct head *h = DSP_NEW(struct head);
     *h = (struct head){.process = sim_self(), .term = d->term};
