@@ -15,7 +15,7 @@ struct dsp_launch {
     bool joins;           /* It only adds workers to a job. */
     bool follows;         /* The head runs elsewhere. With replicas, that may change. */
     bool has_led;         /* It has replaced another node's head, whose config its own heads keep. */
-    uint64_t term_to_end; /* That of the head which this node's next one is to replace, or 0. */
+    uint64_t term_to_end; /* If it is not 0, this node's next head takes over from that term's. */
     struct dsp_address_text own_listen; /* What `listen` points to, once it has been moved to this node. */
     bool has_new_job_dir;               /* None was given. */
     bool runs_script;                   /* The command is Python's launcher, so the screen is the script's. */

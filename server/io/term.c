@@ -20,8 +20,8 @@ static int take_away(const char *job_dir, uint64_t term)
     return 0;
 }
 
-/* Returns the latest term there, and takes away those before `first_kept`. A failure of that sets `*fault`.
- */
+/* Returns the latest term there, and takes away those before `first_kept`. If one of them cannot be taken
+ * away, `*fault` gets the errno. */
 static uint64_t scan(const char *job_dir, uint64_t first_kept, int *fault)
 {
     uint64_t latest = 0;

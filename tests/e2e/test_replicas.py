@@ -260,12 +260,24 @@ def test_a_successor_takes_a_control_socket_that_is_elsewhere(make_job, tmp_path
     assert json.loads(job.start("dsctl", "--control", socket, "status", "--json").exits(0).out)["term"] == 2
 
 
+def test_a_head_that_exits_leaves_a_socket_that_is_not_its_own(make_job, tmp_path):
+    control = tmp_path / "job.sock"
+    first = make_job(paper.endless()).listening(f"--control={control}")
+    control.unlink()
+    make_job(paper.endless()).listening(f"--control={control}")
+    first.terminate()
+    first.exits(75)
+    assert control.is_socket()
+
+
 def test_dsrun_leaves_the_workers_store_to_the_successor_of_its_head(make_job):
     job = make_job(endless())
     dsrun = job.dsrun()
     dsrun.says("every shard has two copies")
+    dsrun.send_signal(signal.SIGSTOP)
     job.listening("--take-over")
     (store := job.dir / "worker-store/run").mkdir(parents=True)
+    dsrun.send_signal(signal.SIGCONT)
     dsrun.exits(75)
     assert store.exists()
 
@@ -283,6 +295,7 @@ def test_a_head_that_cannot_start_replaces_none_and_one_without_replicas_is_not_
     has_two_copies(job)
     job.daemon("--take-over", "--set=dsparam.max_steps=abc").fails(2, "dsparam.max_steps")
     job.daemon("--take-over", "--device=abacus").fails(2, "abacus")
+    job.daemon("--if-term=1").fails(2, "--if-term goes with --take-over")
     job.daemon("--take-over", "--if-term=7").fails(1, "is in term 1, not 7")
     assert has_two_copies(job)["term"] == 1
     paper.ends_unharmed(job, head, shard, worker)
