@@ -25,6 +25,7 @@ libraries = {
   'libsodium': ['1.0.18', 'libsodium-dev'],
   'libuv': ['1.43', 'libuv1-dev'],
   'openblas': ['0.3.20', 'libopenblas-dev'],
+  'openssl': ['3.0', 'libssl-dev'],
   'stb': ['0', 'libstb-dev'],
   'ucx': ['1.12', 'libucx-dev'],
   'zlib': ['1.2.11', 'zlib1g-dev'],
@@ -54,6 +55,7 @@ jansson = dependency('jansson')
 libuv = dependency('libuv')
 microhttpd = dependency('libmicrohttpd')
 openblas = dependency('openblas', include_type: 'system')
+openssl = dependency('openssl')
 protobuf_c = dependency('libprotobuf-c')
 sodium = dependency('libsodium')
 # Only the headers: proto/ucx.c loads the library itself.

@@ -139,6 +139,14 @@ void dsp_directory_remove(const char *path)
 /* An NFS client remembers which names a directory has and lacks until it sees the directory's mtime change,
  * and caches that for up to a minute. Opening the directory makes it ask the server. The directory's own name
  * may be remembered as missing too. */
+enum dsp_status dsp_directory_check(const char *path, struct dsp_error *err)
+{
+    DSP_AUTOFREE char *inside = dsp_format("%s/.", path);
+    return path[0] && access(inside, X_OK) == 0 ? DSP_OK
+                                                : dsp_fail(err, DSP_ERR_INPUT, "cannot look in '%s': %s",
+                                                           path, strerror(path[0] ? errno : ENOENT));
+}
+
 void dsp_directory_revalidate(const char *directory)
 {
     int fd = open(directory, O_RDONLY | O_DIRECTORY | O_CLOEXEC);

@@ -37,6 +37,9 @@ int dsp_write_all(int fd, const void *bytes, size_t size);
  * errno. */
 enum dsp_status dsp_directory_make(const char *path, struct dsp_error *err);
 
+/* Fails with DSP_ERR_INPUT unless it is a directory whose files may be opened. */
+enum dsp_status dsp_directory_check(const char *path, struct dsp_error *err);
+
 /* Like rm -rf. It follows no link, and leaves what it cannot remove. */
 void dsp_directory_remove(const char *path);
 

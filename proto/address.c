@@ -1,11 +1,12 @@
 #include "proto/address.h"
 
 #include <arpa/inet.h>
+#include <arpa/nameser.h>
 #include <fcntl.h>
 #include <ifaddrs.h>
 #include <netdb.h>
 
-#include "proto/handshake.h"
+#include "proto/key.h"
 
 #define LOCAL_PREFIX "dsparam-"
 
@@ -31,13 +32,34 @@ static bool parse_local(const char *text, union dsp_address *out)
     return strcmp(dsp_address_text(out).text, text) == 0;
 }
 
+static enum dsp_status find_port(const char *text, const char **colon, struct dsp_error *err)
+{
+    *colon = strrchr(text, ':');
+    if (!*colon || *colon == text || !is_port(*colon + 1))
+        return dsp_fail(err, DSP_ERR_INPUT, "'%s' is not HOST:PORT, with a port up to 65535", text);
+    return DSP_OK;
+}
+
+enum dsp_status dsp_address_check_public(const char *text, struct dsp_error *err)
+{
+    static const char allowed[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789.-_:[]";
+    const char *colon;
+    DSP_TRY(find_port(text, &colon, err));
+    size_t host_size = (size_t)(colon - text);
+    if (text[strspn(text, allowed)] || host_size > NS_MAXCDNAME)
+        return dsp_fail(err, DSP_ERR_INPUT, "'%.300s' has no host's name or address before its port", text);
+    if (strtol(colon + 1, NULL, 10) == 0 || strspn(text, "0.:[]") >= host_size)
+        return dsp_fail(err, DSP_ERR_INPUT, "'%s' is an address to listen on, and not one to connect to",
+                        text);
+    return DSP_OK;
+}
+
 enum dsp_status dsp_address_resolve(const char *text, union dsp_address *out, struct dsp_error *err)
 {
+    const char *colon;
     if (parse_local(text, out))
         return DSP_OK;
-    const char *colon = strrchr(text, ':');
-    if (!colon || colon == text || !is_port(colon + 1))
-        return dsp_fail(err, DSP_ERR_INPUT, "'%s' is not HOST:PORT, with a port up to 65535", text);
+    DSP_TRY(find_port(text, &colon, err));
     int bracket = text[0] == '[' && colon[-1] == ']';
     char host[NI_MAXHOST];
     snprintf(host, sizeof host, "%.*s", (int)(colon - text) - 2 * bracket, text + bracket);

@@ -24,6 +24,9 @@ struct dsp_address_text {
 /* May block on a name server. Bad syntax is DSP_ERR_INPUT; a name that is not found is DSP_ERR_LOST. */
 enum dsp_status dsp_address_resolve(const char *text, union dsp_address *out, struct dsp_error *err);
 
+/* Whether others could connect to a HOST:PORT, as far as its text shows. It asks no name server. */
+enum dsp_status dsp_address_check_public(const char *text, struct dsp_error *err);
+
 /* The local address @dsparam-NUMBER. */
 union dsp_address dsp_address_local(uint64_t number);
 

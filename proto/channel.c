@@ -1,14 +1,16 @@
-/* A control connection. It runs the handshake, cuts the incoming bytes into frames, and exchanges heartbeats.
+/* A control connection. It runs TLS, cuts the incoming bytes into frames, and exchanges heartbeats.
  *
  * Everything that is sent goes through one queue, which keeps it in order. An encoded frame passes straight
  * on to libuv. A frame source stays in the queue and is asked for its next frame only when the socket has
  * caught up, so that sending a gigabyte costs neither a gigabyte of memory nor a stall of the event loop. */
 #include "proto/channel.h"
 
-#include <sodium.h>
+#include <fcntl.h>
 #include <sys/queue.h>
 
+#include "proto/long_link.h"
 #include "proto/loop.h"
+#include "proto/tls.h"
 
 #define HANDSHAKE_MS 10000
 #define LINGER_MS 1000
@@ -22,6 +24,14 @@ struct output {
     uv_write_t write;
 };
 
+enum state {
+    AWAITING_TLS, /* The peer has sent nothing yet. */
+    HANDSHAKING,
+    AWAITING_HELLO, /* Only a server waits for one. */
+    OPEN,
+    CLEARTEXT, /* The peer does not speak TLS, and its first frame will say why. */
+};
+
 struct dsp_channel {
     uv_tcp_t tcp;
     uv_timer_t timer; /* Times the handshake, then the heartbeats, then the close. */
@@ -30,7 +40,11 @@ struct dsp_channel {
     uv_shutdown_t shutdown;
     int open_handles;
 
-    struct dsp_handshake handshake;
+    enum state state;
+    bool is_client, is_paused;
+    struct dsp_tls *tls; /* NULL if bytes pass as they are. */
+    struct dsp_channel_tunnel *tunnel;
+    struct dsp_long_link link; /* Only with a tunnel. */
     struct dsp_decoder decoder;
     TAILQ_HEAD(outputs, output) queue, corked;
     bool is_corked;
@@ -68,13 +82,21 @@ static void on_handle_closed(uv_handle_t *handle)
         after = TAILQ_NEXT(o, next);
         free_output(o);
     }
-    sodium_memzero(&c->handshake, sizeof c->handshake);
+    dsp_tls_close(c->tls);
     free(c);
+}
+
+static void disconnect_owner(struct dsp_channel *c)
+{
+    c->events = NULL;
+    if (c->tunnel)
+        c->tunnel->detach(c->tunnel);
+    c->tunnel = NULL;
 }
 
 static void destroy(struct dsp_channel *c)
 {
-    c->events = NULL;
+    disconnect_owner(c);
     if (uv_is_closing((uv_handle_t *)&c->tcp))
         return;
     uv_close((uv_handle_t *)&c->tcp, on_handle_closed);
@@ -89,8 +111,6 @@ static void on_lingered(uv_timer_t *timer)
     destroy(timer->data);
 }
 
-static void flush(struct dsp_channel *c);
-
 /* The bytes of a failed write stay counted, so a source soon stops encoding. The failure is left for the
  * reading side to notice, since what the peer said before it went away is usually the better explanation. */
 static void on_written(uv_write_t *request, int status)
@@ -99,19 +119,46 @@ static void on_written(uv_write_t *request, int status)
     struct output *o = DSP_OWNER_OF(request, struct output, write);
     c->unwritten -= status == 0 ? o->size : 0;
     free_output(o);
-    if (status != 0 || TAILQ_EMPTY(&c->queue) || uv_is_closing((uv_handle_t *)&c->tcp))
+    if (status != 0 || uv_is_closing((uv_handle_t *)&c->tcp) || (!c->events && TAILQ_EMPTY(&c->queue)))
         return;
     if (!c->events)
         uv_timer_start(&c->timer, on_lingered, LINGER_MS, 0);
-    flush(c);
+    dsp_channel_flush(c);
+    if (c->events && c->events->drained)
+        c->events->drained(c->owner);
+}
+
+/* Takes over `o`. Even one without bytes carries what TLS itself has to say. */
+static void write_output(struct dsp_channel *c, struct output *o)
+{
+    if (c->tls) {
+        DSP_AUTOFREE uint8_t *plain = o->bytes;
+        o->bytes = dsp_tls_seal(c->tls, plain, o->size, &o->size);
+    }
+    uv_buf_t buffer = {.base = (char *)o->bytes, .len = o->size};
+    o->write.data = c;
+    c->unwritten += o->size;
+    if (o->size == 0 || uv_write(&o->write, stream_of(c), &buffer, 1, on_written) != 0)
+        free_output(o);
+}
+
+/* The socket takes a frame of the tunnel only when it has little left to send, and libuv holds one at most.
+ * So that is all that any other frame can find ahead of it. */
+static void write_for_tunnel(struct dsp_channel *c)
+{
+    struct output made = {0};
+    if (c->unwritten > 0 || !c->tunnel->encode_next(c->tunnel, &made.bytes, &made.size))
+        return;
+    dsp_long_link_adapt(&c->link);
+    write_output(c, dsp_duplicate(&made, sizeof made));
 }
 
 /* Gives libuv the queue's entries, up to a source that has to wait. After the last entry of a channel that is
  * closing, it shuts the sending side. */
-static void flush(struct dsp_channel *c)
+void dsp_channel_flush(struct dsp_channel *c)
 {
     for (struct output *o; (o = TAILQ_FIRST(&c->queue));) {
-        if (o->source && c->unwritten >= DSP_CHANNEL_WINDOW)
+        if (o->source && dsp_channel_is_backlogged(c))
             return;
         struct output *ready = o->source ? DSP_NEW(struct output) : o;
         bool more = o->source && o->source->encode_next(o->source, &ready->bytes, &ready->size);
@@ -119,23 +166,24 @@ static void flush(struct dsp_channel *c)
             TAILQ_REMOVE(&c->queue, o, next);
         if (!more && o != ready)
             free_output(o);
-
-        uv_buf_t buffer = {.base = (char *)ready->bytes, .len = ready->size};
-        ready->write.data = c;
-        c->unwritten += ready->size;
-        if (uv_write(&ready->write, stream_of(c), &buffer, 1, on_written) != 0)
-            free_output(ready);
+        write_output(c, ready);
     }
-    if (!c->events &&
-        (c->handshake.state != DSP_AUTHENTICATED || uv_shutdown(&c->shutdown, stream_of(c), NULL) != 0))
+    if (c->tunnel)
+        write_for_tunnel(c);
+    else if (!c->events && (c->state != OPEN || uv_shutdown(&c->shutdown, stream_of(c), NULL) != 0))
         destroy(c);
+}
+
+bool dsp_channel_is_backlogged(const struct dsp_channel *c)
+{
+    return c->unwritten >= DSP_CHANNEL_WINDOW;
 }
 
 static void on_flush_due(uv_timer_t *timer)
 {
     struct dsp_channel *c = timer->data;
     if (!TAILQ_EMPTY(&c->queue))
-        flush(c);
+        dsp_channel_flush(c);
 }
 
 static void enqueue(struct dsp_channel *c, const Dsp__Frame *frame, const struct dsp_stamp *stamp)
@@ -168,7 +216,7 @@ void dsp_channel_post(struct dsp_channel *c, const Dsp__Frame *frame, const stru
 void dsp_channel_send(struct dsp_channel *c, const Dsp__Frame *frame, const struct dsp_stamp *stamp)
 {
     enqueue(c, frame, stamp);
-    flush(c);
+    dsp_channel_flush(c);
 }
 
 void dsp_channel_send_source(struct dsp_channel *c, struct dsp_frame_source *source)
@@ -176,7 +224,7 @@ void dsp_channel_send_source(struct dsp_channel *c, struct dsp_frame_source *sou
     struct output *o = DSP_NEW(struct output);
     o->source = source;
     TAILQ_INSERT_TAIL(c->is_corked ? &c->corked : &c->queue, o, next);
-    flush(c);
+    dsp_channel_flush(c);
 }
 
 void dsp_channel_cork(struct dsp_channel *c)
@@ -188,17 +236,35 @@ void dsp_channel_uncork(struct dsp_channel *c)
 {
     c->is_corked = false;
     TAILQ_CONCAT(&c->queue, &c->corked, next);
-    flush(c);
+    dsp_channel_flush(c);
+}
+
+void dsp_channel_set_tunnel(struct dsp_channel *c, struct dsp_channel_tunnel *tunnel)
+{
+    uv_os_fd_t fd = -1;
+    uv_fileno((const uv_handle_t *)&c->tcp, &fd);
+    c->link = dsp_long_link_tune(fd);
+    c->tunnel = tunnel;
+}
+
+struct dsp_channel_tunnel *dsp_channel_tunnel(const struct dsp_channel *c)
+{
+    return c->tunnel;
 }
 
 /* Closing. */
 
 /* The channel reads on to the peer's end of file, because closing with bytes unread would reset the
  * connection and could lose the Close frame. A peer without the key is not waited for, or a crowd of such
- * peers could use up every descriptor. */
+ * peers could use up every descriptor. One that is in the middle of the handshake can be told nothing. */
 void dsp_channel_close(struct dsp_channel *c, const struct dsp_error *why)
 {
-    c->events = NULL;
+    if (c->state < AWAITING_HELLO) {
+        destroy(c);
+        return;
+    }
+    dsp_channel_pause(c, false);
+    disconnect_owner(c);
     uv_timer_start(&c->timer, on_lingered, LINGER_MS, 0);
     dsp_channel_send(c, DSP_FRAME(CLOSE, close, DSP_REASON(why)), NULL);
 }
@@ -223,57 +289,146 @@ static void end_with_errno(struct dsp_channel *c, int status)
 
 /* Receiving. */
 
-static enum dsp_status take_frame(struct dsp_channel *c, const Dsp__Frame *frame, struct dsp_error *err)
+static enum dsp_status refuse_version(const struct dsp_channel *c, const char *peers, bool peer_is_older,
+                                      struct dsp_error *err)
 {
+    DSP_AUTOFREE char *ours = dsp_format("version %d", DSP_PROTOCOL_VERSION);
+    return dsp_fail(err, DSP_ERR_MISMATCH,
+                    "the daemon speaks protocol %s and its client %s; upgrade dsparam for the %s",
+                    c->is_client ? peers : ours, c->is_client ? ours : peers,
+                    peer_is_older == c->is_client ? "daemon" : "client");
+}
+
+static enum dsp_status check_hello(const struct dsp_channel *c, const Dsp__Frame *frame,
+                                   struct dsp_error *err)
+{
+    if (frame->body_case != DSP__FRAME__BODY_HELLO)
+        return dsp_fail(err, DSP_ERR_PROTOCOL, "its first frame is no Hello");
+    if (frame->hello->version == DSP_PROTOCOL_VERSION)
+        return DSP_OK;
+    DSP_AUTOFREE char *theirs = dsp_format("version %u", frame->hello->version);
+    return refuse_version(c, theirs, frame->hello->version < DSP_PROTOCOL_VERSION, err);
+}
+
+/* A client from before TLS begins with its Hello, and such a daemon answers ours with a Close. */
+static enum dsp_status refuse_cleartext(const struct dsp_channel *c, const Dsp__Frame *frame,
+                                        struct dsp_error *err)
+{
+    if (c->is_client && frame->body_case == DSP__FRAME__BODY_CLOSE)
+        return refuse_version(c, "version 2 or older", true, err);
+    DSP_TRY(check_hello(c, frame, err));
+    return dsp_fail(err, DSP_ERR_PROTOCOL, "it does not speak TLS");
+}
+
+static void open_for_owner(struct dsp_channel *c)
+{
+    c->state = OPEN;
+    if (c->events->opened)
+        c->events->opened(c->owner);
+}
+
+static enum dsp_status take_frame(struct dsp_channel *c, const Dsp__Frame *frame, bool *delivered,
+                                  struct dsp_error *err)
+{
+    if (c->state == CLEARTEXT)
+        return refuse_cleartext(c, frame, err);
     if (frame->body_case == DSP__FRAME__BODY_CLOSE) {
         bool known = frame->close->code > DSP_OK && frame->close->code <= DSP_RELEASED;
         end(c, DSP_ERROR(known ? frame->close->code : DSP_ERR_LOST, "%s", frame->close->text), false);
-    } else if (c->handshake.state != DSP_AUTHENTICATED) {
-        DSP_TRY(dsp_handshake_receive(&c->handshake, frame, err));
-        if (c->handshake.state == DSP_AUTHENTICATED && c->events->opened)
-            c->events->opened(c->owner);
+    } else if (c->state == AWAITING_HELLO) {
+        DSP_TRY(check_hello(c, frame, err));
+        open_for_owner(c);
+    } else if (frame->body_case == DSP__FRAME__BODY_TUNNEL && c->tunnel) {
+        return c->tunnel->take(c->tunnel, frame->tunnel, err);
     } else if (frame->body_case != DSP__FRAME__BODY_HEARTBEAT) {
+        *delivered = true;
         c->events->frame(c->owner, frame);
     }
     return DSP_OK;
 }
 
+/* Adds what TLS has to the decoder, which may only advance the handshake. */
+static enum dsp_status decrypt(struct dsp_channel *c, size_t *count, struct dsp_error *err)
+{
+    size_t room;
+    uint8_t *space = dsp_decoder_space(&c->decoder, &room);
+    enum dsp_status status = dsp_tls_read(c->tls, space, room, count, err);
+    c->decoder.end += *count;
+    if (c->state > HANDSHAKING)
+        return status;
+
+    if (status == DSP_OK && dsp_tls_is_established(c->tls))
+        c->state = AWAITING_HELLO;
+    if (c->state == AWAITING_HELLO && c->is_client) {
+        Dsp__Hello hello = {DSP_MESSAGE(hello), DSP_PROTOCOL_VERSION};
+        dsp_channel_post(c, DSP_FRAME(HELLO, hello, &hello), NULL);
+        open_for_owner(c);
+    } else {
+        write_output(c, DSP_NEW(struct output));
+    }
+    return status;
+}
+
 static void take_frames(struct dsp_channel *c)
 {
-    while (c->events) {
-        bool authenticated = c->handshake.state == DSP_AUTHENTICATED;
+    bool delivered = false;
+    for (size_t more = 1; c->events && more > 0;) {
         Dsp__Frame *frame;
         struct dsp_error err;
         enum dsp_status status = dsp_decoder_next(
-            &c->decoder, authenticated ? DSP_FRAME_LIMIT : DSP_HANDSHAKE_FRAME_LIMIT, &frame, &err);
-        if (status == DSP_OK && !frame)
-            return;
-        if (status == DSP_OK)
-            status = take_frame(c, frame, &err);
+            &c->decoder, c->state == CLEARTEXT ? DSP_CLEARTEXT_FRAME_LIMIT : DSP_FRAME_LIMIT, &frame, &err);
+        more = frame != NULL;
+        if (status == DSP_OK && frame)
+            status = take_frame(c, frame, &delivered, &err);
+        else if (status == DSP_OK && c->tls)
+            status = decrypt(c, &more, &err);
         dsp_message_free(frame);
-        if (status == DSP_ERR_PROTOCOL && !authenticated)
+        if (status == DSP_ERR_PROTOCOL && c->state != OPEN)
             dsp_error_prefix(&err, "this is not the dsparam protocol");
         if (status != DSP_OK)
             end(c, &err, true);
     }
+    if (!delivered && c->events && c->events->heard)
+        c->events->heard(c->owner);
 }
 
+/* Encrypted bytes only pass through the decoder's space, on their way to TLS. */
 static void on_space_needed(uv_handle_t *handle, DSP_UNUSED size_t suggested, uv_buf_t *buffer)
 {
     struct dsp_channel *c = handle->data;
     buffer->base = (char *)dsp_decoder_space(&c->decoder, &buffer->len);
 }
 
-static void on_read(uv_stream_t *stream, ssize_t count, DSP_UNUSED const uv_buf_t *buffer)
+static void on_read(uv_stream_t *stream, ssize_t count, const uv_buf_t *buffer)
 {
     struct dsp_channel *c = stream->data;
-    if (count < 0) {
+    const uint8_t *bytes = (const uint8_t *)buffer->base;
+    if (count < 0)
         end_with_errno(c, (int)count);
-    } else if (count > 0 && c->events) {
-        c->silent_beats = 0;
-        c->decoder.end += (size_t)count;
-        take_frames(c);
+    if (count <= 0 || !c->events)
+        return;
+
+    if (c->state == AWAITING_TLS)
+        c->state = dsp_tls_may_begin_with(bytes[0]) ? HANDSHAKING : CLEARTEXT;
+    if (c->state == CLEARTEXT) {
+        dsp_tls_close(c->tls);
+        c->tls = NULL;
     }
+    if (c->tls)
+        dsp_tls_feed(c->tls, bytes, (size_t)count);
+    else
+        c->decoder.end += (size_t)count;
+    c->silent_beats = 0;
+    take_frames(c);
+}
+
+void dsp_channel_pause(struct dsp_channel *c, bool paused)
+{
+    if (paused && !c->is_paused)
+        uv_read_stop(stream_of(c));
+    else if (!paused && c->is_paused)
+        uv_read_start(stream_of(c), on_space_needed, on_read);
+    c->is_paused = paused;
 }
 
 /* Heartbeats. */
@@ -315,21 +470,17 @@ static void on_start_failed(uv_timer_t *timer)
 static void on_handshake_late(uv_timer_t *timer)
 {
     struct dsp_channel *c = timer->data;
-    if (c->handshake.state != DSP_AUTHENTICATED)
+    if (c->state != OPEN)
         end(c, DSP_ERROR(DSP_ERR_TIMEOUT, "no handshake within %d s", HANDSHAKE_MS / 1000), false);
 }
 
-static void send_for_handshake(struct dsp_handshake *h, const Dsp__Frame *frame)
-{
-    dsp_channel_send(DSP_OWNER_OF(h, struct dsp_channel, handshake), frame, NULL);
-}
-
-static struct dsp_channel *create(uv_loop_t *loop, bool is_client, const struct dsp_key *key,
+/* Takes over `tls`. */
+static struct dsp_channel *create(uv_loop_t *loop, enum state state, struct dsp_tls *tls,
                                   const struct dsp_channel_events *events, void *owner)
 {
     struct dsp_channel *c = DSP_NEW(struct dsp_channel);
-    *c = (struct dsp_channel){.open_handles = 3, .events = events, .owner = owner};
-    c->handshake = (struct dsp_handshake){.is_client = is_client, .key = *key, .send = send_for_handshake};
+    *c =
+        (struct dsp_channel){.open_handles = 3, .state = state, .tls = tls, .events = events, .owner = owner};
     TAILQ_INIT(&c->queue);
     TAILQ_INIT(&c->corked);
     c->tcp.data = c->timer.data = c->flush_timer.data = c->connect.data = c;
@@ -353,10 +504,11 @@ static void start(struct dsp_channel *c, int status)
         uv_tcp_nodelay(&c->tcp, 1); /* A local socket refuses, and has no delay. */
         status = uv_read_start(stream_of(c), on_space_needed, on_read);
     }
-    if (status == 0)
-        dsp_handshake_start(&c->handshake);
-    else
+    if (status != 0)
         fail_soon(c, status);
+    else if (c->is_client &&
+             decrypt(c, &(size_t){0}, &(struct dsp_error){0}) != DSP_OK) /* It speaks first. */
+        fail_soon(c, UV_EPROTO);
 }
 
 /* libuv's TCP handle takes any stream socket, but makes only those of TCP. A local one connects at once. */
@@ -383,7 +535,7 @@ int dsp_channel_bind(uv_tcp_t *listener, const union dsp_address *address)
 struct dsp_channel *dsp_channel_accept(uv_tcp_t *listener, const struct dsp_key *key,
                                        const struct dsp_channel_events *events, void *owner)
 {
-    struct dsp_channel *c = create(listener->loop, false, key, events, owner);
+    struct dsp_channel *c = create(listener->loop, AWAITING_TLS, dsp_tls_open(false, key), events, owner);
     start(c, uv_accept((uv_stream_t *)listener, stream_of(c)));
     return c;
 }
@@ -399,7 +551,8 @@ struct dsp_channel *dsp_channel_connect(uv_loop_t *loop, const union dsp_address
                                         const struct dsp_key *key, const struct dsp_channel_events *events,
                                         void *owner)
 {
-    struct dsp_channel *c = create(loop, true, key, events, owner);
+    struct dsp_channel *c = create(loop, AWAITING_TLS, dsp_tls_open(true, key), events, owner);
+    c->is_client = true;
     if (to->any.sa_family == AF_UNIX) {
         start(c, open_local(&c->tcp, to, false));
         return c;
@@ -408,6 +561,65 @@ struct dsp_channel *dsp_channel_connect(uv_loop_t *loop, const union dsp_address
     if (status != 0)
         fail_soon(c, status);
     return c;
+}
+
+static void start_on(struct dsp_channel *c, int fd)
+{
+    int status = uv_tcp_open(&c->tcp, fd);
+    if (status != 0)
+        close(fd);
+    start(c, status);
+}
+
+struct dsp_channel *dsp_channel_open_inner(uv_loop_t *loop, int fd, const struct dsp_channel_events *events,
+                                           void *owner)
+{
+    struct dsp_channel *c = create(loop, OPEN, NULL, events, owner);
+    start_on(c, fd);
+    return c;
+}
+
+/* Moving to another loop. */
+
+struct dsp_channel_in_transit {
+    int fd;
+    struct dsp_tls *tls;
+    struct dsp_decoder decoder; /* Both may have frames that came with the Hello. */
+};
+
+struct dsp_channel_in_transit *dsp_channel_leave_loop(struct dsp_channel *c)
+{
+    struct dsp_channel_in_transit moving = {-1, c->tls, c->decoder};
+    uv_fileno((const uv_handle_t *)&c->tcp, &moving.fd);
+    if ((moving.fd = fcntl(moving.fd, F_DUPFD_CLOEXEC, 0)) < 0)
+        return NULL;
+    c->tls = NULL;
+    c->decoder = (struct dsp_decoder){0};
+    destroy(c);
+    return dsp_duplicate(&moving, sizeof moving);
+}
+
+static void on_entered(uv_timer_t *timer)
+{
+    take_frames(timer->data);
+}
+
+struct dsp_channel *dsp_channel_enter_loop(uv_loop_t *loop, struct dsp_channel_in_transit *moving,
+                                           const struct dsp_channel_events *events, void *owner)
+{
+    struct dsp_channel *c = create(loop, OPEN, moving->tls, events, owner);
+    c->decoder = moving->decoder;
+    uv_timer_start(&c->timer, on_entered, 0, 0);
+    start_on(c, moving->fd);
+    free(moving);
+    return c;
+}
+
+/* The rest. */
+
+uint64_t dsp_channel_invitation(const struct dsp_channel *c)
+{
+    return c->tls ? dsp_tls_invitation(c->tls) : 0;
 }
 
 void dsp_channel_disown(const struct dsp_channel *c)

@@ -1,5 +1,7 @@
 #include "proto/data.h"
 
+#include <sodium.h>
+
 #include "common/bounds.h"
 #include "common/text.h"
 
@@ -29,6 +31,20 @@ enum dsp_status dsp_data_check(const Dsp__Data *data, size_t *length_count, stru
     }
     *length_count = count + validation;
     return DSP_OK;
+}
+
+static uint64_t hash_more(uint64_t hash, const uint32_t *lengths, size_t count)
+{
+    uint64_t so_far[crypto_shorthash_KEYBYTES / sizeof hash] = {hash};
+    if (count > 0)
+        crypto_shorthash((uint8_t *)&hash, (const uint8_t *)lengths, count * sizeof *lengths,
+                         (const uint8_t *)so_far);
+    return hash;
+}
+
+uint64_t dsp_data_hash_lengths(const uint32_t *lengths, size_t training, size_t count)
+{
+    return hash_more(hash_more(0, lengths, training), lengths + training, count - training);
 }
 
 enum dsp_status dsp_data_match(const Dsp__Data *job, const Dsp__Data *worker, struct dsp_error *err)

@@ -5,9 +5,9 @@
 #include "proto/control.pb-c.h"
 #include "proto/stamp.h"
 
-#define DSP_PROTOCOL_VERSION 2
+#define DSP_PROTOCOL_VERSION 3
 #define DSP_FRAME_LIMIT (16 << 20)
-#define DSP_HANDSHAKE_FRAME_LIMIT 1024 /* For a peer that has not yet shown the key. */
+#define DSP_CLEARTEXT_FRAME_LIMIT 1024 /* For a peer without TLS, which is only told why it is refused. */
 
 /* Begins a message's initialiser, as in `Dsp__Epoch e = {DSP_MESSAGE(epoch), .number = 3}`. A string that is
  * left out is NULL here, and empty once it has been sent or copied. */

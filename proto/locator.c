@@ -11,25 +11,50 @@ static const char *from_environment(const char *name)
     return value && *value ? value : NULL;
 }
 
+static enum dsp_status take_environment(struct dsp_locator *l, struct dsp_error *err)
+{
+    l->job_dir = from_environment("DSPARAM_JOB_DIR");
+    l->server = l->job_dir ? NULL : from_environment("DSPARAM_SERVER");
+    l->invitation = from_environment(DSP_INVITATION_VARIABLE);
+    if (l->invitation && (l->job_dir || l->server))
+        return dsp_fail(err, DSP_ERR_INPUT, "both " DSP_INVITATION_VARIABLE " and %s are set; unset one",
+                        l->job_dir ? "DSPARAM_JOB_DIR" : "DSPARAM_SERVER");
+    if (l->invitation && dsp_invitation_parse(l->invitation, &(struct dsp_invitation){0}, err) != DSP_OK)
+        return dsp_wrap(err, DSP_INVITATION_VARIABLE);
+    if (!l->job_dir && !l->server && !l->invitation)
+        return dsp_fail(err, DSP_ERR_INPUT,
+                        "which job? Give --job-dir DIR, or --server HOST:PORT and --key-file FILE "
+                        "(or set DSPARAM_JOB_DIR, or DSPARAM_SERVER and DSPARAM_KEY_FILE, or as a "
+                        "guest " DSP_INVITATION_VARIABLE ")");
+    return DSP_OK;
+}
+
 enum dsp_status dsp_locator_complete(struct dsp_locator *l, struct dsp_error *err)
 {
     if (l->job_dir && l->server)
         return dsp_fail(err, DSP_ERR_INPUT, "give --job-dir or --server, not both");
+    if (l->invitation && (l->job_dir || l->server || l->key_file))
+        return dsp_fail(err, DSP_ERR_INPUT,
+                        "an invitation takes the place of --job-dir, --server and --key-file");
+    if (l->invitation)
+        return dsp_invitation_parse(l->invitation, &(struct dsp_invitation){0}, err);
     if (!l->job_dir && !l->server)
-        l->job_dir = from_environment("DSPARAM_JOB_DIR");
-    if (!l->job_dir && !l->server)
-        l->server = from_environment("DSPARAM_SERVER");
+        DSP_TRY(take_environment(l, err));
     if (l->server && !l->key_file)
         l->key_file = from_environment("DSPARAM_KEY_FILE");
 
-    if (!l->job_dir && !l->server)
-        return dsp_fail(err, DSP_ERR_INPUT,
-                        "which job? Give --job-dir DIR, or --server HOST:PORT and --key-file FILE "
-                        "(or set DSPARAM_JOB_DIR, or DSPARAM_SERVER and DSPARAM_KEY_FILE)");
     if (l->server && !l->key_file)
         return dsp_fail(err, DSP_ERR_INPUT,
                         "--server needs --key-file (or DSPARAM_KEY_FILE): a copy of the job's " DSP_KEY_FILE);
     return DSP_OK;
+}
+
+uint64_t dsp_locator_invitation(const struct dsp_locator *l)
+{
+    struct dsp_invitation invitation = {0};
+    if (l->invitation)
+        dsp_invitation_parse(l->invitation, &invitation, &(struct dsp_error){0});
+    return invitation.key.invitation;
 }
 
 /* The path of a file that another host may just have made or removed. Release it with free(). */
@@ -52,6 +77,12 @@ static enum dsp_status read_endpoint(const char *job_dir, union dsp_address *add
 enum dsp_status dsp_locator_read(const struct dsp_locator *l, union dsp_address *address, struct dsp_key *key,
                                  struct dsp_error *err)
 {
+    if (l->invitation) {
+        struct dsp_invitation invitation;
+        DSP_TRY(dsp_invitation_parse(l->invitation, &invitation, err));
+        *key = invitation.key;
+        return dsp_address_resolve(invitation.address, address, err);
+    }
     DSP_TRY(l->server ? dsp_address_resolve(l->server, address, err)
                       : read_endpoint(l->job_dir, address, err));
     DSP_AUTOFREE char *path =

@@ -1,4 +1,5 @@
-/* How clients find a job: through its directory, or by an address and a copy of its key.
+/* How clients find a job: through its directory, by an address and a copy of its key, or as guests by an
+ * invitation.
  *
  * Each look in a job directory first revalidates it, since it may be on NFS. */
 #pragma once
@@ -6,11 +7,12 @@
 #include <jansson.h>
 
 #include "proto/address.h"
-#include "proto/handshake.h"
+#include "proto/invitation.h"
 
 /* The files of a job directory. */
 #define DSP_ENDPOINT_FILE "endpoint"
 #define DSP_KEY_FILE "job.key"
+#define DSP_INVITATIONS_FILE "invitations.json"
 #define DSP_LOCK_FILE "head.lock"
 #define DSP_IN_SYNC_FILE "in-sync.json" /* With replicas: the copies that have every step. */
 #define DSP_CONTROL_FILE "control.sock"
@@ -27,11 +29,14 @@
 
 /* The strings are borrowed. */
 struct dsp_locator {
-    const char *job_dir, *server, *key_file;
+    const char *job_dir, *server, *key_file, *invitation;
 };
 
 /* Fills in from the environment what is not given, and checks that the result names one job. */
 enum dsp_status dsp_locator_complete(struct dsp_locator *l, struct dsp_error *err);
+
+/* The number of the invitation of a locator that is complete, or 0 if it has none. */
+uint64_t dsp_locator_invitation(const struct dsp_locator *l);
 
 /* Reads the head's address and the key afresh. DSP_ERR_LOST means that waiting may help. */
 enum dsp_status dsp_locator_read(const struct dsp_locator *l, union dsp_address *address, struct dsp_key *key,

@@ -5,7 +5,7 @@ messages = custom_target(
   command: [find_program('protoc-c', 'protoc'), '--proto_path=@CURRENT_SOURCE_DIR@', '--c_out=@OUTDIR@', '@PLAINNAME@'],
 )
 
-proto_deps = [common, libuv, protobuf_c, sodium, ucx]
+proto_deps = [common, libuv, openssl, protobuf_c, sodium, ucx]
 proto = declare_dependency(
   link_with: static_library(
     'proto',
@@ -15,20 +15,25 @@ proto = declare_dependency(
     'data.c',
     'export_plan.c',
     'frame.c',
-    'handshake.c',
+    'invitation.c',
     'job_state.c',
+    'key.c',
     'layout.c',
     'lending.c',
     'local_transport.c',
     'locator.c',
+    'long_link.c',
     'loop.c',
+    'machine.c',
     'match.c',
     'metrics.c',
     'packet.c',
     'region.c',
     'slice.c',
     'user_state.c',
+    'tls.c',
     'transport.c',
+    'tunnel.c',
     'ucx.c',
     'ucx_library.c',
     'ucx_transport.c',

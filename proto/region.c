@@ -5,33 +5,13 @@
 #include <sys/resource.h>
 #include <sys/stat.h>
 
-#include "common/file.h"
-#include "proto/handshake.h"
+#include "proto/key.h"
 
 #define HUGE_PAGE ((size_t)2 << 20)
 
 #ifndef MADV_COLLAPSE
 #define MADV_COLLAPSE 25 /* Linux 6.1 has it, and glibc only from 2.37. */
 #endif
-
-enum dsp_status dsp_machine_identify(struct dsp_machine *m, const char *data_path, struct dsp_error *err)
-{
-    const char *path = data_path ? data_path : getenv("DSPARAM_DATA_PATH");
-    m->id[0] = '\0';
-    if (path && strcmp(path, "messages") == 0)
-        return DSP_OK;
-    if (path && *path && strcmp(path, "auto") != 0)
-        return dsp_fail(err, DSP_ERR_INPUT, "%s takes auto or messages, not '%s'",
-                        data_path ? "--data-path" : "DSPARAM_DATA_PATH", path);
-
-    DSP_AUTOFREE char *boot = NULL;
-    struct stat pids;
-    struct dsp_error ignored;
-    if (stat("/proc/self/ns/pid", &pids) == 0 &&
-        dsp_file_read("/proc/sys/kernel/random/boot_id", 64, &boot, NULL, &ignored) == DSP_OK)
-        snprintf(m->id, sizeof m->id, "%.36s/%ju", boot, (uintmax_t)pids.st_ino);
-    return DSP_OK;
-}
 
 /* A process id and a descriptor may have been reused by the time that a daemon opens them, so the memory's
  * name has a secret in it. */

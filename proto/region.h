@@ -10,15 +10,7 @@
 
 #include "common/bounds.h"
 #include "proto/layout.h"
-
-/* Equal only between processes that can map each other's memory. Empty if that cannot be told, or is not
- * wanted. */
-struct dsp_machine {
-    char id[96];
-};
-
-/* `data_path` is "auto" or "messages"; NULL leaves the choice to DSPARAM_DATA_PATH. */
-enum dsp_status dsp_machine_identify(struct dsp_machine *m, const char *data_path, struct dsp_error *err);
+#include "proto/machine.h"
 
 /* The parts lie end to end: the parameters, the gradient and any bins. If the update is on the workers, pulls
  * write to the gradient, and a window for one piece of the training state takes the parameters' place. */

@@ -1,9 +1,10 @@
 /* Chooses what carries each link: a local socket if the peer is in reach of one and no payloads are to pass,
- * and otherwise UCX. A link keeps to one of them, so its packets keep their order. */
+ * and otherwise UCX or a guest's tunnel. A link keeps to one of them, so its packets keep their order. */
 #include "proto/transport.h"
 
-#include "proto/handshake.h"
+#include "proto/key.h"
 #include "proto/local_transport.h"
+#include "proto/tunnel.h"
 #include "proto/ucx_transport.h"
 
 /* How an address starts. UCX's own address follows, unless UCX could not start. */
@@ -18,12 +19,15 @@ struct dsp_transport {
     uv_loop_t *loop;
     struct dsp_local_transport *local;
     struct dsp_ucx_transport *ucx; /* NULL if UCX could not start. */
+    struct dsp_tunnel_end *tunnel;
     ProtobufCBinaryData address;
+    dsp_packet_fn *on_packet;
+    void *owner;
 };
 
 struct dsp_link {
     struct dsp_transport *transport;
-    struct dsp_local_link *local; /* It has one of these two. */
+    struct dsp_local_link *local; /* It has one of these two, or else goes through the tunnel. */
     struct dsp_ucx_link *ucx;
     ProtobufCBinaryData peer;
     dsp_broken_fn *broken;
@@ -62,7 +66,7 @@ static enum dsp_status check_ucx(ProtobufCBinaryData bytes, struct dsp_error *er
 enum dsp_status dsp_transport_open(uv_loop_t *loop, const struct dsp_ucx *ucx, dsp_packet_fn *on_packet,
                                    void *owner, struct dsp_transport **out, struct dsp_error *err)
 {
-    struct dsp_transport t = {.loop = loop};
+    struct dsp_transport t = {.loop = loop, .on_packet = on_packet, .owner = owner};
     struct dsp_error why;
     struct address a = {.local = dsp_secret_number(), .on_loopback = dsp_ucx_is_on_loopback(ucx)};
     DSP_TRY(dsp_local_transport_open(loop, a.local, on_packet, owner, &t.local, err));
@@ -77,9 +81,22 @@ enum dsp_status dsp_transport_open(uv_loop_t *loop, const struct dsp_ucx *ucx, d
     return DSP_OK;
 }
 
+void dsp_transport_use_tunnel(struct dsp_transport *t, struct dsp_channel *channel)
+{
+    DSP_ASSERT(!t->ucx && !t->tunnel);
+    t->tunnel = dsp_tunnel_open(t->loop, channel, t->on_packet, t->owner);
+}
+
+uint64_t dsp_transport_moves(const struct dsp_transport *t)
+{
+    return t->tunnel ? dsp_tunnel_moves(t->tunnel) : 0;
+}
+
 void dsp_transport_close(struct dsp_transport *t)
 {
     dsp_local_transport_close(t->local);
+    if (t->tunnel)
+        dsp_tunnel_close(t->tunnel);
     if (t->ucx)
         dsp_ucx_transport_close(t->ucx);
     free(t->address.data);
@@ -99,12 +116,17 @@ enum dsp_status dsp_transport_check_ucx(const struct dsp_transport *t, struct ds
 void dsp_transport_receive(struct dsp_transport *t, struct dsp_payload payload, void *buffer,
                            ucs_memory_type_t memory, dsp_transfer_fn *done, void *context)
 {
-    dsp_ucx_transport_receive(t->ucx, payload, buffer, memory, done, context);
+    if (t->tunnel)
+        dsp_tunnel_receive(t->tunnel, payload, buffer, done, context);
+    else
+        dsp_ucx_transport_receive(t->ucx, payload, buffer, memory, done, context);
 }
 
 void dsp_transport_decline(struct dsp_transport *t, struct dsp_payload payload)
 {
-    if (payload.descriptor)
+    if (t->tunnel)
+        dsp_tunnel_decline(t->tunnel, payload);
+    else if (payload.descriptor)
         dsp_ucx_transport_decline(t->ucx, payload);
 }
 
@@ -118,7 +140,7 @@ static void add_obstacle(const struct address *a, struct dsp_error *err)
 
 enum dsp_status dsp_link_allow_payloads(struct dsp_link *link, struct dsp_error *err)
 {
-    if (link->ucx)
+    if (link->ucx || link->peer.len == 0)
         return DSP_OK;
     struct dsp_transport *t = link->transport;
     struct address own = read_address(t->address), peer = read_address(link->peer);
@@ -142,6 +164,10 @@ enum dsp_status dsp_link_allow_payloads(struct dsp_link *link, struct dsp_error 
 enum dsp_status dsp_link_open(struct dsp_transport *t, ProtobufCBinaryData address, dsp_broken_fn *broken,
                               void *owner, struct dsp_link **out, struct dsp_error *err)
 {
+    if (address.len == 0 && t->tunnel) { /* It breaks only with the channel, which says so itself. */
+        *out = dsp_duplicate(&(struct dsp_link){.transport = t}, sizeof **out);
+        return DSP_OK;
+    }
     if (address.len < sizeof(struct address))
         return dsp_fail(err, DSP_ERR_PROTOCOL, "the peer gave no address for packets");
     struct dsp_link *link = DSP_NEW(struct dsp_link);
@@ -169,8 +195,11 @@ void dsp_link_close(struct dsp_link *link)
 void dsp_link_send(struct dsp_link *link, const struct dsp_packet *packet, const void *payload, size_t size,
                    ucs_memory_type_t memory, dsp_transfer_fn *done, void *context)
 {
-    DSP_ASSERT(link->ucx);
-    dsp_ucx_link_send(link->ucx, packet, payload, size, memory, done, context);
+    DSP_ASSERT(!link->local);
+    if (link->ucx)
+        dsp_ucx_link_send(link->ucx, packet, payload, size, memory, done, context);
+    else
+        dsp_tunnel_send(link->transport->tunnel, packet, payload, size, done, context);
 }
 
 void dsp_link_notify(struct dsp_link *link, const struct dsp_packet *packet)
@@ -178,5 +207,5 @@ void dsp_link_notify(struct dsp_link *link, const struct dsp_packet *packet)
     if (link->local)
         dsp_local_link_notify(link->local, packet);
     else
-        dsp_ucx_link_send(link->ucx, packet, NULL, 0, UCS_MEMORY_TYPE_HOST, NULL, NULL);
+        dsp_link_send(link, packet, NULL, 0, UCS_MEMORY_TYPE_HOST, NULL, NULL);
 }

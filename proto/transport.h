@@ -1,7 +1,8 @@
 /* The data plane: packets, driven by libuv. Sleeps when there is nothing to do.
  *
  * UCX carries payloads, and whatever leaves the machine. Between processes of one machine, packets without a
- * payload go over a Unix socket, so they need neither a network interface nor a UCX that works.
+ * payload go over a Unix socket, so they need neither a network interface nor a UCX that works. A guest has a
+ * tunnel in place of UCX.
  *
  * Callbacks come only from the loop, never from inside a call of ours or of UCX's, and may do anything but
  * close the transport. Whether a peer is alive is for the control plane to say: a link may not notice one
@@ -10,7 +11,7 @@
 
 #include <uv.h>
 
-#include "proto/frame.h"
+#include "proto/channel.h"
 #include "proto/packet.h"
 #include "proto/ucx.h"
 
@@ -33,6 +34,12 @@ typedef void dsp_broken_fn(void *owner, const struct dsp_error *why);
 /* `ucx` is borrowed until close. Packets may come from anyone: their credentials say from whom. */
 enum dsp_status dsp_transport_open(uv_loop_t *loop, const struct dsp_ucx *ucx, dsp_packet_fn *on_packet,
                                    void *owner, struct dsp_transport **out, struct dsp_error *err);
+
+/* For a guest, whose transport has no UCX: a link to an empty address goes through this channel's tunnel. */
+void dsp_transport_use_tunnel(struct dsp_transport *t, struct dsp_channel *channel);
+
+/* It rises whenever a part of a payload moves through a tunnel, where a whole one may take long. */
+uint64_t dsp_transport_moves(const struct dsp_transport *t);
 
 /* Close the links first. The transfers that this cuts short get their callbacks before it returns. */
 void dsp_transport_close(struct dsp_transport *t);

@@ -16,7 +16,7 @@ struct registration {
 
 struct dsp_ucx {
     const char *name;
-    bool on_loopback;
+    bool on_loopback, is_unused;
     ucp_context_h context; /* NULL if it could not start. */
     struct dsp_error failure;
     LIST_HEAD(, registration) registrations;
@@ -163,6 +163,10 @@ struct dsp_ucx *dsp_ucx_open(const union dsp_address *local, const char *name)
 {
     struct dsp_ucx *u = DSP_NEW(struct dsp_ucx);
     u->name = name;
+    if ((u->is_unused = !local)) {
+        dsp_error_set(&u->failure, DSP_ERR_SYSTEM, "it is a guest");
+        return u;
+    }
     const char *devices = getenv("UCX_NET_DEVICES");
     u->on_loopback = devices ? strcmp(devices, "lo") == 0 : dsp_address_is_loopback(local);
     if (start(local, &u->context, &u->failure) != DSP_OK)
@@ -172,7 +176,8 @@ struct dsp_ucx *dsp_ucx_open(const union dsp_address *local, const char *name)
 
 static void release(const struct dsp_ucx *u, struct registration *r)
 {
-    dsp_ucp.mem_unmap(u->context, r->handle);
+    if (u->context)
+        dsp_ucp.mem_unmap(u->context, r->handle);
     if (r->allocated)
         free(r->start);
     free(r);
@@ -244,13 +249,11 @@ static struct registration *find(const struct dsp_ucx *u, const void *start, siz
     return NULL;
 }
 
-enum dsp_status dsp_ucx_register(struct dsp_ucx *u, void *start, size_t size, ucs_memory_type_t memory,
-                                 struct dsp_error *err)
+static enum dsp_status map(const struct dsp_ucx *u, void *start, size_t size, ucs_memory_type_t memory,
+                           ucp_mem_h *handle, struct dsp_error *err)
 {
     ucp_context_h context;
     DSP_TRY(dsp_ucx_context(u, &context, err));
-    if (find(u, start, size))
-        return DSP_OK;
     ucp_mem_map_params_t params = {
         .field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
                       UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
@@ -258,12 +261,22 @@ enum dsp_status dsp_ucx_register(struct dsp_ucx *u, void *start, size_t size, uc
         .length = size,
         .memory_type = memory,
     };
-    ucp_mem_h handle;
-    ucs_status_t status = dsp_ucp.mem_map(context, &params, &handle);
+    ucs_status_t status = dsp_ucp.mem_map(context, &params, handle);
     if (status != UCS_OK)
         return dsp_fail(err, DSP_ERR_MEMORY, "UCX cannot register %zu bytes of %s's %s: %s", size, u->name,
                         memory == UCS_MEMORY_TYPE_HOST ? "memory (see ulimit -l)" : "GPU",
                         dsp_ucp.status_string(status));
+    return DSP_OK;
+}
+
+enum dsp_status dsp_ucx_register(struct dsp_ucx *u, void *start, size_t size, ucs_memory_type_t memory,
+                                 struct dsp_error *err)
+{
+    ucp_mem_h handle = NULL;
+    if (find(u, start, size))
+        return DSP_OK;
+    if (!u->is_unused)
+        DSP_TRY(map(u, start, size, memory, &handle, err));
     struct registration *r = DSP_NEW(struct registration);
     *r = (struct registration){.start = start, .size = size, .handle = handle};
     LIST_INSERT_HEAD(&u->registrations, r, next);

@@ -15,7 +15,10 @@ struct dsp_ucx;
 
 /* Uses the interface of `local`, and any RDMA ports unless that is loopback. A wildcard address means every
  * interface. The user's own UCX_* variables win over all of this. `name` is borrowed, and is what errors call
- * this process, as in "the worker". */
+ * this process, as in "the worker".
+ *
+ * A guest gives NULL for `local`. UCX is then not even loaded, and registering memory only keeps track of it.
+ */
 struct dsp_ucx *dsp_ucx_open(const union dsp_address *local, const char *name);
 
 /* Close its transports first. It deregisters what is left, and frees what dsp_ucx_alloc() gave. Takes NULL.

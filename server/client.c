@@ -167,7 +167,7 @@ static void on_late(uv_timer_t *timer)
 static enum dsp_status ask_address(const struct dsp_head_address *head, const struct call *call,
                                    struct dsp_error *err)
 {
-    static const struct dsp_channel_events events = {on_opened, on_frame, on_closed};
+    static const struct dsp_channel_events events = {on_opened, on_frame, .closed = on_closed};
     uv_loop_t loop;
     DSP_TRY(dsp_loop_open(&loop, err));
 

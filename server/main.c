@@ -288,7 +288,9 @@ static enum dsp_status run(const struct arguments *a, struct dsp_error *err)
     else if (dsp_address_resolve(a->listen, &setup.listen, err) != DSP_OK)
         return dsp_fail(err, DSP_ERR_INPUT, "--listen: %s", err->text);
     DSP_TRY(dsp_machine_identify(&setup.machine, a->data_path, err));
-    DSP_TRY(dsp_ucx_load(err)); /* It changes the environment for a moment, so it goes before any thread. */
+    dsp_machine_set_guest(&setup.machine, dsp_locator_invitation(&a->job));
+    if (!a->job.invitation) /* It changes the environment for a moment, so it goes before any thread. */
+        DSP_TRY(dsp_ucx_load(err));
     allow_many_files();
     return is_head(a) ? run_head(a, setup, err)
                       : run_shard_server(a, a->listen ? &setup.listen : NULL, setup.machine, err);

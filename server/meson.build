@@ -42,6 +42,7 @@ daemon_sources = files(
   'checkpoint/vectors.c',
   'head/admin.c',
   'head/admission.c',
+  'head/agreed.c',
   'head/between_steps.c',
   'head/bootstrap.c',
   'head/change.c',
@@ -59,9 +60,11 @@ daemon_sources = files(
   'head/faults.c',
   'head/findings.c',
   'head/followers.c',
+  'head/guests.c',
   'head/handover.c',
   'head/head.c',
   'head/in_sync.c',
+  'head/invitations.c',
   'head/survivors.c',
   'head/job.c',
   'head/lifecycle.c',
@@ -128,7 +131,14 @@ client = declare_dependency(
 )
 ctl = declare_dependency(link_with: static_library('ctl', 'ctl/view.c', dependencies: client), dependencies: client)
 dsparamd_parts = declare_dependency(
-  sources: [daemon_sources, files('io/control_socket.c', 'monitor/exporter.c', 'monitor/watchdog.c')],
+  sources: daemon_sources + files(
+    'gateway/forwarder.c',
+    'gateway/gateway.c',
+    'gateway/proxy.c',
+    'io/control_socket.c',
+    'monitor/exporter.c',
+    'monitor/watchdog.c',
+  ),
   dependencies: [client, ledger, proto, cpu, microhttpd],
 )
 dsctl_parts = declare_dependency(

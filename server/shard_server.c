@@ -93,12 +93,14 @@ static void on_closed(void *server, const struct dsp_error *reason)
 }
 
 /* A silent head may only have paused, and would then need no rollback. So the connection stays for as long as
- * a search would last, unless there are signs of another head. */
+ * a search would last, unless there are signs of another head. A guest has nothing to lose, and its NAT may
+ * have forgotten the connection. */
 static bool is_worth_waiting_for(const struct server *s, double silent_s)
 {
     union dsp_address address;
     struct dsp_key key;
-    return silent_s < s->silence_s + s->search.timeout_s && s->interruption.code == DSP_OK &&
+    return !s->setup.job.invitation && silent_s < s->silence_s + s->search.timeout_s &&
+           s->interruption.code == DSP_OK &&
            dsp_locator_read(&s->setup.job, &address, &key, &(struct dsp_error){0}) == DSP_OK &&
            strcmp(dsp_address_text(&address).text, s->head.text) == 0;
 }
@@ -197,8 +199,15 @@ static void on_opened(void *server)
 {
     struct server *s = server;
     union dsp_address local = s->setup.local ? *s->setup.local : dsp_channel_local_address(s->channel);
-    struct dsp_daemon_setup setup = {
-        &s->loop, s->setup.device, s->setup.job.job_dir, local, s->setup.machine, on_notice, on_failed, s};
+    struct dsp_daemon_setup setup = {&s->loop,
+                                     s->setup.device,
+                                     s->setup.job.job_dir,
+                                     local,
+                                     s->setup.machine,
+                                     on_notice,
+                                     on_failed,
+                                     s,
+                                     s->setup.job.invitation ? &s->channel : NULL};
     struct dsp_error err;
     if (!s->daemon && dsp_daemon_open(&setup, &s->daemon, &err) != DSP_OK) {
         end(s, &err);
@@ -215,7 +224,7 @@ static void on_opened(void *server)
 
 static void try_head(uv_timer_t *timer)
 {
-    static const struct dsp_channel_events events = {on_opened, on_frame, on_closed};
+    static const struct dsp_channel_events events = {on_opened, on_frame, .closed = on_closed};
     struct server *s = timer->data;
     union dsp_address address;
     struct dsp_key key;
@@ -224,7 +233,7 @@ static void try_head(uv_timer_t *timer)
         on_missed(s, why);
         return;
     }
-    s->term = memcmp(&key, &s->key, sizeof key) == 0 ? s->term : 0;
+    s->term = memcmp(key.bytes, s->key.bytes, sizeof key.bytes) == 0 ? s->term : 0;
     s->key = key;
     s->head = dsp_address_text(&address);
     s->channel = dsp_channel_connect(&s->loop, &address, &key, &events, s);

@@ -7,27 +7,16 @@
 
 #define LABEL_COLUMNS 7   /* Left of the bars and the chart. */
 #define FIGURE_COLUMNS 41 /* Right of the bars. */
-#define TABLE_COLUMNS 64  /* The columns after a worker's name, except its host. */
+#define TABLE_COLUMNS 64  /* The columns after a worker's name, except its host and its bar. */
+#define BAR_COLUMNS 11
 #define LEAST_CHART_ROWS 5
 #define MOST_CHART_ROWS 14
 #define LONGEST_FORECAST_S 1e8
-
-static struct dsp_short_text count(const json_t *object, const char *key)
-{
-    double value = dsp_field_number(object, key);
-    return value >= 1e4 ? dsp_text_count(value) : dsp_view_figure(value, "%.0f", value);
-}
 
 static struct dsp_short_text real(const json_t *object, const char *key, int digits)
 {
     double value = dsp_field_number(object, key);
     return dsp_view_figure(value, "%.*g", digits, value);
-}
-
-static struct dsp_short_text percent(const json_t *object, const char *key)
-{
-    double value = 100 * dsp_field_number(object, key);
-    return dsp_view_figure(value, "%.*f%%", value > 0 && value < 9.95, value);
 }
 
 /* The job. */
@@ -66,14 +55,14 @@ static void draw_progress(const struct dsp_dashboard *d, struct dsp_canvas *c)
     begin_bar(c, "job", dsp_field_number(s, "done"));
     dsp_canvas_put(c, DSP_PLAIN, "step %s", real(s, "step", 15).text);
     if (isfinite(dsp_field_number(s, "max_steps")))
-        dsp_canvas_put(c, DSP_PLAIN, " of %s", count(s, "max_steps").text);
+        dsp_canvas_put(c, DSP_PLAIN, " of %s", dsp_view_count(s, "max_steps").text);
     if (d->seconds_left < LONGEST_FORECAST_S)
         dsp_canvas_put(c, DSP_PLAIN, ", %s left", dsp_text_duration(d->seconds_left).text);
     dsp_canvas_end_line(c);
 
     begin_bar(c, "step", dsp_field_number(s, "progress") / dsp_field_number(s, "quota"));
-    dsp_canvas_put(c, DSP_PLAIN, "%s of %s %s", count(s, "progress").text, count(s, "quota").text,
-                   dsp_field_text(s, "boundary"));
+    dsp_canvas_put(c, DSP_PLAIN, "%s of %s %s", dsp_view_count(s, "progress").text,
+                   dsp_view_count(s, "quota").text, dsp_field_text(s, "boundary"));
     dsp_canvas_end_line(c);
 }
 
@@ -88,7 +77,7 @@ static void draw_facts(const json_t *s, struct dsp_canvas *c)
     draw_fact(c, "loss  ", real(s, "loss", 5));
     draw_fact(c, "lr", real(s, "lr", 3));
     draw_fact(c, "grad norm", real(s, "grad_norm", 3));
-    draw_fact(c, "tokens/s", count(s, "tokens_per_second"));
+    draw_fact(c, "tokens/s", dsp_view_count(s, "tokens_per_second"));
     draw_fact(c, "saved", real(s, "checkpoint", 15));
     dsp_canvas_end_line(c);
     size_t single = json_array_size(json_object_get(s, "single_copy"));
@@ -139,7 +128,7 @@ static void draw_losses(const json_t *status, struct dsp_canvas *c, int rows)
 struct table {
     const json_t *straggler; /* Or NULL. */
     json_t *awaited;
-    int name_columns, host_columns;
+    int name_columns, host_columns, bar_columns; /* The last two are 0 if there is no room. */
     double largest_share;
 };
 
@@ -159,6 +148,7 @@ static struct table lay_out(const json_t *status, int columns)
     t.host_columns = DSP_MAX(t.host_columns, (int)strlen("  HOST"));
     t.host_columns = t.name_columns + t.host_columns <= room ? t.host_columns : 0;
     t.name_columns = DSP_MIN(DSP_MAX(t.name_columns, 16 - t.host_columns), room);
+    t.bar_columns = t.name_columns + t.host_columns + BAR_COLUMNS <= room ? BAR_COLUMNS : 0;
     return t;
 }
 
@@ -175,16 +165,22 @@ static void draw_names(const struct table *t, struct dsp_canvas *c, const char *
 static void draw_worker(const struct table *t, struct dsp_canvas *c, const json_t *w)
 {
     const char *name = dsp_field_text(w, "name"), *style = w == t->straggler ? DSP_YELLOW : DSP_PLAIN;
-    struct dsp_short_text cap = count(w, "max_tokens");
+    struct dsp_short_text cap = dsp_view_count(w, "max_tokens");
     double samples = dsp_field_number(w, "micro_batch");
     if (isnan(dsp_field_number(w, "max_tokens")))
         cap = dsp_view_figure(samples, "%.0fx", samples);
     draw_names(t, c, style, name, dsp_field_text(w, "host"));
-    dsp_canvas_put(c, style, " %6s %6s  ", count(w, "micro_steps").text, count(w, "micro_steps_total").text);
-    dsp_canvas_bar(c, w == t->straggler ? DSP_YELLOW : DSP_CYAN,
-                   dsp_field_number(w, "share") / t->largest_share, 10);
-    dsp_canvas_put(c, style, " %4s %8s %6s %5s  ", percent(w, "share").text,
-                   count(w, "tokens_per_second").text, cap.text, percent(w, "idle").text);
+    dsp_canvas_put(c, style, " %5s %6s %5s ", dsp_view_count(w, "micro_steps").text,
+                   dsp_view_count(w, "micro_steps_total").text, dsp_view_percent(w, "share").text);
+    if (t->bar_columns > 0) {
+        dsp_canvas_bar(c, w == t->straggler ? DSP_YELLOW : DSP_CYAN,
+                       dsp_field_number(w, "share") / t->largest_share, t->bar_columns - 1);
+        dsp_canvas_put(c, style, " ");
+    }
+    double bytes = dsp_field_number(w, "bytes_sent") + dsp_field_number(w, "bytes_received");
+    dsp_canvas_put(c, style, "%8s %5s %4s %5s %8s ", dsp_view_count(w, "tokens_per_second").text, cap.text,
+                   dsp_view_percent(w, "idle").text, isfinite(bytes) ? dsp_text_count(bytes).text : "-",
+                   dsp_view_seconds(w, "transfer_seconds").text);
     if (w == t->straggler)
         dsp_canvas_put(c, DSP_YELLOW ";1", "straggler");
     else if (json_is_true(json_object_get(w, "draining")))
@@ -204,7 +200,9 @@ static void draw_workers(struct dsp_dashboard *d, struct dsp_canvas *c, int rows
     const json_t *workers = json_object_get(d->status, "workers");
     struct table t = lay_out(d->status, c->columns);
     draw_names(&t, c, DSP_INVERSE, "WORKER", "HOST");
-    dsp_canvas_cell(c, DSP_INVERSE, "  MICRO  TOTAL  SHARE           TOKENS/S    CAP  IDLE", c->columns);
+    dsp_canvas_cell(c, DSP_INVERSE, " MICRO  TOTAL SHARE ",
+                    (int)strlen(" MICRO  TOTAL SHARE ") + t.bar_columns);
+    dsp_canvas_cell(c, DSP_INVERSE, "TOKENS/S   CAP IDLE BYTES TRANSFER", c->columns);
     dsp_canvas_end_line(c);
 
     int all = (int)json_array_size(workers);

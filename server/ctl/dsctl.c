@@ -21,6 +21,7 @@ struct arguments {
     struct dsp_words words;
     bool json;
     uint32_t timeout_s;
+    const char *address; /* For invite. */
 
     /* For plan. */
     struct dsp_words overrides;
@@ -157,6 +158,53 @@ static enum dsp_status run_drain_or_evict(const struct arguments *a, struct dsp_
         a, json_pack("{ss so}", "cmd", a->words.items[0], "worker", plain_word(a->words.items[1])), err);
 }
 
+static void explain_invitation(const char *name, const char *invitation, const json_t *status)
+{
+    const char *address = strchr(invitation, '@') + 1;
+    fprintf(
+        stderr,
+        "Send that line to %s, and keep it secret: whoever has it can read the job's config, model and "
+        "status,\n"
+        "and can train. On the guest's machine, in the folder with its copy of the data, run\n"
+        "    " DSP_INVITATION_VARIABLE "=THAT_LINE dsrun --join [SCRIPT.py ...]\n"
+        "The guest connects to %s; if it reaches the head by another address, repeat this with --address.\n",
+        name, address);
+    union dsp_address resolved;
+    if (dsp_address_resolve(address, &resolved, &(struct dsp_error){0}) == DSP_OK &&
+        dsp_address_is_loopback(&resolved))
+        dsp_warn(
+            "only this machine can reach that address; for others, start the job with --listen 0.0.0.0:PORT");
+    if (dsp_field_number(status, "replicas") > 1)
+        dsp_warn(
+            "a head that takes over on another host has another address, which guests do not learn; give an "
+            "--address that follows the head");
+}
+
+static enum dsp_status run_invite(const struct arguments *a, struct dsp_error *err)
+{
+    struct dsp_target target = a->target;
+    json_auto_t *status = NULL, *name = plain_word(a->words.items[1]);
+    target.must_be_live = true;
+    json_t *request = json_pack("{ss sO so*}", "cmd", "invite", "name", name, "address",
+                                a->address ? plain_word(a->address) : NULL);
+    DSP_TRY(dsp_client_send(&target, request, timeout_or(a, STATUS_TIMEOUT_S), &status, err));
+    const char *invitation = dsp_field_text(status, "invitation");
+    if (dsp_invitation_parse(invitation, &(struct dsp_invitation){0}, err) != DSP_OK)
+        return dsp_fail(err, DSP_ERR_PROTOCOL, "the head's reply has no invitation");
+    if (a->json)
+        print_json(status, STATUS_FORMAT);
+    else
+        puts(invitation);
+    fflush(stdout);
+    explain_invitation(json_string_value(name), invitation, status);
+    return DSP_OK;
+}
+
+static enum dsp_status run_revoke(const struct arguments *a, struct dsp_error *err)
+{
+    return change_job(a, json_pack("{ss so}", "cmd", "revoke", "name", plain_word(a->words.items[1])), err);
+}
+
 /* JSON, or a number that JSON is too strict for, such as .5. The head refuses the rest, and says why. */
 static json_t *parse_value(const char *word)
 {
@@ -244,6 +292,8 @@ static const struct command {
      "change lr, quota, workers.NAME.max_tokens or .micro_batch; null undoes it"},
     {"drain", "NAME", run_drain_or_evict, "have a worker leave once its work is committed"},
     {"evict", "NAME", run_drain_or_evict, "remove a worker now; others run its samples again"},
+    {"invite", "NAME", run_invite, "print an invitation, with which a machine anywhere can join and train"},
+    {"revoke", "NAME", run_revoke, "take that invitation back, and remove its workers now"},
     {"diff", "DIR DIR", run_diff, "the first step at which two jobs part; exit 1 if there is one"},
     {"plan", "CONFIG", run_plan, "what a config will do: batch, epoch, traffic, ignored keys; needs no job"},
 };
@@ -260,6 +310,8 @@ static enum dsp_status parse(struct arguments *a, int argc, char **argv, struct 
         {"json", NULL, "print the status or the plan as one line of JSON", .flag = &a->json},
         {"timeout", "SECONDS", "give up after this long", .number = &a->timeout_s, .min = 1,
          .max = UINT32_MAX},
+        {"address", "HOST:PORT", "invite: where the guest reaches the head, such as a forwarded port",
+         .text = &a->address},
         {"set", "KEY=VALUE", "plan: replace a value of the config; may be repeated", .each = &a->overrides},
         {"workers", "N", "plan: the number of workers (default 1)", .number = &a->workers, .min = 1,
          .max = DSP_MAX_WORKERS},
@@ -305,6 +357,8 @@ static enum dsp_status run(struct arguments *a, struct dsp_error *err)
     bool plans = a->overrides.count || a->workers || a->samples || a->steps || a->parameters || a->strict;
     if (command->run != run_plan && plans)
         return dsp_fail(err, DSP_ERR_INPUT, "%s takes none of plan's options; see --help", name);
+    if (command->run != run_invite && a->address)
+        return dsp_fail(err, DSP_ERR_INPUT, "--address goes only with invite");
     if (command->run != run_plan && command->run != run_diff && !a->target.control)
         DSP_TRY(dsp_locator_complete(&a->target.job, err));
     return command->run(a, err);

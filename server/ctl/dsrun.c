@@ -9,6 +9,7 @@
 #define START_POLL_S 0.02
 #define STATUS_POLL_S 0.2
 #define FOLLOWER_POLL_FACTOR 5 /* There may be many followers, and each call crosses the network. */
+#define GUEST_POLL_FACTOR 25   /* A guest's calls take from the link that it trains over. */
 
 /* Workers pass on the daemon's error behind words of their own, so it is the endings that are compared. */
 static bool repeats_last_error(const char *line, size_t size)
@@ -78,8 +79,10 @@ static int run_job(struct dsp_launch *launch, int signals)
         if (dsp_now_s() >= poll_s) {
             dsp_supervisor_poll(&s);
             bool is_starting = s.state == DSP_RUN_AWAITING_HEAD || s.state == DSP_RUN_STARTING;
-            poll_s = dsp_now_s() + (is_starting ? START_POLL_S : STATUS_POLL_S) *
-                                       (launch->follows ? FOLLOWER_POLL_FACTOR : 1);
+            poll_s = dsp_now_s() +
+                     (is_starting ? START_POLL_S : STATUS_POLL_S) * (launch->invitation ? GUEST_POLL_FACTOR
+                                                                     : launch->follows  ? FOLLOWER_POLL_FACTOR
+                                                                                        : 1);
         }
         DSP_AUTOFREE struct pollfd *fds = dsp_alloc(s.processes.count + 1, sizeof *fds);
         fds[0] = (struct pollfd){.fd = signals, .events = POLLIN};

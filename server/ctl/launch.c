@@ -67,7 +67,12 @@ static char *find_program(const char *name)
 static enum dsp_status start(const struct dsp_launch *l, struct strings *argv, struct strings *settings,
                              int pipe_fd, struct dsp_child *child, struct dsp_error *err)
 {
-    add(settings, dsp_format("DSPARAM_JOB_DIR=%s", l->job_dir));
+    add(settings, dsp_format("DSPARAM_JOB_DIR=%s", l->job_dir ? l->job_dir : ""));
+    add(settings, dsp_format(DSP_INVITATION_VARIABLE "=%s", l->invitation ? l->invitation : ""));
+    if (l->invitation)
+        add(settings, dsp_strdup("DSPARAM_SERVER="));
+    if (l->data_root)
+        add(settings, dsp_format("DSPARAM_DATA_ROOT=%s", l->data_root));
     enum dsp_status status =
         dsp_child_start(child, (const char *const *)argv->items, settings->items, pipe_fd, err);
     free_strings(argv);
@@ -115,12 +120,13 @@ enum dsp_status dsp_launch_daemon(const struct dsp_launch *l, uint32_t shard, ui
 }
 
 /* A stream's position is kept under its worker's name, so a node's names must not change when Slurm runs the
- * job again on other hosts. Workers that --join adds are named after their host. */
+ * job again on other hosts. Workers that --join adds are named after their host, or by the head after their
+ * invitation. */
 static char *name_setting(const struct dsp_launch *l, uint32_t index)
 {
     if (l->nodes > 1)
         return dsp_format("DSPARAM_WORKER_NAME=node%u-worker-%u", l->node, index);
-    if (!l->joins)
+    if (!l->joins || l->invitation)
         return dsp_format("DSPARAM_WORKER_NAME=worker-%u", index);
     char host[HOST_NAME_MAX + 1] = "";
     gethostname(host, sizeof host);
@@ -301,13 +307,54 @@ static enum dsp_status resolve_daemons(struct dsp_launch *l, struct dsp_error *e
     return DSP_OK;
 }
 
+static char *make_absolute(const char *path)
+{
+    DSP_AUTOFREE char *here = path[0] == '/' ? NULL : getcwd(NULL, 0);
+    return here ? dsp_format("%s/%s", here, path) : dsp_strdup(path);
+}
+
+static enum dsp_status resolve_data_root(struct dsp_launch *l, const char *given, struct dsp_error *err)
+{
+    if (!given)
+        return DSP_OK;
+    if (dsp_directory_check(given, err) != DSP_OK)
+        return dsp_wrap(err, "--data-root");
+    l->data_root = make_absolute(given);
+    if (l->runs_script)
+        dsp_log("a script opens its own data, so --data-root only sets DSPARAM_DATA_ROOT for it");
+    return DSP_OK;
+}
+
+/* An invitation in the environment gives way to a --job-dir, and to nothing less. */
+static enum dsp_status resolve_invitation(struct dsp_launch *l, const char *job_dir, const char *file,
+                                          struct dsp_error *err)
+{
+    const char *variable = getenv(DSP_INVITATION_VARIABLE);
+    if (!file && (job_dir || !variable || !variable[0]))
+        return DSP_OK;
+    if (!l->joins)
+        return dsp_fail(
+            err, DSP_ERR_INPUT, "%s is for joining another's job: give --join, or %s to run one here",
+            file ? "--invitation-file" : DSP_INVITATION_VARIABLE, file ? "leave it out" : "unset it");
+    if (file)
+        DSP_TRY(dsp_invitation_read(file, &l->invitation, err));
+    struct dsp_locator job = {job_dir, .invitation = l->invitation};
+    DSP_TRY(dsp_locator_complete(&job, err));
+    if (!file)
+        l->invitation = dsp_strdup(job.invitation);
+    return DSP_OK;
+}
+
 static enum dsp_status resolve_job_dir(struct dsp_launch *l, const char *given, struct dsp_error *err)
 {
     char made[64];
+    given = given ? given : getenv("DSPARAM_JOB_DIR");
     l->has_new_job_dir = !given || !given[0];
     if (l->has_new_job_dir && (l->joins || l->nodes > 1))
-        return dsp_fail(err, DSP_ERR_INPUT, "--job-dir is needed with %s, to find the job by",
-                        l->joins ? "--join" : "--nodes");
+        return dsp_fail(err, DSP_ERR_INPUT, "--job-dir is needed with %s, to find the job by%s",
+                        l->joins ? "--join" : "--nodes",
+                        l->joins ? "; or an invitation, in " DSP_INVITATION_VARIABLE " or --invitation-file"
+                                 : "");
     if (l->has_new_job_dir && !l->config && l->overrides.count == 0 && l->command.count == 0)
         return dsp_fail(err, DSP_ERR_INPUT,
                         "a SCRIPT.py, a COMMAND, --config or --job-dir is needed; see --help");
@@ -316,14 +363,13 @@ static enum dsp_status resolve_job_dir(struct dsp_launch *l, const char *given, 
         snprintf(made + size, sizeof made - size, "-%d", (int)getpid());
         given = made;
     }
-    DSP_AUTOFREE char *here = given[0] == '/' ? NULL : getcwd(NULL, 0);
-    l->job_dir = here ? dsp_format("%s/%s", here, given) : dsp_strdup(given);
+    l->job_dir = make_absolute(given);
     return DSP_OK;
 }
 
 enum dsp_status dsp_launch_parse(struct dsp_launch *l, int argc, char **argv, struct dsp_error *err)
 {
-    const char *job_dir = getenv("DSPARAM_JOB_DIR");
+    const char *job_dir = NULL, *invitation_file = NULL, *data_root = NULL;
     bool has_script = false;
     *l = (struct dsp_launch){.restarts = 3, .node = NOT_GIVEN};
     const struct dsp_option options[] = {
@@ -350,6 +396,11 @@ enum dsp_status dsp_launch_parse(struct dsp_launch *l, int argc, char **argv, st
         {"metrics", "HOST:PORT", "have the head serve Prometheus's metrics there, to anyone",
          .text = &l->metrics},
         {"join", NULL, "only add workers to a job that runs elsewhere", .flag = &l->joins},
+        {"invitation-file", "FILE",
+         "with --join: be a guest, by this invitation (or " DSP_INVITATION_VARIABLE ")",
+         .text = &invitation_file},
+        {"data-root", "DIR", "where this machine has the job's data, if not where the head has",
+         .text = &data_root},
         {"max-tokens", "N[,N]...", "the cap on a micro-batch's tokens: one for all workers, or one each",
          .text = &l->max_tokens},
         {"micro-batch", "N[,N]...", "the cap on its samples, likewise", .text = &l->micro_batch},
@@ -382,7 +433,10 @@ enum dsp_status dsp_launch_parse(struct dsp_launch *l, int argc, char **argv, st
     DSP_TRY(dsp_cli_parse(&program, argc, argv, err));
     DSP_TRY(resolve_role(l, err));
     DSP_TRY(resolve_command(l, has_script, err));
-    DSP_TRY(resolve_job_dir(l, job_dir, err));
+    DSP_TRY(resolve_invitation(l, job_dir, invitation_file, err));
+    if (!l->invitation)
+        DSP_TRY(resolve_job_dir(l, job_dir, err));
+    DSP_TRY(resolve_data_root(l, data_root, err));
     DSP_TRY(resolve_defaults(l, err));
     return resolve_daemons(l, err);
 }
@@ -390,6 +444,8 @@ enum dsp_status dsp_launch_parse(struct dsp_launch *l, int argc, char **argv, st
 void dsp_launch_free(struct dsp_launch *l)
 {
     free(l->job_dir);
+    free(l->data_root);
+    free(l->invitation);
     free(l->overrides.items);
     free(l->command.items);
 }

@@ -2,12 +2,13 @@
 #pragma once
 
 #include "common/cli.h"
-#include "proto/address.h"
+#include "proto/locator.h"
 #include "server/ctl/child.h"
 
 struct dsp_launch {
     const char *config, *device, *data_path, *listen, *control, *metrics, *max_tokens, *micro_batch, *run;
-    char *job_dir; /* Absolute, in case a worker's command changes directory. */
+    char *job_dir, *data_root; /* Absolute, in case a worker's command changes directory. */
+    char *invitation;          /* A guest has this in place of a job directory. */
     struct dsp_words overrides, command;
     uint32_t workers, threads, restarts; /* On this node. */
     uint32_t shards, replicas;           /* 0 if it is for the head to say. */
@@ -27,6 +28,11 @@ struct dsp_launch {
 /* Free it whatever this returns. */
 enum dsp_status dsp_launch_parse(struct dsp_launch *l, int argc, char **argv, struct dsp_error *err);
 void dsp_launch_free(struct dsp_launch *l);
+
+static inline struct dsp_locator dsp_launch_locator(const struct dsp_launch *l)
+{
+    return (struct dsp_locator){l->job_dir, .invitation = l->invitation};
+}
 
 #define DSP_NO_SHARD UINT32_MAX
 

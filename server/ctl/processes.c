@@ -38,7 +38,8 @@ void dsp_processes_add_for_replicas(struct dsp_processes *t, uint32_t shards, ui
 }
 
 /* Shards are assigned to the nodes in rotation, and shard 0 is the head's. If several workers have shards
- * elsewhere, each GPU that is left gets a relay, as does a node with no daemon at all. */
+ * elsewhere, each GPU that is left gets a relay, as does a node with no daemon at all. A guest has one link,
+ * so one relay is enough. */
 void dsp_processes_add_daemons(struct dsp_processes *t, uint32_t shards, uint32_t replicas, uint32_t here)
 {
     const struct dsp_launch *l = t->launch;
@@ -49,7 +50,7 @@ void dsp_processes_add_daemons(struct dsp_processes *t, uint32_t shards, uint32_
         if (shard > 0)
             add(t, DSP_PROCESS_SHARD, shard, index);
     bool can_map = !l->data_path || strcmp(l->data_path, "messages") != 0;
-    for (uint32_t useful = DSP_MIN(DSP_MAX(l->daemon_gpus, 1), shards - index - here);
+    for (uint32_t useful = l->invitation ? 1 : DSP_MIN(DSP_MAX(l->daemon_gpus, 1), shards - index - here);
          l->workers > 1 && can_map && index < useful; index++)
         add(t, DSP_PROCESS_RELAY, DSP_NO_SHARD, index);
 }

@@ -8,6 +8,7 @@
 #include "server/ctl/awake.h"
 
 #define STATUS_TIMEOUT_S 1
+#define GUEST_TIMEOUT_S 5 /* Its link may be long, and busy. */
 #define LONGEST_TCP_BACKOFF_S 120
 #define NODE_SKEW_S 10 /* How much later than a follower the head of an unnamed run may start. */
 
@@ -142,9 +143,11 @@ static void take_status(struct dsp_status_poll *poll, const json_t *status)
 void dsp_status_poll_announce_run(const struct dsp_status_poll *poll)
 {
     const struct dsp_launch *launch = poll->processes->launch;
+    if (!launch->run || launch->follows)
+        return;
     DSP_AUTOFREE char *path = dsp_format("%s/" DSP_RUN_FILE, launch->job_dir);
     struct dsp_error err;
-    if (launch->run && !launch->follows && dsp_file_write(path, 0666, launch->run, &err) != DSP_OK)
+    if (dsp_file_write(path, 0666, launch->run, &err) != DSP_OK)
         dsp_warn("%s", err.text);
 }
 
@@ -163,15 +166,15 @@ static bool run_is_announced(const struct dsp_launch *launch)
 static json_t *ask(const struct dsp_status_poll *poll, json_t *request)
 {
     const struct dsp_launch *launch = poll->processes->launch;
-    struct dsp_target head = {launch->follows ? NULL : launch->control, .job.job_dir = launch->job_dir,
+    struct dsp_target head = {launch->follows ? NULL : launch->control, .job = dsp_launch_locator(launch),
                               .must_be_live = true};
+    double timeout_s = launch->invitation ? GUEST_TIMEOUT_S : STATUS_TIMEOUT_S;
     json_t *status;
     struct dsp_error ignored;
-    enum dsp_status outcome =
-        dsp_client_send(&head, json_incref(request), STATUS_TIMEOUT_S, &status, &ignored);
+    enum dsp_status outcome = dsp_client_send(&head, json_incref(request), timeout_s, &status, &ignored);
     head.head = &poll->address;
     if (outcome != DSP_OK && outcome != DSP_ERR_TIMEOUT && poll->has_address)
-        outcome = dsp_client_send(&head, json_incref(request), STATUS_TIMEOUT_S, &status, &ignored);
+        outcome = dsp_client_send(&head, json_incref(request), timeout_s, &status, &ignored);
     json_decref(request);
     return outcome == DSP_OK ? status : NULL;
 }
@@ -190,7 +193,7 @@ static bool describes_this_run(const struct dsp_status_poll *poll, const json_t 
 
 static void note_answer(struct dsp_status_poll *poll)
 {
-    struct dsp_locator job = {.job_dir = poll->processes->launch->job_dir};
+    struct dsp_locator job = dsp_launch_locator(poll->processes->launch);
     double silence_s = dsp_awake_s() - poll->answered_s;
     if (poll->contact == DSP_CONTACT_NONE_YET)
         dsp_status_poll_announce_run(poll);

@@ -114,10 +114,11 @@ void dsp_supervisor_close(struct dsp_supervisor *s)
 {
     dsp_progress_bar_clear(&s->bar);
     const struct dsp_launch *launch = s->processes.launch;
-    DSP_AUTOFREE char *store = dsp_format("%s/" DSP_RUN_STORE_DIR, launch->job_dir);
     if (s->poll.contact != DSP_CONTACT_NONE_YET && !launch->follows && launch->nodes == 1 &&
-        !dsp_succession_is_replaced(&s->succession))
+        !dsp_succession_is_replaced(&s->succession)) {
+        DSP_AUTOFREE char *store = dsp_format("%s/" DSP_RUN_STORE_DIR, launch->job_dir);
         dsp_directory_remove(store);
+    }
     if (launch->has_new_job_dir && s->has_idle_script && s->exit_status == 0)
         dsp_directory_remove(launch->job_dir);
     if (s->exit_status == EX_TEMPFAIL && (launch->has_new_job_dir || launch->runs_script))
@@ -422,7 +423,7 @@ static void on_script_without_training(struct dsp_supervisor *s)
 static void fail_after_the_end(struct dsp_supervisor *s, const struct dsp_process *p)
 {
     s->exit_status = 1;
-    if (s->processes.launch->runs_script && s->signal_count == 0)
+    if (s->processes.launch->runs_script && s->processes.launch->job_dir && s->signal_count == 0)
         dsp_warn("%s; to run the rest of its script, give the same command --job-dir %s",
                  describe_exit(s, p, " after the training").text, s->processes.launch->job_dir);
 }
@@ -480,7 +481,8 @@ void dsp_supervisor_on_exit(struct dsp_supervisor *s, struct dsp_process *p)
         dsp_processes_expect_rejoin(&s->processes, DSP_PROCESS_WORKER);
 
     bool has_crashed = p->child.status < 0 && p->child.status != -SIGKILL && p->child.status != -SIGTERM;
-    if (has_crashed && p->role == DSP_PROCESS_WORKER && s->processes.launch->runs_script)
+    if (has_crashed && p->role == DSP_PROCESS_WORKER && s->processes.launch->runs_script &&
+        s->processes.launch->job_dir)
         dsp_log("unless %s was the main one, its last words are in %s/worker-logs", p->name,
                 s->processes.launch->job_dir);
 

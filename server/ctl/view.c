@@ -39,6 +39,25 @@ static struct dsp_short_text whole(const json_t *object, const char *key)
     return dsp_view_figure(value, "%.0f", value);
 }
 
+struct dsp_short_text dsp_view_count(const json_t *object, const char *key)
+{
+    double value = dsp_field_number(object, key);
+    return value >= 1e4 ? dsp_text_count(value) : dsp_view_figure(value, "%.0f", value);
+}
+
+struct dsp_short_text dsp_view_percent(const json_t *object, const char *key)
+{
+    double value = 100 * dsp_field_number(object, key);
+    return dsp_view_figure(value, "%.*f%%", value > 0 && value < 9.95, value);
+}
+
+struct dsp_short_text dsp_view_seconds(const json_t *object, const char *key)
+{
+    double value = dsp_field_number(object, key);
+    return value < 0.9995 ? dsp_view_figure(value, "%.0fms", 1e3 * value)
+                          : dsp_view_figure(value, "%.*fs", value < 99.95, value);
+}
+
 int dsp_view_columns(const char *text)
 {
     static locale_t unicode;
@@ -94,18 +113,22 @@ static void print_workers(FILE *out, const json_t *status, const json_t *awaited
         return;
     int name_width = column_width(workers, "name", "WORKER"),
         host_width = column_width(workers, "host", "HOST");
-#define ROW "%7s  %10s  %11s  %7s  %8s  %s%s\n"
+#define ROW "%7s  %10s  %11s  %7s  %8s  %5s  %5s  %8s  %8s  %s%s\n"
     fputc('\n', out);
     print_padded(out, "WORKER", name_width);
     print_padded(out, "HOST", host_width);
-    fprintf(out, ROW, "PID", "MAX TOKENS", "MICRO-STEPS", "TOTAL", "TOKENS/S", "DATA", "");
+    fprintf(out, ROW, "PID", "MAX TOKENS", "MICRO-STEPS", "TOTAL", "TOKENS/S", "SHARE", "SENT", "RECEIVED",
+            "TRANSFER", "DATA", "");
     for (size_t i = 0; i < json_array_size(workers); i++) {
         const json_t *w = json_array_get(workers, i);
         print_padded(out, plain(w, "name").text, name_width);
         print_padded(out, plain(w, "host").text, host_width);
         fprintf(out, ROW, whole(w, "pid").text, whole(w, "max_tokens").text, whole(w, "micro_steps").text,
                 whole(w, "micro_steps_total").text,
-                dsp_text_count(dsp_field_number(w, "tokens_per_second")).text, plain(w, "data_path").text,
+                dsp_text_count(dsp_field_number(w, "tokens_per_second")).text,
+                dsp_view_percent(w, "share").text, dsp_view_count(w, "bytes_sent").text,
+                dsp_view_count(w, "bytes_received").text, dsp_view_seconds(w, "transfer_seconds").text,
+                plain(w, "data_path").text,
                 json_object_get(awaited, dsp_field_text(w, "name")) ? "  <- awaited" : "");
     }
 #undef ROW
@@ -128,6 +151,16 @@ static void print_copies(FILE *out, const json_t *status)
     for (size_t i = 0; count == 0 && i < json_array_size(copies); i++)
         together += json_is_false(json_object_get(json_array_get(copies, i), "apart"));
     fputs(together > 0 ? ", but not on two hosts\n" : "\n", out);
+}
+
+static void print_guests(FILE *out, const json_t *status)
+{
+    const json_t *guests = json_object_get(status, "guests");
+    for (size_t i = 0; i < json_array_size(guests); i++) {
+        const char *name = json_string_value(json_array_get(guests, i));
+        fprintf(out, "%s%s%s", i == 0 ? "Invited:    " : ", ", escaped(name ? name : "").text,
+                i + 1 == json_array_size(guests) ? "\n" : "");
+    }
 }
 
 /* A wait of under a second is a job at work. */
@@ -169,6 +202,7 @@ void dsp_view_table(FILE *out, const json_t *status)
             trouble.text);
     if (!dsp_job_state_is_final(state))
         print_copies(out, status);
+    print_guests(out, status);
     print_trouble(out, status);
     json_auto_t *awaited = dsp_status_awaited(status);
     if (dsp_field_number(status, "shards") > 1 || dsp_field_number(status, "replicas") > 1)

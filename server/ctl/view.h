@@ -8,6 +8,11 @@
 /* Formats a figure, or gives "-" if `value` is not finite. */
 DSP_PRINTF(2) struct dsp_short_text dsp_view_figure(double value, const char *format, ...);
 
+/* A field of a status as 950 or 12.3k, as 4.5%, and as 12ms or 1.2s; or likewise a dash. */
+struct dsp_short_text dsp_view_count(const json_t *object, const char *key);
+struct dsp_short_text dsp_view_percent(const json_t *object, const char *key);
+struct dsp_short_text dsp_view_seconds(const json_t *object, const char *key);
+
 /* Returns the width of plain text on a terminal. Only one thread may call it. */
 int dsp_view_columns(const char *text);
 

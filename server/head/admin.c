@@ -1,5 +1,7 @@
 #include "server/head/admin.h"
 
+#include "common/log.h"
+#include "server/head/guests.h"
 #include "server/head/set.h"
 #include "server/io/json.h"
 
@@ -11,7 +13,8 @@ struct call {
     const json_t *body;
     const char *name; /* Of the command. */
     bool by_worker;
-    json_t *bad_input; /* For `set`: whether a refusal is the request's own fault. */
+    uint64_t invitation; /* Of the guest that gives it, or 0. */
+    json_t *bad_input;   /* For some commands: whether a refusal is the request's own fault. */
 };
 
 static enum dsp_status wait_for(struct call *c, enum dsp_request_wait wait, uint64_t number)
@@ -97,6 +100,8 @@ static enum dsp_status run_drain_or_evict(struct call *c, struct dsp_error *err)
             w = other;
     if (!w)
         return dsp_fail(err, DSP_ERR_INPUT, "the job has no \"worker\" named '%.200s'", name ? name : "");
+    if (c->invitation && w->conn->guest.invitation != c->invitation)
+        return dsp_fail(err, DSP_ERR_KEY, DSP_ONLY_TRAINS "drain a worker that is not its own");
     bool drains = strcmp(c->name, "drain") == 0;
     if (drains && c->job->life.state < DSP_HEAD_TRAINING && w->join && w->join->position &&
         dsp_bootstrap_lacks_steps(&c->job->bootstrap))
@@ -128,17 +133,70 @@ static enum dsp_status run_set(struct call *c, struct dsp_error *err)
     return c->request->from_step ? wait_for_changes(c) : wait_for(c, DSP_REQUEST_READY, 0);
 }
 
+static enum dsp_status refuse_input(struct call *c, struct dsp_error *err)
+{
+    c->bad_input = json_true();
+    return dsp_error_code(err);
+}
+
+static const char *guest_named(const struct call *c)
+{
+    const char *name = json_string_value(json_object_get(c->body, "name"));
+    return name ? name : "";
+}
+
+static enum dsp_status run_invite(struct call *c, struct dsp_error *err)
+{
+    struct dsp_head_job *j = c->job;
+    const char *address = json_string_value(json_object_get(c->body, "address"));
+    uint64_t number;
+    if (dsp_lifecycle_has_ended(&j->life))
+        return dsp_fail(err, DSP_ERR_TRAINING, "the job has ended");
+    if ((address && dsp_address_check_public(address, err) != DSP_OK) ||
+        dsp_invitations_add(&j->invitations, guest_named(c), &number, err) != DSP_OK)
+        return refuse_input(c, err);
+    struct dsp_key key = dsp_key_of_invitation(&j->setup->dir->key, number);
+    c->request->invitation = dsp_invitation_format(&key, address ? address : j->endpoint);
+    dsp_log("guest %s has been invited", guest_named(c));
+    return wait_for(c, DSP_REQUEST_INVITATIONS, j->invitations.changes);
+}
+
+static enum dsp_status run_revoke(struct call *c, struct dsp_error *err)
+{
+    struct dsp_head_job *j = c->job;
+    uint64_t number;
+    if (dsp_invitations_revoke(&j->invitations, guest_named(c), &number, err) != DSP_OK)
+        return refuse_input(c, err);
+    dsp_conns_revoke(&j->conns, number);
+    dsp_log("the invitation of guest %s has been revoked", guest_named(c));
+    return wait_for(c, DSP_REQUEST_INVITATIONS, j->invitations.changes);
+}
+
+static enum dsp_status run_agreed(struct call *c, DSP_UNUSED struct dsp_error *err)
+{
+    return wait_for(c, DSP_REQUEST_AGREED, dsp_agreed_refresh(&c->job->agreed));
+}
+
 /* The empty reply to a ping shows that the head has handled all that the client sent before. */
 static const struct {
     const char *name;
     enum dsp_status (*run)(struct call *c, struct dsp_error *err);
     enum dsp_request_wait wait; /* For a command that has nothing to run. */
+    bool for_guests;
 } commands[] = {
-    {"status", .wait = DSP_REQUEST_READY}, {"wait", .wait = DSP_REQUEST_END},
-    {"ping", .wait = DSP_REQUEST_IDLE},    {"stop", .run = run_stop},
-    {"checkpoint", .run = run_checkpoint}, {"drain", .run = run_drain_or_evict},
-    {"evict", .run = run_drain_or_evict},  {"set", .run = run_set},
-    {"pause", .run = run_pause_or_resume}, {"resume", .run = run_pause_or_resume},
+    {"status", .wait = DSP_REQUEST_READY, .for_guests = true},
+    {"wait", .wait = DSP_REQUEST_END, .for_guests = true},
+    {"ping", .wait = DSP_REQUEST_IDLE, .for_guests = true},
+    {"drain", .run = run_drain_or_evict, .for_guests = true},
+    {"agreed", .run = run_agreed, .for_guests = true},
+    {"stop", .run = run_stop},
+    {"checkpoint", .run = run_checkpoint},
+    {"invite", .run = run_invite},
+    {"revoke", .run = run_revoke},
+    {"evict", .run = run_drain_or_evict},
+    {"set", .run = run_set},
+    {"pause", .run = run_pause_or_resume},
+    {"resume", .run = run_pause_or_resume},
 };
 
 static enum dsp_status run(struct call *c, struct dsp_error *err)
@@ -147,12 +205,16 @@ static enum dsp_status run(struct call *c, struct dsp_error *err)
     if (!name)
         return dsp_fail(err, DSP_ERR_INPUT,
                         "a request is an object with a \"cmd\", such as {\"cmd\":\"status\"}");
-    for (size_t i = 0; i < DSP_COUNT_OF(commands); i++)
-        if (strcmp(commands[i].name, name) == 0)
-            return commands[i].run ? commands[i].run(c, err) : wait_for(c, commands[i].wait, 0);
+    for (size_t i = 0; i < DSP_COUNT_OF(commands); i++) {
+        if (strcmp(commands[i].name, name) != 0)
+            continue;
+        if (c->invitation && !commands[i].for_guests)
+            return dsp_fail(err, DSP_ERR_KEY, DSP_ONLY_TRAINS "give the command %s", name);
+        return commands[i].run ? commands[i].run(c, err) : wait_for(c, commands[i].wait, 0);
+    }
     return dsp_fail(err, DSP_ERR_INPUT,
                     "unknown command '%.100s'; there are status, wait, stop, checkpoint, pause, resume, "
-                    "drain, evict, set and ping",
+                    "drain, evict, set, invite, revoke and ping",
                     name);
 }
 
@@ -166,15 +228,16 @@ static void reply(struct dsp_request *r, json_t *value)
     json_decref(value);
 }
 
-void dsp_admin_on_request(struct dsp_admin *a, struct dsp_request *r, bool by_worker, const char *text,
-                          size_t size)
+void dsp_admin_on_request(struct dsp_admin *a, struct dsp_request *r, const struct dsp_conn *from,
+                          const char *text, size_t size)
 {
     DSP_ASSERT(r->wait == DSP_REQUEST_IDLE);
     json_error_t fault;
     struct dsp_error err;
     json_auto_t *body = json_loadb(text, size, JSON_DECODE_ANY, &fault);
     *r = (struct dsp_request){r->reply, .with_losses = json_is_true(json_object_get(body, "losses"))};
-    struct call c = {a->job, r, body, .by_worker = by_worker};
+    struct call c = {a->job, r, body, .by_worker = from && from->worker,
+                     .invitation = from ? from->guest.invitation : 0};
     if (!body)
         dsp_error_set(&err, DSP_ERR_INPUT, "the request is not JSON: %s, at byte %d", fault.text,
                       fault.position);
@@ -190,6 +253,10 @@ static bool wait_is_over(const struct dsp_head_job *j, const struct dsp_request 
 {
     if (r->wait == DSP_REQUEST_CHANGES)
         return j->changes.written >= r->number;
+    if (r->wait == DSP_REQUEST_INVITATIONS)
+        return j->invitations.written >= r->number;
+    if (r->wait == DSP_REQUEST_AGREED)
+        return j->agreed.read >= r->number;
     if (r->wait == DSP_REQUEST_CHECKPOINT)
         return j->checkpointer.saved_step != DSP_NO_VERSION && j->checkpointer.saved_step >= r->number;
     return r->wait == DSP_REQUEST_READY || dsp_lifecycle_has_ended(&j->life);
@@ -220,6 +287,10 @@ void dsp_admin_answer(struct dsp_admin *a)
             dsp_status_encode(&a->job->status, dsp_lifecycle_has_ended(&a->job->life), r->with_losses);
         if (r->from_step)
             json_object_set_new(status, "from_step", json_integer((json_int_t)r->from_step));
+        if (r->invitation)
+            json_object_set_new(status, "invitation", json_string(r->invitation));
+        if (r->wait == DSP_REQUEST_AGREED)
+            json_object_set(status, "agreed", a->job->agreed.values);
         reply(r, status);
     }
 }

@@ -12,9 +12,9 @@ struct dsp_admin {
     LIST_HEAD(, dsp_request) pending;
 };
 
-/* `text` is `size` bytes of JSON from anywhere. */
-void dsp_admin_on_request(struct dsp_admin *a, struct dsp_request *r, bool by_worker, const char *text,
-                          size_t size);
+/* `text` is `size` bytes of JSON from anywhere. `from` is NULL for the control socket. */
+void dsp_admin_on_request(struct dsp_admin *a, struct dsp_request *r, const struct dsp_conn *from,
+                          const char *text, size_t size);
 
 /* Answers the requests whose wait is over. */
 void dsp_admin_answer(struct dsp_admin *a);

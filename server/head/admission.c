@@ -15,7 +15,7 @@ static enum dsp_status send_job(const struct dsp_steps *s, const struct dsp_life
     const struct dsp_head_setup *setup = s->spec->setup;
     if (dsp_lifecycle_has_ended(life))
         return dsp_lifecycle_end_reason(life, err);
-    if (ucx)
+    if (ucx && !c->guest.invitation)
         DSP_TRY(dsp_ucx_check_peer("the daemon", peer, ucx, false, err));
 
     const struct dsp_config_source *source = setup->source;
@@ -207,11 +207,30 @@ static bool is_delayed(const struct dsp_steps *s, const struct dsp_worker_entry 
     return dsp_now_s() < w->delayed_until_s && (w->on_probation || dsp_ledger_has_enough_workers(&s->ledger));
 }
 
-struct dsp_worker_entry *dsp_admission_next(struct dsp_steps *s)
+/* A job that resumes with its shards' parameters lacks only the samples' lengths, whose hash it has. A script
+ * may also have new defaults for the config. */
+static bool keeps_guest_waiting(const struct dsp_spec *spec, struct dsp_worker_entry *w)
+{
+    static const struct dsp_error why = {
+        DSP_ERR_LOST,
+        "a guest may only train, so it cannot found the job; it waits for a worker with the job's key"};
+    if (!dsp_worker_entry_is_guest(w) ||
+        (spec->manifest && !spec->config.update_on_workers && !spec->has_defaults))
+        return false;
+    if (!w->awaits_founder) {
+        dsp_log("guest %s has come, but the job's first worker must be one with its key",
+                w->conn->guest.name);
+        dsp_conn_send(w->conn, DSP_FRAME(DELAYED, delayed, DSP_REASON(&why)), NULL);
+    }
+    return w->awaits_founder = true;
+}
+
+struct dsp_worker_entry *dsp_admission_next(struct dsp_steps *s, bool is_first)
 {
     struct dsp_worker_entry *w = s->workers->queued > 0 ? TAILQ_FIRST(&s->workers->list) : NULL;
     for (; w; w = TAILQ_NEXT(w, next)) {
-        if (w->state != DSP_ENTRY_QUEUED || awaits_its_name(s->workers, w->join))
+        if (w->state != DSP_ENTRY_QUEUED || awaits_its_name(s->workers, w->join) ||
+            (is_first && keeps_guest_waiting(s->spec, w)))
             continue;
         if (!is_delayed(s, w))
             break;

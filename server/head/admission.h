@@ -22,8 +22,9 @@ enum dsp_status dsp_admission_on_shard_join(struct dsp_steps *s, const struct ds
 enum dsp_status dsp_admission_on_join(struct dsp_steps *s, struct dsp_worker_entry *w, const Dsp__Join *join,
                                       struct dsp_error *err);
 
-/* The oldest queued worker that need not wait, for its name or after its failures; or NULL. */
-struct dsp_worker_entry *dsp_admission_next(struct dsp_steps *s);
+/* The oldest queued worker that need not wait, for its name or after its failures; or NULL. A guest that
+ * would be the job's first worker may also have to wait for another, and is told so. */
+struct dsp_worker_entry *dsp_admission_next(struct dsp_steps *s, bool is_first);
 
 /* Returns false if a worker that matches the spec has another layout. It is then sent the job's, and joins
  * anew. */

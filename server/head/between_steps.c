@@ -10,8 +10,8 @@ bool dsp_between_steps_delays_stop(const struct dsp_head_job *j)
         j->life.device_error.code || j->life.patience == DSP_GIVEN_UP)
         return false;
     if (j->life.state == DSP_HEAD_TRAINING)
-        return !dsp_handover_source(&j->handover) &&
-               (j->steps.ledger.live_count > 0 || !dsp_checkpointer_is_up_to_date(&j->checkpointer));
+        return !dsp_handover_source(&j->handover) && (dsp_ledger_key_holders(&j->steps.ledger) > 0 ||
+                                                      !dsp_checkpointer_is_up_to_date(&j->checkpointer));
     if (j->life.state == DSP_HEAD_LOADING)
         return j->steps.followers.adopted_step > 0;
     return dsp_shards_are_ready(&j->shards) && dsp_bootstrap_lacks_steps(&j->bootstrap) &&
@@ -20,8 +20,8 @@ bool dsp_between_steps_delays_stop(const struct dsp_head_job *j)
 
 bool dsp_between_steps_has_lost_state(const struct dsp_head_job *j)
 {
-    return j->spec.config.update_on_workers && j->steps.ledger.live_count == 0 && !j->checkpointer.current &&
-           !dsp_checkpointer_is_up_to_date(&j->checkpointer);
+    return j->spec.config.update_on_workers && dsp_ledger_key_holders(&j->steps.ledger) == 0 &&
+           !j->checkpointer.current && !dsp_checkpointer_is_up_to_date(&j->checkpointer);
 }
 
 bool dsp_between_steps_needs_reload(const struct dsp_head_job *j)

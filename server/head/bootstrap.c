@@ -2,6 +2,7 @@
 
 #include "common/log.h"
 #include "common/text.h"
+#include "proto/data.h"
 #include "server/checkpoint/directory.h"
 #include "server/head/decision.h"
 #include "server/head/placement.h"
@@ -37,7 +38,7 @@ void dsp_bootstrap_remember(struct dsp_bootstrap *b)
     bool has_position = b->steps->spec->config.update_on_workers && dsp_ledger_is_loaded(l) && !l->applying;
     b->reloads++;
     b->reached_step = dsp_steps_confirmed(b->steps);
-    b->survivors.expected = (uint32_t)l->live_count;
+    b->survivors.expected = (uint32_t)dsp_ledger_key_holders(l);
     b->returning = DSP_MAX(b->returning, b->survivors.expected);
     dsp_message_free(b->survivors.last);
     b->survivors.last = has_position ? dsp_followers_position(&b->steps->followers, SIZE_MAX) : NULL;
@@ -195,7 +196,8 @@ static enum dsp_status begin_resumed_job(struct dsp_bootstrap *b, const struct d
     DSP_TRY(dsp_spec_match(s->spec, w->join, err));
     if (adopted && dsp_checkpoint_decode_position(&at, adopted, err) != DSP_OK)
         return dsp_fail(err, DSP_ERR_PROTOCOL, "the worker's position does not fit the job");
-    DSP_TRY(dsp_spec_renew(s->spec, w->join, err));
+    if (!dsp_worker_entry_is_guest(w))
+        DSP_TRY(dsp_spec_renew(s->spec, w->join, err));
     b->returning = DSP_MAX(b->returning, at.position.streams);
     open_ledger(b, &at);
     if (!adopted)
@@ -214,7 +216,8 @@ enum dsp_status dsp_bootstrap_begin(struct dsp_bootstrap *b, struct dsp_worker_e
         DSP_TRY(begin_new_job(b, w, config_at_fault, err));
     else if (begin_resumed_job(b, w, err) != DSP_OK)
         return dsp_wrap(err, "resuming from the checkpoint of step %" PRIu64, b->from->position.step);
-    dsp_spec_adopt_export_plan(s->spec, w->join->manifest, &s->workers->user_states);
+    if (!dsp_worker_entry_is_guest(w))
+        dsp_spec_adopt_export_plan(s->spec, w->join->manifest, &s->workers->user_states);
     bool on_workers = s->spec->config.update_on_workers;
     s->spec->lengths_in = s->spec->epoch_tokens = 0;
     if (!b->from || on_workers)
@@ -273,6 +276,15 @@ static void log_spec(const struct dsp_spec *spec, uint64_t step)
             spec->config.boundary == DSP_BOUNDARY_MICRO_STEPS ? " of each worker" : "");
 }
 
+static enum dsp_status check_lengths(const struct dsp_spec *spec, const struct dsp_worker_entry *w,
+                                     struct dsp_error *err)
+{
+    if (dsp_worker_entry_is_guest(w) && dsp_data_hash_lengths(spec->lengths, spec->data->sample_count,
+                                                              spec->length_count) != spec->data->lengths_hash)
+        return dsp_fail(err, DSP_ERR_MISMATCH, "the lengths that it sent are not those of the job's samples");
+    return DSP_OK;
+}
+
 bool dsp_bootstrap_finish(struct dsp_bootstrap *b)
 {
     struct dsp_steps *s = b->steps;
@@ -280,7 +292,8 @@ bool dsp_bootstrap_finish(struct dsp_bootstrap *b)
         s->spec->lengths_in < s->spec->length_count)
         return false;
     struct dsp_error err;
-    if (dsp_whole_batches_begin(s->spec, b->worker->join, s->ledger.committed + 1, &err) != DSP_OK) {
+    if (check_lengths(s->spec, b->worker, &err) != DSP_OK ||
+        dsp_whole_batches_begin(s->spec, b->worker->join, s->ledger.committed + 1, &err) != DSP_OK) {
         dsp_conn_close(b->worker->conn, &err);
         return false;
     }

@@ -290,7 +290,7 @@ static void start_next(struct dsp_checkpointer *c)
         DSP_FSM_MOVE(states, c->next->state, QUEUED);
     if (c->next->state != QUEUED || c->current || l->applying || !dsp_steps_have_model(c->steps))
         return;
-    bool needs_source = l->live_count > 0 || !dsp_checkpointer_is_up_to_date(c);
+    bool needs_source = dsp_ledger_key_holders(l) > 0 || !dsp_checkpointer_is_up_to_date(c);
     if (c->steps->spec->config.update_on_workers && needs_source &&
         (c->handover->state != DSP_HANDOVER_IDLE || !dsp_handover_source(c->handover)))
         return;

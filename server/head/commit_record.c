@@ -1,6 +1,6 @@
 #include "server/head/commit_record.h"
 
-#include "proto/handshake.h"
+#include "proto/key.h"
 
 /* No worker's item has an @ in its name. The names of lines sort in the order of the files. */
 #define JOB "@job"

@@ -6,6 +6,7 @@
 #include "server/head/descriptors.h"
 
 #define MAX_UNAUTHENTICATED 512
+#define MAX_CONNECTIONS_OF_GUEST 64 /* For the workers and relays of a large machine, and dsrun. */
 #define WARNINGS_PER_MINUTE 20
 
 void dsp_conn_send(struct dsp_conn *c, const Dsp__Frame *frame, const struct dsp_stamp *stamp)
@@ -68,11 +69,10 @@ void dsp_conn_free(struct dsp_conn *c)
 
 /* Accepting. */
 
-static void on_authenticated(void *conn)
+static void on_opened(void *conn)
 {
     struct dsp_conn *c = conn;
-    c->role = DSP_ROLE_CLIENT;
-    c->all->unauthenticated--;
+    dsp_events_deliver(c->all->events, (struct dsp_head_event){DSP_HEAD_OPENED, .conn = c});
 }
 
 static void on_frame(void *conn, const Dsp__Frame *frame)
@@ -86,6 +86,8 @@ static void on_closed(void *conn, const struct dsp_error *why)
     struct dsp_conn *c = conn;
     dsp_events_deliver(c->all->events, mark_closed(c, why));
 }
+
+static const struct dsp_channel_events channel_events = {on_opened, on_frame, .closed = on_closed};
 
 static void reply(struct dsp_request *r, const char *text)
 {
@@ -105,9 +107,8 @@ static struct dsp_address_text host_of(union dsp_address address)
 /* Past a limit, the oldest connection without a key gives way, so that they cannot use up our descriptors. */
 void dsp_conns_accept(struct dsp_conns *all)
 {
-    static const struct dsp_channel_events events = {on_authenticated, on_frame, on_closed};
     struct dsp_conn *c = DSP_NEW(struct dsp_conn);
-    *c = (struct dsp_conn){all, .channel = dsp_channel_accept(&all->listener, all->key, &events, c),
+    *c = (struct dsp_conn){all, .channel = dsp_channel_accept(&all->listener, all->key, &channel_events, c),
                            .request.reply = reply};
     union dsp_address address = dsp_channel_peer_address(c->channel);
     c->address = dsp_address_text(&address);
@@ -125,6 +126,53 @@ void dsp_conns_accept(struct dsp_conns *all)
         c = TAILQ_NEXT(c, next);
     dsp_conn_close(c,
                    &(struct dsp_error){DSP_ERR_TIMEOUT, "too many connections are waiting to show the key"});
+}
+
+static const struct dsp_error revoked = {DSP_ERR_KEY, "the invitation has been revoked"};
+
+/* A guest is no host that could replace the head, so it has none. */
+static enum dsp_status admit_guest(struct dsp_conn *c, uint64_t invitation, struct dsp_error *err)
+{
+    struct dsp_conns *all = c->all;
+    const struct dsp_guest *guest = dsp_invitations_find(all->invitations, invitation);
+    if (!guest)
+        return dsp_fail(err, revoked.code, "%s", revoked.text);
+    size_t count = 0;
+    for (const struct dsp_conn *other = TAILQ_FIRST(&all->list); other; other = TAILQ_NEXT(other, next))
+        count += other->guest.invitation == invitation;
+    if (count == MAX_CONNECTIONS_OF_GUEST)
+        return dsp_fail(err, DSP_ERR_LOST, "guest %s has %d connections, which is the limit", guest->name,
+                        MAX_CONNECTIONS_OF_GUEST);
+    if (!dsp_descriptors_suffice_for_files())
+        return dsp_fail(err, DSP_ERR_LOST, "the head is short of open files");
+
+    union dsp_address local = {0};
+    uv_tcp_getsockname(&all->listener, &local.any, &(int){sizeof local});
+    if (!all->gateway)
+        DSP_TRY(dsp_gateway_open(&local, &all->gateway, err));
+    DSP_TRY(dsp_gateway_take(all->gateway, all->listener.loop, &c->channel, &channel_events, c, err));
+    c->guest = *guest;
+    c->host.text[0] = '\0';
+    dsp_channel_keep_alive(c->channel,
+                           DSP_CLIENT_SILENCE_S); /* One that is cut off must give up its place. */
+    return DSP_OK;
+}
+
+enum dsp_status dsp_conn_on_opened(struct dsp_conn *c, struct dsp_error *err)
+{
+    uint64_t invitation = dsp_channel_invitation(c->channel);
+    if (invitation)
+        DSP_TRY(admit_guest(c, invitation, err));
+    c->role = DSP_ROLE_CLIENT;
+    c->all->unauthenticated--;
+    return DSP_OK;
+}
+
+void dsp_conns_revoke(struct dsp_conns *all, uint64_t invitation)
+{
+    for (struct dsp_conn *c = TAILQ_FIRST(&all->list); c && invitation; c = TAILQ_NEXT(c, next))
+        if (c->guest.invitation == invitation)
+            dsp_conn_close(c, &revoked);
 }
 
 enum dsp_status dsp_conn_check_room(const struct dsp_conn *c, size_t unsettled, struct dsp_error *err)

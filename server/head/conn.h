@@ -1,4 +1,4 @@
-/* The head's TCP connections, from workers, shard servers and dsctl.
+/* The head's TCP connections, from workers, shard servers and dsctl. A guest's goes through the gateway.
  *
  * Closing one takes two steps, so that any code may do it at any time. dsp_conn_close() ends the channel at
  * once, and later sends are dropped. The connection, and the worker or shard on it, stay valid until the
@@ -6,12 +6,13 @@
 #pragma once
 
 #include "proto/channel.h"
-#include "server/head/events.h"
+#include "server/gateway/gateway.h"
+#include "server/head/invitations.h"
 #include "server/io/request.h"
 
 enum dsp_conn_role {
     DSP_ROLE_UNAUTHENTICATED,
-    DSP_ROLE_CLIENT, /* It has shown the key, and may make requests or take one of the other roles. */
+    DSP_ROLE_CLIENT, /* It has shown a key, and may make requests or take one of the other roles. */
     DSP_ROLE_SHARD,
     DSP_ROLE_WORKER,
 };
@@ -29,6 +30,7 @@ struct dsp_conn {
     bool is_deferred;     /* It has yet to be handled. */
 
     enum dsp_conn_role role;
+    struct dsp_guest guest;
     struct dsp_worker_entry *worker;
     struct dsp_shard_slot *slot; /* A shard server that comes as the job is ending gets none. */
 };
@@ -36,7 +38,9 @@ struct dsp_conn {
 struct dsp_conns {
     struct dsp_events *events;
     const struct dsp_key *key;
+    const struct dsp_invitations *invitations;
     uv_tcp_t listener;
+    struct dsp_gateway *gateway; /* NULL until a guest has come. Close it once the loop has. */
     TAILQ_HEAD(, dsp_conn) list; /* Oldest first. */
     size_t unauthenticated;
     bool has_deferred;
@@ -47,6 +51,12 @@ struct dsp_conns {
 /* `listener` must have been initialised. This fills in the port of `address` if that is 0. */
 enum dsp_status dsp_conns_listen(struct dsp_conns *all, union dsp_address *address, struct dsp_error *err);
 void dsp_conns_accept(struct dsp_conns *all);
+
+/* Takes DSP_HEAD_OPENED. After a failure, close the connection. */
+enum dsp_status dsp_conn_on_opened(struct dsp_conn *c, struct dsp_error *err);
+
+/* Closes the connections of an invitation that has been revoked. */
+void dsp_conns_revoke(struct dsp_conns *all, uint64_t invitation);
 
 /* Call it before the connection becomes a worker's. It fails as dsp_descriptors_check_worker() does, and says
  * so in the log once a minute. */

@@ -1,6 +1,7 @@
 #include "server/head/dispatch.h"
 
 #include "server/head/admission.h"
+#include "server/head/guests.h"
 #include "server/head/recovering.h"
 #include "server/head/room.h"
 
@@ -200,10 +201,12 @@ static enum dsp_status on_frame(struct dsp_dispatch *d, const struct dsp_head_ev
     struct dsp_worker_entry *w = c->worker;
     const Dsp__Frame *frame = e->frame;
     struct dsp_stamp stamp = dsp_frame_stamp(frame);
+    if (c->guest.invitation)
+        DSP_TRY(dsp_guest_check_frame(c, frame, err));
     DSP_TRY(check_sender(c, frame, err));
     switch (frame->body_case) {
     case DSP__FRAME__BODY_REQUEST:
-        dsp_admin_on_request(&d->admin, &c->request, w, frame->request->text, strlen(frame->request->text));
+        dsp_admin_on_request(&d->admin, &c->request, c, frame->request->text, strlen(frame->request->text));
         if (!w && c->request.wait > DSP_REQUEST_READY)
             dsp_channel_keep_alive(c->channel, DSP_CLIENT_SILENCE_S);
         break;
@@ -257,7 +260,7 @@ static enum dsp_status on_frame(struct dsp_dispatch *d, const struct dsp_head_ev
         w->transfer.moved_s = dsp_now_s();
         return dsp_steps_on_user_state(&j->steps, w, frame->user_state, stamp, err);
     case DSP__FRAME__BODY_PUSH_SENT:
-        DSP_TRY(dsp_steps_on_metrics(w, frame->push_sent, err));
+        DSP_TRY(dsp_steps_on_push_sent(w, frame->push_sent, stamp, err));
         on_push_part(j, w, stamp);
         break;
     case DSP__FRAME__BODY_PUSH_RETRACTED:
@@ -297,6 +300,10 @@ static void handle(void *owner, const struct dsp_head_event *e)
     case DSP_HEAD_CONNECTION:
         dsp_conns_accept(&j->conns);
         break;
+    case DSP_HEAD_OPENED:
+        if (dsp_conn_on_opened(e->conn, &err) != DSP_OK)
+            dsp_conn_close(e->conn, &err);
+        break;
     case DSP_HEAD_FRAME:
         if (on_frame(d, e, &err) != DSP_OK)
             dsp_conn_close(e->conn, &err);
@@ -306,7 +313,7 @@ static void handle(void *owner, const struct dsp_head_event *e)
         dsp_job_on_closed(j, e->conn);
         break;
     case DSP_HEAD_REQUEST:
-        dsp_admin_on_request(admin, e->request, false, e->text, e->number);
+        dsp_admin_on_request(admin, e->request, NULL, e->text, e->number);
         break;
     case DSP_HEAD_NOTICE:
         if (on_notice(j, 0, e->notice, e->stamp, &err) != DSP_OK)
@@ -349,6 +356,10 @@ static void handle(void *owner, const struct dsp_head_event *e)
     case DSP_HEAD_CHANGES_WRITTEN:
         if (e->error->code != DSP_OK)
             dsp_admin_fail(admin, DSP_REQUEST_CHANGES, UINT64_MAX, e->error);
+        break;
+    case DSP_HEAD_INVITATIONS_WRITTEN:
+        if (e->error->code != DSP_OK)
+            dsp_admin_fail(admin, DSP_REQUEST_INVITATIONS, e->number, e->error);
         break;
     case DSP_HEAD_MODEL_EXPORTED:
         dsp_job_on_model_exported(j, e->error);

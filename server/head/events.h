@@ -12,6 +12,7 @@ enum dsp_head_event_kind {
     /* From outside. */
     DSP_HEAD_WAKE,         /* It only lets the job advance: at the start, and once a checkpoint is copied. */
     DSP_HEAD_CONNECTION,   /* A peer is waiting to be accepted. */
+    DSP_HEAD_OPENED,       /* conn: its peer has shown a key. */
     DSP_HEAD_FRAME,        /* conn, frame. */
     DSP_HEAD_CLOSED,       /* conn: it is closed, and is freed when this has been handled. */
     DSP_HEAD_REQUEST,      /* request, text, number: so many bytes from the control socket. */
@@ -31,6 +32,7 @@ enum dsp_head_event_kind {
     DSP_HEAD_CHECKPOINT_FOUND,    /* error: the one to roll back to. */
     DSP_HEAD_CHECKPOINT_RESTORED, /* error: the shards have its vectors. */
     DSP_HEAD_CHANGES_WRITTEN,     /* error. */
+    DSP_HEAD_INVITATIONS_WRITTEN, /* number, error: with so many changes. */
     DSP_HEAD_MODEL_EXPORTED,      /* error. */
     DSP_HEAD_STATUS_WRITTEN,      /* error. */
     DSP_HEAD_DISK_TICK,           /* It is time to try again what has failed. */

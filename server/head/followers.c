@@ -43,7 +43,7 @@ Dsp__Position *dsp_followers_position(const struct dsp_followers *f, size_t blob
     Dsp__Position p = {DSP_MESSAGE(position),
                        f->origin,
                        c.position.step,
-                       (uint32_t)f->ledger->live_count,
+                       (uint32_t)dsp_ledger_key_holders(f->ledger),
                        text,
                        .blobs = blobs,
                        .unacked = unacked,

@@ -175,7 +175,7 @@ bool dsp_handover_begin_loads(struct dsp_handover *h, uint64_t checkpoint)
 {
     struct dsp_steps *s = h->steps;
     struct dsp_worker_entry *source = dsp_handover_source(h);
-    bool from_file = s->ledger.live_count == 0 && checkpoint == s->ledger.committed;
+    bool from_file = dsp_ledger_key_holders(&s->ledger) == 0 && checkpoint == s->ledger.committed;
     if (source && source->load == DSP_LOAD_DUE) /* It has drifted from a leader that is gone. */
         source->load = DSP_LOAD_NONE;
     if (h->state != DSP_HANDOVER_IDLE || !(source || from_file) || !dsp_handover_is_due(h))

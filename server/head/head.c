@@ -22,11 +22,12 @@ static enum dsp_status open_job(struct dsp_head_job *j, const struct dsp_head_se
     *j = (struct dsp_head_job){
         .setup = setup,
         .address = setup->listen,
-        /* Peers may have been trying a port that was chosen beforehand since before we listened. */
-        .linger_until_s = dsp_address_port(&setup->listen) ? dsp_now_s() + DSP_LINGER_S : 0,
         .events = events,
         .disk_watch = {setup->dir->path, setup->config->worker_timeout_s, on_disk_tick, .owner = &j->events},
-        .conns = {&j->events, &setup->dir->key, .list = TAILQ_HEAD_INITIALIZER(j->conns.list)},
+        .invitations = {setup->dir, .events = &j->events},
+        .agreed = {setup->dir, .events = &j->events},
+        .conns = {&j->events, &setup->dir->key, &j->invitations,
+                  .list = TAILQ_HEAD_INITIALIZER(j->conns.list)},
         .spec.setup = setup,
         .shards.events = &j->events,
         .workers = {TAILQ_HEAD_INITIALIZER(j->workers.list),
@@ -45,7 +46,8 @@ static enum dsp_status open_job(struct dsp_head_job *j, const struct dsp_head_se
         .bootstrap = {&j->steps, &j->checkpointer, .from = setup->resume},
         .replication = {&j->steps, {setup->dir, &j->events, .watch = &j->disk_watch}, .hurries = true},
         .recovery = {&j->replication, .bootstrap = &j->bootstrap},
-        .status = {&j->life, &j->steps, &j->checkpointer, .recovery = &j->recovery},
+        .status = {&j->life, &j->steps, &j->checkpointer, .recovery = &j->recovery,
+                   .invitations = &j->invitations},
     };
     uv_timer_init(loop, &j->timeout);
     uv_timer_init(loop, &j->steps.tick);
@@ -54,13 +56,18 @@ static enum dsp_status open_job(struct dsp_head_job *j, const struct dsp_head_se
     uv_tcp_init(loop, &j->conns.listener);
     DSP_TRY(dsp_logs_open(&j->logs, setup->dir, err));
     DSP_TRY(dsp_work_queue_open(loop, &j->disk, err));
-    j->logs.disk = j->transfers.disk = j->handover.disk = j->disk;
+    j->logs.disk = j->transfers.disk = j->handover.disk = j->agreed.disk = j->disk;
     DSP_TRY(
         dsp_work_queue_open(loop, &j->changes.disk, err)); /* A reply must not wait behind a checkpoint. */
     j->logs.watch = &j->disk_watch;
     j->disk_watch.queues[0].queue = j->disk;
-    j->disk_watch.queues[1].queue = j->replication.in_sync.disk = j->changes.disk;
+    j->disk_watch.queues[1].queue = j->replication.in_sync.disk = j->invitations.disk = j->changes.disk;
+    DSP_TRY(dsp_invitations_read(&j->invitations, err));
+    dsp_invitations_keep_port(&j->invitations, &j->address);
+    if (dsp_address_port(&j->address)) /* Peers may have been trying it since before we listened. */
+        j->linger_until_s = dsp_now_s() + DSP_LINGER_S;
     DSP_TRY(dsp_conns_listen(&j->conns, &j->address, err));
+    j->invitations.port = dsp_address_port(&j->address);
     bool has_replicas = setup->config->replicas > 1; /* Its daemon may then save another's shard. */
     DSP_TRY(
         dsp_shards_open(&j->shards, setup->shards, (size_t)setup->config->replicas,
@@ -113,6 +120,9 @@ static void close_job(struct dsp_head_job *j)
     dsp_faults_free(&j->workers.faults);
     dsp_spec_clear(&j->spec);
     free(j->workers.by_number);
+    free(j->invitations.items);
+    json_decref(j->agreed.values);
+    free(j->endpoint);
     free(j->events.queue);
     uv_close((uv_handle_t *)&j->disk_watch.timer, NULL);
     uv_close((uv_handle_t *)&j->timeout, NULL);
@@ -134,9 +144,12 @@ static void on_request(void *events, struct dsp_request *r, const char *text, si
 
 static enum dsp_status serve(struct dsp_head_job *j, uv_loop_t *loop, struct dsp_error *err)
 {
-    DSP_TRY(dsp_job_dir_advertise(j->setup->dir, &j->address, err));
+    j->endpoint = dsp_address_for_others(&j->address);
+    DSP_TRY(dsp_job_dir_advertise(j->setup->dir, j->endpoint, err));
     dsp_log("listening on %s; the first step waits for %u worker%s", dsp_address_text(&j->address).text,
             j->steps.quorum, j->steps.quorum == 1 ? "" : "s");
+    if (!dsp_address_is_loopback(&j->address))
+        dsp_log("to let a machine join from anywhere: dsctl --job-dir %s invite NAME", j->setup->dir->path);
     struct dsp_watchdog *watchdog = dsp_watchdog_open(loop, dsp_status_line, &j->status);
     dsp_events_deliver(&j->events, (struct dsp_head_event){.kind = DSP_HEAD_WAKE});
     uv_run(loop, UV_RUN_DEFAULT);
@@ -175,5 +188,6 @@ enum dsp_status dsp_head_run(const struct dsp_head_setup *setup, struct dsp_erro
         dsp_daemon_exit_at_once(status, err);
     close_job(&job);
     dsp_loop_close(&loop);
+    dsp_gateway_close(job.conns.gateway);
     return status;
 }

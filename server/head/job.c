@@ -300,12 +300,12 @@ static void roll_back_from_final_save(struct dsp_head_job *j)
 static void reload_job(struct dsp_head_job *j)
 {
     const struct dsp_ledger *l = &j->steps.ledger;
-    if (l->live_count == 0 && l->committed > 0)
+    if (dsp_ledger_key_holders(l) == 0 && l->committed > 0)
         dsp_warn("no worker is left that has the training state of step %" PRIu64
                  "; unless one returns, the job goes back to its last checkpoint",
                  l->committed);
-    const char *why = l->live_count > 0 ? "it is making room for a tensor that was frozen"
-                                        : "it is looking for the training state";
+    const char *why = dsp_ledger_key_holders(l) > 0 ? "it is making room for a tensor that was frozen"
+                                                    : "it is looking for the training state";
     begin_rollback(j);
     dsp_workers_close(&j->workers, DSP_ENTRY_ADMITTING, DSP_ERROR(DSP_ERR_LOST, "%s", why));
 }
@@ -527,9 +527,9 @@ static bool admit_next_worker(struct dsp_head_job *j)
         return false;
     }
     /* It would give up its own training state for one that nobody has. */
-    if (updates_on_workers(j) && j->steps.ledger.applying && j->steps.ledger.live_count == 0)
+    if (updates_on_workers(j) && j->steps.ledger.applying && dsp_ledger_key_holders(&j->steps.ledger) == 0)
         return false;
-    if (!w && !(w = dsp_admission_next(&j->steps)))
+    if (!w && !(w = dsp_admission_next(&j->steps, is_first)))
         return false;
     struct dsp_error err;
     if ((is_first ? dsp_bootstrap_begin(&j->bootstrap, w, &config_at_fault, &err)

@@ -2,6 +2,7 @@
  * Every function is for use while an event is being handled. */
 #pragma once
 
+#include "server/head/agreed.h"
 #include "server/head/recovery.h"
 #include "server/head/status.h"
 
@@ -10,6 +11,7 @@
 struct dsp_head_job {
     const struct dsp_head_setup *setup;
     union dsp_address address; /* Where it listens. */
+    char *endpoint;            /* The same, for others. */
     struct dsp_lifecycle life;
     uv_timer_t timeout;    /* Of the present state. */
     double linger_until_s; /* Until then, some peer may be about to try to connect again. */
@@ -27,6 +29,8 @@ struct dsp_head_job {
     struct dsp_work_queue *disk; /* All of the head's disk I/O happens there. */
     struct dsp_disk_watch disk_watch;
     struct dsp_logs logs;
+    struct dsp_invitations invitations;
+    struct dsp_agreed agreed;
     struct dsp_conns conns;
     struct dsp_spec spec;
     struct dsp_shards shards;

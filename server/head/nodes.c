@@ -325,7 +325,9 @@ static void on_mapped(const struct dsp_nodes *all, struct dsp_worker_entry *w, c
 
 static void map_worker(const struct dsp_nodes *all, struct dsp_worker_entry *w)
 {
-    Dsp__Admit admit = {DSP_MESSAGE(admit), .ucx_address = w->join->ucx_address, .region = w->join->region};
+    Dsp__Admit admit = {DSP_MESSAGE(admit), .region = w->join->region,
+                        .ucx_address =
+                            dsp_worker_entry_is_guest(w) ? w->join->local_address : w->join->ucx_address};
     w->relaying = DSP_RELAYING_MAPPING;
     w->relays_due = w->node->relay_count;
     w->relay_paths = dsp_alloc(w->relays_due, sizeof *w->relay_paths);

@@ -1,7 +1,7 @@
 #include "server/head/parts.h"
 
 #include "common/log.h"
-#include "proto/handshake.h"
+#include "proto/key.h"
 #include "proto/locator.h"
 #include "server/checkpoint/directory.h"
 

@@ -4,7 +4,7 @@
 
 #include "common/fsm.h"
 #include "common/log.h"
-#include "proto/handshake.h"
+#include "proto/key.h"
 
 #define FILL_CHUNKS 4      /* In one fetch, which is the most that a commit waits for. */
 #define SHARE_OF_TIME 0.01 /* For checks. */

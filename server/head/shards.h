@@ -125,6 +125,12 @@ static inline bool dsp_shards_only_relays(const struct dsp_shards *s, const stru
     return slot >= s->slots + s->count;
 }
 
+/* Such a relay is slow whenever its link is, which excuses nobody else. */
+static inline bool dsp_shard_slot_is_guests(const struct dsp_shard_slot *slot)
+{
+    return slot->conn && slot->conn->guest.invitation;
+}
+
 /* Whether that is the slot of a relay or of an extra daemon, for which the job never waits. */
 static inline bool dsp_shards_is_optional(const struct dsp_shards *s, const struct dsp_shard_slot *slot)
 {

@@ -82,6 +82,7 @@ static enum dsp_status complete_config(struct dsp_spec *s, const Dsp__Join *join
     s->offer = dsp_strdup(join->config_offer);
     s->defaults = dsp_strdup(join->config_defaults);
     DSP_TRY(parse_object("the worker's config defaults", s->defaults, &defaults, err));
+    s->has_defaults = json_object_size(defaults) > 0;
     DSP_TRY(parse_object("the worker's config offer", s->offer, &offer, err));
     if (s->data->stream) /* The worker counts its own passes. */
         json_object_del(json_object_get(defaults, "dsparam"), "epochs");

@@ -22,6 +22,7 @@ struct dsp_spec {
     const struct dsp_head_setup *setup;
     struct dsp_config config;
     char *offer, *defaults;
+    bool has_defaults; /* They are not empty. */
 
     Dsp__Manifest *manifest;
     struct dsp_layout layout;

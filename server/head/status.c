@@ -46,6 +46,10 @@ static struct summary summarize_steps(const struct dsp_checkpointer *c)
     if (l->live_count == 0)
         return (struct summary){DSP_JOB_WAITING,
                                 json_string("no worker is left; the job goes on when one joins")};
+    if (l->config->update_on_workers && dsp_ledger_key_holders(l) == 0 && !l->open.begun)
+        return (struct summary){
+            DSP_JOB_WAITING,
+            json_string("only guests are left; the job goes on when a worker with its key joins")};
     if (is_awaited(l, DSP_AWAITED_WORK) || l->planning)
         return (struct summary){DSP_JOB_RUNNING,
                                 json_string(l->validation.active ? "validating" : "computing")};
@@ -61,6 +65,14 @@ static struct summary summarize_steps(const struct dsp_checkpointer *c)
     return (struct summary){
         DSP_JOB_WAITING,
         json_sprintf("no worker that is left takes a sample of length %u", dsp_ledger_longest_unassigned(l))};
+}
+
+static bool has_only_guests(const struct dsp_workers *all)
+{
+    DSP_EACH_WORKER(w, all)
+        if (!dsp_worker_entry_is_guest(w))
+            return false;
+    return all->queued > 0;
 }
 
 static struct summary summarize(const struct dsp_status_view *v, bool ended)
@@ -87,6 +99,9 @@ static struct summary summarize(const struct dsp_status_view *v, bool ended)
             return (struct summary){DSP_JOB_WAITING, json_sprintf("shard %zu is silent", shard)};
     if (dsp_lifecycle_is_rolling_back(v->life) || v->life->state == DSP_HEAD_RESTORING)
         return (struct summary){DSP_JOB_WAITING, json_string("reading a checkpoint")};
+    if (v->life->state == DSP_HEAD_AWAIT_FIRST_WORKER && has_only_guests(v->steps->workers))
+        return (struct summary){
+            DSP_JOB_WAITING, json_string("only guests have come; the first worker must have the job's key")};
     if (v->life->state == DSP_HEAD_AWAIT_FIRST_WORKER && v->steps->workers->queued > 0 &&
         v->steps->spec->config.update_on_workers)
         return (struct summary){DSP_JOB_RUNNING,
@@ -185,7 +200,7 @@ static json_t *describe_worker(const struct dsp_steps *s, const struct dsp_worke
     const struct dsp_ledger_worker *w = &s->ledger.workers[entry->number];
     DSP_AUTOFREE char *left_out = dsp_findings_why_left_out(w);
     /* clang-format off */
-    return json_pack("{ss so sI sI sI sI so so so so so so sb sb ss sb so ss? so}",
+    return json_pack("{ss so sI sI sI sI so so so so so so sb sb ss sb so sI sI ss? ss? so}",
         "name", entry->name,
         "host", dsp_status_text(entry->join->host),
         "pid", (json_int_t)entry->join->pid,
@@ -203,6 +218,9 @@ static json_t *describe_worker(const struct dsp_steps *s, const struct dsp_worke
         "data_path", data_path(entry, s->shards->used),
         "relayed", entry->relaying == DSP_RELAYING_ATTACHED,
         "transfer_seconds", dsp_json_rounded(w->cost.transfers.pull_s + w->cost.transfers.push_s, 1e6),
+        "bytes_sent", (json_int_t)entry->bytes_sent,
+        "bytes_received", (json_int_t)entry->bytes_received,
+        "guest", dsp_worker_entry_is_guest(entry) ? entry->conn->guest.name : NULL,
         "left_out", left_out,
         "faults", faults_of(s->workers, entry->name));
     /* clang-format on */
@@ -228,6 +246,8 @@ static json_t *describe_joining(const struct dsp_steps *s, const struct dsp_work
                                                     : "waiting for the training state");
     if (w->state != DSP_ENTRY_QUEUED)
         return json_string("proving its data path");
+    if (w->awaits_founder && !dsp_ledger_is_loaded(&s->ledger))
+        return json_string("a guest, so it waits for a worker with the job's key");
     return delay_s > 0 ? json_sprintf("kept out for up to %s more, after its faults",
                                       dsp_text_duration(ceil(delay_s)).text)
                        : json_string("queued");
@@ -267,6 +287,14 @@ static json_t *list_evicted(const struct dsp_faults *all)
                                                   dsp_status_text(e->host), "pid", (json_int_t)e->pid));
     }
     return list;
+}
+
+static json_t *list_guests(const struct dsp_invitations *all)
+{
+    json_t *names = json_array();
+    for (size_t i = 0; i < all->count; i++)
+        json_array_append_new(names, json_string(all->items[i].name));
+    return names;
 }
 
 /* The whole. */
@@ -346,6 +374,7 @@ json_t *dsp_status_encode(const struct dsp_status_view *v, bool ended, bool with
         "checkpoint_error", checkpoint_error->code ? checkpoint_error->text : NULL);
     /* clang-format on */
     json_object_update_new(status, describe_trouble(v));
+    json_object_set_new(status, "guests", list_guests(v->invitations));
     json_object_set_new(status, "relays", dsp_status_relays(s->shards));
     json_object_update_new(status, dsp_status_copies(v->recovery));
     json_object_set(status, "group_options", s->rates.options ? s->rates.options : json_null());

@@ -10,6 +10,7 @@ struct dsp_status_view {
     const struct dsp_steps *steps;
     const struct dsp_checkpointer *checkpointer;
     const struct dsp_recovery *recovery;
+    const struct dsp_invitations *invitations;
     json_t *final_workers; /* The workers as they were when the job began to end, or NULL. */
 };
 

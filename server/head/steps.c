@@ -6,6 +6,7 @@
 #include "proto/loop.h"
 #include "server/head/decision.h"
 #include "server/head/findings.h"
+#include "server/head/guests.h"
 #include "server/ledger/following.h"
 
 static const struct dsp_error drained = {DSP_RELEASED, "it was drained"};
@@ -47,9 +48,10 @@ static void begin_attempt(struct dsp_steps *s)
 void dsp_steps_on_claim(struct dsp_steps *s, const struct dsp_worker_entry *w, const Dsp__Claim *claim)
 {
     if (claim->fault[0]) {
-        dsp_error_set(&s->stream_fault, DSP_ERR_INPUT, "the stream of worker %s broke off: %s", w->name,
-                      claim->fault);
-        dsp_warn("%s", s->stream_fault.text);
+        const struct dsp_error *fault =
+            DSP_ERROR(DSP_ERR_INPUT, "the stream of worker %s broke off: %s", w->name, claim->fault);
+        dsp_warn("%s", fault->text);
+        s->stream_fault = dsp_worker_entry_is_guest(w) ? s->stream_fault : *fault;
     }
     enum dsp_event_kind kind =
         claim->samples > 0 || claim->guess ? DSP_EVENT_CLAIMED : DSP_EVENT_STREAM_ENDED;
@@ -84,12 +86,19 @@ static struct dsp_transfer_times read_times(const Dsp__TransferTimes *t)
              : (struct dsp_transfer_times){0};
 }
 
+static void note_bytes(struct dsp_worker_entry *w, const Dsp__TransferTimes *t)
+{
+    w->bytes_sent = t ? DSP_MIN(t->bytes_sent, INT64_MAX) : 0;
+    w->bytes_received = t ? DSP_MIN(t->bytes_received, INT64_MAX) : 0;
+}
+
 void dsp_steps_on_ready(struct dsp_worker_entry *w, const Dsp__TransferTimes *times)
 {
+    note_bytes(w, times);
     w->estimate = read_times(times);
 }
 
-enum dsp_status dsp_steps_on_report(struct dsp_steps *s, const struct dsp_worker_entry *w,
+enum dsp_status dsp_steps_on_report(struct dsp_steps *s, struct dsp_worker_entry *w,
                                     const Dsp__Report *report, struct dsp_error *err)
 {
     size_t tensor_count = s->spec->layout.tensor_count;
@@ -101,6 +110,9 @@ enum dsp_status dsp_steps_on_report(struct dsp_steps *s, const struct dsp_worker
                    w->number < s->ledger.worker_count;
     DSP_TRY(dsp_rates_take_report(&s->rates, s->spec, report,
                                   ordered ? s->ledger.workers[w->number].share.micro_steps : 0, err));
+    note_bytes(w, report->transfers);
+    if (report->withholds_state && w->state_withheld == DSP_STATE_NOT_WITHHELD)
+        w->state_withheld = DSP_STATE_WITHHELD;
     const uint8_t *used = report->used.len ? report->used.data : NULL;
     struct dsp_report facts = {report->lease,
                                report->weight,
@@ -124,9 +136,10 @@ static bool may_supply_buffers(const struct dsp_steps *s, const struct dsp_worke
 {
     if (w->buffers_spoilt)
         DSP_EACH_WORKER(other, s->workers)
-            if (other->state == DSP_ENTRY_WORKING && !other->buffers_spoilt)
+            if (other->state == DSP_ENTRY_WORKING && !other->buffers_spoilt &&
+                !dsp_worker_entry_is_guest(other))
                 return false;
-    return true;
+    return !dsp_worker_entry_is_guest(w);
 }
 
 /* Workers are asked in the order of their numbers, so the job's buffers are the lowest-numbered worker's. */
@@ -157,9 +170,14 @@ enum dsp_status dsp_steps_on_user_state(struct dsp_steps *s, struct dsp_worker_e
     return is_initial || is_current ? dsp_user_states_receive(&w->pushed, piece, w->name, err) : DSP_OK;
 }
 
-enum dsp_status dsp_steps_on_metrics(struct dsp_worker_entry *w, const Dsp__Metrics *metrics,
-                                     struct dsp_error *err)
+/* A second one would pass for a shard's part of the push. */
+enum dsp_status dsp_steps_on_push_sent(struct dsp_worker_entry *w, const Dsp__Metrics *metrics,
+                                       struct dsp_stamp stamp, struct dsp_error *err)
 {
+    if (stamp.step < w->push_sent.step ||
+        (stamp.step == w->push_sent.step && stamp.attempt < w->push_sent.attempt))
+        return dsp_fail(err, DSP_ERR_PROTOCOL, "it pushed step %" PRIu64 " twice", stamp.step);
+    w->push_sent = (struct dsp_stamp){.step = stamp.step, .attempt = stamp.attempt + 1};
     dsp_metrics_clear(&w->metrics);
     for (size_t i = 0; i < metrics->n_items; i++)
         DSP_TRY(dsp_metrics_add(&w->metrics, metrics->items[i]->name, metrics->items[i]->sum, err));
@@ -239,6 +257,7 @@ static void commit(struct dsp_steps *s, const struct dsp_commit *c)
                                   ? NAN
                                   : dsp_rates_at(&s->rates, config, &config->optimizer, 0, c->update).lr);
     dsp_rates_end_step(&s->rates);
+    dsp_guests_warn_of_withheld_state(s->workers, c);
     /* The lowest-numbered worker's user state has the last word. */
     for (size_t n = c->worker_count; n-- > 0;) {
         struct dsp_worker_entry *w = s->workers->by_number[n];
@@ -431,8 +450,8 @@ void dsp_steps_apply_to(struct dsp_steps *s, const struct dsp_worker_entry *w, s
 void dsp_steps_add_worker(struct dsp_steps *s, struct dsp_worker_entry *w)
 {
     /* A job that is new has yet to save step 0, whatever a worker had begun in an earlier one. */
-    bool in_step =
-        w->join->in_step && w->state != DSP_ENTRY_NEWCOMER && s->followers.saved_step != DSP_NO_VERSION;
+    bool in_step = w->join->in_step && !dsp_worker_entry_is_guest(w) && w->state != DSP_ENTRY_NEWCOMER &&
+                   s->followers.saved_step != DSP_NO_VERSION;
     dsp_workers_move(s->workers, w, DSP_ENTRY_WORKING);
     w->joined_step = s->ledger.committed;
     w->flow.epoch_limit =
@@ -440,12 +459,12 @@ void dsp_steps_add_worker(struct dsp_steps *s, struct dsp_worker_entry *w)
     send_commit(s, w, NULL);                                  /* This tells it the step and the loss scale. */
     if (s->ledger.open.begun)
         dsp_followers_send_begin(&s->followers, w);
-    dsp_steps_apply(s,
-                    (struct dsp_event){DSP_EVENT_JOINED, .worker = w->number, .caps = w->caps,
-                                       .limit = dsp_change_log_limit(s->changes, w->name),
-                                       .rewinds = w->join->rewinds, .on_probation = w->on_probation,
-                                       .transfers = w->estimate, .follows = w->join->follows,
-                                       .in_step = in_step, .flow = dsp_main_role_flow_of(&s->main_role, w)});
+    dsp_steps_apply(s, (struct dsp_event){DSP_EVENT_JOINED, .worker = w->number, .caps = w->caps,
+                                          .limit = dsp_change_log_limit(s->changes, w->name),
+                                          .rewinds = w->join->rewinds, .on_probation = w->on_probation,
+                                          .transfers = w->estimate, .follows = w->join->follows,
+                                          .is_guest = dsp_worker_entry_is_guest(w), .in_step = in_step,
+                                          .flow = dsp_main_role_flow_of(&s->main_role, w)});
 }
 
 void dsp_steps_drain_worker(struct dsp_steps *s, struct dsp_worker_entry *w)

@@ -70,13 +70,13 @@ void dsp_steps_evict_worker(struct dsp_steps *s, struct dsp_worker_entry *w);
 /* What workers say. After a failure, close the worker's connection. */
 void dsp_steps_on_flow_control(struct dsp_steps *s, struct dsp_worker_entry *w, const Dsp__FlowControl *flow);
 void dsp_steps_on_claim(struct dsp_steps *s, const struct dsp_worker_entry *w, const Dsp__Claim *claim);
-enum dsp_status dsp_steps_on_report(struct dsp_steps *s, const struct dsp_worker_entry *w,
+enum dsp_status dsp_steps_on_report(struct dsp_steps *s, struct dsp_worker_entry *w,
                                     const Dsp__Report *report, struct dsp_error *err);
 void dsp_steps_on_ready(struct dsp_worker_entry *w, const Dsp__TransferTimes *times);
 void dsp_steps_on_step_done(struct dsp_steps *s, struct dsp_worker_entry *w, uint64_t step,
                             const Dsp__StepDone *done);
-enum dsp_status dsp_steps_on_metrics(struct dsp_worker_entry *w, const Dsp__Metrics *metrics,
-                                     struct dsp_error *err);
+enum dsp_status dsp_steps_on_push_sent(struct dsp_worker_entry *w, const Dsp__Metrics *metrics,
+                                       struct dsp_stamp stamp, struct dsp_error *err);
 enum dsp_status dsp_steps_on_user_state(struct dsp_steps *s, struct dsp_worker_entry *w,
                                         const Dsp__UserState *piece, struct dsp_stamp stamp,
                                         struct dsp_error *err);

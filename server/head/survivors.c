@@ -4,9 +4,10 @@
 
 #define LONGEST_WAIT_S 10
 
+/* The job takes no state from a guest. */
 static const Dsp__Position *position_of(const struct dsp_worker_entry *w)
 {
-    return w->state == DSP_ENTRY_QUEUED ? w->join->position : NULL;
+    return w->state == DSP_ENTRY_QUEUED && !dsp_worker_entry_is_guest(w) ? w->join->position : NULL;
 }
 
 static bool is_same_state(const Dsp__Position *a, const Dsp__Position *b)

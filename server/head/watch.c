@@ -229,7 +229,7 @@ void dsp_watch_on_tick(struct dsp_watch *watch)
     dsp_parts_on_tick(dsp_checkpointer_parts(&j->checkpointer), period_s(watch), worker_timeout_s(watch));
     for (struct dsp_shard_slot *slot = j->shards.slots; slot < j->shards.slots + j->shards.daemon_count;
          slot++)
-        if (slot->join && !check_shard(watch, slot))
+        if (slot->join && !check_shard(watch, slot) && !dsp_shard_slot_is_guests(slot))
             excused = true;
     if (excused) {
         watch->excused_s = dsp_now_s();
@@ -269,7 +269,7 @@ static bool a_shard_is_slow(const struct dsp_shards *shards)
 {
     for (const struct dsp_shard_slot *slot = shards->slots; slot < shards->slots + shards->daemon_count;
          slot++)
-        if (slot->silent || slot->stuck_s > 0)
+        if ((slot->silent || slot->stuck_s > 0) && !dsp_shard_slot_is_guests(slot))
             return true;
     return false;
 }

@@ -67,6 +67,15 @@ struct dsp_worker_entry *dsp_workers_find_credential(const struct dsp_workers *a
     return w && credential && w->stamp.credential == credential ? w : NULL;
 }
 
+/* A worker that joins again asks for the name that it was given, which begins with its guest's already. */
+static char *name_under(const char *guest, const char *own)
+{
+    size_t size = strlen(guest);
+    if (size == 0 || (strncmp(own, guest, size) == 0 && strchr("/.", own[size])))
+        return dsp_format("%.*s", DSP_NAME_SIZE, own);
+    return dsp_format("%s%s%.*s", guest, own[0] ? "/" : "", DSP_NAME_SIZE, own);
+}
+
 struct dsp_name dsp_workers_name_of(const struct dsp_workers *all, const struct dsp_worker_entry *w)
 {
     struct dsp_name name;
@@ -75,8 +84,9 @@ struct dsp_name dsp_workers_name_of(const struct dsp_workers *all, const struct 
         return name;
     }
     char base[DSP_NAME_SIZE - 16];
-    if (w->join->name[0])
-        dsp_text_escape(base, sizeof base, w->join->name);
+    DSP_AUTOFREE char *asked = name_under(w->conn->guest.name, w->join->name);
+    if (asked[0])
+        dsp_text_escape(base, sizeof base, asked);
     else
         snprintf(base, sizeof base, "worker-%u", w->number);
     snprintf(name.text, sizeof name.text, "%s", base);
@@ -110,7 +120,7 @@ void dsp_workers_send_user_states(const struct dsp_workers *all, const struct ds
 {
     for (size_t i = 0; i < all->user_states.count && w->conn->channel; i++) {
         const Dsp__UserState *item = all->user_states.items[i];
-        if (!item->own || strcmp(item->owner, w->name) == 0)
+        if (!item->own || (strcmp(item->owner, w->name) == 0 && !dsp_worker_entry_is_guest(w)))
             dsp_user_state_send(w->conn->channel, item, &w->stamp);
     }
 }

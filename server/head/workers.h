@@ -39,6 +39,7 @@ struct dsp_worker_entry {
     double delayed_until_s; /* It has failed too often to be admitted before then, */
     bool on_probation;      /* or, with this, even when the job has no other worker. */
     bool is_unreachable;    /* The last two of those were of its data path, as it tried to join. */
+    bool awaits_founder;    /* It is a guest, and has been told that it cannot be the first worker. */
     bool can_be_main;
     Dsp__RoomRequest *room_request; /* NULL unless it is waiting for the answer, */
     size_t reservations_due;        /* and how many shards have yet to give theirs. */
@@ -64,6 +65,13 @@ struct dsp_worker_entry {
         uint32_t shard;
         double moved_s; /* When any part of a transfer was last known to arrive. */
     } transfer;
+    uint64_t bytes_sent, bytes_received; /* As it last said. */
+    struct dsp_stamp push_sent;          /* The earliest step and attempt for which it may yet say that. */
+    enum {
+        DSP_STATE_NOT_WITHHELD,
+        DSP_STATE_WITHHELD,
+        DSP_STATE_WITHHELD_AND_LOGGED
+    } state_withheld;     /* By a guest. */
     uint64_t joined_step; /* How many were committed when it began to work. */
     bool convicted;
     bool buffers_spoilt;  /* It has had a loss that was not finite, which BatchNorm's statistics never forget.
@@ -95,6 +103,11 @@ struct dsp_workers {
 
 #define DSP_EACH_WORKER(w, all) \
     for (struct dsp_worker_entry * (w) = TAILQ_FIRST(&(all)->list); (w); (w) = TAILQ_NEXT(w, next))
+
+static inline bool dsp_worker_entry_is_guest(const struct dsp_worker_entry *w)
+{
+    return w->conn->guest.invitation != 0;
+}
 
 /* Makes the connection a worker's. A worker that has been here before gets its old number, if that is free.
  */

@@ -229,10 +229,10 @@ void dsp_job_dir_keep_later_model(const struct dsp_job_dir *d, uint64_t step)
                  name);
 }
 
-enum dsp_status dsp_job_dir_advertise(const struct dsp_job_dir *d, const union dsp_address *address,
+enum dsp_status dsp_job_dir_advertise(const struct dsp_job_dir *d, const char *endpoint,
                                       struct dsp_error *err)
 {
-    DSP_AUTOFREE char *text = dsp_address_for_others(address), *line = dsp_format("%s\n", text);
+    DSP_AUTOFREE char *line = dsp_format("%s\n", endpoint);
     DSP_AUTOFREE char *path = dsp_job_dir_file(d, DSP_ENDPOINT_FILE);
     remove_file(d, HIDDEN_STATUS_FILE);
     return dsp_file_write(path, 0666, line, err);

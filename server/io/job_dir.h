@@ -39,7 +39,7 @@ enum dsp_status dsp_job_dir_write_status(const struct dsp_job_dir *d, const char
 void dsp_job_dir_keep_later_model(const struct dsp_job_dir *d, uint64_t step);
 
 /* Tells clients where the head listens. Do it last: they take it to mean that the head is ready. */
-enum dsp_status dsp_job_dir_advertise(const struct dsp_job_dir *d, const union dsp_address *address,
+enum dsp_status dsp_job_dir_advertise(const struct dsp_job_dir *d, const char *endpoint,
                                       struct dsp_error *err);
 
 /* Takes back the advertisement and the lock. It also takes a zeroed one, and one that failed to open. */

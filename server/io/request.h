@@ -12,17 +12,20 @@ struct dsp_request {
 
     /* The head sets the rest. */
     enum dsp_request_wait {
-        DSP_REQUEST_IDLE,       /* No reply is owed. */
-        DSP_REQUEST_READY,      /* The reply goes out once the events that it caused have been handled. */
-        DSP_REQUEST_CHANGES,    /* It waits until `number` changes are on disk. */
-        DSP_REQUEST_CHECKPOINT, /* It waits until step `number` is saved. */
-        DSP_REQUEST_SAVED_END,  /* It waits for the job's end, and fails if the disk holds that up. */
-        DSP_REQUEST_END,        /* It waits for the job's end. */
+        DSP_REQUEST_IDLE,        /* No reply is owed. */
+        DSP_REQUEST_READY,       /* The reply goes out once the events that it caused have been handled. */
+        DSP_REQUEST_CHANGES,     /* It waits until `number` changes are on disk. */
+        DSP_REQUEST_INVITATIONS, /* It waits until `number` changes to those are on disk. */
+        DSP_REQUEST_AGREED,      /* It waits for reading `number` of the workers' store. */
+        DSP_REQUEST_CHECKPOINT,  /* It waits until step `number` is saved. */
+        DSP_REQUEST_SAVED_END,   /* It waits for the job's end, and fails if the disk holds that up. */
+        DSP_REQUEST_END,         /* It waits for the job's end. */
     } wait;
     uint64_t number;
     bool with_losses;
     bool needs_save;    /* It fails if the job ends without its last step saved. */
     uint64_t from_step; /* Of the change that it made, or 0. */
+    char *invitation;   /* For the reply, or NULL. */
     LIST_ENTRY(dsp_request) pending;
 };
 
@@ -32,4 +35,6 @@ static inline void dsp_request_cancel(struct dsp_request *r)
     if (r->wait != DSP_REQUEST_IDLE)
         LIST_REMOVE(r, pending);
     r->wait = DSP_REQUEST_IDLE;
+    free(r->invitation);
+    r->invitation = NULL;
 }

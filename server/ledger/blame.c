@@ -43,7 +43,7 @@ static bool may_split(const struct dsp_ledger *l, enum dsp_lease_kind kind)
 void dsp_blame_crash(struct dsp_ledger *l, struct dsp_ledger_worker *w)
 {
     struct dsp_lease *lease = running_lease(l, w);
-    if (w->awaited != DSP_AWAITED_WORK || !lease || lease->samples.count == 0)
+    if (w->awaited != DSP_AWAITED_WORK || !lease || lease->samples.count == 0 || w->is_guest)
         return;
     if (!l->crash_counts && !(l->crash_counts = calloc(l->setup.length_count, 1)))
         return;

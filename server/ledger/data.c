@@ -174,6 +174,7 @@ void dsp_ledger_remove_worker(struct dsp_ledger *l, uint32_t worker)
         if (dsp_ledger_has_share(l, w) && l->phase >= DSP_PHASE_PUSHING)
             dsp_ledger_begin_attempt(l);
     }
-    dsp_ledger_clear_worker(w);
     l->live_count--;
+    l->guest_count -= w->is_guest;
+    dsp_ledger_clear_worker(w);
 }

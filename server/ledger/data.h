@@ -84,6 +84,7 @@ struct dsp_cost {
 
 struct dsp_ledger_worker {
     bool live, draining;
+    bool is_guest;      /* The job takes no state from it, and blames no sample for its crashes. */
     bool follows;       /* It runs code of its own for every step. */
     uint64_t done_step; /* The last for which it has. */
     struct dsp_caps own_caps;
@@ -198,7 +199,7 @@ struct dsp_ledger {
     struct dsp_error failure; /* DSP_OK unless the job is ending badly. */
 
     struct dsp_ledger_worker *workers; /* By number. */
-    size_t worker_count, worker_capacity, live_count;
+    size_t worker_count, worker_capacity, live_count, guest_count;
     uint32_t max_token_cap;   /* The largest of any worker that has ever joined. */
     uint32_t streams_missing; /* They did not end, and no worker has joined in their place. */
 
@@ -247,6 +248,12 @@ struct dsp_ledger {
 static inline bool dsp_ledger_is_loaded(const struct dsp_ledger *l)
 {
     return l->state != DSP_LEDGER_LOADING;
+}
+
+/* How many of the workers have the job's key. Only they can give their training state. */
+static inline size_t dsp_ledger_key_holders(const struct dsp_ledger *l)
+{
+    return l->live_count - l->guest_count;
 }
 
 static inline const struct dsp_caps *dsp_ledger_caps_in(const struct dsp_ledger_worker *w, uint64_t step)

@@ -57,8 +57,8 @@ struct dsp_limit {
 
 enum dsp_event_kind {
     DSP_EVENT_LOADED, /* The shards have the parameters, and the setup's lengths are all there. */
-    /* worker, caps, limit, rewinds, flow, transfers, on_probation, follows, in_step. The caller numbers
-       workers, reusing numbers. */
+    /* worker, caps, limit, rewinds, flow, transfers, on_probation, follows, in_step, is_guest. The caller
+       numbers workers, reusing numbers. */
     DSP_EVENT_JOINED,
     DSP_EVENT_QUORUM,          /* quorum: the first step is to wait for no more workers than that. */
     DSP_EVENT_STREAM_EXPECTED, /* A worker with a stream is being kept waiting, and the job is not to end
@@ -97,7 +97,7 @@ struct dsp_event {
     uint32_t worker, quorum;
     struct dsp_caps caps;
     struct dsp_limit limit;
-    bool rewinds, guess, blocks, saved;
+    bool rewinds, guess, blocks, saved, is_guest;
     bool follows, in_step; /* With the latter, it had begun the open step before it lost its head. */
     bool on_probation;     /* It has been evicted for a wrong sum before. */
     struct dsp_transfer_times transfers;

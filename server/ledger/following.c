@@ -7,7 +7,7 @@ const struct dsp_ledger_worker *dsp_following_leader(const struct dsp_ledger *l)
 {
     const struct dsp_ledger_worker *leader = NULL;
     EACH_WORKER(w, l)
-        if (w->follows && (w->flow.main || (!leader && l->config->update_on_workers)))
+        if (w->follows && (w->flow.main || (!leader && l->config->update_on_workers && !w->is_guest)))
             leader = w;
     return leader;
 }
@@ -23,7 +23,7 @@ bool dsp_following_all_done(const struct dsp_ledger *l)
 bool dsp_following_all_leave(const struct dsp_ledger *l)
 {
     EACH_WORKER(w, l)
-        if (w->live && !w->draining)
+        if (w->live && !w->draining && !w->is_guest)
             return false;
     return l->config->update_on_workers;
 }

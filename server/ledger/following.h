@@ -8,7 +8,8 @@
 
 #include "server/ledger/data.h"
 
-/* The main worker, if it follows. Failing that, it is any worker if the update is on the workers, or NULL. */
+/* The main worker, if it follows. Failing that, it is any worker but a guest if the update is on the workers,
+ * or NULL. */
 const struct dsp_ledger_worker *dsp_following_leader(const struct dsp_ledger *l);
 
 /* Whether all of them are done with the last commit. */

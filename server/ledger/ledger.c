@@ -130,6 +130,7 @@ static void on_joined(struct dsp_ledger *l, const struct dsp_event *e)
     DSP_ASSERT(!l->workers[e->worker].live && e->caps.tokens > 0 && e->caps.samples > 0);
     l->workers[e->worker] = (struct dsp_ledger_worker){
         .live = true,
+        .is_guest = e->is_guest,
         .follows = e->follows,
         .done_step = l->committed,
         .own_caps = e->caps,
@@ -142,6 +143,7 @@ static void on_joined(struct dsp_ledger *l, const struct dsp_event *e)
     l->planner.longest_allowed = l->max_token_cap = DSP_MAX(l->max_token_cap, e->caps.tokens);
     l->streams_missing -= l->streams_missing > 0;
     l->live_count++;
+    l->guest_count += e->is_guest;
     if (e->in_step)
         dsp_following_begin_step(l);
     on_flow_control(l, e);

@@ -42,6 +42,9 @@ static const struct metric worker_metrics[] = {
     {"worker_max_tokens", "max_tokens", "Its cap on the tokens of a micro-batch."},
     {"worker_max_samples", "micro_batch", "Its cap on the samples of a micro-batch."},
     {"worker_transfer_seconds", "transfer_seconds", "How long a pull and a push take it."},
+    {"worker_sent_bytes_total", "bytes_sent",
+     "Gradients and training states that it has sent since it started."},
+    {"worker_received_bytes_total", "bytes_received", "Parameters and training states that it has received."},
     {"worker_faults", "faults", "What it has been blamed for, counting the last 8 at most."},
     {"worker_draining", "draining", "Whether it has been asked to leave."},
 };

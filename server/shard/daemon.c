@@ -158,7 +158,7 @@ static struct dsp_transport *home_transport(const struct dsp_daemon *d)
 /* Without UCX, a daemon can still serve the workers of its own machine. */
 static enum dsp_status check_ucx(const struct dsp_daemon *d, struct dsp_error *err)
 {
-    if (dsp_transport_check_ucx(home_transport(d), err) == DSP_OK)
+    if (d->core.setup.tunnel || dsp_transport_check_ucx(home_transport(d), err) == DSP_OK)
         return DSP_OK;
     if (!d->core.setup.machine.id[0])
         return dsp_wrap(err, "all data must move as messages");
@@ -174,7 +174,7 @@ enum dsp_status dsp_daemon_open(const struct dsp_daemon_setup *setup, struct dsp
     struct dsp_daemon *d = DSP_NEW(struct dsp_daemon);
     struct dsp_daemon_core *c = &d->core;
     c->setup = *setup;
-    c->ucx = dsp_ucx_open(&setup->local, "the daemon");
+    c->ucx = dsp_ucx_open(setup->tunnel ? NULL : &setup->local, "the daemon");
     if (open_copy(d, 0, err) != DSP_OK)
         goto close_ucx;
     if (check_ucx(d, err) != DSP_OK || dsp_op_queues_open(c, err) != DSP_OK)
@@ -232,7 +232,7 @@ Dsp__ShardJoin *dsp_daemon_describe(const struct dsp_daemon *d)
     char host[HOST_NAME_MAX + 1] = "";
     gethostname(host, sizeof host);
     Dsp__ShardJoin join = {DSP_MESSAGE(shard_join),
-                           .ucx = (char *)dsp_ucx_signature(),
+                           .ucx = d->core.setup.tunnel ? "" : (char *)dsp_ucx_signature(),
                            .ucx_address = dsp_transport_address(home_transport(d)),
                            .machine = (char *)d->core.setup.machine.id,
                            .host = host,

@@ -118,7 +118,7 @@ static void on_received(void *context, bool ok)
         dsp_op_free(&r->op);
         return;
     }
-    u->relay->has_moved = true;
+    u->relay->moves++;
     DSP_EACH_CLIENT(client, u)
         if (client->is_recipient)
             r->workers[r->worker_count++] = &client->peer->memory;

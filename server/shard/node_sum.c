@@ -28,7 +28,7 @@ static void finish_chunk(struct dsp_relay_op *r)
 static void on_sent(void *context, bool ok)
 {
     struct dsp_relay_op *r = context;
-    r->upstream->relay->has_moved |= ok;
+    r->upstream->relay->moves += ok;
     finish_chunk(r);
 }
 

@@ -84,10 +84,11 @@ void dsp_relay_node_sum(struct dsp_relay *r, const struct dsp_peers *peers, cons
 
 bool dsp_relay_take_progress(struct dsp_relay *r)
 {
-    bool moved = r && r->has_moved;
-    if (r)
-        r->has_moved = false;
-    return moved;
+    if (!r)
+        return false;
+    uint64_t before = r->moves_told;
+    r->moves_told = r->moves + dsp_transport_moves(r->transport);
+    return r->moves_told != before;
 }
 
 /* Opening and closing. */
@@ -104,6 +105,8 @@ struct dsp_relay *dsp_relay_open(struct dsp_shard_core *c, struct dsp_stamp stam
         free(r);
         return NULL;
     }
+    if (c->daemon->setup.tunnel)
+        dsp_transport_use_tunnel(r->transport, *c->daemon->setup.tunnel);
     Dsp__Route route = {DSP_MESSAGE(route), .ucx_address = dsp_transport_address(r->transport)};
     dsp_op_notify(c, DSP_NOTICE(RELAY_OPENED, relay_opened, &route), stamp);
     return r;

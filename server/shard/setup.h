@@ -17,4 +17,6 @@ struct dsp_daemon_setup {
     /* The device has failed. The notices that are due still come, and mean nothing. */
     void (*failed)(void *owner, const struct dsp_error *why);
     void *owner;
+    /* For a guest's relay: its connection, whenever it has a command. It then uses no UCX. */
+    struct dsp_channel *const *tunnel;
 };

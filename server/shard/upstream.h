@@ -48,7 +48,8 @@ struct dsp_relay {
     struct dsp_buffer_user buffers;
     struct dsp_upstream *upstreams;
     size_t upstream_count, unproven;
-    bool has_moved; /* A chunk has left or arrived since the head was last told. */
+    uint64_t moves;      /* How many chunks have left or arrived. */
+    uint64_t moves_told; /* The same with the transport's own, when the head was last told. */
 };
 
 /* A chunk on its way between a shard and the memory of several workers. */

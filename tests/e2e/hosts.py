@@ -99,11 +99,9 @@ class Host:
 
 
 @contextlib.contextmanager
-def hosts(count):
-    """Each has an interface on both networks, whose bridges are in a namespace of their own."""
-    switch, *names = (f"dsparam-{os.getpid()}-{i}" for i in range(count + 1))
+def namespaces(names):
     with contextlib.ExitStack() as stack:
-        for name in [switch, *names]:
+        for name in (names := list(names)):
             if (
                 not shutil.which("ip")
                 or subprocess.run(["ip", "netns", "add", name], capture_output=True).returncode
@@ -111,6 +109,13 @@ def hosts(count):
                 lacking("root and iproute2, to make network namespaces")
             stack.callback(ip, f"netns delete {name}")
             ip(f"-n {name} link set lo up")
+        yield names
+
+
+@contextlib.contextmanager
+def hosts(count):
+    """Each has an interface on both networks, whose bridges are in a namespace of their own."""
+    with namespaces(f"dsparam-{os.getpid()}-{i}" for i in range(count + 1)) as (switch, *names):
         for link, network in NETWORKS.items():
             ip(f"-n {switch} link add name {link} up type bridge")
             for i, name in enumerate(names, 1):

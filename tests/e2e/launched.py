@@ -98,7 +98,8 @@ def _stall_evaluations():
 
 
 def _work(home, name, words, env, troubles):
-    _begin(home, env | {"DSPARAM_JOB_DIR": str(home / "job"), "DSPARAM_WORKER_NAME": name})
+    job_dir = {} if "DSPARAM_INVITATION" in env else {"DSPARAM_JOB_DIR": str(home / "job")}
+    _begin(home, env | job_dir | {"DSPARAM_WORKER_NAME": name})
     _add_troubles(**troubles)
     sys.argv = ["dsparam", *words]
     _launcher.main()
@@ -125,6 +126,12 @@ class Run:
     def start(self, name, env=None, **troubles):
         words = [self.script, json.dumps(self.options)]
         return self.job.fork(_work, self.job.home, name, words, self.env | (env or {}), troubles)
+
+    def start_guest(self, invitation):
+        """It runs in a directory of its own."""
+        (home := self.job.home / "guest").mkdir()
+        words = [self.script, json.dumps(self.options)]
+        return self.job.fork(_work, home, "w", words, self.env | {"DSPARAM_INVITATION": invitation}, {})
 
     def start_without_launcher(self):
         words = [self.script, json.dumps(self.options)]

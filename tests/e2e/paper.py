@@ -27,6 +27,13 @@ def endless(parameters=1000, **dsparam):
     return config(parameters, {"ms_per_token": 0.002}, {"max_steps": FOREVER} | dsparam)
 
 
+def every_worker_in_every_step(parameters=1000, **dsparam):
+    """However slow a worker is."""
+    made = endless(parameters, boundary="micro_steps", **dsparam)
+    del made["train_batch_size"]
+    return made | {"gradient_accumulation_steps": 1, "train_micro_batch_size_per_gpu": 8}
+
+
 def uneven_data(directory, count=300):
     """Returns the `data` section for samples of unequal length, and the lengths."""
     lengths = np.random.default_rng(0).integers(1, 60, count)

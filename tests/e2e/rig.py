@@ -154,6 +154,13 @@ class Job:
     def dsctl(self, *args):
         return self.start("dsctl", "--job-dir", self.dir, *args)
 
+    def invite(self, name, *args):
+        return self.dsctl("invite", name, *args).exits(0).out.strip()
+
+    def guest(self, invitation, *args, **options):
+        env = {"DSPARAM_INVITATION": invitation}
+        return self.start("dsworker", "--device=cpu", "--threads=1", *args, env=env, **options)
+
     def listening(self, *args, **options):
         """Starts the daemon, and returns it once it is ready."""
         daemon = self.daemon(*args, **options)

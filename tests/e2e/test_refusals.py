@@ -1,15 +1,13 @@
 """Bad input gets one clear message, and a running job is unharmed."""
 
-import hashlib
-import hmac
 import json
-import random
 import shutil
 import socket
 import struct
 
 import paper
 import pytest
+import wire
 from scripted import MISMATCH, Failure, Worker
 
 TINY_GPT2 = {"type": "gpt2", "n_layer": 1, "n_embd": 8, "n_head": 2, "n_positions": 16, "vocab_size": 256}
@@ -137,65 +135,53 @@ def test_ucx_settings_that_would_break_the_daemon(running):
     warns_once(running, "UCX needs them equal")
 
 
-def field(number, payload):
-    assert number < 16 and len(payload) < 128
-    return bytes([number << 3 | 2, len(payload)]) + payload
-
-
-def frame(body):
-    return struct.pack("<I", len(body)) + body
-
-
-def hello(version, nonce):
-    return frame(field(2, bytes([1 << 3, version]) + field(2, nonce)))
-
-
-class Peer:
-    """A client written from docs/protocol.md alone."""
-
-    def __init__(self, job):
-        host, port = job.endpoint.rsplit(":", 1)
-        self.socket = socket.create_connection((host, port), timeout=60)
-        self.replies = self.socket.makefile("rb")
-        self.key = hashlib.blake2b((job.dir / "job.key").read_bytes().strip(), digest_size=32).digest()
-
-    def read_frame(self):
-        return self.replies.read(struct.unpack("<I", self.replies.read(4))[0])
-
-    def authenticate(self):
-        ours = random.randbytes(32)
-        self.socket.sendall(hello(2, ours))
-        nonces = self.read_frame()[-32:] + ours
-        self.socket.sendall(
-            frame(field(3, field(1, hmac.digest(self.key, b"dsparam client" + nonces, "sha256"))))
-        )
-        assert self.read_frame()[-32:] == hmac.digest(self.key, b"dsparam server" + nonces, "sha256")
-
-    def last_words(self, sent):
-        with self.socket, self.replies:
-            self.socket.sendall(sent)
-            return self.replies.read()
-
-
 @pytest.mark.parametrize(
-    "authenticated, junk, message",
+    "has_key, junk, message",
     [
         (False, b"GET / HTTP/1.1\r\n\r\n", "this is not the dsparam protocol"),
         (False, struct.pack("<I", 1025), "over the limit of 1024"),
-        (False, frame(b"\xff" * 20), "malformed"),
-        (False, frame(field(11, b"")), "no part of the handshake"),
-        (False, hello(1, bytes(32)), "the daemon speaks protocol version 2 and its client version 1"),
-        (True, struct.pack("<I", 2**24 + 1), "over the limit of 16777216"),
-        (True, frame(field(13, b"")), "out of turn"),
+        (False, wire.sized(b"\xff" * 20), "malformed"),
+        (False, wire.frame("join"), "its first frame is no Hello"),
+        (False, wire.hello(), "it does not speak TLS"),
+        (False, wire.hello(1), "protocol version 3 and its client version 1; upgrade dsparam for the client"),
+        (True, wire.hello(4), "protocol version 3 and its client version 4; upgrade dsparam for the daemon"),
+        (True, wire.hello() + struct.pack("<I", 2**24 + 1), "over the limit of 16777216"),
+        (True, wire.hello() + wire.frame("report"), "out of turn"),
     ],
-    ids=["http", "large", "malformed", "early", "version", "large-with-key", "out-of-turn"],
+    ids=[
+        "http",
+        "large",
+        "malformed",
+        "early",
+        "cleartext",
+        "older",
+        "newer",
+        "large-with-key",
+        "out-of-turn",
+    ],
 )
-def test_junk_on_the_endpoint(running, authenticated, junk, message):
-    peer = Peer(running)
-    if authenticated:
-        peer.authenticate()
-    assert message.encode() in peer.last_words(junk)
+def test_junk_on_the_endpoint(running, has_key, junk, message):
+    with wire.connect(running.endpoint) as client, client.makefile("rb") as replies:
+        if has_key:
+            assert message in wire.Peer(client, wire.key_of_job(running)).answer(junk, "close")
+        else:
+            client.sendall(junk)
+            assert message.encode() in replies.read()
     warns_once(running, message)
+
+
+def test_a_daemon_from_before_tls_is_named_as_the_one_to_upgrade(make_job):
+    """It takes TLS's first bytes for the size of a frame, and says that this is too large."""
+    job = make_job({})
+    (key := job.home / "job.key").write_text("the key of an older job")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        worker = job.start("dsworker", f"--server=127.0.0.1:{listener.getsockname()[1]}", "--key-file", key)
+        with listener.accept()[0] as client:
+            client.recv(4096)
+            client.sendall(
+                wire.frame("close", wire.message((1, 6), (2, b"a frame is over the limit of 1024")))
+            )
+            worker.fails(1, "the daemon speaks protocol version 2 or older", "upgrade dsparam for the daemon")
 
 
 def test_junk_on_the_control_socket_gets_one_reply_for_each_line(running):

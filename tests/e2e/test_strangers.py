@@ -1,47 +1,20 @@
 """Without the job's key, a client can change nothing, keep nobody out, and make the daemon hold little."""
 
 import contextlib
-import hashlib
-import hmac
 import re
 import resource
+import select
 import socket
 import struct
 from pathlib import Path
 
 import paper
 import pytest
-from rig import PATIENCE_S, ROOT, lacking, wait_until
+import wire
+from rig import lacking, wait_until
 
 CROWD = 3000
-SCHEMA = (ROOT / "proto/control.proto").read_text()
-KINDS = {
-    name: int(number)
-    for name, number in re.findall(r"(\w+) = (\d+);", re.search(r"oneof body \{(.*?)\n  \}", SCHEMA, re.S)[1])
-}
-VERSION = int(re.search(r"DSP_PROTOCOL_VERSION (\d+)", (ROOT / "proto/frame.h").read_text())[1])
-
-
-def varint(number):
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
-
-
-def field(number, payload):
-    return varint(number << 3 | 2) + varint(len(payload)) + payload
-
-
-def frame(kind, message=b""):
-    body = field(KINDS[kind], message)
-    return struct.pack("<I", len(body)) + body
-
-
-HELLO = frame("hello", bytes([1 << 3, VERSION]) + field(2, bytes(32)))
-STOP = frame("request", field(1, b'{"cmd": "stop"}'))
-
-
-def connect(job):
-    host, port = job.endpoint.rsplit(":", 1)
-    return socket.create_connection((host, port), timeout=PATIENCE_S)
+STOP = wire.request('{"cmd": "stop"}')
 
 
 def offer(client, sent):
@@ -50,32 +23,25 @@ def offer(client, sent):
         client.sendall(sent)
 
 
-def read_frame(replies):
-    """Returns its kind and its message, or None at the end."""
-    if not (prefix := replies.read(4)):
-        return None
-    body = replies.read(struct.unpack("<I", prefix)[0])
-    tag = body[0] if body[0] < 128 else body[0] & 127 | body[1] << 7
-    return next(name for name, number in KINDS.items() if number == tag >> 3), body
-
-
 def answers(job, sent):
     """The kinds of frame that the daemon sends before it hangs up."""
-    with connect(job) as client, client.makefile("rb") as replies:
+    with wire.connect(job.endpoint) as client, client.makefile("rb") as replies:
         client.sendall(sent)
-        return [kind for kind, _ in iter(lambda: read_frame(replies), None)]
+        return [kind for kind, *_ in iter(lambda: wire.read_frame(replies.read), None)]
 
 
-def overheard_proof(job):
-    """What a wiretap learns from a client that has the key, and sends HELLO."""
-    key = hashlib.blake2b((job.dir / "job.key").read_bytes().strip(), digest_size=32).digest()
-    with connect(job) as client, client.makefile("rb") as replies:
-        client.sendall(HELLO)
-        nonces = read_frame(replies)[1][-32:] + bytes(32)
-        proof = frame("proof", field(1, hmac.digest(key, b"dsparam client" + nonces, "sha256")))
-        client.sendall(proof)
-        assert read_frame(replies)[0] == "proof"
-    return proof
+def overhear(job, *command):
+    """Returns all that a wiretap sees dsctl send."""
+    with socket.create_server(("127.0.0.1", 0)) as tap:
+        server = f"127.0.0.1:{tap.getsockname()[1]}"
+        dsctl = job.start("dsctl", "--server", server, "--key-file", job.dir / "job.key", *command)
+        heard = b""
+        with tap.accept()[0] as client, wire.connect(job.endpoint) as head:
+            while passing := (source := select.select([client, head], [], [])[0][0]).recv(65536):
+                offer(head if source is client else client, passing)
+                heard += passing if source is client else b""
+    dsctl.exits(0)
+    return heard
 
 
 @pytest.fixture
@@ -88,7 +54,7 @@ def crowd():
     with contextlib.ExitStack() as stack:
 
         def arrive(job, greeting):
-            client = stack.enter_context(connect(job))
+            client = stack.enter_context(wire.connect(job.endpoint))
             offer(client, greeting)
             return client
 
@@ -96,18 +62,22 @@ def crowd():
     resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
-def test_no_kind_of_frame_changes_a_running_job(make_job):
+def test_no_kind_of_frame_and_no_recording_changes_a_running_job(make_job):
     job = make_job(paper.endless())
     daemon, worker = job.listening(), job.worker()
     job.goes_on()
     wait_until(lambda: job.checkpoints, "the first checkpoint")
+    recording = overhear(job, "pause")
+    job.dsctl("resume").exits(0)
     checkpoints, logged = job.checkpoints, len(daemon.log)
 
-    requests = [b'{"cmd": "checkpoint"}', b'{"cmd": "drain", "worker": "worker-0"}']
-    frames = [frame(kind) for kind in KINDS] + [frame("request", field(1, text)) for text in requests]
-    for opening in (b"", HELLO, HELLO + frame("proof", field(1, bytes(32))), HELLO + overheard_proof(job)):
-        for sent in frames:
-            assert set(answers(job, opening + sent + STOP)) <= {"hello", "close"}
+    requests = ['{"cmd": "checkpoint"}', '{"cmd": "drain", "worker": "worker-0"}']
+    for opening in (b"", wire.hello()):
+        for sent in [*map(wire.frame, wire.KINDS), *map(wire.request, requests)]:
+            assert answers(job, opening + sent + STOP) == ["close"]
+    with wire.connect(job.endpoint) as client, client.makefile("rb") as replies:
+        client.sendall(recording)
+        replies.read()
 
     status = job.status()
     assert (status["state"], [worker["name"] for worker in status["workers"]]) == ("running", ["worker-0"])
@@ -146,9 +116,11 @@ def test_large_frames_and_trickles_take_little_memory(make_job, crowd):
 
     crowd(job, 8, struct.pack("<I", 16 << 20) + bytes((16 << 20) - 1))
     crowd(job, 200, struct.pack("<I", 2**32 - 1))
-    tricklers = crowd(job, 1000, HELLO + struct.pack("<I", 1024))
+    tricklers = crowd(job, 500, struct.pack("<I", 1024)) + crowd(
+        job, 500, b"\x16\3\1\4\0"
+    )  # The last are TLS.
     for _ in range(11):  # To one byte short of the frame.
         for client in tricklers:
             offer(client, bytes(93))
     assert answers(job, STOP) == ["close"]
-    assert peak_memory(daemon) - before < 32 << 20  # The large frames alone come to 128 MiB.
+    assert peak_memory(daemon) - before < 64 << 20  # The large frames alone come to 128 MiB.

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import resource
+import select
 import shlex
 import shutil
 import signal
@@ -15,6 +16,7 @@ import time
 
 import paper
 import pytest
+import wire
 from rig import PATIENCE_S, PROGRAMS, lacking, wait_until
 from scripted import Worker, sgd
 
@@ -103,11 +105,13 @@ class Relay:
             self.listener.bind(f"/proc/self/fd/{directory}/relay.sock")
             os.close(directory)
             self.listener.listen()
+            self.accepted = lambda client: client
             self.args = [route, job.home / "relay.sock"]
         else:
-            host, port = job.endpoint.rsplit(":", 1)
+            endpoint, key = job.endpoint, wire.key_of_job(job)
             self.listener = socket.create_server(("127.0.0.1", 0))
-            self.connect = lambda: socket.create_connection((host, port))
+            self.connect = lambda: wire.Peer(wire.connect(endpoint), key)
+            self.accepted = lambda client: wire.Peer(client, key, is_client=False)
             address = f"127.0.0.1:{self.listener.getsockname()[1]}"
             self.args = [route, address, "--key-file", job.dir / "job.key"]
         threading.Thread(target=self.accept, daemon=True).start()
@@ -117,23 +121,14 @@ class Relay:
             while True:
                 threading.Thread(target=self.serve, args=self.listener.accept()[:1], daemon=True).start()
 
-    def serve(self, client):
-        with contextlib.suppress(OSError), client, self.connect() as head:
-            upstream = threading.Thread(target=self.copy, args=(client, head), daemon=True)
-            upstream.start()
-            self.copy(head, client)
-            upstream.join()
-
-    def copy(self, source, sink):
-        with contextlib.suppress(OSError):
-            while data := source.recv(1 << 16):
+    def serve(self, connected):
+        with contextlib.suppress(OSError), self.accepted(connected) as client, self.connect() as head:
+            while data := (source := select.select([client, head], [], [])[0][0]).recv(1 << 16):
                 if self.word in data:
                     self.delayed.set()
                     self.gate.wait()
-                sink.sendall(data)
+                (head if source is client else client).sendall(data)
                 self.statuses += data.count(b'"state"')
-        with contextlib.suppress(OSError):
-            sink.shutdown(socket.SHUT_WR)
 
     def close(self):
         self.gate.set()

@@ -1,24 +1,9 @@
-/* The input is all that a peer without the key sends, to a daemon or to a client. An empty frame stands for
- * an echo of the last one that the peer got. */
-#include "proto/handshake.h"
+/* The input is all that a peer without the key sends, to a daemon or to a client: TLS, or else frames. */
+#include "proto/frame.h"
+#include "proto/tls.h"
 #include "tests/fuzz/fuzz.h"
 
 #define MAX_HELD_BYTES (16 << 10)
-
-struct victim {
-    struct dsp_handshake handshake;
-    Dsp__Frame *last_sent;
-    bool hung_up;
-};
-
-static void on_send(struct dsp_handshake *h, const Dsp__Frame *frame)
-{
-    /* A daemon's proof would be something to try guesses at the key against. */
-    DSP_ASSERT(h->is_client || frame->body_case == DSP__FRAME__BODY_HELLO);
-    struct victim *v = DSP_OWNER_OF(h, struct victim, handshake);
-    dsp_message_free(v->last_sent);
-    v->last_sent = dsp_message_copy(frame);
-}
 
 static void check_round_trip(const Dsp__Frame *frame)
 {
@@ -35,38 +20,21 @@ static void check_round_trip(const Dsp__Frame *frame)
     dsp_decoder_free(&d);
 }
 
-static void take_frame(struct victim *v, const Dsp__Frame *frame)
-{
-    check_round_trip(frame);
-    if (v->hung_up)
-        return;
-    Dsp__Frame *echo = !frame->body_case && v->last_sent ? dsp_message_copy(v->last_sent) : NULL;
-    struct dsp_error err = {0};
-    v->hung_up = !fuzz_ok(dsp_handshake_receive(&v->handshake, echo ? echo : frame, &err), &err);
-    DSP_ASSERT(v->handshake.state != DSP_AUTHENTICATED);
-    dsp_message_free(echo);
-}
-
 /* Returns false at a bad frame. */
-static bool take_frames(struct victim *v, struct dsp_decoder *d)
+static bool take_frames(struct dsp_decoder *d)
 {
     struct dsp_error err = {0};
-    for (Dsp__Frame *frame; fuzz_ok(dsp_decoder_next(d, DSP_HANDSHAKE_FRAME_LIMIT, &frame, &err), &err);) {
+    for (Dsp__Frame *frame; fuzz_ok(dsp_decoder_next(d, DSP_CLEARTEXT_FRAME_LIMIT, &frame, &err), &err);) {
         if (!frame)
             return true;
-        take_frame(v, frame);
+        check_round_trip(frame);
         dsp_message_free(frame);
     }
     return false;
 }
 
-void fuzz(struct fuzz_input in)
+static void read_cleartext(struct fuzz_input in, size_t read_size)
 {
-    static const size_t read_sizes[] = {SIZE_MAX, 1, 3, 41};
-    struct victim v = {.handshake = {.is_client = fuzz_choose(&in, 2), .key = {"secret"}, .send = on_send}};
-    size_t read_size = FUZZ_PICK(&in, read_sizes);
-    dsp_handshake_start(&v.handshake);
-
     struct dsp_decoder d = {0};
     do {
         size_t room;
@@ -75,7 +43,33 @@ void fuzz(struct fuzz_input in)
         struct fuzz_input piece = fuzz_take(&in, DSP_MIN(room, read_size));
         memcpy(space, piece.bytes, piece.size);
         d.end += piece.size;
-    } while (take_frames(&v, &d) && in.size > 0);
+    } while (take_frames(&d) && in.size > 0);
     dsp_decoder_free(&d);
-    dsp_message_free(v.last_sent);
+}
+
+static void read_tls(struct fuzz_input in, size_t read_size, bool is_client)
+{
+    struct dsp_tls *t = dsp_tls_open(is_client, &(struct dsp_key){.bytes = "secret"});
+    for (bool ok = true; ok && in.size > 0;) {
+        struct fuzz_input piece = fuzz_take(&in, read_size);
+        struct dsp_error err = {0};
+        uint8_t plain[64];
+        size_t count;
+        dsp_tls_feed(t, piece.bytes, piece.size);
+        ok = fuzz_ok(dsp_tls_read(t, plain, sizeof plain, &count, &err), &err);
+        DSP_ASSERT(count == 0 && !dsp_tls_is_established(t));
+        free(dsp_tls_seal(t, NULL, 0, &count));
+    }
+    dsp_tls_close(t);
+}
+
+void fuzz(struct fuzz_input in)
+{
+    static const size_t read_sizes[] = {SIZE_MAX, 1, 3, 41};
+    bool is_client = fuzz_choose(&in, 2);
+    size_t read_size = FUZZ_PICK(&in, read_sizes);
+    if (in.size > 0 && dsp_tls_may_begin_with(in.bytes[0]))
+        read_tls(in, read_size, is_client);
+    else
+        read_cleartext(in, read_size);
 }

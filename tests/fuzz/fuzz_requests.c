@@ -1,4 +1,5 @@
-/* The input is an operator's request, to a head of which only the commands and the change log are real. */
+/* The input is a request from an operator, a worker or a guest, to a head of which only the commands, the
+ * change log and the invitations are real. */
 #include "common/log.h"
 #include "server/head/admin.h"
 #include "tests/fuzz/fuzz.h"
@@ -7,6 +8,10 @@
 
 static const char *carried_out; /* The command that had an effect on the rest of the head. */
 static unsigned replies;
+static struct {
+    dsp_work_fn *done;
+    void *context;
+} queued;
 
 void dsp_job_request_stop(DSP_UNUSED struct dsp_head_job *j, DSP_UNUSED bool refusable)
 {
@@ -41,8 +46,9 @@ void dsp_steps_apply_to(DSP_UNUSED struct dsp_steps *s, DSP_UNUSED const struct 
 
 struct dsp_worker_entry *dsp_workers_find_name(DSP_UNUSED const struct dsp_workers *all, const char *name)
 {
+    static struct dsp_conn conn;
     static struct dsp_worker_entry worker = {
-        .state = DSP_ENTRY_WORKING, .name = "w", .caps = {100, 10, false}};
+        .conn = &conn, .state = DSP_ENTRY_WORKING, .name = "w", .caps = {100, 10, false}};
     return strcmp(name, "w") == 0 ? &worker : NULL;
 }
 
@@ -59,8 +65,29 @@ json_t *dsp_status_encode(DSP_UNUSED const struct dsp_status_view *v, DSP_UNUSED
 }
 
 void dsp_work_queue_submit(DSP_UNUSED struct dsp_work_queue *q, DSP_UNUSED dsp_work_fn *run,
-                           DSP_UNUSED dsp_work_fn *done, DSP_UNUSED void *context)
+                           dsp_work_fn *done, void *context)
 {
+    queued.done = done;
+    queued.context = context;
+}
+
+char *dsp_job_dir_file(DSP_UNUSED const struct dsp_job_dir *d, const char *name)
+{
+    return dsp_strdup(name);
+}
+
+void dsp_conns_revoke(DSP_UNUSED struct dsp_conns *all, DSP_UNUSED uint64_t invitation)
+{
+    carried_out = "revoke";
+}
+
+static void ignore_event(DSP_UNUSED void *owner, DSP_UNUSED const struct dsp_head_event *e)
+{
+}
+
+static bool has_nothing_to_do(DSP_UNUSED void *owner)
+{
+    return false;
 }
 
 void dsp_disk_watch_report(DSP_UNUSED struct dsp_disk_watch *w, DSP_UNUSED enum dsp_disk_trouble kind,
@@ -90,7 +117,13 @@ static void check_line(const json_t *line, const struct dsp_change *made)
 void fuzz(struct fuzz_input in)
 {
     dsp_log_up_to(DSP_LOG_ERROR);
+    struct dsp_job_dir dir = {0};
     struct dsp_head_job job = {
+        .setup = &(struct dsp_head_setup){.dir = &dir},
+        .endpoint = "192.0.2.1:29500",
+        .events = {ignore_event, .advance = has_nothing_to_do},
+        .invitations = {&dir, .events = &job.events},
+        .agreed = {&dir, .events = &job.events},
         .life.state = (DSP_HEAD_TRAINING + fuzz_choose(&in, DSP_HEAD_EXITING)) % DSP_HEAD_EXITING,
         .spec = {.manifest = &(Dsp__Manifest){.n_groups = GROUPS},
                  .data = &(Dsp__Data){.sample_count = 100},
@@ -101,12 +134,14 @@ void fuzz(struct fuzz_input in)
     };
     job.steps.ledger.state = fuzz_choose(&in, 2) ? DSP_LEDGER_RUNNING : DSP_LEDGER_LOADING;
     job.spec.config.boundary = fuzz_choose(&in, DSP_BOUNDARY_MICRO_STEPS + 1);
-    bool by_worker = fuzz_choose(&in, 2);
+    struct dsp_conn worker = {.worker = dsp_workers_find_name(NULL, "w")}, guest = {.guest.invitation = 7};
+    const struct dsp_conn *const senders[] = {NULL, &worker, &guest}, *from = FUZZ_PICK(&in, senders);
     struct dsp_admin admin = {.job = &job};
     struct dsp_request request = {.reply = on_reply};
     carried_out = NULL;
     replies = 0;
-    dsp_admin_on_request(&admin, &request, by_worker, (const char *)in.bytes, in.size);
+    queued.done = NULL;
+    dsp_admin_on_request(&admin, &request, from, (const char *)in.bytes, in.size);
     dsp_admin_answer(&admin);
     DSP_ASSERT(replies == (request.wait == DSP_REQUEST_IDLE));
 
@@ -120,6 +155,13 @@ void fuzz(struct fuzz_input in)
     json_auto_t *body = json_loadb((const char *)in.bytes, in.size, 0, NULL);
     const char *command = json_string_value(json_object_get(body, "cmd"));
     DSP_ASSERT(!carried_out || (command && strcmp(command, carried_out) == 0));
+    DSP_ASSERT(from != &guest || !(carried_out || job.changes.count || job.invitations.changes));
+    if (queued.done && job.changes.count == 0)
+        queued.done(queued.context);
+    dsp_request_cancel(&request);
+    json_decref(job.agreed.values);
+    free(job.invitations.items);
+    free(job.events.queue);
     dsp_rates_restore(&job.steps.rates, NULL, NULL);
     json_decref(job.changes.writing);
     free(job.spec.config.set_quotas.items);

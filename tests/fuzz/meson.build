@@ -6,9 +6,11 @@ fuzz_server = declare_dependency(
     '../../server/checkpoint/manifest.c',
     '../../server/checkpoint/user_state_file.c',
     '../../server/head/admin.c',
+    '../../server/head/agreed.c',
     '../../server/head/change.c',
     '../../server/head/change_log.c',
     '../../server/head/events.c',
+    '../../server/head/invitations.c',
     '../../server/head/rates.c',
     '../../server/head/set.c',
     '../../server/head/whole_batches.c',
@@ -26,6 +28,7 @@ fuzz_targets = {
   'frames': proto,
   'hjson': config,
   'images': data,
+  'invitation': proto,
   'join': fuzz_server,
   'manifest': fuzz_server,
   'packet': proto,
@@ -33,6 +36,7 @@ fuzz_targets = {
   'safetensors': fuzz_server,
   'states': fuzz_server,
   'text': data,
+  'tunnel': proto,
 }
 
 fuzz = static_library('fuzz', 'fuzz.c', dependencies: common, build_by_default: false)

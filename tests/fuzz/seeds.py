@@ -175,16 +175,63 @@ def join():
     return [parts(body, body, choices=[2]) for body in bodies], [DIVIDER, b"__metadata__", varint(2**64 - 1)]
 
 
+def client_hello(identity):
+    """As RFC 8446 has it, for a pre-shared key. Its binder is wrong."""
+
+    def sized(width, content):
+        return len(content).to_bytes(width, "big") + content
+
+    extensions = {
+        43: sized(1, b"\3\4"),
+        10: sized(2, b"\0\x1d"),
+        45: sized(1, b"\1"),
+        51: sized(2, b"\0\x1d" + sized(2, bytes([9]) + bytes(31))),
+        41: sized(2, sized(2, identity) + bytes(4)) + sized(2, sized(1, bytes(32))),
+    }
+    listed = b"".join(kind.to_bytes(2, "big") + sized(2, content) for kind, content in extensions.items())
+    body = b"\3\3" + bytes(33) + sized(2, b"\x13\1") + b"\1\0" + sized(2, listed)
+    return b"\x16\3\1" + sized(2, b"\1" + sized(3, body))
+
+
 def frames():
     def frame(kind, body):
         packed = message((1, message((2, 7))), (kind, body))
         return struct.pack("<I", len(packed)) + packed
 
-    hello = frame(2, message((1, defined("proto/frame.h", "DSP_PROTOCOL_VERSION")), (2, bytes(32))))
-    proof, echo = frame(3, message((1, bytes(32)))), bytes(4)
-    talks = [hello + proof, hello + echo, echo + echo, *(frame(11, packed) for packed in joins())]
+    hello = frame(2, message((1, defined("proto/frame.h", "DSP_PROTOCOL_VERSION"))))
+    talks = [
+        hello,
+        client_hello(b"dsparam"),
+        client_hello(b"dsparam-" + b"f" * 16),
+        b"\x15\x03\x03\0\2\2\x33",
+    ]
+    talks += [frame(11, packed) for packed in joins()]
     talks.append(b"".join(frame(kind, b"") for kind in range(2, 64)))
-    return [parts(talk, choices=[side, 0]) for talk in talks for side in (0, 1)], [hello, proof, echo]
+    return [parts(talk, choices=[side, 0]) for talk in talks for side in (0, 1)], [hello, b"dsparam-"]
+
+
+def invitation():
+    def line(address):
+        keyed = struct.pack("<Q", 7) + bytes(range(32))
+        checksum = hashlib.blake2b(address, digest_size=32, key=keyed).digest()[:5]
+        return b"dsparam-guest-" + base64.urlsafe_b64encode(keyed + checksum) + b"@" + address
+
+    return [line(b"192.0.2.1:29500"), b"\xef\xbb\xbf " + line(b"[::1]:1") + b"\r\n"], [
+        b"dsparam-guest-",
+        b"@",
+    ]
+
+
+def tunnel():
+    def frame(*fields):
+        return message((6, message(*fields)))
+
+    header = (1, bytes([1]) * (defined("proto/packet.h", "DSP_PACKET_SIZE") - 2) + bytes([1, 0]))
+    talks = [
+        [frame(header), frame(header, (2, 5), (3, b"abc")), frame((3, b"de")), frame((4, 4096))],
+        [frame(header, (2, 1 << 20))] * 40,
+    ]
+    return [parts(*talk, choices=[use]) for talk in talks for use in range(3)], [DIVIDER, varint(1 << 25)]
 
 
 def packet():
@@ -230,11 +277,13 @@ def states():
 
 def requests():
     names = [b"status", b"wait", b"stop", b"checkpoint", b"drain", b"evict", b"pause", b"resume", b"ping"]
-    texts = [b'{"cmd": "%s", "worker": "w", "losses": true}' % name for name in names]
+    names += [b"invite", b"revoke", b"agreed"]
+    fields = b'"worker": "w", "losses": true, "name": "g", "address": "a.example:1"'
+    texts = [b'{"cmd": "%s", %s}' % (name, fields) for name in names]
     keys = [b"lr", b"quota", b"train_batch_size", b"workers.w.max_tokens", b"workers.w.micro_batch"]
     values = [b"8", b"null", b"[0.5, 1e-3]"]
     texts += [b'{"cmd": "set", "key": "%s", "value": %s}' % (key, value) for key in keys for value in values]
-    seeds = [parts(text, choices=[0, 1, 1, 0]) for text in texts]
+    seeds = [parts(text, choices=[0, 1, 1, sender]) for text in texts for sender in (0, 2)]
     return seeds, [
         *names,
         *keys,

@@ -39,7 +39,8 @@ static enum dsp_status start(const char *section, uint64_t seed, struct dsp_task
     struct dsp_settings s;
     dsp_settings_init(&s, config, NULL);
     *out = NULL;
-    enum dsp_status status = dsp_task_open(&(struct dsp_data_request){&s, rig_path("."), NULL}, d, out, err);
+    enum dsp_status status =
+        dsp_task_open(&(struct dsp_data_request){&s, rig_path("."), .stream = NULL}, d, out, err);
     dsp_settings_finish(&s, err);
     json_decref(config);
     if (status != DSP_OK)

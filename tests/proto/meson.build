@@ -1,5 +1,6 @@
 test('wire', executable('test_wire', 'test_wire.c', dependencies: [proto, cmocka]), suite: 'proto')
 test('channel', executable('test_channel', 'test_channel.c', dependencies: [proto, cmocka]), suite: 'proto')
+test('tls', executable('test_tls', 'test_tls.c', dependencies: [proto, cmocka]), suite: 'proto')
 test('transport', executable('test_transport', 'test_transport.c', dependencies: [proto, cmocka]), suite: 'proto')
 
 # For LD_LIBRARY_PATH.

@@ -20,7 +20,7 @@ static struct {
     struct end sender, receiver;
 } pair;
 
-static const struct dsp_key key = {{1}};
+static const struct dsp_key key = {.bytes = {1}};
 
 static void on_opened(void *end)
 {
@@ -46,7 +46,7 @@ static void on_closed(void *end, const struct dsp_error *why)
     ((struct end *)end)->closed = *why;
 }
 
-static const struct dsp_channel_events events = {on_opened, on_frame, on_closed};
+static const struct dsp_channel_events events = {on_opened, on_frame, .closed = on_closed};
 
 static void on_connection(DSP_UNUSED uv_stream_t *listener, DSP_UNUSED int status)
 {
@@ -66,7 +66,7 @@ static void connect_pair(void)
     assert_int_equal(uv_listen((uv_stream_t *)&pair.listener, 1, on_connection), 0);
     uv_tcp_getsockname(&pair.listener, &address.any, &(int){sizeof address});
     pair.sender.channel = dsp_channel_connect(&pair.loop, &address, &key, &events, &pair.sender);
-    while (!pair.sender.open)
+    while (!pair.sender.open || !pair.receiver.open)
         assert_true(uv_run(&pair.loop, UV_RUN_ONCE));
 }
 

@@ -1,8 +1,7 @@
-/* Frames, the handshake, packet headers and manifests: all that is read from a peer. */
+/* Frames, packet headers and manifests: all that is read from a peer. */
 #include <stdlib.h>
 
 #include "common/random.h"
-#include "proto/handshake.h"
 #include "proto/packet.h"
 #include "proto/slice.h"
 #include "tests/check.h"
@@ -56,112 +55,6 @@ TEST(a_size_is_checked_at_once_and_reserves_nothing)
                          size > DSP_FRAME_LIMIT ? DSP_ERR_PROTOCOL : DSP_OK);
         assert_in_range(decoder.capacity, 1, 16384);
         dsp_decoder_free(&decoder);
-    }
-}
-
-/* One side of a handshake, and everything that it has sent. */
-struct party {
-    struct dsp_handshake handshake;
-    uint8_t sent[512];
-    size_t sent_size, delivered;
-    struct dsp_error error;
-};
-
-static void record(struct dsp_handshake *h, const Dsp__Frame *frame)
-{
-    struct party *p = DSP_OWNER_OF(h, struct party, handshake);
-    size_t size;
-    uint8_t *bytes = dsp_frame_encode(frame, NULL, &size);
-    memcpy(p->sent + p->sent_size, bytes, size);
-    p->sent_size += size;
-    free(bytes);
-}
-
-static void begin(struct party *p, bool is_client, uint8_t key)
-{
-    *p = (struct party){.handshake = {.is_client = is_client, .send = record}};
-    memset(&p->handshake.key, key, sizeof p->handshake.key);
-    dsp_handshake_start(&p->handshake);
-}
-
-static void deliver(struct party *from, struct party *to)
-{
-    struct dsp_decoder decoder = {0};
-    Dsp__Frame *frame;
-    feed(&decoder, from->sent + from->delivered, from->sent_size - from->delivered);
-    from->delivered = from->sent_size;
-    while (to->error.code == DSP_OK &&
-           dsp_decoder_next(&decoder, DSP_HANDSHAKE_FRAME_LIMIT, &frame, &to->error) == DSP_OK && frame) {
-        dsp_handshake_receive(&to->handshake, frame, &to->error);
-        dsp_message_free(frame);
-    }
-    dsp_decoder_free(&decoder);
-}
-
-static void shake(struct party *client, struct party *server, uint8_t client_key)
-{
-    begin(client, true, client_key);
-    begin(server, false, 'k');
-    for (int round = 0; round < 2; round++) {
-        deliver(client, server);
-        deliver(server, client);
-    }
-}
-
-TEST(holders_of_one_key_trust_each_other_without_sending_it)
-{
-    struct party client, server;
-    shake(&client, &server, 'k');
-    assert_int_equal(client.handshake.state, DSP_AUTHENTICATED);
-    assert_int_equal(server.handshake.state, DSP_AUTHENTICATED);
-    assert_null(memmem(client.sent, client.sent_size, "kkkkkkkk", 8));
-    assert_null(memmem(server.sent, server.sent_size, "kkkkkkkk", 8));
-}
-
-TEST(a_wrong_key_is_refused_and_earns_no_proof)
-{
-    struct party client, server;
-    shake(&client, &server, 'x');
-    assert_int_equal(server.error.code, DSP_ERR_KEY);
-    assert_int_equal(client.handshake.state, DSP_AWAIT_PROOF);
-    assert_int_equal(client.error.code, DSP_OK);
-}
-
-TEST(a_recorded_handshake_convinces_neither_side)
-{
-    struct party recorded[2], victim;
-    shake(&recorded[1], &recorded[0], 'k');
-    for (int is_client = 0; is_client < 2; is_client++) {
-        begin(&victim, is_client, 'k');
-        recorded[!is_client].delivered = 0;
-        deliver(&recorded[!is_client], &victim);
-        assert_int_equal(victim.error.code, DSP_ERR_KEY);
-    }
-}
-
-TEST(a_server_cannot_pass_by_echoing_the_client)
-{
-    struct party client;
-    begin(&client, true, 'k');
-    deliver(&client, &client);
-    deliver(&client, &client);
-    assert_int_equal(client.error.code, DSP_ERR_KEY);
-}
-
-TEST(damaged_bytes_never_authenticate)
-{
-    for (uint64_t seed = 0, random = 0; seed < 3000; seed++) {
-        struct party client, server;
-        begin(&client, true, 'k');
-        begin(&server, false, 'k');
-        for (uint64_t round = 0; round < 2; round++) {
-            if (round == seed % 2)
-                client.sent[client.delivered + dsp_random(&random) % (client.sent_size - client.delivered)] ^=
-                    1 + dsp_random(&random) % 255;
-            deliver(&client, &server);
-            deliver(&server, &client);
-        }
-        assert_int_not_equal(server.handshake.state, DSP_AUTHENTICATED);
     }
 }
 
@@ -270,11 +163,6 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(frames_survive_being_cut_anywhere),
         cmocka_unit_test(a_size_is_checked_at_once_and_reserves_nothing),
-        cmocka_unit_test(holders_of_one_key_trust_each_other_without_sending_it),
-        cmocka_unit_test(a_wrong_key_is_refused_and_earns_no_proof),
-        cmocka_unit_test(a_recorded_handshake_convinces_neither_side),
-        cmocka_unit_test(a_server_cannot_pass_by_echoing_the_client),
-        cmocka_unit_test(damaged_bytes_never_authenticate),
         cmocka_unit_test(a_packet_header_round_trips_and_nothing_else_passes),
         cmocka_unit_test(a_manifest_is_laid_out_or_refused_with_the_tensor_named),
         cmocka_unit_test(the_chunks_of_all_slices_are_the_vector_once),

@@ -6,7 +6,7 @@ endif
 # The product is compiled again, with chunks so small that a tiny model has several. libuv and UCX lend only
 # their headers, so a call that world/ does not fake fails to link.
 simulated_product = [daemon_sources, libdsparam_sources, messages]
-foreach name : ['address', 'channel', 'data', 'export_plan', 'frame', 'handshake', 'job_state', 'layout', 'locator', 'loop', 'match', 'metrics', 'packet', 'slice', 'user_state']
+foreach name : ['address', 'channel', 'data', 'export_plan', 'frame', 'invitation', 'job_state', 'key', 'layout', 'locator', 'long_link', 'loop', 'match', 'metrics', 'packet', 'slice', 'user_state']
   simulated_product += files('../../proto/@0@.c'.format(name))
 endforeach
 
@@ -61,6 +61,7 @@ simulate = executable(
   'world/watchdog.c',
   'world/disk.c',
   'world/exporter.c',
+  'world/gateway.c',
   'world/handles.c',
   'world/kernel.c',
   'world/loop.c',
@@ -70,6 +71,7 @@ simulate = executable(
   'world/socket.c',
   'world/system.c',
   'world/tcp.c',
+  'world/tls.c',
   'world/transport.c',
   'world/ucx.c',
   c_args: ['-DSTACK_BYTES=((size_t)128 << 10)', '-DDSP_CHUNK_ELEMENTS=16', '-DDSP_BACKLOG_BYTES=((size_t)2600)', '-DDSP_POSITION_BLOB_BYTES=((size_t)400)'],

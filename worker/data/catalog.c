@@ -81,9 +81,33 @@ enum dsp_status dsp_set_check_count(const struct dsp_set *set, struct dsp_settin
     return dsp_first_fault(s, err);
 }
 
+static const char *after_first_part(const char *path)
+{
+    const char *slash = strchr(path, '/');
+    return slash ? slash + strspn(slash, "/") : NULL;
+}
+
+/* Under another root, /data/corpus/a.txt may be data/corpus/a.txt, corpus/a.txt or a.txt. The first that is
+ * there counts, or else the last, and the data's fingerprint shows whether it was the right one. */
+static char *find_under(const char *root, const char *name)
+{
+    for (const char *tail = name + strspn(name, "/");;) {
+        char *path = dsp_format("%s/%s", root, tail);
+        if (access(path, F_OK) == 0 || !(tail = after_first_part(tail)) || !*tail)
+            return path;
+        free(path);
+    }
+}
+
 char *dsp_request_path(const struct dsp_data_request *request, const char *name)
 {
-    return *name == '/' ? dsp_strdup(name) : dsp_format("%s/%s", request->directory, name);
+    if (request->place == DSP_DATA_UNDER_ROOT)
+        return find_under(request->directory, name);
+    char *path = *name == '/' ? dsp_strdup(name) : dsp_format("%s/%s", request->directory, name);
+    if (request->place == DSP_DATA_AS_NAMED || access(path, F_OK) == 0)
+        return path;
+    free(path);
+    return find_under(".", name);
 }
 
 enum dsp_status dsp_first_fault(const struct dsp_settings *s, struct dsp_error *err)

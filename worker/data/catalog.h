@@ -9,6 +9,12 @@ struct dsp_data_request {
     struct dsp_settings *settings;
     const char *directory; /* What paths in the settings are relative to. */
     const char *stream;    /* A path to read instead of "dsparam.data.train", or NULL. */
+    enum {
+        DSP_DATA_AS_NAMED,
+        DSP_DATA_UNDER_ROOT, /* `directory` is this machine's own, and the data may lie otherwise under it. */
+        DSP_DATA_AS_NAMED_OR_HERE, /* For a guest: what is not as named is looked for in the working
+                                      directory. */
+    } place;
 };
 
 struct dsp_set {

@@ -91,8 +91,15 @@ enum dsp_status dsp_declare_task(struct dsp_worker *w, const char *stream, struc
     note_precision(&s, d);
 
     const json_t *no_decay = dsp_settings_value(&s, NO_DECAY);
-    enum dsp_status status =
-        dsp_task_open(&(struct dsp_data_request){&s, job->directory, stream}, d, out, err);
+    struct dsp_data_request request = {&s, job->directory, stream,
+                                       job->data_root  ? DSP_DATA_UNDER_ROOT
+                                       : job->is_guest ? DSP_DATA_AS_NAMED_OR_HERE
+                                                       : DSP_DATA_AS_NAMED};
+    enum dsp_status status = dsp_task_open(&request, d, out, err);
+    if (status == DSP_ERR_INPUT && request.place == DSP_DATA_AS_NAMED_OR_HERE &&
+        strstr(err->text, strerror(ENOENT)))
+        dsp_error_set(err, status, "%s; a guest needs its own copy, in this folder or under --data-root",
+                      err->text);
     DSP_AUTOFREE struct dsp_tensor *tensors =
         status == DSP_OK ? describe(&(*out)->weights, &s, no_decay) : NULL;
     DSP_TRY(dsp_settings_finish(&s, err));

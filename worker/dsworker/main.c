@@ -3,7 +3,9 @@
 
 #include "common/bounds.h"
 #include "common/cli.h"
+#include "common/file.h"
 #include "cpu/cpu.h"
+#include "proto/invitation.h"
 #include "worker/data/lines.h"
 #include "worker/dsworker/sample.h"
 #include "worker/dsworker/self_test/self_test.h"
@@ -15,6 +17,7 @@
 
 static const char usage[] =
     "Usage: dsworker (--job-dir DIR | --server HOST:PORT --key-file FILE) [OPTION]...\n"
+    "       " DSP_INVITATION_VARIABLE "=INVITATION dsworker [--data-root DIR] [OPTION]...\n"
     "       dsworker --sample MODEL_DIR [--prompt TEXT] [--length N] [--seed N]\n"
     "       dsworker --self-test [--device DEVICE]\n"
     "\n"
@@ -27,7 +30,7 @@ struct command {
     struct dsp_device_request device;
     struct dsp_train_options train;
     struct dsp_sample_options sample;
-    const char *slowdown;
+    const char *slowdown, *invitation_file;
     bool self_test;
 };
 
@@ -38,6 +41,10 @@ static enum dsp_status parse(struct command *c, int argc, char **argv, struct ds
         {"job-dir", "DIR", "the job's directory", .text = &worker->job_dir},
         {"server", "HOST:PORT", "the job's head, with no shared file system", .text = &worker->server},
         {"key-file", "FILE", "a copy of the job's job.key, for --server", .text = &worker->key_file},
+        {"invitation-file", "FILE", "join as a guest, by the line that dsctl invite printed",
+         .text = &c->invitation_file},
+        {"data-root", "DIR", "where this machine has the job's data, if not where the head has",
+         .text = &worker->data_root},
         {"name", "NAME", "this worker's name in logs and status", .text = &worker->name},
         {"max-tokens", "N", "the most tokens in a micro-batch (default: the config's)",
          .number = &c->train.max_tokens, .min = 1, .max = INT32_MAX},
@@ -64,8 +71,8 @@ static enum dsp_status parse(struct command *c, int argc, char **argv, struct ds
 static bool has_worker_options(const struct command *c)
 {
     const struct dsp_worker_options *w = &c->train.worker;
-    return w->job_dir || w->server || w->key_file || w->name || c->train.max_tokens || c->train.micro_batch ||
-           c->train.stream || c->slowdown;
+    return w->job_dir || w->server || w->key_file || c->invitation_file || w->data_root || w->name ||
+           c->train.max_tokens || c->train.micro_batch || c->train.stream || c->slowdown;
 }
 
 static bool has_sample_options(const struct command *c)
@@ -98,6 +105,9 @@ static enum dsp_status resolve_training(struct command *c, struct dsp_error *err
     /* The stream is not opened yet, since a FIFO's writer would then start for a job that may never come. */
     else if (c->train.stream && access(c->train.stream, R_OK) != 0)
         return dsp_fail(err, DSP_ERR_INPUT, "--stream: cannot open %s: %m", c->train.stream);
+    if (c->train.worker.data_root && dsp_directory_check(c->train.worker.data_root, err) != DSP_OK)
+        return dsp_wrap(err, "--data-root");
+
     char *rest;
     c->train.slowdown = strtod(c->slowdown ? c->slowdown : "1", &rest);
     if (*rest || !(c->train.slowdown >= 1 && c->train.slowdown <= MAX_SLOWDOWN))
@@ -118,6 +128,11 @@ static enum dsp_status run(int argc, char **argv, struct dsp_error *err)
         return dsp_fail(err, DSP_ERR_INPUT, "--self-test takes only --device and --threads");
     if (!c.self_test)
         DSP_TRY(c.sample.folder ? resolve_sampling(&c, err) : resolve_training(&c, err));
+
+    DSP_AUTOFREE char *invitation = NULL;
+    if (c.invitation_file)
+        DSP_TRY(dsp_invitation_read(c.invitation_file, &invitation, err));
+    c.train.worker.invitation = invitation;
 
     /* The device is opened before the job is known: a bad device then fails at once, and OpenBLAS loads while
      * there is one thread.

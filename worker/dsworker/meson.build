@@ -10,5 +10,5 @@ dsworker_parts = declare_dependency(
     'train.c',
     'watchdog.c',
   ),
-  dependencies: [cpu, libdsparam, models],
+  dependencies: [cpu, libdsparam, models, proto],
 )

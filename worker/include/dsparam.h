@@ -55,10 +55,16 @@ struct dsp_worker_options {
     void (*log)(void *context, const char *line);
     void *log_context;
     bool watches; /* It can be the main worker: see DSP_BATCH_RECORD. */
+
+    /* In place of the first three: the line that `dsctl invite` prints. Default: DSPARAM_INVITATION. The
+     * worker is then a *guest*, which needs only that one connection, and no UCX. It may train and do nothing
+     * else: it is never the main worker, and the job takes no state, hold, rates or options from it. */
+    const char *invitation;
+    const char *data_root; /* Where this machine has the job's data. Default: DSPARAM_DATA_ROOT. */
 };
 
 /* Waits for the head and authenticates. Returns DSP_DONE if the job has already ended. `*out` is set only on
- * DSP_OK. The first call loads UCX, and changes the environment while it does. */
+ * DSP_OK. The first call that is not a guest's loads UCX, and changes the environment while it does. */
 enum dsp_status dsp_worker_connect(const struct dsp_worker_options *options, struct dsp_worker **out,
                                    struct dsp_error *err);
 
@@ -71,6 +77,8 @@ struct dsp_job {
     uint32_t max_tokens, micro_batch; /* The config's caps; 0 where it has none. */
     bool reproducible; /* A batch's gradient must then depend on nothing but its samples, its seed and the
                           parameters. */
+    bool is_guest;
+    const char *data_root; /* As in the options, or NULL. If there is one, it is also the `directory`. */
 };
 const struct dsp_job *dsp_worker_job(const struct dsp_worker *w);
 

@@ -101,8 +101,9 @@ void dsp_worker_close(struct dsp_worker *w)
     dsp_message_free(w->session.job);
     dsp_message_free(w->stream.claim);
     const char *texts[] = {w->name,           w->session.reply,    w->locator.job_dir,
-                           w->locator.server, w->locator.key_file, w->job.config,
-                           w->job.places,     w->job.directory};
+                           w->locator.server, w->locator.key_file, w->locator.invitation,
+                           w->job.config,     w->job.places,       w->job.directory,
+                           w->job.data_root};
     for (size_t i = 0; i < DSP_COUNT_OF(texts); i++)
         free((char *)texts[i]);
     free(w);
@@ -124,12 +125,26 @@ static enum dsp_status connect_first(struct dsp_worker *w, double timeout_s, str
     uv_async_init(&w->progress.loop, &w->leave, on_asked_to_leave);
     DSP_TRY(dsp_join_connect(w, timeout_s > 0 ? timeout_s : DSP_CONNECT_TIMEOUT_S, err));
     const Dsp__Job *job = w->session.job;
-    char *directory =
-        dsp_format("%.*s", (int)job->directory.len, job->directory.len ? (char *)job->directory.data : "");
-    w->job = (struct dsp_job){dsp_strdup(job->config), dsp_strdup(job->places), directory,        job->seed,
-                              job->max_tokens,         job->micro_batch,        job->reproducible};
+    const char *root = w->job.data_root;
+    char *directory = root ? dsp_strdup(root)
+                           : dsp_format("%.*s", (int)job->directory.len,
+                                        job->directory.len ? (char *)job->directory.data : "");
+    w->job = (struct dsp_job){
+        dsp_strdup(job->config), dsp_strdup(job->places), directory,           job->seed, job->max_tokens,
+        job->micro_batch,        job->reproducible,       w->session.is_guest, root};
     w->local = dsp_channel_local_address(w->session.channel);
     return DSP_OK;
+}
+
+static const char *option_or_variable(const char *option, const char *variable)
+{
+    const char *value = option && option[0] ? option : getenv(variable);
+    return value && value[0] ? value : NULL;
+}
+
+static bool is_for_guest(const struct dsp_worker_options *o)
+{
+    return !o->job_dir && !o->server && option_or_variable(o->invitation, DSP_INVITATION_VARIABLE);
 }
 
 enum dsp_status dsp_worker_connect(const struct dsp_worker_options *options, struct dsp_worker **out,
@@ -138,16 +153,19 @@ enum dsp_status dsp_worker_connect(const struct dsp_worker_options *options, str
     struct dsp_worker_options o;
     struct dsp_machine machine;
     DSP_TRY(dsp_read_sized(&o, sizeof o, options, "dsp_worker_options", err));
-    DSP_TRY(dsp_ucx_load(err)); /* The first load changes the environment, which other threads read below. */
-    struct dsp_locator locator = {o.job_dir, o.server, o.key_file};
+    if (!is_for_guest(&o)) /* The first load changes the environment, which other threads read below. */
+        DSP_TRY(dsp_ucx_load(err));
+    struct dsp_locator locator = {o.job_dir, o.server, o.key_file, o.invitation};
     DSP_TRY(dsp_locator_complete(&locator, err));
     DSP_TRY(dsp_machine_identify(&machine, NULL, err));
+    dsp_machine_set_guest(&machine, dsp_locator_invitation(&locator));
 
     struct dsp_worker *w = DSP_NEW(struct dsp_worker);
     struct dsp_session *s = &w->session;
     *w = (struct dsp_worker){
         .machine = machine,
-        .session = {&w->progress, .wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), .log = o.log,
+        .session = {&w->progress, .is_guest = locator.invitation,
+                    .wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), .log = o.log,
                     .log_context = o.log_context},
         .vectors.session = s,
         .window = {s, .vectors = &w->vectors},
@@ -155,7 +173,7 @@ enum dsp_status dsp_worker_connect(const struct dsp_worker_options *options, str
                      .staging = {&w->vectors, .spare = STAILQ_HEAD_INITIALIZER(w->exchange.staging.spare)}},
         .follower.session = s,
         .stream = {s, &w->leases, .guess = DSP__CLAIM__INIT},
-        .flow = {s, .can_be_main = o.watches},
+        .flow = {s, .can_be_main = o.watches && !locator.invitation},
         .states.session = s,
         .sum = {&w->exchange, &w->leases, .states = &w->states, .metrics = DSP__METRICS__INIT},
     };
@@ -165,10 +183,11 @@ enum dsp_status dsp_worker_connect(const struct dsp_worker_options *options, str
         free(w);
         return dsp_error_code(err);
     }
-    const char *name = o.name && o.name[0] ? o.name : getenv("DSPARAM_WORKER_NAME");
+    const char *name = option_or_variable(o.name, "DSPARAM_WORKER_NAME");
+    w->job.data_root = copy_if_set(option_or_variable(o.data_root, "DSPARAM_DATA_ROOT"));
     w->name = dsp_strdup(name ? name : "");
     w->locator = (struct dsp_locator){copy_if_set(locator.job_dir), copy_if_set(locator.server),
-                                      copy_if_set(locator.key_file)};
+                                      copy_if_set(locator.key_file), copy_if_set(locator.invitation)};
     enum dsp_status status = LOCKED(w, connect_first(w, o.connect_timeout_s, err));
     if (status == DSP_OK)
         *out = w;
@@ -209,7 +228,7 @@ enum dsp_status dsp_worker_declare(struct dsp_worker *w, const struct dsp_model 
     dsp_progress_leave(&w->progress);
     enum dsp_status status = dsp_vectors_open(&w->vectors, &w->declaration.layout, ours.gpu, share, err);
     if (status == DSP_OK)
-        w->session.ucx = dsp_ucx_open(&w->local, "the worker");
+        w->session.ucx = dsp_ucx_open(w->session.is_guest ? NULL : &w->local, "the worker");
     dsp_progress_enter(&w->progress);
     if (status != DSP_OK) {
         dsp_session_end(&w->session, err);
@@ -299,6 +318,9 @@ enum dsp_status dsp_worker_set_state(struct dsp_worker *w, const struct dsp_stat
     DSP_TRY(dsp_session_outcome(&w->session, err));
     if (!w->declaration.manifest)
         return dsp_fail(err, DSP_ERR_INPUT, "dsp_worker_set_state() comes after declaring the model");
+    if (w->session.is_guest && item.own)
+        return dsp_fail(err, DSP_ERR_INPUT,
+                        "a guest may only train, so the job cannot keep its own state '%s'", item.name);
     DSP_TRY(w->session.took_part ? dsp_local_states_set(&w->states, &item, w->job.reproducible, err)
                                  : dsp_local_states_declare(&w->states, &item, w->declaration.manifest, err));
     w->states.used = true;
@@ -439,6 +461,8 @@ void dsp_worker_enter_epoch(struct dsp_worker *w, uint64_t epoch)
 
 enum dsp_status dsp_worker_hold(struct dsp_worker *w, bool hold, struct dsp_error *err)
 {
+    if (w->session.is_guest && hold)
+        return dsp_fail(err, DSP_ERR_INPUT, "a guest may only train, so it cannot hold the job");
     return LOCKED(w, dsp_step_hold(w, hold, err));
 }
 

@@ -1,7 +1,5 @@
 #include "worker/lib/declaration.h"
 
-#include <sodium.h>
-
 #include "common/bounds.h"
 #include "proto/data.h"
 #include "proto/export_plan.h"
@@ -108,8 +106,8 @@ enum dsp_status dsp_declaration_lay_out(struct dsp_declaration *d, const Dsp__La
 
 /* The data. */
 
-static enum dsp_status hash_lengths(const char *what, const uint32_t *lengths, size_t count, uint64_t *hash,
-                                    struct dsp_error *err)
+static enum dsp_status check_lengths(const char *what, const uint32_t *lengths, size_t count,
+                                     struct dsp_error *err)
 {
     if (count == 0)
         return DSP_OK;
@@ -119,9 +117,6 @@ static enum dsp_status hash_lengths(const char *what, const uint32_t *lengths, s
         if (lengths[i] == 0 || lengths[i] > DSP_MAX_SAMPLE_LENGTH)
             return dsp_fail(err, DSP_ERR_INPUT, "%s %zu has length %u; a length is from 1 to %d", what, i,
                             lengths[i], DSP_MAX_SAMPLE_LENGTH);
-    uint64_t so_far[crypto_shorthash_KEYBYTES / sizeof *hash] = {*hash};
-    crypto_shorthash((uint8_t *)hash, (const uint8_t *)lengths, count * sizeof *lengths,
-                     (const uint8_t *)so_far);
     return DSP_OK;
 }
 
@@ -132,9 +127,8 @@ static enum dsp_status keep_data(struct dsp_declaration *d, const struct dsp_dat
     if (d->manifest->update_on_workers && !data->follows)
         return dsp_fail(err, DSP_ERR_INPUT, "a worker that makes the update must join with `follows`");
     DSP_TRY(dsp_data_check(message, &count, err));
-    DSP_TRY(hash_lengths("sample", data->lengths, training, &message->lengths_hash, err));
-    DSP_TRY(hash_lengths("validation sample", data->validation_lengths, count - training,
-                         &message->lengths_hash, err));
+    DSP_TRY(check_lengths("sample", data->lengths, training, err));
+    DSP_TRY(check_lengths("validation sample", data->validation_lengths, count - training, err));
 
     char host[HOST_NAME_MAX + 1] = "";
     gethostname(host, sizeof host);
@@ -159,6 +153,7 @@ static enum dsp_status keep_data(struct dsp_declaration *d, const struct dsp_dat
         d->lengths[d->length_count] = d->length_count < training
                                           ? data->lengths[d->length_count]
                                           : data->validation_lengths[d->length_count - training];
+    message->lengths_hash = dsp_data_hash_lengths(d->lengths, training, count);
     join.manifest = NULL;
     d->join = dsp_message_copy(&join);
     return DSP_OK;

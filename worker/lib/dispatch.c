@@ -96,11 +96,12 @@ static void send_transfer_news(uv_timer_t *timer)
     if (w->session.link_count == 0)
         return;
     Dsp__Transfer news = dsp_exchange_pending(&w->exchange, w->committed.step);
-    news.moved = w->exchange.moves != w->transfer_news.moves;
+    uint64_t moves = w->exchange.moves + dsp_transport_moves(w->session.transport);
+    news.moved = moves != w->transfer_news.moves;
     if (news.kind != DSP__TRANSFER__KIND__NONE || w->transfer_news.kind != DSP__TRANSFER__KIND__NONE)
         dsp_session_send(&w->session, DSP_FRAME(TRANSFER, transfer, &news), 0);
     w->transfer_news.kind = news.kind;
-    w->transfer_news.moves = w->exchange.moves;
+    w->transfer_news.moves = moves;
     dsp_timer_start(timer, send_transfer_news, w->session.job->silence_s / DSP_BEATS_PER_SILENCE);
 }
 
@@ -207,7 +208,8 @@ static void on_frame(void *worker, const Dsp__Frame *frame)
 static void on_authenticated(void *worker)
 {
     struct dsp_worker *w = worker;
-    Dsp__JobRequest request = {DSP_MESSAGE(job_request), .ucx = (char *)dsp_ucx_signature(),
+    Dsp__JobRequest request = {DSP_MESSAGE(job_request),
+                               .ucx = w->session.is_guest ? "" : (char *)dsp_ucx_signature(),
                                .machine = w->machine.id, .former_credential = w->session.stamp.credential,
                                .can_be_main = w->flow.can_be_main};
     dsp_channel_send(w->session.channel, DSP_FRAME(JOB_REQUEST, job_request, &request), NULL);
@@ -218,4 +220,4 @@ static void on_closed(void *worker, const struct dsp_error *why)
     dsp_session_on_closed(&((struct dsp_worker *)worker)->session, why);
 }
 
-const struct dsp_channel_events dsp_worker_channel_events = {on_authenticated, on_frame, on_closed};
+const struct dsp_channel_events dsp_worker_channel_events = {on_authenticated, on_frame, .closed = on_closed};

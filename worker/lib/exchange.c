@@ -52,7 +52,8 @@ static double seconds_for(const struct dsp_route *r, const struct dsp_stopwatch 
 
 Dsp__TransferTimes dsp_exchange_times(const struct dsp_exchange *x)
 {
-    Dsp__TransferTimes times = DSP__TRANSFER_TIMES__INIT;
+    Dsp__TransferTimes times = {DSP_MESSAGE(transfer_times), .bytes_sent = x->session->bytes_sent,
+                                .bytes_received = x->session->bytes_received};
     DSP_EACH_ROUTE(r, x) {
         times.pull_s = fmax(times.pull_s, seconds_for(r, &r->pulls, x->broadcast_type));
         times.push_s = fmax(times.push_s, seconds_for(r, &r->pushes, x->push_type));
@@ -83,8 +84,12 @@ static enum dsp_status check_route(const struct dsp_exchange *x, const Dsp__Rout
 enum dsp_status dsp_exchange_open(struct dsp_exchange *x, struct dsp_error *err)
 {
     struct dsp_session *s = x->session;
-    return s->transport ? DSP_OK
-                        : dsp_transport_open(&s->progress->loop, s->ucx, on_packet, x, &s->transport, err);
+    if (s->transport)
+        return DSP_OK;
+    DSP_TRY(dsp_transport_open(&s->progress->loop, s->ucx, on_packet, x, &s->transport, err));
+    if (s->is_guest)
+        dsp_transport_use_tunnel(s->transport, s->channel);
+    return DSP_OK;
 }
 
 enum dsp_status dsp_exchange_connect(struct dsp_exchange *x, const struct dsp_layout *layout,
@@ -106,9 +111,11 @@ enum dsp_status dsp_exchange_connect(struct dsp_exchange *x, const struct dsp_la
         DSP_TRY(check_route(x, reply->routes[i], err));
     }
     DSP_TRY(dsp_session_open_links(x->session, reply, err));
+    /* A guest's routes share one link, which may be slow. */
+    size_t most = dsp_ceil_div(DSP_CHUNK_ELEMENTS, x->session->is_guest ? 4 * x->route_count : 1);
     for (size_t i = 0; i < x->route_count; i++) {
         struct dsp_route *r = &x->routes[i];
-        size_t count = r->path == DSP__DATA_PATH__MESSAGES ? DSP_MIN(r->slice.count, DSP_CHUNK_ELEMENTS) : 0;
+        size_t count = r->path == DSP__DATA_PATH__MESSAGES ? DSP_MIN(r->slice.count, most) : 0;
         DSP_TRY(dsp_echo_begin(&r->echo, x->session, (uint16_t)i, count * sizeof(float), err));
     }
     return DSP_OK;

@@ -51,11 +51,12 @@ enum dsp_status dsp_local_states_set(struct dsp_local_states *s, const Dsp__User
             "the buffer '%s' has changed, which a reproducible job cannot have: its value would depend on "
             "which worker ran which micro-batch",
             item->name);
+    s->is_withheld |= changed && s->session->is_guest;
     if (changed)
         item = dsp_user_states_put(item->at_once ? &s->committed : &s->staged, item);
     if (changed && item->at_once && s->dropped)
         dsp_user_states_put(&s->after_drop, item);
-    if (changed && item->at_once && s->session->channel)
+    if (changed && item->at_once && s->session->channel && !s->session->is_guest)
         dsp_user_state_send(s->session->channel, item, &s->session->stamp);
     return DSP_OK;
 }
@@ -65,7 +66,7 @@ enum dsp_status dsp_local_states_set(struct dsp_local_states *s, const Dsp__User
 static void send_items(const struct dsp_session *session, const struct dsp_user_states *items, bool own,
                        bool buffers, struct dsp_stamp stamp)
 {
-    for (size_t i = 0; i < items->count; i++)
+    for (size_t i = 0; i < items->count && !session->is_guest; i++)
         if ((own || !items->items[i]->own) && (buffers || !dsp_user_state_is_buffer(items->items[i])))
             dsp_user_state_send(session->channel, items->items[i], &stamp);
 }

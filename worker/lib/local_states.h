@@ -10,8 +10,9 @@
 
 struct dsp_local_states {
     struct dsp_session *session;
-    bool used, has_own;                /* The caller has set some item; some item of its own. */
-    bool dropped;                      /* The head has dropped the sum, so `after_drop` is to be taken. */
+    bool used, has_own; /* The caller has set some item; some item of its own. */
+    bool is_withheld;   /* The worker is a guest, and has changed an item, which it does not send. */
+    bool dropped;       /* The head has dropped the sum, so `after_drop` is to be taken. */
     struct dsp_user_states initial;    /* As set before joining. */
     struct dsp_user_states committed;  /* The job's, in place of `initial`. */
     struct dsp_user_states staged;     /* Set since the last report. */

@@ -45,6 +45,7 @@ static void on_received(void *chunk, bool ok)
         dsp_staging_empty(&x->staging, c->buffer, c->packet.type, x->vectors->params + c->at.in_vector,
                           c->at.count);
     x->moves++;
+    x->session->bytes_received += c->at.count * dsp_dtype_size(c->packet.type);
     if (ok && ++r->pull.chunks_in == dsp_slice_chunks(&r->slice, c->packet.type)) {
         dsp_vectors_sync(x->vectors);
         dsp_stopwatch_stop(&r->pulls);
@@ -79,6 +80,7 @@ void dsp_route_on_values(struct dsp_route *r, const struct dsp_packet *packet, s
         dsp_transport_decline(s->transport, payload);
     } else if (!payload.descriptor) {
         bool has_written = packet->stamp.step != r->pull.packet.have_version;
+        s->bytes_received += has_written ? dsp_route_mapped_bytes(r, r->pull.relayed, packet->type) : 0;
         if (has_written && path == DSP__DATA_PATH__SHARED_MEMORY)
             dsp_vectors_import(r->exchange->vectors, &r->slice);
         r->version = packet->stamp.step;

@@ -53,8 +53,10 @@ static void send_more(struct dsp_route *r);
 /* A send fails only with its link, which says so itself. */
 static void on_sent(void *chunk, DSP_UNUSED bool ok)
 {
-    struct dsp_route *r = ((struct dsp_route_chunk *)chunk)->route;
-    dsp_route_chunk_free(chunk);
+    struct dsp_route_chunk *c = chunk;
+    struct dsp_route *r = c->route;
+    r->exchange->session->bytes_sent += c->at.count * dsp_dtype_size(c->packet.type);
+    dsp_route_chunk_free(c);
     r->exchange->moves++;
     if (--r->push.chunks_out == 0) {
         r->push.busy_s = dsp_now_s() - r->pushes.started_s;
@@ -111,6 +113,8 @@ static void release(struct dsp_route *r, size_t from)
         send_more(r);
         return;
     }
+    if (from == 0)
+        r->exchange->session->bytes_sent += dsp_route_mapped_bytes(r, r->push.relayed, packet->type);
     if (path == DSP__DATA_PATH__SHARED_MEMORY)
         dsp_vectors_export(r->exchange->vectors, packet->kind == DSP_PACKET_INIT_PUSH, &r->slice, released);
     if (dsp_route_link(r, r->push.relayed) && (r->push.relayed || from == 0))

@@ -84,6 +84,7 @@ enum dsp_status dsp_report_result(struct dsp_worker *w, const struct dsp_result 
                           .momenta = (double *)result->momenta,
                           .n_rates = result->rates ? w->declaration.manifest->n_groups : 0};
     report.group_options = (char *)result->group_options;
+    report.withholds_state = w->states.is_withheld;
     report.n_momenta = result->momenta ? report.n_rates : 0;
     dsp_session_send(&w->session, DSP_FRAME(REPORT, report, &report), running->step);
     w->stream.guess.samples = result->samples;

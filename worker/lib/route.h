@@ -68,6 +68,13 @@ static inline Dsp__DataPath dsp_route_path(const struct dsp_route *r, bool relay
     return relayed ? r->relay_path : r->path;
 }
 
+/* What a transfer through mapped memory counts as: what the relay passes on, or else what the shard touches.
+ */
+static inline size_t dsp_route_mapped_bytes(const struct dsp_route *r, bool relayed, enum dsp_dtype type)
+{
+    return r->slice.count * dsp_dtype_size(relayed || type == DSP_BINNED ? type : DSP_F32);
+}
+
 /* Returns NULL once the session is down, which a failure of the GPU may cause in the middle of anything. */
 static inline struct dsp_link *dsp_route_link(const struct dsp_route *r, bool relayed)
 {

@@ -25,6 +25,7 @@ struct dsp_session {
     enum dsp_session_state state;
     struct dsp_error why; /* Why it is down, or how the worker ended. */
     bool took_part;       /* The caller's dsp_worker_join() has succeeded. */
+    bool is_guest;
     bool draining;
     bool has_training_state; /* It may be the last copy, so the worker leaves only when the head lets it. */
     int wake_fd;             /* An eventfd, raised when a session is over or about to be. */
@@ -36,6 +37,8 @@ struct dsp_session {
     Dsp__Job *job;          /* As the latest head described it. */
     struct dsp_stamp stamp; /* The incarnation and our credential, as of the last join. */
     char *reply;            /* To the last request. */
+
+    uint64_t bytes_sent, bytes_received; /* As in a TransferTimes. */
 
     struct dsp_ucx *ucx; /* NULL until the model is declared. */
     struct dsp_transport *transport;

@@ -89,6 +89,7 @@ static void send_packet(struct dsp_window *window, enum dsp_packet_kind kind)
     struct dsp_session *s = window->session;
     struct dsp_packet packet = {kind, s->stamp, window->piece, .serial = window->order->serial,
                                 .piece_size = window->size};
+    s->bytes_sent += kind == DSP_PACKET_PUT ? window->size : 0;
     if (kind == DSP_PACKET_PUT && !window->mapped && window->size > 0)
         dsp_link_send(s->links[0].link, &packet, window->vectors->region.base, window->size,
                       UCS_MEMORY_TYPE_HOST, NULL, NULL);
@@ -107,6 +108,7 @@ static enum dsp_status pass_piece(struct dsp_window *window, struct dsp_error *e
     DSP_TRY(dsp_session_outcome(s, err));
     if (window->waiting)
         return dsp_fail(err, DSP_UNANSWERED, "%s", s->why.text);
+    s->bytes_received += window->size;
     window->piece++;
     window->taken = 0;
     return DSP_OK;

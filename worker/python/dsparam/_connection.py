@@ -23,18 +23,19 @@ class Connection:
         key_file: OptionalPath = None,
         name: str | None = None,
         connect_timeout_s: float | None = None,
+        invitation: str | None = None,
     ) -> None:
         self.worker: Worker
-        if launched and not (job_dir or server or name):
+        if launched and not (job_dir or server or name or invitation):
             self.worker = launched.worker
         else:
             if launched:  # It would keep a number, and perhaps the main role.
                 launched.worker.call_unchecked("abandon", b"its script has made another connection")
             with exit_if_ended():
-                self.worker = Worker(job_dir, server, key_file, name, connect_timeout_s)
+                self.worker = Worker(job_dir, server, key_file, name, connect_timeout_s, invitation)
         if launched:
             launched.worker = self.worker
-        directory = job_dir or (None if server else os.environ.get("DSPARAM_JOB_DIR"))
+        directory = job_dir or (None if server or self.worker.is_guest else os.environ.get("DSPARAM_JOB_DIR"))
         self.job_dir = Path(directory).absolute() if directory else None
         self.config: dict[str, Any] = self.worker.config
 

@@ -45,6 +45,11 @@ def for_daemons(
     schedule = _optimizer.Schedule(schedulers[0], optimizer) if optimizer and schedulers else None
     if schedule and worker.config.get("scheduler"):
         raise ValueError('there is an lr_scheduler, and a "scheduler" in the config: keep one')
+    if schedule and worker.is_guest:
+        raise ValueError(
+            "a guest may only train, so it cannot give the daemons its lr_scheduler's rates: put the "
+            'schedule in the job\'s config, or pass update="workers"'
+        )
     if optimizer:
         offer["optimizer"] = {"type": kind, "params": groups[0]}
     tensors = Tensors(model, optimizer)

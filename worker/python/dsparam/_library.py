@@ -14,6 +14,8 @@ OptionalPath = str | os.PathLike[str] | None
 
 _PACKAGES = {
     "libuv": "libuv1",
+    "libcrypto": "libssl3",
+    "libssl": "libssl3",
     "libjansson": "libjansson4",
     "libmicrohttpd": "libmicrohttpd12",
     "libprotobuf-c": "libprotobuf-c1",
@@ -88,9 +90,17 @@ Options = _sized_struct(
     log=Log,
     log_context=address,
     watches=flag,
+    invitation=text,
 )
 Job = _struct(
-    config=text, places=text, directory=text, seed=u64, max_tokens=u32, micro_batch=u32, reproducible=flag
+    config=text,
+    places=text,
+    directory=text,
+    seed=u64,
+    max_tokens=u32,
+    micro_batch=u32,
+    reproducible=flag,
+    is_guest=flag,
 )
 Tensor = _struct(name=text, shape=pointer(u64), rank=u32, group=u32)
 Model = _sized_struct(

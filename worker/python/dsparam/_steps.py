@@ -296,6 +296,8 @@ class Steps:
         member = self._member
         if not member.source:
             member.leave("it has had no loop")
+        if member.worker.is_guest:
+            member.leave("its loop has ended, and a guest cannot stop the job")
         step = self._step if self._step and self._step._state is StepState.ENDED else None
         if step and not step.skipped and member.update and member.update.lacks_update:
             log.warning(

@@ -112,6 +112,7 @@ class Worker:
         key_file: OptionalPath,
         name: str | None,
         timeout_s: float | None,
+        invitation: str | None = None,
     ) -> None:
         self.handle, self._thread = c.c_void_p(), _CallThread()
         self._tensor_count = 0
@@ -123,6 +124,7 @@ class Worker:
             connect_timeout_s=timeout_s or 0,
             log=_LOG,
             watches=True,
+            invitation=_path(invitation),
         )
         self._thread.call(None, "dsp_worker_connect", c.byref(options), c.byref(self.handle))
         weakref.finalize(self, _close, self.handle, os.getpid()).atexit = False
@@ -132,6 +134,7 @@ class Worker:
         self.seed: int = job.seed
         self.micro_batch: int = job.micro_batch
         self.reproducible: bool = job.reproducible
+        self.is_guest: bool = job.is_guest
 
     def call(self, verb: str, *args: Any) -> None:
         lib.call(f"dsp_worker_{verb}", self.handle, *args)
@@ -180,7 +183,7 @@ class Worker:
         self.call_blocking("request", json.dumps(request, allow_nan=False).encode(), c.byref(reply))
         answer: dict[str, Any] = json.loads(reply.value or b"{}")
         if "error" in answer:
-            raise DsparamError(answer["error"], Status.SYSTEM)
+            raise DsparamError(answer["error"], Status.INPUT if self.is_guest else Status.SYSTEM)
         return answer
 
     def set_state(self, name: str, address: int | c.c_void_p, size: int, **fields: Any) -> None:

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from ._barrier import AFTER_TRAINING, Barriers
 from ._connection import Connection
+from ._guest_store import GuestStore
 from ._library import DsparamError, JobEnded, whole
 from ._store import Store
 from ._worker import log
@@ -69,7 +70,11 @@ class World:
     def __init__(self, connection: Connection) -> None:
         self.connection, status = connection, connection.status()
         self.size: int = status["workers_planned"]
-        self.store = Store(connection.job_dir and connection.job_dir / "worker-store")
+        self.store = (
+            GuestStore(connection.worker)
+            if connection.worker.is_guest
+            else Store(connection.job_dir and connection.job_dir / "worker-store")
+        )
         self.seed = self.store.agree("seed", secrets.randbits(32))  # It is this job's alone.
         self.run_store = self.store / "run"
         self.caps = Caps(*(_cap_from(f"DSPARAM_{name}") for name in ("MICRO_BATCH", "MAX_TOKENS")))
@@ -185,8 +190,10 @@ class World:
     # Barriers.
 
     def hold(self) -> contextlib.AbstractContextManager[None]:
-        """Inside, this worker may take as long as it likes."""
-        is_due = self.engine and self.phase is Phase.IN_STEP and not self.engine.done
+        """Inside, this worker may take as long as it likes, unless it is a guest."""
+        is_due = (
+            self.engine and self.phase is Phase.IN_STEP and not (self.engine.done or self.engine.is_guest)
+        )
         return self.engine.hold() if self.engine and is_due else contextlib.nullcontext()
 
     @property
@@ -298,7 +305,9 @@ class World:
             self.engine.close()
         self._barriers.leave()
         self.engine.finish()
-        if not self.engine.finished:
+        if self.engine.is_guest:  # The rest may read what the main worker has saved.
+            log.info("dsparam: training has ended, and a guest does not run the rest of the script")
+        if self.engine.is_guest or not self.engine.finished:
             raise JobEnded
         self._barriers.enter(AFTER_TRAINING)
         self.move(Phase.ENDED)

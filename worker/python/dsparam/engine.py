@@ -79,6 +79,7 @@ def initialize(
     offer: Mapping[str, Any] | Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
     connect_timeout_s: float | None = None,
     connection: Connection | None = None,
+    invitation: str | None = None,
 ) -> "Engine":
     """Connects to a job, and makes the model one of its workers.
 
@@ -100,7 +101,7 @@ def initialize(
         "micro_batch": whole("micro_batch", given.samples or micro_batch),
         "padded": padded,
     }
-    worker = (connection or Connection(job_dir, server, key_file, name, connect_timeout_s)).worker
+    worker = (connection or Connection(job_dir, server, key_file, name, connect_timeout_s, invitation)).worker
     try:
         with exit_if_ended():
             offered = dict((offer(worker.config) if callable(offer) else offer) or {})
@@ -180,6 +181,11 @@ class Engine:
     def is_main(self) -> bool:
         """Whether this is the one worker that should evaluate and write. Another takes over if it is lost."""
         return bool(self._worker.standing().main) and self.done == self.finished
+
+    @property
+    def is_guest(self) -> bool:
+        """Whether this worker has joined by an invitation. It can then train, and do nothing else."""
+        return self._worker.is_guest
 
     @property
     def worker_index(self) -> int:

@@ -270,7 +270,8 @@ class DaemonsLoop(_private.FitLoop):
         if World.current:
             World.current.train_without_steps()
         self._leave_on_sigterm()
-        with engine.hold():  # A resumed job may have an epoch's end to deal with before its next step.
+        # A resumed job may have an epoch's end to deal with before its next step.
+        with contextlib.nullcontext() if engine.is_guest else engine.hold():
             self._join()
             self._set_rank(self._runs_main_hooks)
             self._set_counters(engine.global_steps, engine.epoch if self._leased else self._shared.epochs)
