@@ -26,21 +26,40 @@ enum dsp_dtype {
     DSP_BF16 = 1,
     DSP_F16 = 2,
     DSP_BINNED = 3, /* Only for a part of a merge. */
+    DSP_Q8 = 4,     /* No device takes these two: see cpu/quantize.h. */
+    DSP_Q4 = 5,
 };
+
+#define DSP_QUANTIZED_BLOCK 64 /* So many values share a scale. */
+
+static inline bool dsp_dtype_is_quantized(enum dsp_dtype type)
+{
+    return type == DSP_Q8 || type == DSP_Q4;
+}
 
 /* A sum that does not depend on the order of its terms; see binned.h. All zero is the sum of none. */
 struct __attribute__((aligned(16))) dsp_binned {
     int64_t high, low;
 };
 
+/* A quantized element counts as one byte. */
 static inline size_t dsp_dtype_size(enum dsp_dtype type)
 {
-    return type == DSP_BINNED ? sizeof(struct dsp_binned) : type == DSP_F32 ? 4 : 2;
+    return type == DSP_BINNED ? sizeof(struct dsp_binned) : type == DSP_F32 ? 4 : type <= DSP_F16 ? 2 : 1;
+}
+
+static inline size_t dsp_dtype_bytes(enum dsp_dtype type, size_t count)
+{
+    if (!dsp_dtype_is_quantized(type))
+        return count * dsp_dtype_size(type);
+    return 2 * ((count + DSP_QUANTIZED_BLOCK - 1) / DSP_QUANTIZED_BLOCK) +
+           (type == DSP_Q4 ? (count + 1) / 2 : count);
 }
 
 static inline const char *dsp_dtype_name(enum dsp_dtype type)
 {
-    return type == DSP_F32 ? "fp32" : type == DSP_BF16 ? "bf16" : type == DSP_F16 ? "fp16" : "binned";
+    static const char *const names[] = {"fp32", "bf16", "fp16", "binned", "8-bit", "4-bit"};
+    return names[type];
 }
 
 /* One worker's contribution to a sum. */

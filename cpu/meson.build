@@ -41,9 +41,15 @@ foreach level, flags : simd_levels
   endif
 endforeach
 
-# cpu/convert.h alone, which is all that libdsparam needs of this directory.
+# cpu/convert.h and cpu/quantize.h alone.
 cpu_convert = declare_dependency(
-  link_with: static_library('convert', 'convert.c', include_directories: root, link_with: simd_libraries),
+  link_with: static_library(
+    'convert',
+    'convert.c',
+    'quantize.c',
+    include_directories: root,
+    link_with: simd_libraries,
+  ),
   include_directories: root,
 )
 

@@ -43,7 +43,7 @@ static __device__ floats add_parts(const args &a, size_t at)
         case DSP_F16:
             add_part<__half>(sum, a.parts[i], at, left);
             break;
-        case DSP_BINNED:
+        default:
             break;
         }
     }

@@ -73,9 +73,9 @@ static enum dsp_status match_configs(const char *ours, const char *theirs, struc
 enum dsp_status dsp_manifest_match(const Dsp__Manifest *job, const Dsp__Manifest *worker,
                                    struct dsp_error *err)
 {
-    if (job->update_on_workers != worker->update_on_workers)
+    if (job->update_on_workers != worker->update_on_workers || job->own_optimizer != worker->own_optimizer)
         return dsp_fail(err, DSP_ERR_MISMATCH, "the job's update is on the %s, and the worker's is not",
-                        job->update_on_workers ? "workers" : "daemons");
+                        job->update_on_workers || job->own_optimizer ? "workers" : "daemons");
     size_t shared = DSP_MIN(job->n_tensors, worker->n_tensors), i = 0;
     while (i < shared && same_tensor(job->tensors[i], worker->tensors[i]))
         i++;

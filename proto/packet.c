@@ -35,8 +35,10 @@ bool dsp_packet_decode(struct dsp_packet *packet, const uint8_t *bytes, size_t s
     if (size != sizeof wire)
         return false;
     memcpy(&wire, bytes, sizeof wire);
+    bool is_of_step = wire.kind >= DSP_PACKET_PUSH && wire.kind <= DSP_PACKET_VALUES;
     if (wire.kind < DSP_PACKET_INIT_PUSH || wire.kind > DSP_PACKET_FETCH ||
-        wire.type > (wire.kind == DSP_PACKET_PUSH ? DSP_BINNED : DSP_F16))
+        wire.type > (is_of_step ? DSP_Q4 : DSP_F16) ||
+        (wire.type == DSP_BINNED && wire.kind != DSP_PACKET_PUSH))
         return false;
     *packet = (struct dsp_packet){
         .kind = wire.kind,

@@ -71,5 +71,5 @@ struct dsp_stretch dsp_slice_chunk(const struct dsp_slice *s, enum dsp_dtype typ
 bool dsp_slice_has_chunk(const struct dsp_slice *s, enum dsp_dtype type, size_t chunk, size_t size)
 {
     return chunk < dsp_slice_chunks(s, type) &&
-           size == dsp_slice_chunk(s, type, chunk).count * dsp_dtype_size(type);
+           size == dsp_dtype_bytes(type, dsp_slice_chunk(s, type, chunk).count);
 }

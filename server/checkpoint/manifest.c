@@ -3,9 +3,9 @@
 #include <sodium.h>
 
 #include "common/bounds.h"
+#include "common/group_options.h"
 #include "proto/data.h"
 #include "proto/layout.h"
-#include "server/config/group_options.h"
 
 #define BASE64 sodium_base64_VARIANT_ORIGINAL
 
@@ -83,11 +83,17 @@ char *dsp_checkpoint_encode_position(const struct dsp_checkpoint *c)
     return json_dumps(root, JSON_COMPACT);
 }
 
+static bool has_local_steps(const struct dsp_checkpoint *c)
+{
+    return json_object_get(c->settings, DSP_LOCAL_STEPS_KEY);
+}
+
 char *dsp_checkpoint_encode(const struct dsp_checkpoint *c)
 {
     bool has_parts = c->cut.shard_count > 1;
     json_auto_t *root = json_pack("{si}", "format",
-                                  has_parts                              ? 3
+                                  has_local_steps(c)                     ? 4
+                                  : has_parts                            ? 3
                                   : c->spec->manifest->update_on_workers ? 2
                                                                          : 1);
     if (has_parts)
@@ -225,7 +231,7 @@ static enum dsp_status decode(struct dsp_checkpoint *c, json_t *root, struct dsp
     struct dsp_settings s;
     dsp_settings_init(&s, root, NULL);
     read_position(c, &s);
-    if (format == 3) {
+    if (format == 3 || (format == 4 && json_object_get(root, "parts"))) {
         c->cut.shard_count = read_count(&s, "parts.count", 2, DSP_MAX_SHARDS);
         c->cut.stripe = read_count(&s, "parts.stripe", 1, DSP_MAX((int64_t)c->cut.total, 1));
     }
@@ -274,14 +280,20 @@ json_t *dsp_checkpoint_settings(const struct dsp_config *config)
         [DSP_OPTIMIZER_SGD] = "sgd",   [DSP_OPTIMIZER_ADAM] = "adam",       [DSP_OPTIMIZER_LAMB] = "lamb",
         [DSP_OPTIMIZER_LION] = "lion", [DSP_OPTIMIZER_ADAGRAD] = "adagrad",
     };
-    return json_pack("{sI sb sb ss}", "dsparam.seed", (json_int_t)config->seed, "dsparam.shuffle",
+    return json_pack("{sI sb sb ss so*}", "dsparam.seed", (json_int_t)config->seed, "dsparam.shuffle",
                      config->shuffle, "dsparam.group_by_length", config->group_by_length, "optimizer.type",
-                     families[config->optimizer.kind]);
+                     families[config->optimizer.kind], DSP_LOCAL_STEPS_KEY,
+                     config->local.steps > 0 ? json_true() : NULL);
 }
 
 enum dsp_status dsp_checkpoint_match(const struct dsp_checkpoint *c, const struct dsp_config *config,
                                      struct dsp_error *err)
 {
+    if (has_local_steps(c) != (config->local.steps > 0))
+        return dsp_fail(err, DSP_ERR_INPUT,
+                        "the job's checkpoint was made %s " DSP_LOCAL_STEPS_KEY ", so its moments are of "
+                        "another optimizer; put that back, or choose another --job-dir",
+                        has_local_steps(c) ? "with" : "without");
     json_auto_t *current = dsp_checkpoint_settings(config);
     const char *key;
     json_t *value;

@@ -11,8 +11,9 @@
 #define DSP_MANIFEST_LIMIT (256 << 20)
 
 /* A checkpoint has the lowest format that fits it. Format 2 has the workers' training state in place of the
- * shards' vectors, and format 3 has the vectors in several parts. */
-#define DSP_CHECKPOINT_FORMAT 3
+ * shards' vectors, and format 3 has the vectors in several parts. Format 4 is of a job with local steps,
+ * whose moments are the outer optimizer's, and may have parts too. */
+#define DSP_CHECKPOINT_FORMAT 4
 
 struct dsp_checkpoint {
     struct dsp_position position;

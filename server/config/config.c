@@ -5,6 +5,7 @@
 
 #include "common/bounds.h"
 #include "server/config/batch.h"
+#include "server/config/local_steps.h"
 #include "server/config/offer.h"
 #include "server/config/precision.h"
 #include "server/config/unknown_keys.h"
@@ -209,6 +210,7 @@ enum dsp_status dsp_config_read(struct dsp_config *config, const struct dsp_conf
     bool has_optimizer = read_update(&c, &s);
     read_timeouts(&c, &s);
     read_checkpoints(&c, &s);
+    dsp_local_steps_read(&c, &s);
     read_tensorboard(&c.tensorboard, &s);
     dsp_settings_section(&s, "dsparam.model"); /* dsworker checks what is in these two. */
     dsp_settings_section(&s, "dsparam.data");
@@ -254,6 +256,12 @@ uint32_t dsp_config_max_length(const struct dsp_config *c, uint64_t step)
         return UINT32_MAX;
     int64_t difficulty = dsp_curriculum_difficulty(&c->curriculum, step);
     return (uint32_t)DSP_MAX(difficulty, 1);
+}
+
+/* With local steps they are the outer momentum, and what compression has lost. */
+unsigned dsp_config_moments(const struct dsp_config *c, const struct dsp_optimizer *o)
+{
+    return c->local.steps > 0 ? 2 : dsp_optimizer_moments(o);
 }
 
 enum dsp_status dsp_config_group(const struct dsp_config *config, json_t *params, struct dsp_optimizer *out,

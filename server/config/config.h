@@ -7,8 +7,8 @@
 #include <jansson.h>
 
 #include "common/error.h"
+#include "common/loss_scale.h"
 #include "server/config/curriculum.h"
-#include "server/config/loss_scale.h"
 #include "server/config/optimizer.h"
 #include "server/config/schedule.h"
 
@@ -33,6 +33,7 @@ struct dsp_batch_keys {
 };
 
 #define DSP_WHOLE_MICRO_BATCHES_KEY "dsparam.whole_micro_batches"
+#define DSP_LOCAL_STEPS_KEY "dsparam.local_steps"
 
 /* A feature whose fields are zero is off. */
 struct dsp_config {
@@ -71,6 +72,17 @@ struct dsp_config {
     enum dsp_dtype precision; /* In which workers may compute. */
     enum dsp_dtype push_type, broadcast_type;
     struct dsp_loss_scale loss_scale; /* As the job starts. */
+
+    /* With local steps, `optimizer` and `schedule` are the workers', and the daemons neither clip nor scale.
+     */
+    struct dsp_local_config {
+        int64_t steps; /* The most in a round. */
+        struct dsp_optimizer outer;
+        bool
+            own_optimizer; /* The workers' scripts make the local updates, in place of `update_on_workers`. */
+        double clip_norm;
+        struct dsp_loss_scale loss_scale; /* As each worker starts. */
+    } local;
 
     int64_t checkpoint_every, keep_checkpoints, replicas;
     double checkpoint_every_s; /* NAN if neither period is given, so that the head chooses one. */
@@ -118,6 +130,15 @@ int64_t dsp_boundary_max_quota(enum dsp_boundary boundary);
 
 /* The length to which the curriculum cuts a step's samples: at least 1, and UINT32_MAX without one. */
 uint32_t dsp_config_max_length(const struct dsp_config *c, uint64_t step);
+
+/* Whether the optimizer is the script's own, of which the daemons know nothing. */
+static inline bool dsp_config_scripts_update(const struct dsp_config *c)
+{
+    return c->update_on_workers || c->local.own_optimizer;
+}
+
+/* How many vectors a shard keeps beside the parameters, for tensors with that optimizer. */
+unsigned dsp_config_moments(const struct dsp_config *c, const struct dsp_optimizer *o);
 
 /* The optimizer of a parameter group: the job's, with the keys in `params` replacing "optimizer.params". */
 enum dsp_status dsp_config_group(const struct dsp_config *config, json_t *params, struct dsp_optimizer *out,

@@ -141,7 +141,7 @@ static bool is_closed(const char *section)
 {
     static const char *const closed[] = {
         "dsparam",          "batch", "optimizer", "optimizer.params", "scheduler",
-        "scheduler.params", "fp16",  "bf16",      "bfloat16"};
+        "scheduler.params", "fp16",  "bf16",      "bfloat16",         "dsparam.outer_optimizer"};
     for (size_t i = 0; i < DSP_COUNT_OF(closed); i++)
         if (strcmp(section, closed[i]) == 0)
             return true;

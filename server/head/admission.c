@@ -31,6 +31,7 @@ static enum dsp_status send_job(const struct dsp_steps *s, const struct dsp_life
                     .share = share,
                     .term = setup->dir->term,
                     .reproducible = setup->config->reproducible,
+                    .local_steps = (uint32_t)setup->config->local.steps,
                     .stream_timeout_s = setup->config->stream_timeout_s,
                     .index = c->worker ? c->worker->number : 0,
                     .step = s->ledger.committed,
@@ -188,6 +189,8 @@ enum dsp_status dsp_admission_on_join(struct dsp_steps *s, struct dsp_worker_ent
     if (join->manifest && join->manifest->update_on_workers ? !join->follows
                                                             : join->position || join->in_step)
         return dsp_fail(err, DSP_ERR_PROTOCOL, "its Join does not fit the place of its update");
+    if (join->follows && s->spec->setup->config->local.steps > 0)
+        return dsp_fail(err, DSP_ERR_PROTOCOL, "with local steps, the head has no followers");
     if (join->flow_control)
         dsp_steps_on_flow_control(s, w, join->flow_control);
     if (awaits_its_name(s->workers, join))

@@ -274,6 +274,11 @@ static void log_spec(const struct dsp_spec *spec, uint64_t step)
             layout->tensor_count == 1 ? "" : "s", data, dsp_config_quota(&spec->config, step),
             dsp_boundary_names[spec->config.boundary],
             spec->config.boundary == DSP_BOUNDARY_MICRO_STEPS ? " of each worker" : "");
+    if (spec->config.local.steps > 0)
+        dsp_log("each worker takes %" PRId64
+                " local steps between updates, whose changes travel as %s values; "
+                "so the result is not exactly that of one process",
+                spec->config.local.steps, dsp_dtype_name(spec->config.push_type));
 }
 
 static enum dsp_status check_lengths(const struct dsp_spec *spec, const struct dsp_worker_entry *w,

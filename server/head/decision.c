@@ -9,12 +9,12 @@ void dsp_decision_record(struct dsp_steps *s)
     const struct dsp_ledger *l = &s->ledger;
     const struct dsp_commit *c = &l->commit;
     dsp_step_log_time_record(&s->log, l);
-    dsp_commit_record_stage_step(&s->record, c->plan.step, dsp_step_log_line(&s->log, l));
+    dsp_commit_record_stage_step(&s->record, c->plan.last_step, dsp_step_log_line(&s->log, l));
 
     /* The log adds the step to its totals only after the update. */
     struct dsp_checkpoint after = {dsp_ledger_position(l), s->log.tokens + c->amount.tokens,
                                    s->log.samples + c->amount.samples, .losses = s->log.losses};
-    dsp_curve_add(&after.losses, c->plan.step, c->loss);
+    dsp_curve_add(&after.losses, c->plan.last_step, c->loss);
 
     size_t count = s->spec->layout.tensor_count;
     DSP_AUTOFREE uint64_t *tensor_steps = dsp_alloc(count, sizeof *tensor_steps);
@@ -27,7 +27,7 @@ void dsp_decision_record(struct dsp_steps *s)
                       *rates = json_dumps(s->rates.by_hand, JSON_COMPACT),
                       *options = json_dumps(s->rates.options, JSON_COMPACT);
     Dsp__Decision decision = {DSP_MESSAGE(decision),
-                              .step = c->plan.step,
+                              .step = c->plan.last_step,
                               .position = position,
                               .rates = rates,
                               .group_options = options,
@@ -35,6 +35,7 @@ void dsp_decision_record(struct dsp_steps *s)
                               .tensor_steps = tensor_steps,
                               .rules = {count * sizeof *rules, (uint8_t *)rules},
                               .scale = s->order.scale,
+                              .steps = s->order.steps,
                               .average_gain = s->order.average_gain,
                               .losses = {sizeof after.losses, (uint8_t *)&after.losses},
                               .for_main = s->main_role.unacked != NULL};

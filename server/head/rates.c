@@ -1,6 +1,6 @@
 #include "server/head/rates.h"
 
-#include "server/config/group_options.h"
+#include "common/group_options.h"
 
 /* Machines may round a schedule's cosine differently. */
 #define ROUNDING 1e-9
@@ -32,7 +32,7 @@ static enum dsp_status check_options(const struct dsp_spec *spec, json_t *option
     for (size_t i = 0; i < spec->manifest->n_groups; i++) {
         struct dsp_optimizer o = spec->groups[i];
         dsp_group_options_apply(options, i, &o);
-        if (dsp_optimizer_moments(&o) > spec->shape.moments)
+        if (dsp_config_moments(&spec->config, &o) > spec->shape.moments)
             return dsp_fail(
                 err, DSP_ERR_INPUT,
                 "parameter group %zu is given a momentum, but the job began without any and keeps no "
@@ -81,7 +81,7 @@ enum dsp_status dsp_rates_set_options(struct dsp_rates *r, const struct dsp_spec
 static enum dsp_status take_schedule(struct dsp_rates *r, const Dsp__Report *report, size_t group_count,
                                      struct dsp_error *err)
 {
-    if (report->n_rates == 0 || r->scheduled)
+    if (report->n_rates == 0 || (r->scheduled && r->scheduled->local_step >= report->local_step))
         return DSP_OK;
     bool fit = report->n_rates == group_count && (report->n_momenta == 0 || report->n_momenta == group_count);
     for (size_t i = 0; fit && i < group_count; i++)
@@ -91,6 +91,7 @@ static enum dsp_status take_schedule(struct dsp_rates *r, const Dsp__Report *rep
         return dsp_fail(
             err, DSP_ERR_INPUT,
             "its schedule must give each parameter group a finite rate of 0 or more, and a momentum below 1");
+    dsp_message_free(r->scheduled);
     r->scheduled = dsp_message_copy(report);
     return DSP_OK;
 }
@@ -164,4 +165,20 @@ struct dsp_optimizer dsp_rates_at(const struct dsp_rates *r, const struct dsp_co
     if (r->by_hand)
         o.lr = json_number_value(json_array_get(r->by_hand, group));
     return o;
+}
+
+Dsp__LocalSettings *dsp_rates_local_settings(const struct dsp_rates *r, const struct dsp_spec *spec,
+                                             uint64_t update)
+{
+    const struct dsp_local_config *local = &spec->config.local;
+    size_t count = local->own_optimizer ? 0 : spec->manifest->n_groups;
+    DSP_AUTOFREE struct dsp_optimizer *groups = dsp_alloc(count, sizeof *groups);
+    for (size_t i = 0; i < count; i++)
+        groups[i] = dsp_rates_at(r, &spec->config, &spec->groups[i], i, update);
+    Dsp__LocalSettings settings = {DSP_MESSAGE(local_settings),
+                                   {count * sizeof *groups, (uint8_t *)groups},
+                                   r->by_hand != NULL,
+                                   local->clip_norm,
+                                   {sizeof local->loss_scale, (uint8_t *)&local->loss_scale}};
+    return dsp_message_copy(&settings);
 }

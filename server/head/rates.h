@@ -49,3 +49,7 @@ void dsp_rates_end_step(struct dsp_rates *r);
 /* The settings of parameter group `group`, which was declared as `declared`, at that update. */
 struct dsp_optimizer dsp_rates_at(const struct dsp_rates *r, const struct dsp_config *config,
                                   const struct dsp_optimizer *declared, size_t group, uint64_t update);
+
+/* What a worker needs to make that update by itself. Release it with dsp_message_free(). */
+Dsp__LocalSettings *dsp_rates_local_settings(const struct dsp_rates *r, const struct dsp_spec *spec,
+                                             uint64_t update);

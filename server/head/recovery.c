@@ -96,7 +96,8 @@ static const Dsp__Holding *find_holding(const struct dsp_recovery *r, size_t dae
     for (size_t i = 0; all && i < all->n_copies; i++) {
         const Dsp__Holding *h = all->copies[i];
         if (h->init && h->init->shard == shard && fits(h->init, model) &&
-            (!r->contents.decision || step_of(r) - h->version <= 1) &&
+            (!r->contents.decision || h->version == step_of(r) ||
+             h->version + r->contents.decision->steps == step_of(r)) &&
             dsp_in_sync_has_copy(&r->replication->in_sync, shard, h->init->id))
             return h;
     }
@@ -291,7 +292,7 @@ static enum dsp_recovery_outcome advance_survey(struct dsp_recovery *r)
 static struct dsp_update_order order_of(const struct dsp_recovery *r)
 {
     return (struct dsp_update_order){step_of(r), r->contents.decision->scale,
-                                     r->contents.decision->average_gain};
+                                     r->contents.decision->average_gain, r->contents.decision->steps};
 }
 
 static void begin_update(struct dsp_recovery *r)

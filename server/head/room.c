@@ -40,7 +40,7 @@ static void pass_on(struct dsp_shards *shards, const struct dsp_config *config, 
     if (config->reproducible)
         dsp_layout_cut_norm_blocks(&layout);
     bool sum_only = request->update_on_workers;
-    struct dsp_store_shape shape = {.moments = sum_only ? 0 : dsp_optimizer_moments(&config->optimizer),
+    struct dsp_store_shape shape = {.moments = sum_only ? 0 : dsp_config_moments(config, &config->optimizer),
                                     .averaged = !sum_only && config->ema_decay > 0,
                                     .sum_only = sum_only};
     Dsp__Init init = dsp_shards_describe_model(shards, &layout, shape);

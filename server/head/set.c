@@ -101,7 +101,7 @@ enum dsp_status dsp_set(struct dsp_head_job *j, const char *key, json_t *value, 
     DSP_TRY(dsp_change_read(&c, key, value, j->spec.config.boundary, j->spec.manifest->n_groups, err));
     if (c.kind == DSP_CHANGE_PAUSE)
         return dsp_fail(err, DSP_ERR_INPUT, "the commands for that are pause and resume");
-    if (c.kind == DSP_CHANGE_RATE && j->spec.config.update_on_workers) {
+    if (c.kind == DSP_CHANGE_RATE && dsp_config_scripts_update(&j->spec.config)) {
         json_decref(c.rates);
         return dsp_fail(
             err, DSP_ERR_INPUT,

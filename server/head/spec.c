@@ -87,7 +87,7 @@ static enum dsp_status complete_config(struct dsp_spec *s, const Dsp__Join *join
     if (s->data->stream) /* The worker counts its own passes. */
         json_object_del(json_object_get(defaults, "dsparam"), "epochs");
     DSP_TRY(dsp_offer_add_defaults(offer, s->setup->source->values, defaults, err));
-    bool on_workers = join->manifest && join->manifest->update_on_workers;
+    bool on_workers = join->manifest && (join->manifest->update_on_workers || join->manifest->own_optimizer);
     json_auto_t *place = json_pack("{s{ss}}", "dsparam", "update", on_workers ? "workers" : "daemons");
     json_object_update_recursive(offer, place);
     enum dsp_config_purpose purpose = s->data->stream ? DSP_CONFIG_STREAMED : DSP_CONFIG_LEASED;
@@ -100,6 +100,17 @@ static enum dsp_status complete_config(struct dsp_spec *s, const Dsp__Join *join
     if (s->config.reproducible != s->setup->config->reproducible)
         return dsp_fail(err, DSP_ERR_INPUT,
                         "dsparam.reproducible must be in the config, not in a worker's offer");
+    if (s->config.local.steps != s->setup->config->local.steps)
+        return dsp_fail(err, DSP_ERR_INPUT,
+                        DSP_LOCAL_STEPS_KEY " must be in the daemon's config, not in a worker's offer; give "
+                                            "--set " DSP_LOCAL_STEPS_KEY "=%" PRId64 " to dsrun or dsparamd",
+                        s->config.local.steps);
+    if (join->manifest && s->config.update_on_workers != join->manifest->update_on_workers)
+        return dsp_fail(err, DSP_ERR_INPUT,
+                        "the job began %s " DSP_LOCAL_STEPS_KEY ", and cannot go on %s; put that back, or "
+                        "choose another --job-dir",
+                        s->config.local.steps ? "without" : "with",
+                        s->config.local.steps ? "with it" : "without it");
     if (s->config.replicas != s->setup->config->replicas)
         return dsp_fail(err, DSP_ERR_INPUT,
                         "dsparam.replicas must be in the daemon's config, not in a worker's offer; give "
@@ -137,7 +148,7 @@ static enum dsp_status take_model(struct dsp_spec *s, const Dsp__Manifest *manif
     for (size_t i = 0; i < manifest->n_tensors; i++) {
         s->tensors[i].group = &s->groups[manifest->tensors[i]->group];
         if (!s->shape.sum_only)
-            s->shape.moments = DSP_MAX(s->shape.moments, dsp_optimizer_moments(s->tensors[i].group));
+            s->shape.moments = DSP_MAX(s->shape.moments, dsp_config_moments(&s->config, s->tensors[i].group));
     }
     return DSP_OK;
 }

@@ -3,6 +3,7 @@
 #include "common/bounds.h"
 #include "common/text.h"
 #include "proto/job_state.h"
+#include "server/head/advice.h"
 #include "server/head/findings.h"
 #include "server/head/status_daemons.h"
 #include "server/head/waits.h"
@@ -46,7 +47,8 @@ static struct summary summarize_steps(const struct dsp_checkpointer *c)
     if (l->live_count == 0)
         return (struct summary){DSP_JOB_WAITING,
                                 json_string("no worker is left; the job goes on when one joins")};
-    if (l->config->update_on_workers && dsp_ledger_key_holders(l) == 0 && !l->open.begun)
+    if (dsp_ledger_key_holders(l) == 0 &&
+        (l->config->local.own_optimizer || (l->config->update_on_workers && !l->open.begun)))
         return (struct summary){
             DSP_JOB_WAITING,
             json_string("only guests are left; the job goes on when a worker with its key joins")};
@@ -311,6 +313,12 @@ static double fraction_done(const struct dsp_steps *s)
                 config->epochs ? epochs / (double)config->epochs : 0);
 }
 
+/* A round's is that of all its steps. */
+static int64_t quota_shown(const struct dsp_ledger *l, const struct dsp_config *config)
+{
+    return dsp_config_quota(config, l->committed + 1) * (int64_t)dsp_plan_steps(&l->open.plan);
+}
+
 static json_t *describe_trouble(const struct dsp_status_view *v)
 {
     const struct dsp_steps *s = v->steps;
@@ -349,7 +357,7 @@ json_t *dsp_status_encode(const struct dsp_status_view *v, bool ended, bool with
         "epoch", (json_int_t)log->epoch,
         "done", fraction_done(s),
         "boundary", dsp_boundary_names[config->boundary],
-        "quota", (json_int_t)dsp_config_quota(config, l->committed + 1),
+        "quota", (json_int_t)quota_shown(l, config),
         "progress", (json_int_t)(dsp_ledger_is_loaded(l) ? dsp_ledger_progress(l) : 0),
         "loss", dsp_json_number(log->loss),
         "tokens", (json_int_t)log->tokens,
@@ -379,7 +387,10 @@ json_t *dsp_status_encode(const struct dsp_status_view *v, bool ended, bool with
     json_object_update_new(status, dsp_status_copies(v->recovery));
     json_object_set(status, "group_options", s->rates.options ? s->rates.options : json_null());
     json_object_set_new(status, "worker_timeout_s", json_real(s->spec->setup->config->worker_timeout_s));
-    json_object_set_new(status, "update", json_string(config->update_on_workers ? "workers" : "daemons"));
+    json_object_set_new(status, "update",
+                        json_string(dsp_config_scripts_update(config) ? "workers" : "daemons"));
+    json_object_set_new(status, "local_steps", limit_or_null(config->local.steps, 0));
+    json_object_set_new(status, "advice", dsp_advice(l));
     double period_s = dsp_checkpointer_period_s(v->checkpointer);
     json_object_set_new(status, "checkpoint_every_s", dsp_json_rounded(period_s > 0 ? period_s : NAN, 1e3));
     if (with_losses)

@@ -68,6 +68,18 @@ static json_t *sum_metrics(const struct dsp_commit *c, const struct dsp_workers 
     return json_object_size(sums) > 0 ? json_incref(sums) : NULL;
 }
 
+/* The record's `sample_ids` are in the same order. */
+static json_t *list_shares(const struct dsp_commit *c, const struct dsp_workers *workers)
+{
+    json_t *shares = json_array();
+    for (size_t i = 0; i < c->local_steps.count; i++) {
+        const struct dsp_local_step *one = &c->local_steps.items[i];
+        json_array_append_new(shares, json_pack("[s I I]", workers->by_number[one->worker]->name,
+                                                (json_int_t)one->step, (json_int_t)one->samples));
+    }
+    return shares;
+}
+
 void dsp_step_log_begin_record(struct dsp_step_log *log, const struct dsp_ledger *l,
                                const struct dsp_workers *workers, double lr)
 {
@@ -80,7 +92,7 @@ void dsp_step_log_begin_record(struct dsp_step_log *log, const struct dsp_ledger
                                 json_integer(c->worker_micro_steps[n]));
     /* clang-format off */
     log->record = json_pack("{sI sI sI sI so sI so so so so sb sn sn so}",
-        "step", (json_int_t)c->plan.step,
+        "step", (json_int_t)c->plan.last_step,
         "epoch", (json_int_t)c->plan.epoch,
         "samples", (json_int_t)c->amount.samples,
         "tokens", (json_int_t)c->amount.tokens,
@@ -98,6 +110,10 @@ void dsp_step_log_begin_record(struct dsp_step_log *log, const struct dsp_ledger
     json_t *metrics = sum_metrics(c, workers);
     if (metrics)
         json_object_set_new(log->record, "metrics", metrics);
+    if (l->config->local.steps > 0)
+        json_object_set_new(log->record, "local_steps", json_integer((json_int_t)dsp_plan_steps(&c->plan)));
+    if (c->local_steps.count > 0)
+        json_object_set_new(log->record, "shares", list_shares(c, workers));
     if (c->plan.max_length != UINT32_MAX)
         json_object_set_new(log->record, "difficulty", json_integer(c->plan.max_length));
     if (l->config->streamed)
@@ -113,7 +129,7 @@ static void add_to_totals(struct dsp_step_log *log, const struct dsp_commit *c, 
     log->loss = c->loss;
     log->grad_norm = c->grad_norm;
     log->seconds = now_s - c->opened_s;
-    dsp_curve_add(&log->losses, c->plan.step, c->loss);
+    dsp_curve_add(&log->losses, c->plan.last_step, c->loss);
     log->tokens += c->amount.tokens;
     log->samples += c->amount.samples;
     log->oversize += c->plan.oversize;
@@ -122,7 +138,7 @@ static void add_to_totals(struct dsp_step_log *log, const struct dsp_commit *c, 
     log->samples_in_epoch =
         (c->plan.epoch == log->epoch ? log->samples_in_epoch : 0) + c->amount.samples + c->plan.oversize;
     log->epoch = c->plan.epoch;
-    log->step = c->plan.step;
+    log->step = c->plan.last_step;
     dsp_debug("step %" PRIu64 " took %.3f s, for %" PRIu64 " samples in %" PRIu64 " micro-steps; loss %.4f",
               log->step, log->seconds, c->amount.samples, c->micro_steps, log->loss);
     if (log->logged_s > 0 && now_s < log->logged_s + LOG_EVERY_S)

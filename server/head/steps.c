@@ -36,8 +36,21 @@ void dsp_steps_open_ledger(struct dsp_steps *s)
 
 /* 1. An attempt begins, and samples are leased. */
 
+static void take_rate_change(struct dsp_steps *s, uint64_t step)
+{
+    const struct dsp_change *change = dsp_change_log_rate_at(s->changes, step);
+    if (change && change->rates && !dsp_rates_fit(change->rates, s->spec->manifest->n_groups))
+        dsp_warn("the rates that " DSP_CHANGES_FILE " has for step %" PRIu64
+                 " are ignored: they are for other parameter groups",
+                 step);
+    else if (change)
+        dsp_rates_set(&s->rates, change->rates);
+}
+
 static void begin_attempt(struct dsp_steps *s)
 {
+    if (s->spec->config.local.steps > 0) /* A round needs its rates before its commit. */
+        take_rate_change(s, s->ledger.open.plan.step);
     dsp_main_role_set_epoch(&s->main_role, s->ledger.open.plan.epoch);
     s->buffers_requested = false;
     for (size_t n = 0; n < s->ledger.worker_count; n++)
@@ -59,14 +72,20 @@ void dsp_steps_on_claim(struct dsp_steps *s, const struct dsp_worker_entry *w, c
         s, w, (struct dsp_event){kind, .claim = {claim->samples, claim->tokens}, .guess = claim->guess});
 }
 
-static void send_lease(const struct dsp_worker_entry *w, const struct dsp_lease *lease)
+static void send_lease(const struct dsp_steps *s, const struct dsp_worker_entry *w,
+                       const struct dsp_lease *lease)
 {
     Dsp__Lease message = {DSP_MESSAGE(lease),
                           .id = lease->id,
                           .kind = lease->kind,
                           .max_length = lease->max_length,
                           .n_samples = lease->samples.count,
-                          .has_suspects = lease->suspicion != DSP_UNSUSPECTED};
+                          .has_suspects = lease->suspicion != DSP_UNSUSPECTED,
+                          .local_step = lease->local_step,
+                          .last_step = lease->local_step ? s->ledger.open.plan.last_step : 0};
+    if (lease->begins_local_step)
+        message.settings = dsp_rates_local_settings(
+            &s->rates, s->spec, s->ledger.updates + lease->local_step - s->ledger.committed);
     DSP_AUTOFREE uint32_t *ids = message.samples = dsp_alloc(lease->samples.count, sizeof *ids);
     for (size_t i = 0; i < lease->samples.count; i++)
         ids[i] = lease->samples.items[i].id;
@@ -74,6 +93,7 @@ static void send_lease(const struct dsp_worker_entry *w, const struct dsp_lease 
         dsp_channel_post(
             w->conn->channel, DSP_FRAME(LEASE, lease, &message),
             &(struct dsp_stamp){w->stamp.incarnation, lease->step, .credential = w->stamp.credential});
+    dsp_message_free(message.settings);
 }
 
 /* 2. Workers accumulate, and report on each lease. */
@@ -82,7 +102,8 @@ static void send_lease(const struct dsp_worker_entry *w, const struct dsp_lease 
 static struct dsp_transfer_times read_times(const Dsp__TransferTimes *t)
 {
     return t ? (struct dsp_transfer_times){fmin(fmax(t->pull_s, 0), FLT_MAX),
-                                           fmin(fmax(t->push_s, 0), FLT_MAX)}
+                                           fmin(fmax(t->push_s, 0), FLT_MAX),
+                                           fmin(fmax(t->round_trip_s, 0), FLT_MAX)}
              : (struct dsp_transfer_times){0};
 }
 
@@ -105,11 +126,13 @@ enum dsp_status dsp_steps_on_report(struct dsp_steps *s, struct dsp_worker_entry
     if (report->used.len != 0 && report->used.len != tensor_count)
         return dsp_fail(err, DSP_ERR_PROTOCOL, "it reported on %zu tensors of %zu", report->used.len,
                         tensor_count);
-    /* Only streams that each give a step the same number of micro-batches have them in an order. */
+    /* Only streams that each give a step the same number of micro-batches have them in an order. So
+     * do a round's local steps. */
     bool ordered = s->spec->config.streamed && s->spec->config.boundary == DSP_BOUNDARY_MICRO_STEPS &&
                    w->number < s->ledger.worker_count;
-    DSP_TRY(dsp_rates_take_report(&s->rates, s->spec, report,
-                                  ordered ? s->ledger.workers[w->number].share.micro_steps : 0, err));
+    DSP_TRY(dsp_rates_take_report(
+        &s->rates, s->spec, report,
+        ordered ? s->ledger.workers[w->number].share.micro_steps : report->local_step, err));
     note_bytes(w, report->transfers);
     if (report->withholds_state && w->state_withheld == DSP_STATE_NOT_WITHHELD)
         w->state_withheld = DSP_STATE_WITHHELD;
@@ -122,7 +145,9 @@ enum dsp_status dsp_steps_on_report(struct dsp_steps *s, struct dsp_worker_entry
                                .correct = report->correct,
                                report->tokens,
                                report->samples,
-                               read_times(report->transfers)};
+                               read_times(report->transfers),
+                               report->local_step,
+                               report->begins_local_step};
     dsp_steps_apply_to(s, w, (struct dsp_event){DSP_EVENT_REPORTED, .report = facts});
     return DSP_OK;
 }
@@ -229,17 +254,6 @@ static void send_commit(const struct dsp_steps *s, const struct dsp_worker_entry
     dsp_worker_entry_send(w, DSP_FRAME(COMMIT, commit, &message), s->ledger.committed, 0);
 }
 
-static void take_rate_change(struct dsp_steps *s, uint64_t step)
-{
-    const struct dsp_change *change = dsp_change_log_rate_at(s->changes, step);
-    if (change && change->rates && !dsp_rates_fit(change->rates, s->spec->manifest->n_groups))
-        dsp_warn("the rates that " DSP_CHANGES_FILE " has for step %" PRIu64
-                 " are ignored: they are for other parameter groups",
-                 step);
-    else if (change)
-        dsp_rates_set(&s->rates, change->rates);
-}
-
 static void commit(struct dsp_steps *s, const struct dsp_commit *c)
 {
     const struct dsp_config *config = &s->spec->config;
@@ -252,10 +266,11 @@ static void commit(struct dsp_steps *s, const struct dsp_commit *c)
         dsp_workers_cork(s->workers, true);
     else
         dsp_update_send(s->spec, s->shards, s->order);
+    uint64_t update = c->update + dsp_plan_steps(&c->plan) - 1;
     dsp_step_log_begin_record(&s->log, &s->ledger, s->workers,
-                              config->update_on_workers
+                              dsp_config_scripts_update(config)
                                   ? NAN
-                                  : dsp_rates_at(&s->rates, config, &config->optimizer, 0, c->update).lr);
+                                  : dsp_rates_at(&s->rates, config, &config->optimizer, 0, update).lr);
     dsp_rates_end_step(&s->rates);
     dsp_guests_warn_of_withheld_state(s->workers, c);
     /* The lowest-numbered worker's user state has the last word. */
@@ -350,7 +365,7 @@ static void perform(struct dsp_steps *s, const struct dsp_action *a)
         dsp_followers_send_begin(&s->followers, NULL);
         break;
     case DSP_ACTION_LEASE:
-        send_lease(w, &a->lease);
+        send_lease(s, w, &a->lease);
         break;
     case DSP_ACTION_REQUEST_PUSH:
         request_push(s, w, a);

@@ -100,5 +100,5 @@ static inline bool dsp_steps_have_model(const struct dsp_steps *s)
 /* The last step that anybody may be told of. */
 static inline uint64_t dsp_steps_confirmed(const struct dsp_steps *s)
 {
-    return s->ledger.committed - s->is_unconfirmed;
+    return s->is_unconfirmed ? s->ledger.commit.plan.step - 1 : s->ledger.committed;
 }

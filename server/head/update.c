@@ -37,7 +37,8 @@ static void send_rules(const struct dsp_spec *spec, struct dsp_shards *shards, s
         l->spans = dsp_reserve(l->spans, &l->capacity, l->count + 1, sizeof *l->spans);
         l->spans[l->count++] = (struct dsp_span){w.span.in_slice, w.span.count, spec->tensors[w.tensor].rule};
     }
-    Dsp__Update update = {DSP_MESSAGE(update), .scale = order.scale, .average_gain = order.average_gain};
+    Dsp__Update update = {DSP_MESSAGE(update), .scale = order.scale, .average_gain = order.average_gain,
+                          .steps = order.steps};
     for (size_t shard = 0; shard < shards->used; shard++) {
         const struct list *l = &lists[shard];
         update.spans = (ProtobufCBinaryData){l->count * sizeof *l->spans, (uint8_t *)l->spans};
@@ -58,14 +59,18 @@ struct dsp_update_order dsp_update_plan(struct dsp_spec *spec, const struct dsp_
         if (c->verdict == DSP_VERDICT_APPLY && spec->config.update_on_workers) {
             /* A shard's parameters are then its sum itself. This keeps none of them, and adds the mean. */
             t->rule = (struct dsp_rule){DSP_RULE_SGD, .rate = -1, .shrink = 0};
+        } else if (c->verdict == DSP_VERDICT_APPLY && c->used[i] && spec->config.local.steps > 0) {
+            t->rule = dsp_optimizer_rule(&spec->config.local.outer, ++t->steps);
         } else if (c->verdict == DSP_VERDICT_APPLY && c->used[i]) {
             struct dsp_optimizer now =
                 dsp_rates_at(rates, &spec->config, t->group, spec->manifest->tensors[i]->group, c->update);
             t->rule = dsp_optimizer_rule(&now, ++t->steps);
         }
     }
-    float average_gain = c->verdict == DSP_VERDICT_APPLY ? (float)(1 - spec->config.ema_decay) : 0;
-    return (struct dsp_update_order){c->plan.step, (float)c->scale, average_gain};
+    uint32_t steps = (uint32_t)dsp_plan_steps(&c->plan);
+    float average_gain =
+        c->verdict == DSP_VERDICT_APPLY ? (float)(1 - pow(spec->config.ema_decay, steps)) : 0;
+    return (struct dsp_update_order){c->plan.last_step, (float)c->scale, average_gain, steps};
 }
 
 void dsp_update_send(struct dsp_spec *spec, struct dsp_shards *shards, struct dsp_update_order order)

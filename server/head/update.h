@@ -13,6 +13,7 @@
 struct dsp_update_order {
     uint64_t step;
     float scale, average_gain;
+    uint32_t steps;
 };
 
 /* Leaves each tensor's rule in the spec. */

@@ -180,7 +180,8 @@ static uint64_t add_missing_steps(struct dsp_record_file *steps, const json_t *r
         const json_t *record = json_array_get(records, i);
         if (step_of(record) <= last_step)
             continue;
-        warn_of_gap(steps, last_step, step_of(record) - 1);
+        json_int_t count = DSP_MAX(json_integer_value(json_object_get(record, "local_steps")), 1);
+        warn_of_gap(steps, last_step, step_of(record) - (uint64_t)count);
         dsp_record_file_append_line(steps, dsp_json_line(record));
         last_step = step_of(record);
     }

@@ -28,7 +28,8 @@ static bool plan(struct dsp_ledger *l, struct dsp_step *step)
 
     if (step->plan.dropped > 0)
         dsp_ledger_emit(l, (struct dsp_action){DSP_ACTION_DROPPED, .count = step->plan.dropped});
-    dsp_pending_add(&step->pending, step->plan.samples.items, step->plan.samples.count);
+    (l->config->local.steps > 0 ? dsp_stack_add : dsp_pending_add)(&step->pending, step->plan.samples.items,
+                                                                   step->plan.samples.count);
     if (l->config->reproducible)
         dsp_reproducible_cut(l, step);
     step->sealed = step->plan.samples.count > 0;
@@ -92,10 +93,21 @@ static void request_pushes(struct dsp_ledger *l)
                 l, (struct dsp_action){DSP_ACTION_REQUEST_PUSH, n, l->open.plan.step, .attempt = l->attempt});
 }
 
+/* The request ends a round's last local step, and a framework's loop cannot take that step again. So it stays
+ * open for as long as a worker may yet be lost with samples that it is running. */
+static bool may_close_steps(const struct dsp_ledger *l)
+{
+    for (size_t n = 0; l->config->local.own_optimizer && n < l->worker_count; n++)
+        if (l->workers[n].lease_count > 0)
+            return false;
+    return true;
+}
+
 /* The shards finish the sum once every report and push is in, and nobody needs the present parameters. */
 static void request_reduction(struct dsp_ledger *l)
 {
-    if (l->applying || l->validation.active || dsp_ledger_awaits_main(l))
+    if (l->applying || l->validation.active || dsp_ledger_awaits_main(l) ||
+        (l->config->local.own_optimizer && dsp_ledger_key_holders(l) == 0))
         return;
     for (size_t n = 0; n < l->worker_count; n++)
         if (owes_work(l, &l->workers[n]) || l->workers[n].flow.hold)
@@ -109,7 +121,7 @@ static void commit(struct dsp_ledger *l)
 {
     DSP_ASSERT(!l->applying && !l->paused && l->open.plan.step == l->committed + 1);
     dsp_ledger_decide(l);
-    l->committed++;
+    l->committed = l->commit.plan.last_step;
     l->time.committed_s = l->time.now_s;
     l->applying = true;
     l->state_saved = false;
@@ -131,13 +143,16 @@ static bool may_begin(const struct dsp_ledger *l)
            (!l->config->streamed || dsp_claims_are_waiting(l));
 }
 
+/* A worker's first local step changes its parameters, so a round's leases wait for the last round's commit,
+ * and for its validation. */
 static void advance_step(struct dsp_ledger *l)
 {
+    bool is_round = l->config->local.steps > 0;
     if (l->phase == DSP_PHASE_UNOPENED)
         dsp_ledger_begin_attempt(l);
     if (!l->open.begun && may_begin(l))
         dsp_following_begin_step(l);
-    if (dsp_following_is_held(l))
+    if (dsp_following_is_held(l) || (is_round && l->validation.active))
         return;
     if (l->config->streamed)
         dsp_claims_grant(l);
@@ -147,11 +162,11 @@ static void advance_step(struct dsp_ledger *l)
     if (!l->open.sealed || dsp_step_unassigned(&l->open) > 0)
         return;
 
-    if (l->phase == DSP_PHASE_ASSIGNING && l->open.begun && dsp_following_all_done(l))
+    if (l->phase == DSP_PHASE_ASSIGNING && l->open.begun && dsp_following_all_done(l) && may_close_steps(l))
         request_pushes(l);
     if (l->phase == DSP_PHASE_PUSHING)
         request_reduction(l);
-    if (!l->config->streamed && plan(l, &l->next) && l->next.plan.step > 0)
+    if (!l->config->streamed && plan(l, &l->next) && l->next.plan.step > 0 && !is_round)
         dsp_assign_all(l, &l->next);
 }
 
@@ -269,6 +284,7 @@ bool dsp_advance_reporter(struct dsp_ledger *l, uint32_t worker)
     if (!routine || l->live_count < MANY_WORKERS || ++l->shortcuts == l->live_count)
         return false;
     bool assigning = l->phase == DSP_PHASE_ASSIGNING;
-    dsp_assign_one(l, worker, assigning ? &l->open : &l->next);
+    if (assigning || l->config->local.steps == 0)
+        dsp_assign_one(l, worker, assigning ? &l->open : &l->next);
     return owes_work(l, &l->workers[worker]) && !(assigning && l->open.pending.count == 0);
 }

@@ -7,6 +7,7 @@
 #include "server/ledger/following.h"
 #include "server/ledger/rank.h"
 #include "server/ledger/reproducible.h"
+#include "server/ledger/rounds.h"
 
 #define SLACK 0.125 /* The part of its budget by which a lease may grow. */
 
@@ -77,19 +78,27 @@ static bool is_rounded_up(const struct dsp_ledger *l, const struct dsp_ledger_wo
            ((double)list->tokens <= budget + SLACK * budget && all_others_have_work(l, w, step));
 }
 
+/* How many more tokens the worker can run by the time that the others are done. */
+static double tokens_left(const struct dsp_ledger *l, const struct dsp_ledger_worker *w,
+                          const struct dsp_step *step)
+{
+    double speed = speed_of(w, step->forecast.typical_speed);
+    return speed * (step->forecast.seconds - backlog_s(l, w, step, speed));
+}
+
 /* An idle worker gets one sample, or one micro-batch if they cannot be split, however slow it seems, since
  * the step must end. */
 static double budget_of(const struct dsp_ledger *l, const struct dsp_ledger_worker *w,
                         const struct dsp_step *step, const struct dsp_samples *list)
 {
-    double speed = speed_of(w, step->forecast.typical_speed);
-    double budget = speed * (step->forecast.seconds - backlog_s(l, w, step, speed));
+    double budget = tokens_left(l, w, step);
     if (is_rounded_up(l, w, step, list, budget))
         return INFINITY;
     if (dsp_ledger_leases_in(w, step->plan.step) > 0)
         return budget;
-    return l->config->reproducible || l->config->whole_micro_batches ? INFINITY
-                                                                     : fmax(budget, list->items[0].length);
+    if (l->config->reproducible || l->config->whole_micro_batches)
+        return INFINITY;
+    return fmax(budget, l->config->local.steps > 0 ? list->longest : list->items[0].length);
 }
 
 /* Rounds a budget to the list's next micro-batch, or to nothing. Since only whole ones leave a list or come
@@ -113,11 +122,15 @@ static struct dsp_samples cut_share(const struct dsp_ledger *l, struct dsp_ledge
         return (struct dsp_samples){0};
 
     const struct dsp_caps *caps = dsp_ledger_caps_in(w, step->plan.step);
-    double budget = l->config->boundary == DSP_BOUNDARY_MICRO_STEPS ? INFINITY : budget_of(l, w, step, list);
+    bool is_round = l->config->local.steps > 0;
+    double budget = is_round ? dsp_rounds_budget(l, w, list, tokens_left(l, w, step)) : INFINITY;
+    if (isinf(budget) && l->config->boundary != DSP_BOUNDARY_MICRO_STEPS)
+        budget = budget_of(l, w, step, list);
     if (l->config->whole_micro_batches)
         budget = all_or_nothing(list, caps, budget);
     struct dsp_samples batch = l->config->reproducible ? dsp_reproducible_take(list, caps, budget)
                                : of_suspects           ? dsp_blame_cut(l, w, DSP_LEASE_SAMPLES, list, budget)
+                               : is_round              ? dsp_stack_cut(list, caps, budget)
                                                        : dsp_pending_cut(list, caps, budget);
     w->share.has_suspects |= of_suspects && step->redos > 0 && batch.count > 0;
     return batch;
@@ -158,10 +171,12 @@ static void try_assign(struct dsp_ledger *l, uint32_t worker, struct dsp_step *s
     }
     if (batch.count == 0)
         batch = cut_share(l, w, step);
-    if (batch.count > 0)
-        dsp_ledger_grant(l, worker,
-                         (struct dsp_lease){
-                             .step = step->plan.step, .samples = batch, .max_length = step->plan.max_length});
+    if (batch.count == 0)
+        return;
+    struct dsp_lease lease = {.step = step->plan.step, .samples = batch, .max_length = step->plan.max_length};
+    if (l->config->local.steps > 0)
+        dsp_rounds_take(w, &lease);
+    dsp_ledger_grant(l, worker, lease);
 }
 
 static bool all_micro_steps_granted(const struct dsp_ledger *l, const struct dsp_step *step)
@@ -175,8 +190,10 @@ static bool all_micro_steps_granted(const struct dsp_ledger *l, const struct dsp
 
 static size_t depth_of(const struct dsp_ledger_worker *w)
 {
-    double leases = w->recent_seconds > 0 ? DSP_LEASE_COVER_S * w->recent_leases / w->recent_seconds : 0;
-    return (size_t)fmin(fmax(leases, DSP_LEASE_DEPTH), DSP_MAX_LEASE_DEPTH);
+    double per_s = w->recent_seconds > 0 ? w->recent_leases / w->recent_seconds : 0;
+    double leases =
+        fmax(DSP_LEASE_COVER_S * per_s, DSP_LEASE_DEPTH + 1.5 * w->cost.transfers.round_trip_s * per_s);
+    return (size_t)fmin(leases, DSP_MAX_LEASE_DEPTH);
 }
 
 /* Returns whether it gave the worker a lease. Leases of the next step do not count against work that has to

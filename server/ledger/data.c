@@ -51,11 +51,15 @@ void dsp_ledger_begin_attempt(struct dsp_ledger *l)
 
 void dsp_ledger_check_oversize(struct dsp_ledger *l, const struct dsp_samples *pending, const char *what)
 {
-    if (pending->longest > l->max_token_cap)
-        dsp_error_set(&l->failure, DSP_ERR_INPUT,
-                      "%s %u has length %u, and no worker takes more than %u; raise --max-tokens or "
-                      "dsparam.max_tokens, or set dsparam.oversize to \"skip\"",
-                      what, pending->items[pending->count - 1].id, pending->longest, l->max_token_cap);
+    if (pending->longest <= l->max_token_cap)
+        return;
+    const struct dsp_sample *sample = &pending->items[pending->count - 1];
+    while (sample->length < pending->longest)
+        sample--;
+    dsp_error_set(&l->failure, DSP_ERR_INPUT,
+                  "%s %u has length %u, and no worker takes more than %u; raise --max-tokens or "
+                  "dsparam.max_tokens, or set dsparam.oversize to \"skip\"",
+                  what, sample->id, sample->length, l->max_token_cap);
 }
 
 void dsp_step_free(struct dsp_step *step)
@@ -109,6 +113,7 @@ void dsp_share_clear(struct dsp_share *t)
 {
     dsp_samples_free(&t->done);
     free(t->used);
+    free(t->local_steps.items);
     *t = (struct dsp_share){0};
 }
 
@@ -125,7 +130,11 @@ void dsp_ledger_clear_worker(struct dsp_ledger_worker *w)
 void dsp_ledger_put_back(const struct dsp_ledger *l, struct dsp_samples *list,
                          const struct dsp_samples *samples)
 {
-    (l->config->reproducible ? dsp_samples_prepend : dsp_pending_add)(list, samples->items, samples->count);
+    if (l->config->local.steps > 0 && list != &l->open.suspects)
+        dsp_stack_add(list, samples->items, samples->count);
+    else
+        (l->config->reproducible ? dsp_samples_prepend : dsp_pending_add)(list, samples->items,
+                                                                          samples->count);
 }
 
 /* A worker's sum goes with it, so even the samples that it reported must be run again. */

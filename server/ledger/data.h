@@ -4,7 +4,7 @@
 #include "server/ledger/events.h"
 
 /* A worker has its next lease while it runs one, which hides the round trip. If leases are too short for
- * that, it gets enough to cover so many seconds. */
+ * that, it gets enough to cover its round trip and so many seconds. */
 #define DSP_LEASE_DEPTH 2
 #define DSP_MAX_LEASE_DEPTH 16
 #define DSP_LEASE_COVER_S 1e-4
@@ -32,6 +32,14 @@ struct dsp_share {
     bool used_all;
     uint32_t push_parts; /* That have arrived in this attempt. */
     bool has_suspects;   /* Some of its samples are another worker's, whose sum was dropped. */
+
+    /* In a round. */
+    struct dsp_portion {
+        uint64_t step; /* The local step that the worker is being dealt, or 0. */
+        double tokens; /* That it has yet to get there. */
+        bool is_begun;
+    } portion;
+    struct dsp_local_steps local_steps; /* As reported. */
 
     /* In DSP_PHASE_INSPECTING. */
     bool norm_is_due;
@@ -317,7 +325,7 @@ void dsp_ledger_begin_attempt(struct dsp_ledger *l);
 /* Numbers the lease, and gives it to the worker. */
 void dsp_ledger_grant(struct dsp_ledger *l, uint32_t worker, struct dsp_lease lease);
 
-/* Puts samples of a step back on one of its lists. */
+/* Puts samples of a step on one of its lists. */
 void dsp_ledger_put_back(const struct dsp_ledger *l, struct dsp_samples *list,
                          const struct dsp_samples *samples);
 

@@ -3,15 +3,15 @@
 #include "server/ledger/decide.h"
 
 #include "server/ledger/reproducible.h"
+#include "server/ledger/rounds.h"
 #include "server/ledger/stats.h"
-
-#define CLIP_EPSILON 1e-6 /* As in torch and DeepSpeed. */
 
 void dsp_commit_free(struct dsp_commit *c)
 {
     dsp_samples_free(&c->plan.samples);
     free(c->worker_micro_steps);
     free(c->used);
+    free(c->local_steps.items);
 }
 
 static void collect_shares(struct dsp_ledger *l, struct dsp_commit *c)
@@ -72,8 +72,10 @@ void dsp_ledger_decide(struct dsp_ledger *l)
     l->open.plan = (struct dsp_plan){0};
     l->lost_samples = 0;
     dsp_stats_add_step(l);
+    if (l->config->local.steps > 0 && l->config->log_samples)
+        dsp_rounds_collect(l, c);
     collect_shares(l, c);
-    double divisor = c->weight * c->loss_scale, clip = l->config->clip_norm;
+    double divisor = c->weight * c->loss_scale;
     c->grad_norm = c->weight > 0 ? sqrt(l->open.squared_norm) / divisor : 0;
 
     if (c->weight == 0) {
@@ -83,10 +85,10 @@ void dsp_ledger_decide(struct dsp_ledger *l)
         note_overflow(l, c->plan.step);
     } else {
         c->verdict = DSP_VERDICT_APPLY;
-        c->scale = (clip > 0 ? fmin(1, clip / (c->grad_norm + CLIP_EPSILON)) : 1) / divisor;
+        c->scale = dsp_clip_factor(l->config->clip_norm, c->grad_norm) / divisor;
         dsp_loss_scale_update(&l->loss_scale, false);
         l->skips_in_a_row = 0;
-        l->updates++;
+        l->updates += dsp_plan_steps(&c->plan);
         for (size_t n = 0; n < l->worker_count; n++)
             l->workers[n].health.sound_steps += c->worker_micro_steps[n] > 0;
     }

@@ -23,11 +23,15 @@ struct dsp_lease {
         DSP_SUSPECTED,
         DSP_SUSPECTED_AND_BEGUN
     } suspicion; /* Of having crashed a worker. */
+
+    uint64_t local_step; /* In a round, of which `step` is the first; otherwise 0. */
+    bool begins_local_step;
 };
 
 /* How long a worker takes to pull the parameters and to push its sum. Through mapped memory, both are 0. */
 struct dsp_transfer_times {
     double pull_s, push_s;
+    double round_trip_s;
 };
 
 /* What a worker did with a lease. */
@@ -38,6 +42,8 @@ struct dsp_report {
     double correct;
     uint64_t tokens, samples; /* Of a claim, if not as claimed. */
     struct dsp_transfer_times transfers;
+    uint64_t local_step; /* As in a Report. */
+    bool begins_local_step;
 };
 
 /* How far a worker lets the job, and itself, go. All zero is no limit. */
@@ -110,6 +116,15 @@ struct dsp_event {
     const struct dsp_error *error;
 };
 
+/* The updates that workers have made by themselves in a round. */
+struct dsp_local_steps {
+    struct dsp_local_step {
+        uint32_t worker; /* Only in a commit. */
+        uint64_t step, samples;
+    } * items;
+    size_t count, capacity;
+};
+
 /* The decision on a step, and the facts of it. */
 struct dsp_commit {
     enum { DSP_VERDICT_APPLY, DSP_VERDICT_NO_TARGETS, DSP_VERDICT_NOT_FINITE } verdict;
@@ -122,6 +137,7 @@ struct dsp_commit {
     uint64_t micro_steps, lost_samples;
     uint32_t *worker_micro_steps; /* By worker, `worker_count` long. */
     size_t worker_count;
+    struct dsp_local_steps local_steps;
     double weight, loss, grad_norm, loss_scale;
     double opened_s, closed_s; /* When the step could first be run, and when its last lease was reported. */
 };
@@ -155,7 +171,7 @@ enum dsp_action_kind {
     DSP_ACTION_DROP_SUM,      /* worker, step, finding: others will run its samples again. */
     DSP_ACTION_BLAME,         /* worker, step, finding: its sum is used all the same. */
     DSP_ACTION_CONVICT,       /* worker, step, finding, why. It has left the ledger already. */
-    DSP_ACTION_COMMIT,        /* step, commit. */
+    DSP_ACTION_COMMIT,        /* step, commit. That of a round is its last step. */
     DSP_ACTION_SCORE,         /* score. */
     DSP_ACTION_DROPPED,       /* count: samples that drop_last has left out of an epoch. */
     DSP_ACTION_LOST,          /* count: samples that went with a lost worker's stream. */

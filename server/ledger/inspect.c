@@ -6,7 +6,6 @@
  * cause, and the step is decided as it would be in one process. */
 #include "server/ledger/inspect.h"
 
-#include "server/ledger/decide.h"
 #include "server/ledger/outliers.h"
 #include "server/ledger/rank.h"
 

@@ -9,6 +9,7 @@
 #include "server/ledger/decide.h"
 #include "server/ledger/following.h"
 #include "server/ledger/inspect.h"
+#include "server/ledger/rounds.h"
 #include "server/ledger/validation.h"
 
 #define SPEED_MEMORY 0.8 /* The weight that a worker's past keeps at each report. */
@@ -213,6 +214,8 @@ static void close_lease(struct dsp_ledger *l, struct dsp_ledger_worker *w, size_
         l->last_claim = lease->amount = (struct dsp_amount){r->samples ? r->samples : lease->amount.samples,
                                                             r->tokens ? r->tokens : lease->amount.tokens};
     add_to_share(&w->share, lease, r, l->setup.tensor_count);
+    if (lease->local_step > 0)
+        dsp_rounds_add_report(l, &w->share, lease, r);
     if (l->config->reproducible)
         l->open.outcomes[lease->samples.items[0].batch] = (struct dsp_outcome){r->weight, r->loss_sum};
     dsp_blame_clear(l, w, lease);
@@ -487,6 +490,8 @@ bool dsp_ledger_has_enough_workers(const struct dsp_ledger *l)
 uint64_t dsp_ledger_unplanned_step(const struct dsp_ledger *l)
 {
     const struct dsp_plan *last = l->open.plan.ready ? &l->next.plan : &l->open.plan;
+    if (l->config->local.steps > 0)
+        last = &l->planner.ahead;
     bool half_planned = !last->ready && last->quota > 0;
     return l->planner.steps + 1 + half_planned;
 }

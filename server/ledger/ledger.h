@@ -7,7 +7,9 @@
  * A step is assigned in leases. When no more are to come, every worker with a share in the step is asked to
  * push once it has run its leases, and the next step starts being assigned. When all reports and pushes are
  * in, the shards reduce the sum, and its norm decides the step. If a share is lost after the pushes were
- * requested, the attempt is void, and the other workers push again. */
+ * requested, the attempt is void, and the other workers push again.
+ *
+ * With local steps, a round takes a step's place: see rounds.h. */
 #pragma once
 
 #include "server/ledger/data.h"

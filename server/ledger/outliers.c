@@ -50,7 +50,7 @@ static bool is_comparable(const struct dsp_ledger_worker *w)
 bool dsp_outliers_are_possible(const struct dsp_ledger *l)
 {
     size_t sharers = 0;
-    bool due = l->open.plan.step % COMPARE_EVERY == 0;
+    bool due = l->open.plan.last_step % COMPARE_EVERY < dsp_plan_steps(&l->open.plan);
     for (const struct dsp_ledger_worker *w = l->workers; w < l->workers + l->worker_count; w++) {
         sharers += w->share.weight > 0;
         due |= w->share.weight > 0 && (!w->health.compared || w->health.far_in_a_row > 0);

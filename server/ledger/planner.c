@@ -29,6 +29,7 @@ void dsp_planner_init(struct dsp_planner *p, const struct dsp_config *config, co
 void dsp_planner_free(struct dsp_planner *p)
 {
     dsp_samples_free(&p->window);
+    dsp_samples_free(&p->ahead.samples);
 }
 
 /* Reading the epoch. */
@@ -181,7 +182,7 @@ static bool is_over(const struct dsp_planner *p)
            (c->epochs > 0 && p->epoch >= (uint64_t)c->epochs);
 }
 
-enum dsp_status dsp_planner_advance(struct dsp_planner *p, struct dsp_plan *plan, struct dsp_error *err)
+static enum dsp_status plan_step(struct dsp_planner *p, struct dsp_plan *plan, struct dsp_error *err)
 {
     plan->quota = dsp_config_quota(p->config, p->steps + 1);
     plan->max_length = dsp_config_max_length(p->config, p->steps + 1);
@@ -194,7 +195,7 @@ enum dsp_status dsp_planner_advance(struct dsp_planner *p, struct dsp_plan *plan
         if (filling == UNFINISHED)
             return DSP_OK;
         if (filling == FULL || (plan->samples.count > 0 && !p->config->drop_last)) {
-            plan->step = ++p->steps;
+            plan->step = plan->last_step = ++p->steps;
             plan->epoch = p->epoch;
             p->epoch_trained = true;
             break;
@@ -207,4 +208,59 @@ enum dsp_status dsp_planner_advance(struct dsp_planner *p, struct dsp_plan *plan
     }
     plan->ready = true;
     return DSP_OK;
+}
+
+/* Planning a round. It ends wherever the job needs all workers to have the same parameters, and its samples
+ * are of one epoch and one length of the curriculum. */
+
+static bool is_multiple(uint64_t step, int64_t every)
+{
+    return every > 0 && step % (uint64_t)every == 0;
+}
+
+static bool ends_round(const struct dsp_config *c, uint64_t step)
+{
+    return is_multiple(step, c->local.steps) || is_multiple(step, c->eval_every) ||
+           is_multiple(step, c->checkpoint_every);
+}
+
+static bool may_join(const struct dsp_plan *round, const struct dsp_plan *step)
+{
+    return step->step > 0 && step->epoch == round->epoch && step->max_length == round->max_length &&
+           round->samples.count + step->samples.count <= DSP_MAX_STEP_SAMPLES;
+}
+
+static void add_step(struct dsp_plan *round, struct dsp_plan *step)
+{
+    if (round->step == 0) {
+        *round = *step;
+    } else {
+        dsp_samples_append(&round->samples, step->samples.items, step->samples.count);
+        dsp_samples_free(&step->samples);
+        round->last_step = step->step;
+        round->end = step->end;
+        round->oversize += step->oversize;
+    }
+    *step = (struct dsp_plan){0};
+}
+
+static enum dsp_status plan_round(struct dsp_planner *p, struct dsp_plan *round, struct dsp_error *err)
+{
+    for (size_t before = round->samples.count;
+         !round->ready && round->samples.count < before + SAMPLES_PER_CALL;) {
+        if (!p->ahead.ready)
+            DSP_TRY(plan_step(p, &p->ahead, err));
+        if (!p->ahead.ready)
+            break;
+        bool joins = round->step == 0 || may_join(round, &p->ahead);
+        if (joins)
+            add_step(round, &p->ahead);
+        round->ready = !joins || ends_round(p->config, round->last_step);
+    }
+    return DSP_OK;
+}
+
+enum dsp_status dsp_planner_advance(struct dsp_planner *p, struct dsp_plan *plan, struct dsp_error *err)
+{
+    return (p->config->local.steps > 0 ? plan_round : plan_step)(p, plan, err);
 }

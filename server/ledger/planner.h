@@ -13,6 +13,26 @@ struct dsp_cursor {
     uint32_t window_start, window_left;
 };
 
+/* Start it zeroed, and free its `samples`. */
+struct dsp_plan {
+    bool ready;
+    uint64_t step;      /* From 1. In a plan that is ready, 0 means that the job has no more. */
+    uint64_t last_step; /* The same, unless it is the plan of a round of local steps. */
+    uint64_t epoch;
+    int64_t quota;
+    uint32_t max_length;        /* The curriculum's. The samples' lengths are cut to it already. */
+    struct dsp_samples samples; /* In the epoch's order. */
+    struct dsp_cursor end;      /* After the last of them. */
+    size_t dropped;             /* What drop_last took off the end of the epoch before. */
+    uint64_t oversize;          /* Passed over on the way. */
+};
+
+/* It is 1 but for a round. */
+static inline uint64_t dsp_plan_steps(const struct dsp_plan *plan)
+{
+    return plan->last_step - plan->step + 1;
+}
+
 struct dsp_planner {
     const struct dsp_config *config;
     const uint32_t *lengths;
@@ -26,19 +46,8 @@ struct dsp_planner {
     uint32_t
         longest_allowed; /* Under "oversize": "skip", longer samples are passed over. The owner sets it. */
     uint64_t oversize;   /* How many have been. */
-};
 
-/* Start it zeroed, and free its `samples`. */
-struct dsp_plan {
-    bool ready;
-    uint64_t step; /* From 1. In a plan that is ready, 0 means that the job has no more. */
-    uint64_t epoch;
-    int64_t quota;
-    uint32_t max_length;        /* The curriculum's. The samples' lengths are cut to it already. */
-    struct dsp_samples samples; /* In the epoch's order. */
-    struct dsp_cursor end;      /* After the last of them. */
-    size_t dropped;             /* What drop_last took off the end of the epoch before. */
-    uint64_t oversize;          /* Passed over on the way. */
+    struct dsp_plan ahead; /* With local steps: the one that is to be added to a round next. */
 };
 
 /* `config` and `lengths` are borrowed for the planner's life. A job with streams has no samples. */
@@ -48,8 +57,8 @@ void dsp_planner_init(struct dsp_planner *p, const struct dsp_config *config, co
 void dsp_planner_seek(struct dsp_planner *p, uint64_t step, struct dsp_cursor cursor);
 void dsp_planner_free(struct dsp_planner *p);
 
-/* Works on the next step's plan for a few milliseconds at most; call it again until that is ready. With
- * streams or a `micro_steps` boundary the plan starts empty, and in the latter case grows by
+/* Works on the next step's or round's plan for a few milliseconds at most; call it again until that is ready.
+ * With streams or a `micro_steps` boundary the plan starts empty, and in the latter case grows by
  * dsp_planner_take(). */
 enum dsp_status dsp_planner_advance(struct dsp_planner *p, struct dsp_plan *plan, struct dsp_error *err);
 

@@ -53,14 +53,19 @@ static void sort_by_length(struct dsp_samples *s)
     free(spare);
 }
 
+/* Backwards, because cuts come off the end. */
+void dsp_stack_add(struct dsp_samples *stack, const struct dsp_sample *items, size_t count)
+{
+    stack->items = dsp_reserve(stack->items, &stack->capacity, stack->count + count, sizeof *items);
+    while (count > 0)
+        dsp_samples_append(stack, &items[--count], 1);
+}
+
 void dsp_pending_add(struct dsp_samples *pending, const struct dsp_sample *items, size_t count)
 {
     if (count == 0)
         return;
-    /* Backwards, because cuts come off the end: equals then leave in the order in which they were given. */
-    pending->items = dsp_reserve(pending->items, &pending->capacity, pending->count + count, sizeof *items);
-    while (count > 0)
-        dsp_samples_append(pending, &items[--count], 1);
+    dsp_stack_add(pending, items, count);
     sort_by_length(pending);
 }
 
@@ -118,5 +123,31 @@ struct dsp_samples dsp_pending_cut(struct dsp_samples *pending, const struct dsp
     struct dsp_samples batch = {0};
     while (take_run(pending, caps, budget, &batch) && !caps->padded)
         continue;
+    return batch;
+}
+
+/* A sample that the worker could never take stays where it is, for another. */
+struct dsp_samples dsp_stack_cut(struct dsp_samples *stack, const struct dsp_caps *caps, double budget)
+{
+    struct dsp_samples batch = {0};
+    size_t start = stack->count;
+    for (; start > 0; start--) {
+        const struct dsp_sample *sample = &stack->items[start - 1];
+        if (wanted(caps, budget, &batch, sample->length))
+            dsp_samples_append(&batch, sample, 1);
+        else if (sample->length <= caps->tokens)
+            break;
+    }
+    size_t end = stack->count;
+    stack->count = start;
+    stack->tokens -= batch.tokens;
+    for (size_t i = start; i < end; i++)
+        if (stack->items[i].length > caps->tokens)
+            stack->items[stack->count++] = stack->items[i];
+    if (batch.longest == stack->longest) {
+        stack->longest = 0;
+        for (size_t i = stack->count; i-- > 0 && stack->longest < batch.longest;)
+            stack->longest = DSP_MAX(stack->longest, stack->items[i].length);
+    }
     return batch;
 }

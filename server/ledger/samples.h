@@ -39,3 +39,8 @@ void dsp_pending_remove(struct dsp_samples *pending, size_t index);
  * The longest go first: that groups like lengths for padded workers, and leaves the short ones for the step's
  * end. */
 struct dsp_samples dsp_pending_cut(struct dsp_samples *pending, const struct dsp_caps *caps, double budget);
+
+/* A round's are a stack instead, and leave in the order in which they were given. If they were sorted, a
+ * round would begin with its long samples and end with its short ones. */
+void dsp_stack_add(struct dsp_samples *stack, const struct dsp_sample *items, size_t count);
+struct dsp_samples dsp_stack_cut(struct dsp_samples *stack, const struct dsp_caps *caps, double budget);

@@ -66,12 +66,13 @@ static bool is_free(const struct dsp_ledger *l, const struct dsp_ledger_worker *
            (!l->config->streamed || w->stream.ended || w->stream.claim.samples > 0);
 }
 
-/* A worker that has run nothing yet is to prove itself on the open step first, if that has work for it. */
+/* A worker that has run nothing yet is to prove itself on the open step first, if that has work for it. A
+ * round has none until the validation is over. */
 static bool has_yet_to_prove_itself(const struct dsp_ledger *l, const struct dsp_ledger_worker *w)
 {
     bool will_get_lease = l->config->streamed ? w->stream.claim.samples > 0 && !l->open.sealed
                                               : dsp_step_unassigned(&l->open) > 0;
-    return !w->health.proven && l->open.plan.step > 0 &&
+    return !w->health.proven && l->open.plan.step > 0 && l->config->local.steps == 0 &&
            (will_get_lease || dsp_ledger_leases_in(w, l->open.plan.step) > 0);
 }
 

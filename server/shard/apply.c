@@ -1,5 +1,6 @@
 #include "server/shard/apply.h"
 
+#include "server/shard/delta.h"
 #include "server/shard/pull.h"
 
 #define DSP_INLINE static inline
@@ -91,8 +92,7 @@ static struct dsp_span *take_spans(struct pass *pass, struct dsp_stretch at, siz
     return spans;
 }
 
-static enum dsp_status update_part(struct dsp_op *op, struct dsp_store *store,
-                                   DSP_UNUSED struct dsp_error *err)
+static enum dsp_status update_part(struct dsp_op *op, struct dsp_store *store, struct dsp_error *err)
 {
     struct pass *pass = ((struct part *)op)->pass;
     struct dsp_update update = pass->update;
@@ -102,6 +102,8 @@ static enum dsp_status update_part(struct dsp_op *op, struct dsp_store *store,
         copies[i] = pass->recipients[i]->memory.params + (op->at.in_vector - op->at.in_slice);
     update.spans = spans;
     update.copies = copies;
+    if (dsp_dtype_is_quantized(op->packet.type))
+        return dsp_delta_update(store, update, op->packet.type, op->packet.chunk, op->at, err);
     dsp_store_update(store, update, NULL);
     return DSP_OK;
 }
@@ -120,12 +122,16 @@ static void on_part_done(struct dsp_op *op)
     dsp_op_free(op);
 }
 
+/* A delta is made a chunk at a time. */
 static void defer_parts(struct dsp_shard_core *c, struct pass *pass, size_t length)
 {
-    for (size_t done = 0; done < c->slice.count;) {
+    for (size_t done = 0, number = 0; done < c->slice.count; number++) {
         struct part *part = dsp_op_new(c, NULL, sizeof *part);
         part->op.at = dsp_slice_stretch(&c->slice, done);
         part->op.at.count = DSP_MIN(part->op.at.count, length);
+        if (dsp_dtype_is_quantized(c->broadcast_type))
+            part->op.at = dsp_slice_chunk(&c->slice, c->broadcast_type, number);
+        part->op.packet = (struct dsp_packet){.chunk = (uint32_t)number, .type = c->broadcast_type};
         part->pass = pass;
         done += part->op.at.count;
         part->is_last = done == c->slice.count;
@@ -170,11 +176,13 @@ static void make_next_version(struct dsp_shard_core *c, const struct dsp_peers *
 {
     struct pass *pass = dsp_alloc(1, sizeof *pass + peers->count * sizeof(struct dsp_peer *));
     pass->update = update;
-    pass->update.copy_type = c->broadcast_type;
-    c->version++;
+    bool has_delta = dsp_dtype_is_quantized(c->broadcast_type);
+    pass->update.copy_type = has_delta ? DSP_F32 : c->broadcast_type;
+    c->delta_base = has_delta ? c->version : DSP_NO_VERSION;
+    c->version = stamp.step;
     bool sends = false;
     DSP_EACH_PEER(p, peers) {
-        if (dsp_pull_take_for_update(p))
+        if (!has_delta && dsp_pull_take_for_update(p))
             pass->recipients[pass->update.copy_count++] = dsp_peer_ref(p);
         sends |= p->pull.waiting && !p->memory.params;
     }
@@ -203,7 +211,8 @@ enum dsp_status dsp_apply_update(struct dsp_shard_core *c, const struct dsp_peer
                                  const Dsp__Update *command, bool only_norms, struct dsp_stamp stamp,
                                  struct dsp_error *err)
 {
-    if (stamp.step - c->version > 1 || c->slice.count == 0 || !spans_fit(command->spans, c->shape))
+    bool follows = stamp.step == c->version || stamp.step == c->version + command->steps;
+    if (!follows || c->slice.count == 0 || !spans_fit(command->spans, c->shape))
         return dsp_fail(err, DSP_ERR_PROTOCOL, "an update does not fit the shard");
     if (only_norms)
         make_lamb_pass(c, command, stamp);

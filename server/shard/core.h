@@ -45,6 +45,7 @@ struct dsp_shard_core {
     /* How many steps the parameters have been through, counting updates that the device has yet to make. Any
      * read is queued behind what it needs of those, and so sees this version. */
     uint64_t version;
+    uint64_t delta_base;  /* The version to which the store's delta adds, or DSP_NO_VERSION if it has none. */
     uint64_t pushed_step; /* The last for which anything was pushed. */
 
     /* Lamb's first pass changes the moments, so it is made once, and a head that asks again gets these. */

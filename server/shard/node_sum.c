@@ -37,13 +37,24 @@ static void send_chunk(struct dsp_op *op)
     struct dsp_relay_op *r = (struct dsp_relay_op *)op;
     if (is_wanted(r))
         dsp_link_send(r->upstream->link, &op->packet, op->buffer.bytes,
-                      op->at.count * dsp_dtype_size(op->packet.type), UCS_MEMORY_TYPE_HOST, on_sent, r);
+                      dsp_dtype_bytes(op->packet.type, op->at.count), UCS_MEMORY_TYPE_HOST, on_sent, r);
     else
         finish_chunk(r);
 }
 
+static enum dsp_status quantize_sum(struct dsp_op *op, struct dsp_store *store, struct dsp_error *err)
+{
+    struct dsp_upstream *u = ((struct dsp_relay_op *)op)->upstream;
+    struct dsp_device *d = store->device;
+    d->ops->download(d, op->buffer.bytes, store->scratch, op->at.count * sizeof(float));
+    DSP_TRY(d->ops->sync(d, err));
+    dsp_feedback_quantize(&u->push.feedback, op->packet.stamp.step, u->slice.count, op->at.in_slice,
+                          op->buffer.bytes, op->packet.type, op->buffer.bytes, op->at.count);
+    return DSP_OK;
+}
+
 /* The CPU sums straight into the buffer, unless the result has yet to be rounded. */
-static enum dsp_status add_parts(struct dsp_op *op, struct dsp_store *store, DSP_UNUSED struct dsp_error *err)
+static enum dsp_status add_parts(struct dsp_op *op, struct dsp_store *store, struct dsp_error *err)
 {
     const struct dsp_relay_op *r = (struct dsp_relay_op *)op;
     struct dsp_device *d = store->device;
@@ -59,6 +70,8 @@ static enum dsp_status add_parts(struct dsp_op *op, struct dsp_store *store, DSP
     else
         d->ops->reduce(
             d, &(struct dsp_reduce){sum, op->at.count, .parts = parts, .part_count = r->worker_count});
+    if (dsp_dtype_is_quantized(op->packet.type))
+        return quantize_sum(op, store, err);
     if (narrows)
         d->ops->download_as(d, op->buffer.bytes, op->packet.type, sum, op->at.count, 1 / op->packet.scale);
     else if (d->sharing)

@@ -1,10 +1,21 @@
 #include "server/shard/pull.h"
 
+#include "server/shard/delta.h"
+
 /* With the update on the workers, the next step's pushes overwrite what is pulled. Only a worker that has
  * been evicted, or its relay, can still be pulling then, if a push has overtaken the head's word of that. */
 static bool is_overwritten(const struct dsp_shard_core *c)
 {
     return c->shape.sum_only && c->pushed_step > c->version;
+}
+
+static enum dsp_dtype type_of_answer(const struct dsp_peer *p)
+{
+    const struct dsp_packet *request = &p->pull.request;
+    bool takes_delta = !p->memory.params && request->type == p->core->broadcast_type &&
+                       request->have_version == p->core->delta_base &&
+                       request->have_version != DSP_NO_VERSION;
+    return dsp_dtype_is_quantized(request->type) && !takes_delta ? DSP_F32 : request->type;
 }
 
 /* A peer's pulls are answered one at a time. The first worker's wait until its own parameters are in. */
@@ -18,7 +29,7 @@ static bool take_pull(struct dsp_peer *p)
     p->pull.waiting = false;
     p->pull.answer = (struct dsp_packet){DSP_PACKET_VALUES,
                                          {c->incarnation, c->version, .credential = p->credential},
-                                         .type = request->type,
+                                         .type = type_of_answer(p),
                                          .serial = request->serial,
                                          .shard = (uint16_t)c->slice.shard};
     return true;
@@ -28,8 +39,11 @@ static enum dsp_status read_parameters(struct dsp_op *op, struct dsp_store *stor
                                        DSP_UNUSED struct dsp_error *err)
 {
     void *chunk = op->buffer.bytes;
-    dsp_store_read(store, op->at, op->packet.type, !chunk,
-                   chunk ? chunk : op->peer->memory.params + op->at.in_vector);
+    if (dsp_dtype_is_quantized(op->packet.type))
+        dsp_delta_read(store, op->packet.type, op->packet.chunk, op->at, chunk);
+    else
+        dsp_store_read(store, op->at, op->packet.type, !chunk,
+                       chunk ? chunk : op->peer->memory.params + op->at.in_vector);
     return DSP_OK;
 }
 
@@ -91,7 +105,7 @@ static void send_chunk(struct dsp_op *op)
 {
     if (op->peer->link && dsp_shard_is_serving(op->core))
         dsp_link_send(op->peer->link, &op->packet, op->buffer.bytes,
-                      op->at.count * dsp_dtype_size(op->packet.type), UCS_MEMORY_TYPE_HOST, on_sent, op);
+                      dsp_dtype_bytes(op->packet.type, op->at.count), UCS_MEMORY_TYPE_HOST, on_sent, op);
     else
         dsp_op_free(op);
 }
@@ -100,6 +114,7 @@ static void read_chunk(void *context)
 {
     struct dsp_op *op = context;
     op->packet.stamp.step = op->core->version;
+    op->packet.have_version = op->core->delta_base;
     if (op->peer->link && !is_overwritten(op->core)) {
         dsp_op_run_needing(op, op->at.in_slice + op->at.count, read_parameters, send_chunk);
     } else {

@@ -1,5 +1,6 @@
 #include "server/shard/push.h"
 
+#include "cpu/quantize.h"
 #include "server/shard/pull.h"
 
 /* The head never says that an attempt is void, since a push could overtake its word. The first push with a
@@ -64,6 +65,10 @@ struct chunk {
 static enum dsp_status add_chunk(struct dsp_op *op, struct dsp_store *store, DSP_UNUSED struct dsp_error *err)
 {
     struct dsp_part part = {op->buffer.bytes, op->packet.type, op->packet.scale};
+    if (dsp_dtype_is_quantized(part.type)) {
+        dsp_dequantize(op->buffer.bytes, false, op->buffer.bytes, part.type, op->at.count);
+        part.type = DSP_F32;
+    }
     dsp_store_add(store, op->at, op->accumulate, &part, 1, NULL);
     return DSP_OK;
 }

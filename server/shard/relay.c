@@ -156,8 +156,10 @@ static void finish_closing(struct dsp_op *op)
     struct dsp_relay *r = ((struct closing *)op)->relay;
     dsp_transport_close(r->transport);
     DSP_ASSERT(r->buffers.count == 0);
-    EACH_UPSTREAM(u, r)
+    EACH_UPSTREAM(u, r) {
+        dsp_feedback_clear(&u->push.feedback);
         free(u->clients);
+    }
     free(r->upstreams);
     free(r);
     dsp_op_free(op);

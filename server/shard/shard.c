@@ -109,8 +109,9 @@ static enum dsp_status read_init(const Dsp__Init *command, struct dsp_slice *sli
     bool fits = command->total <= DSP_MAX_PARAMETERS && command->stripe > 0 &&
                 command->stripe <= command->total && command->shard_count > 0 &&
                 command->shard_count <= DSP_MAX_SHARDS && command->shard < DSP_MAX_DAEMONS &&
-                command->moments <= 2 && command->broadcast_type <= DSP_F16 &&
-                command->push_type <= DSP_BINNED;
+                command->moments <= 2 && command->push_type <= DSP_Q4 &&
+                (command->broadcast_type <= DSP_F16 ||
+                 (dsp_dtype_is_quantized(command->broadcast_type) && command->moments == 2));
     if (fits)
         *slice = dsp_slice_of(*slice, command->shard);
     slice->count = command->id ? slice->count : 0;
@@ -189,6 +190,7 @@ static enum dsp_status init(struct dsp_shard *s, const Dsp__Init *command, struc
     s->init.base = (ProtobufCMessage)DSP_MESSAGE(init);
     c->incarnation = stamp.incarnation;
     c->version = c->pushed_step = command->keeps ? c->version : stamp.step;
+    c->delta_base = DSP_NO_VERSION;
     c->slice = slice;
     c->shape = shape;
     c->push_type = (enum dsp_dtype)command->push_type;

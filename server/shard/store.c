@@ -43,6 +43,7 @@ void dsp_store_close(struct dsp_store *s)
     for (enum dsp_vector v = 0; v < DSP_VECTOR_COUNT; v++)
         if (s->vectors[v] != s->sum)
             s->device->ops->release(s->device, s->vectors[v]);
+    free(s->delta);
     *s = (struct dsp_store){0};
 }
 

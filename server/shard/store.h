@@ -42,6 +42,8 @@ struct dsp_store {
     float *sum;
     struct dsp_binned *bins; /* Only in a reproducible job. */
     void *scratch;           /* A chunk, for a relay. It is taken now, since a worker may take the rest. */
+    uint8_t *delta;          /* In host memory. It belongs to delta.c. */
+    size_t delta_capacity;
     struct dsp_store_shape shape;
 };
 

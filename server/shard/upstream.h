@@ -1,6 +1,7 @@
 /* What the parts of a relay share. relay.h says what a relay is. */
 #pragma once
 
+#include "cpu/quantize.h"
 #include "server/shard/op.h"
 
 /* A worker of the node, as far as one distant shard goes. */
@@ -12,6 +13,7 @@ struct dsp_relay_client {
     struct dsp_packet pull; /* Likewise. */
     bool is_waiting;        /* For an answer to that. */
     bool is_recipient;      /* Of the chunks that are arriving, which may answer an earlier pull. */
+    uint64_t written;       /* The newest version of which it has been written any part. */
 };
 
 /* A distant shard, and the relay's link to it. */
@@ -26,6 +28,7 @@ struct dsp_upstream {
     struct {
         struct dsp_stamp attempt;
         size_t chunks_unsent, ops_out;
+        struct dsp_feedback feedback; /* Only the work queue touches it. */
     } push;
 
     struct {

@@ -56,8 +56,10 @@ def _begin(home, env):
 
 
 def _has_newcomer(world):
-    return any(
-        "waiting for the training state" in one["detail"] for one in world.connection.status()["joining"]
+    """With local steps there is no handover, so it is at once a worker."""
+    status = world.connection.status()
+    return any("waiting for the training state" in one["detail"] for one in status["joining"]) or any(
+        one["name"] == "late" for one in status["workers"]
     )
 
 

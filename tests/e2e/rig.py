@@ -227,6 +227,11 @@ class Job:
         return [json.loads(line) for line in (self.dir / "steps.jsonl").read_text().splitlines()]
 
     @property
+    def steps_so_far(self):
+        """Without a line that a running head is just writing."""
+        return [json.loads(line) for line in (self.dir / "steps.jsonl").read_text().split("\n")[:-1]]
+
+    @property
     def checkpoints(self):
         return sorted(int(path.name[5:]) for path in self.dir.glob("checkpoints/step-*") if not path.suffix)
 

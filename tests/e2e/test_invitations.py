@@ -37,7 +37,8 @@ def has_shares(job, name):
 
 def test_an_invitation_holds_until_it_is_revoked_and_is_written_nowhere(running):
     job, secret = running, running.invitation.split("@")[0].removeprefix("dsparam-guest-")
-    assert job.invite("ann") == job.invitation != (other := job.invite("bob"))
+    other = job.invite("bob")
+    assert job.invite("ann") == job.invitation != other
     ann, bob = job.guest(job.invitation), job.guest(other)
     has_shares(job, "ann")
     has_shares(job, "bob")

@@ -49,9 +49,11 @@ def fields_of(packed):
             raise ValueError("it is cut short")
         return packed[at - size : at]
 
-    def take_varint():
+    def take_varint(room=10):
+        if room == 0:
+            raise ValueError("a number is too long")
         byte = take(1)[0]
-        return byte if byte < 128 else byte & 127 | take_varint() << 7
+        return byte if byte < 128 else byte & 127 | take_varint(room - 1) << 7
 
     takers = {
         0: take_varint,

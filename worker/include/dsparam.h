@@ -13,6 +13,9 @@
  * By default the daemons make the update. A model can ask for `update_on_workers` instead: the daemons then
  * return each step's mean gradient, and every worker applies it to parameters of its own.
  *
+ * In a job with `local_steps`, the same loop works. The library then updates the buffers itself after each of
+ * this worker's steps, and the daemons combine all workers' changes once in a *round* of so many steps.
+ *
  * One thread at a time may use a worker. The library runs one thread of its own, which keeps the connection
  * alive however long the caller is busy. It installs no signal handler, and reports failures only through its
  * results. Two things can still reach stderr: UCX's own log, and a last line before abort() if the library
@@ -79,6 +82,7 @@ struct dsp_job {
                           parameters. */
     bool is_guest;
     const char *data_root; /* As in the options, or NULL. If there is one, it is also the `directory`. */
+    uint32_t local_steps;  /* The config's; 0 if the job is exact. */
 };
 const struct dsp_job *dsp_worker_job(const struct dsp_worker *w);
 
@@ -125,6 +129,12 @@ struct dsp_model {
      * epochs, max_steps and whole_micro_batches. The config's own values win, and a job that resumes takes
      * these afresh. */
     const char *config_defaults;
+
+    /* With local steps, this takes the place of `update_on_workers`, and no tensor can be `frozen`. The
+     * parameter buffers are then in host memory, and serve only to exchange the caller's own: write them
+     * before joining and at a step's end that `ends_round`, and read them whenever the `generation` has
+     * risen. */
+    bool own_optimizer;
 };
 
 /* Makes the buffers, zeroed. The first worker to join gives the job its initial parameters, so write them
@@ -214,6 +224,10 @@ struct dsp_standing {
     uint64_t epoch;         /* Of the next step, from 0. */
     uint32_t index; /* The lowest that was free, so a replacement gets that of the worker that it replaces. */
     bool main;      /* The first worker that `watches` is, unless it is lost or slow to join. */
+
+    /* With local steps, `step` counts this worker's own, and this rises whenever the library has written the
+     * parameter buffers. */
+    uint64_t generation;
 };
 enum dsp_status dsp_worker_standing(struct dsp_worker *w, struct dsp_standing *standing,
                                     struct dsp_error *err);
@@ -275,6 +289,11 @@ enum dsp_batch_kind {
      */
     DSP_BATCH_SAVE = 7, /* Give it to dsp_worker_save(), for a checkpoint or another worker, and report. */
     DSP_BATCH_LOAD = 8, /* Replace it by what dsp_worker_load() gives, which is as of `step`, and report. */
+
+    /* News for a caller with its `own_optimizer`, which takes no report. The buffers have the job's
+     * parameters after `step`. If another worker's samples must be redone, the round's last step comes again
+     * first. */
+    DSP_BATCH_ROUND_END = 9,
 };
 
 struct dsp_batch {
@@ -294,6 +313,8 @@ struct dsp_batch {
     const bool
         *used; /* At a step's end, per tensor: whether it has a gradient. None has in a skipped step. */
     bool wants_digest; /* At a step's end: the report is to have a `digest`. */
+
+    bool ends_round; /* With local steps, at a step's end: it is a round's last. */
 };
 
 /* Waits for the next micro-batch. Only inside this call and dsp_worker_hold() do the parameters change and
@@ -307,6 +328,10 @@ struct dsp_batch {
  * same status comes if the head doubts the worker's sum, as when that is not finite, and has others redo it.
  */
 enum dsp_status dsp_worker_next(struct dsp_worker *w, struct dsp_batch *batch, struct dsp_error *err);
+
+/* With local steps, a follower gets every step from its joining on, even those that the job takes without it.
+ * Between two steps, this makes it go on after another one: that of a state which it has loaded. */
+enum dsp_status dsp_worker_set_step(struct dsp_worker *w, uint64_t step, struct dsp_error *err);
 
 /* Whether dsp_worker_next() has another micro-batch of the same step to give at once. */
 bool dsp_worker_is_ready(struct dsp_worker *w);

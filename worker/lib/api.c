@@ -80,6 +80,7 @@ void dsp_worker_close(struct dsp_worker *w)
     dsp_ucx_close(w->session.ucx);
     w->progress.gpu = NULL;
     dsp_vectors_close(&w->vectors);
+    dsp_rounds_close(&w->rounds);
     uv_close((uv_handle_t *)&w->session.link_grace, NULL);
     uv_close((uv_handle_t *)&w->stream.expiry, NULL);
     uv_close((uv_handle_t *)&w->transfer_news.timer, NULL);
@@ -131,7 +132,7 @@ static enum dsp_status connect_first(struct dsp_worker *w, double timeout_s, str
                                         job->directory.len ? (char *)job->directory.data : "");
     w->job = (struct dsp_job){
         dsp_strdup(job->config), dsp_strdup(job->places), directory,           job->seed, job->max_tokens,
-        job->micro_batch,        job->reproducible,       w->session.is_guest, root};
+        job->micro_batch,        job->reproducible,       w->session.is_guest, root,      job->local_steps};
     w->local = dsp_channel_local_address(w->session.channel);
     return DSP_OK;
 }
@@ -213,6 +214,15 @@ int dsp_worker_wake_fd(const struct dsp_worker *w)
 
 /* Declaring and joining. Their slow parts run without the lock, so that heartbeats go on. */
 
+static enum dsp_status open_buffers(struct dsp_worker *w, uint32_t gpu, bool share, struct dsp_error *err)
+{
+    const struct dsp_declaration *d = &w->declaration;
+    if (w->job.local_steps == 0)
+        return dsp_vectors_open(&w->vectors, &d->layout, gpu, share, err);
+    DSP_TRY(dsp_rounds_open(&w->rounds, &w->sum, &d->layout, d->manifest, gpu, err));
+    return dsp_vectors_open(&w->vectors, &d->layout, 0, share, err);
+}
+
 enum dsp_status dsp_worker_declare(struct dsp_worker *w, const struct dsp_model *model, struct dsp_error *err)
 {
     LOCK(w);
@@ -221,12 +231,12 @@ enum dsp_status dsp_worker_declare(struct dsp_worker *w, const struct dsp_model 
     if (w->declaration.manifest)
         return dsp_fail(err, DSP_ERR_INPUT, "a worker declares its model once");
     DSP_TRY(dsp_read_sized(&ours, sizeof ours, model, "dsp_model", err));
-    DSP_TRY(dsp_declare_model(&w->declaration, &ours, w->job.reproducible, err));
+    DSP_TRY(dsp_declare_model(&w->declaration, &ours, &w->job, err));
 
     bool share = w->session.job->share;
     w->vectors.update_on_workers = ours.update_on_workers;
     dsp_progress_leave(&w->progress);
-    enum dsp_status status = dsp_vectors_open(&w->vectors, &w->declaration.layout, ours.gpu, share, err);
+    enum dsp_status status = open_buffers(w, ours.gpu, share, err);
     if (status == DSP_OK)
         w->session.ucx = dsp_ucx_open(w->session.is_guest ? NULL : &w->local, "the worker");
     dsp_progress_enter(&w->progress);
@@ -255,12 +265,14 @@ static float *tensor_in(const struct dsp_worker *w, float *vector, size_t tensor
 
 float *dsp_worker_parameters(const struct dsp_worker *w, size_t tensor)
 {
-    return w->vectors.update_on_workers ? NULL : tensor_in(w, w->vectors.params, tensor);
+    float *params = dsp_rounds_are_on(&w->rounds) ? w->rounds.inner.params : w->vectors.params;
+    return w->vectors.update_on_workers ? NULL : tensor_in(w, params, tensor);
 }
 
 float *dsp_worker_gradient(const struct dsp_worker *w, size_t tensor)
 {
-    return tensor_in(w, w->vectors.gradient, tensor);
+    return tensor_in(w, dsp_rounds_are_on(&w->rounds) ? w->rounds.inner.gradient : w->vectors.gradient,
+                     tensor);
 }
 
 enum dsp_status dsp_worker_unfreeze(struct dsp_worker *w, size_t tensor, struct dsp_error *err)
@@ -285,8 +297,11 @@ enum dsp_status dsp_worker_join(struct dsp_worker *w, const struct dsp_data *dat
     enum dsp_status status = dsp_declare_data(&w->declaration, &ours, err);
     dsp_progress_enter(&w->progress);
     DSP_TRY(status);
-    w->follower.state = ours.follows ? DSP_FOLLOWER_BETWEEN : DSP_FOLLOWER_OFF;
+    bool has_rounds = dsp_rounds_are_on(&w->rounds);
+    w->declaration.join->follows = ours.follows && !has_rounds;
+    w->follower.state = w->declaration.join->follows ? DSP_FOLLOWER_BETWEEN : DSP_FOLLOWER_OFF;
     DSP_TRY(dsp_join(w, err));
+    w->rounds.state = ours.follows && has_rounds ? DSP_ROUNDS_BETWEEN : DSP_ROUNDS_UNFOLLOWED;
     free(w->name);
     w->name = dsp_strdup(w->join_reply->name);
     w->session.took_part = true;
@@ -346,6 +361,16 @@ enum dsp_status dsp_worker_next(struct dsp_worker *w, struct dsp_batch *batch, s
     return dsp_write_sized(batch, &ours, "dsp_batch", err);
 }
 
+enum dsp_status dsp_worker_set_step(struct dsp_worker *w, uint64_t step, struct dsp_error *err)
+{
+    LOCK(w);
+    if (w->rounds.state != DSP_ROUNDS_BETWEEN)
+        return dsp_fail(err, DSP_ERR_INPUT,
+                        "dsp_worker_set_step() is for a follower with local steps, between two of them");
+    w->rounds.step = step;
+    return DSP_OK;
+}
+
 bool dsp_worker_is_ready(struct dsp_worker *w)
 {
     return LOCKED(w, dsp_step_is_ready(w));
@@ -371,8 +396,10 @@ bool dsp_worker_push_early(struct dsp_worker *w, size_t tensor, double weight)
 {
     LOCK(w);
     const struct dsp_layout *layout = &w->declaration.layout;
-    return dsp_sum_push_early(
-        &w->sum, tensor < layout->tensor_count ? layout->tensors[tensor].offset : layout->count, weight);
+    return !dsp_rounds_are_on(&w->rounds) &&
+           dsp_sum_push_early(&w->sum,
+                              tensor < layout->tensor_count ? layout->tensors[tensor].offset : layout->count,
+                              weight);
 }
 
 void dsp_worker_retract_push(struct dsp_worker *w)
@@ -448,7 +475,8 @@ enum dsp_status dsp_worker_standing(struct dsp_worker *w, struct dsp_standing *s
                                w->committed.updates,
                                news ? news->epoch : w->flow.epoch,
                                w->session.job->index,
-                               w->flow.main};
+                               w->flow.main,
+                               w->rounds.generation};
     return dsp_write_sized(standing, &now, "dsp_standing", err);
 }
 

@@ -17,7 +17,8 @@ void dsp_declaration_free(struct dsp_declaration *d)
 
 /* The model. */
 
-static enum dsp_status check_model(const struct dsp_model *model, struct dsp_error *err)
+static enum dsp_status check_model(const struct dsp_model *model, const struct dsp_job *job,
+                                   struct dsp_error *err)
 {
     if (!model->tensors || model->tensor_count == 0 || model->tensor_count > DSP_MAX_TENSORS)
         return dsp_fail(err, DSP_ERR_INPUT, "a model has 1 to %d tensors, not %zu", DSP_MAX_TENSORS,
@@ -35,14 +36,22 @@ static enum dsp_status check_model(const struct dsp_model *model, struct dsp_err
     if (model->frozen && !model->update_on_workers)
         return dsp_fail(err, DSP_ERR_INPUT,
                         "`frozen` goes with `update_on_workers`; otherwise, leave frozen tensors out");
+    if (job->local_steps > 0 && model->update_on_workers)
+        return dsp_fail(
+            err, DSP_ERR_INPUT,
+            "the job has dsparam.local_steps, so a worker that makes the update must exchange its "
+            "parameters too; declare `own_optimizer` in place of `update_on_workers`");
+    if (job->local_steps == 0 && model->own_optimizer)
+        return dsp_fail(err, DSP_ERR_INPUT,
+                        "`own_optimizer` is for a job with dsparam.local_steps; declare `update_on_workers`");
     return DSP_OK;
 }
 
-enum dsp_status dsp_declare_model(struct dsp_declaration *d, const struct dsp_model *model, bool reproducible,
-                                  struct dsp_error *err)
+enum dsp_status dsp_declare_model(struct dsp_declaration *d, const struct dsp_model *model,
+                                  const struct dsp_job *job, struct dsp_error *err)
 {
     static const char *const one_group[] = {"{}"};
-    DSP_TRY(check_model(model, err));
+    DSP_TRY(check_model(model, job, err));
     DSP_AUTOFREE Dsp__Tensor *tensors = dsp_alloc(model->tensor_count, sizeof *tensors);
     DSP_AUTOFREE Dsp__Tensor **list = dsp_alloc(model->tensor_count, sizeof(Dsp__Tensor *));
     Dsp__Manifest borrowed = {DSP_MESSAGE(manifest),
@@ -56,6 +65,7 @@ enum dsp_status dsp_declare_model(struct dsp_declaration *d, const struct dsp_mo
     DSP_AUTOFREE uint8_t *frozen = dsp_alloc(model->tensor_count, 1);
     borrowed.update_on_workers = model->update_on_workers;
     borrowed.frozen = (ProtobufCBinaryData){model->update_on_workers ? model->tensor_count : 0, frozen};
+    borrowed.own_optimizer = model->own_optimizer;
     borrowed.device = (char *)model->device;
     for (size_t i = 0; i < model->tensor_count; i++) {
         frozen[i] = model->frozen && model->frozen[i];
@@ -75,7 +85,7 @@ enum dsp_status dsp_declare_model(struct dsp_declaration *d, const struct dsp_mo
     d->config_offer = dsp_strdup(model->config_offer ? model->config_offer : "");
     d->config_defaults = dsp_strdup(model->config_defaults ? model->config_defaults : "");
     d->unfrozen = dsp_alloc(model->tensor_count, sizeof *d->unfrozen);
-    if (reproducible)
+    if (job->reproducible)
         dsp_layout_cut_norm_blocks(&d->layout);
     return DSP_OK;
 }
@@ -124,7 +134,7 @@ static enum dsp_status keep_data(struct dsp_declaration *d, const struct dsp_dat
                                  struct dsp_error *err)
 {
     size_t count, training = data->sample_count;
-    if (d->manifest->update_on_workers && !data->follows)
+    if ((d->manifest->update_on_workers || d->manifest->own_optimizer) && !data->follows)
         return dsp_fail(err, DSP_ERR_INPUT, "a worker that makes the update must join with `follows`");
     DSP_TRY(dsp_data_check(message, &count, err));
     DSP_TRY(check_lengths("sample", data->lengths, training, err));
@@ -141,7 +151,6 @@ static enum dsp_status keep_data(struct dsp_declaration *d, const struct dsp_dat
                       .max_tokens = data->max_tokens,
                       .micro_batch = data->micro_batch,
                       .padded = data->padded,
-                      .follows = data->follows,
                       .config_defaults = d->config_defaults};
     if (dsp__join__get_packed_size(&join) > DSP_FRAME_LIMIT / 2)
         return dsp_fail(err, DSP_ERR_INPUT, "the model's names and configs take more than %d bytes",

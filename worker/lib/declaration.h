@@ -18,8 +18,8 @@ struct dsp_declaration {
 
 /* After a failure of either, the declaration is as it was. Declaring the data may take a while, and needs no
  * lock. */
-enum dsp_status dsp_declare_model(struct dsp_declaration *d, const struct dsp_model *model, bool reproducible,
-                                  struct dsp_error *err);
+enum dsp_status dsp_declare_model(struct dsp_declaration *d, const struct dsp_model *model,
+                                  const struct dsp_job *job, struct dsp_error *err);
 enum dsp_status dsp_declare_data(struct dsp_declaration *d, const struct dsp_data *data,
                                  struct dsp_error *err);
 

@@ -23,6 +23,8 @@ static enum dsp_status take_step_frame(struct dsp_worker *w, const Dsp__Frame *f
         if (stamp.step == 0 || frame->lease->kind > DSP_BATCH_VALIDATION ||
             (frame->lease->n_samples == 0) != (frame->lease->kind == DSP_BATCH_CLAIMED))
             return out_of_turn(frame, err);
+        if (frame->lease->local_step > 0) /* Any request was of an attempt that is void. */
+            w->sum.requested.step = 0;
         dsp_leases_add(&w->leases, frame->lease, stamp.step);
         return DSP_OK;
     case DSP__FRAME__BODY_PUSH_REQUEST:
@@ -49,6 +51,7 @@ static enum dsp_status take_step_frame(struct dsp_worker *w, const Dsp__Frame *f
         w->committed.updates = frame->commit->updates;
         w->committed.loss_scale = frame->commit->loss_scale;
         w->committed.seen_any |= stamp.step > 0;
+        dsp_rounds_on_commit(&w->rounds, stamp.step);
         w->flow.record_due = frame->commit->record_follows;
         return dsp_sum_on_commit(&w->sum, stamp.step, err);
     case DSP__FRAME__BODY_STEP_BEGIN:
@@ -86,6 +89,8 @@ static void on_job(struct dsp_worker *w, const Dsp__Job *job)
     w->session.job = dsp_message_copy(job);
     w->committed.step = job->step;
     w->committed.updates = job->updates;
+    if (!w->session.took_part)
+        dsp_rounds_on_commit(&w->rounds, job->step);
     dsp_channel_keep_alive(w->session.channel, job->silence_s);
 }
 
@@ -107,6 +112,8 @@ static void send_transfer_news(uv_timer_t *timer)
 
 static enum dsp_status on_routes(struct dsp_worker *w, const Dsp__Frame *frame, struct dsp_error *err)
 {
+    if ((w->session.job->local_steps > 0) != dsp_rounds_are_on(&w->rounds))
+        return dsp_fail(err, DSP_ERR_MISMATCH, "dsparam.local_steps has changed since this worker started");
     dsp_session_move(&w->session, DSP_SESSION_PROVING);
     w->session.stamp = dsp_frame_stamp(frame);
     dsp_message_free(w->routes);
@@ -121,6 +128,7 @@ static enum dsp_status on_join_reply(struct dsp_worker *w, const Dsp__Frame *fra
     dsp_session_move(&w->session, DSP_SESSION_JOINED);
     w->session.stamp = dsp_frame_stamp(frame);
     w->committed.step = w->session.stamp.step;
+    dsp_rounds_on_commit(&w->rounds, w->committed.step);
     dsp_message_free(w->join_reply);
     w->join_reply = dsp_message_copy(frame->join_reply);
     if (!w->join_reply->send_parameters)

@@ -44,7 +44,7 @@ Dsp__Transfer dsp_exchange_pending(const struct dsp_exchange *x, uint64_t commit
 /* What was timed before there was a relay included the other workers' copies, so it no longer counts. */
 static double seconds_for(const struct dsp_route *r, const struct dsp_stopwatch *w, enum dsp_dtype type)
 {
-    double estimate_s = dsp_echo_estimate_s(&r->echo, r->slice.count * dsp_dtype_size(type));
+    double estimate_s = dsp_echo_estimate_s(&r->echo, dsp_dtype_bytes(type, r->slice.count));
     return w->count == 0 || (r->exchange->relays_pulls && dsp_route_has_relay(r))
                ? estimate_s
                : fmin(w->last_s[0], w->count == 1 ? estimate_s : w->last_s[1]);
@@ -57,6 +57,7 @@ Dsp__TransferTimes dsp_exchange_times(const struct dsp_exchange *x)
     DSP_EACH_ROUTE(r, x) {
         times.pull_s = fmax(times.pull_s, seconds_for(r, &r->pulls, x->broadcast_type));
         times.push_s = fmax(times.push_s, seconds_for(r, &r->pushes, x->push_type));
+        times.round_trip_s = fmax(times.round_trip_s, isfinite(r->echo.bare_s) ? r->echo.bare_s : 0);
     }
     return times;
 }
@@ -97,8 +98,10 @@ enum dsp_status dsp_exchange_connect(struct dsp_exchange *x, const struct dsp_la
 {
     if ((reply->push_type == DSP_BINNED) != (layout->norm_block > 0))
         return dsp_fail(err, DSP_ERR_MISMATCH, "dsparam.reproducible has changed since this worker started");
-    if (reply->push_type > DSP_BINNED || reply->broadcast_type > DSP_F16 || reply->n_routes == 0 ||
-        reply->n_routes > dsp_layout_most_shards(layout))
+    bool is_quantized = dsp_dtype_is_quantized(reply->push_type) &&
+                        reply->broadcast_type == reply->push_type && !x->vectors->gpu;
+    if ((!is_quantized && (reply->push_type > DSP_BINNED || reply->broadcast_type > DSP_F16)) ||
+        reply->n_routes == 0 || reply->n_routes > dsp_layout_most_shards(layout))
         return dsp_fail(err, DSP_ERR_PROTOCOL,
                         "the head asks for data types or shards that this library cannot serve");
     x->push_type = (enum dsp_dtype)reply->push_type;
@@ -179,6 +182,7 @@ bool dsp_exchange_close(struct dsp_exchange *x)
         exposed |= r->pull.unanswered && dsp_route_path(r, r->pull.relayed) != DSP__DATA_PATH__MESSAGES;
         exposed |= x->window->waiting && r->path != DSP__DATA_PATH__MESSAGES;
         dsp_route_drop_push(r);
+        dsp_feedback_clear(&r->push.feedback);
         dsp_ucx_deregister(x->session->ucx, r->echo.bytes);
     }
     dsp_staging_clear(&x->staging);

@@ -1,8 +1,8 @@
 /* The worker's routes to the shards, over which push.h and pull.h move its vectors.
  *
  * A slice moves as a few packets if a daemon has mapped the worker's memory: the shard itself, or a relay on
- * the worker's machine. Otherwise it moves as messages, a few chunks at a time, which may carry 16-bit
- * values. The worker's vectors are always fp32. */
+ * the worker's machine. Otherwise it moves as messages, a few chunks at a time, which may carry 16-bit or
+ * quantized values. The worker's vectors are always fp32. */
 #pragma once
 
 #include "worker/lib/staging.h"

@@ -177,6 +177,8 @@ static enum dsp_status send_what_is_asked(struct dsp_worker *w, struct dsp_error
                         "the job has begun anew while this worker was loading its training state, so the "
                         "worker has none to give it; start the worker again");
     if (w->join_reply->send_parameters) {
+        if (dsp_rounds_are_on(&w->rounds))
+            dsp_rounds_offer_parameters(&w->rounds);
         if (!w->vectors.update_on_workers)
             dsp_exchange_push_parameters(&w->exchange);
         DSP_TRY(dsp_session_outcome(s, err));

@@ -86,16 +86,76 @@ static struct dsp_next next_between_steps(const struct dsp_worker *w)
     return next;
 }
 
+/* Local steps. */
+
+/* Whether the worker has had all its leases of the round. */
+static bool is_dealt(const struct dsp_worker *w)
+{
+    return w->leases.count == 0 && w->sum.step > w->committed.step &&
+           (w->sum.requested.step == w->sum.step || w->sum.state != DSP_SUM_LOCAL);
+}
+
+/* Whether it has no more to run in `step`. */
+static bool is_past(const struct dsp_worker *w, uint64_t step)
+{
+    const struct dsp_leased_batch *first = dsp_leases_first(&w->leases);
+    return w->committed.step >= step || is_dealt(w) ||
+           (first && first->lease->local_step > 0 && dsp_rounds_step_of(&w->rounds, first->lease) > step);
+}
+
+/* A follower whose updates the library makes ends a round's last step with the job's new parameters. */
+static struct dsp_next next_inside_local_step(const struct dsp_worker *w)
+{
+    const struct dsp_rounds *r = &w->rounds;
+    uint64_t step = r->step + 1, committed = w->committed.step;
+    bool awaits_commit = step == r->last_step && step > committed && !r->open.own_optimizer;
+    bool has_mean = r->open.own_optimizer && r->open.verdict != DSP_LOCAL_UNDECIDED;
+    if (has_mean || (is_past(w, step) && !awaits_commit))
+        return NEXT(STEP_END, committed);
+    struct dsp_next next = next_of_any(w);
+    if (next.what == DSP_NEXT_FINISH)
+        return NEXT(STEP_ABANDONED, DSP_NO_VERSION);
+    return next.what == DSP_NEXT_EPOCH_END ? NEXT(NOTHING_YET, committed) : next;
+}
+
+static struct dsp_next next_between_local_steps(const struct dsp_worker *w)
+{
+    const struct dsp_rounds *r = &w->rounds;
+    uint64_t committed = w->committed.step;
+    if (r->state == DSP_ROUNDS_CLOSED && r->step <= committed)
+        return NEXT(ROUND_END, committed);
+    if (r->step < committed || (is_dealt(w) && r->step < r->last_step))
+        return NEXT(STEP_BEGIN, committed);
+    struct dsp_next next = next_of_any(w);
+    if (next.what == DSP_NEXT_LEASE && dsp_leases_first(&w->leases)->lease->local_step > 0)
+        next.what = DSP_NEXT_STEP_BEGIN;
+    return next;
+}
+
+static struct dsp_next next_in_round(const struct dsp_worker *w)
+{
+    const struct dsp_rounds *r = &w->rounds;
+    bool has_parameters = r->open.own_optimizer ? r->state == DSP_ROUNDS_CLOSED : r->open.number == 0;
+    if (r->open.number > 0 && is_past(w, r->open.number))
+        return NEXT(DECIDE_STEP, DSP_NO_VERSION);
+    if (w->sum.state == DSP_SUM_LOCAL && is_dealt(w) && has_parameters)
+        return NEXT(PUSH_CHANGE, DSP_NO_VERSION);
+    return r->state == DSP_ROUNDS_UNFOLLOWED ? next_of_any(w)
+           : r->state == DSP_ROUNDS_INSIDE   ? next_inside_local_step(w)
+                                             : next_between_local_steps(w);
+}
+
 /* With the update on the workers, a shard may write the mean gradient over the sum at any time when the
  * worker has no lease. So a sum that was dropped waits for one. */
 struct dsp_next dsp_next_of(const struct dsp_worker *w)
 {
     enum dsp_follower_state state = w->follower.state;
-    if (state == DSP_FOLLOWER_ABANDONED)
+    if (state == DSP_FOLLOWER_ABANDONED || w->rounds.state == DSP_ROUNDS_ABANDONED)
         return NEXT(STEP_ABANDONED, DSP_NO_VERSION);
     if (!dsp_session_has_joined(&w->session))
         return NEXT(NOTHING_YET, DSP_NO_VERSION);
-    struct dsp_next next = state == DSP_FOLLOWER_OFF      ? next_of_any(w)
+    struct dsp_next next = dsp_rounds_are_on(&w->rounds)  ? next_in_round(w)
+                           : state == DSP_FOLLOWER_OFF    ? next_of_any(w)
                            : state == DSP_FOLLOWER_INSIDE ? next_inside_step(w)
                                                           : next_between_steps(w);
     if (dsp_sum_needs_clearing(&w->sum) && (!w->vectors.update_on_workers || next.what == DSP_NEXT_LEASE))

@@ -13,11 +13,14 @@ struct dsp_next {
         DSP_NEXT_STEP_END,
         DSP_NEXT_STEP_ABANDONED,
         DSP_NEXT_HANDOVER,
+        DSP_NEXT_ROUND_END,
         DSP_NEXT_FINISH,
         /* The library has to do these first. */
         DSP_NEXT_CLEAR_SUM,
         DSP_NEXT_REQUEST_STATE,
         DSP_NEXT_REQUEST_LAYOUT,
+        DSP_NEXT_DECIDE_STEP,
+        DSP_NEXT_PUSH_CHANGE,
     } what;
     uint64_t
         version; /* That it needs from the shards, or that is worth pulling meanwhile; or DSP_NO_VERSION. */

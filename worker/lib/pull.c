@@ -2,7 +2,7 @@
 
 static uint64_t usable_version(const struct dsp_route *r, bool exact)
 {
-    return exact && r->pull.packet.type != DSP_F32 ? DSP_NO_VERSION : r->version;
+    return exact && dsp_dtype_rounds_pulls(r->pull.packet.type) ? DSP_NO_VERSION : r->version;
 }
 
 bool dsp_exchange_has(const struct dsp_exchange *x, uint64_t version, bool exact)
@@ -23,12 +23,13 @@ void dsp_exchange_pull(struct dsp_exchange *x, uint64_t version, bool exact)
         if (r->pull.unanswered ? r->pull.packet.stamp.step <= version
                                : have != DSP_NO_VERSION && have >= version)
             continue;
-        struct dsp_packet packet = {DSP_PACKET_PULL,
-                                    x->session->stamp,
-                                    .type = exact ? DSP_F32 : x->broadcast_type,
-                                    .serial = r->pull.packet.serial + 1,
-                                    .have_version = have,
-                                    .shard = (uint16_t)r->slice.shard};
+        struct dsp_packet packet = {
+            DSP_PACKET_PULL,
+            x->session->stamp,
+            .type = exact && dsp_dtype_rounds_pulls(x->broadcast_type) ? DSP_F32 : x->broadcast_type,
+            .serial = r->pull.packet.serial + 1,
+            .have_version = have,
+            .shard = (uint16_t)r->slice.shard};
         packet.stamp.step = version;
         bool relayed = r->pull.unanswered ? r->pull.relayed : x->relays_pulls && dsp_route_has_relay(r);
         r->pull = (struct dsp_route_pull){.unanswered = true, relayed, packet};
@@ -41,11 +42,13 @@ static void on_received(void *chunk, bool ok)
     struct dsp_route_chunk *c = chunk;
     struct dsp_route *r = c->route;
     struct dsp_exchange *x = r->exchange;
-    if (ok && c->buffer)
-        dsp_staging_empty(&x->staging, c->buffer, c->packet.type, x->vectors->params + c->at.in_vector,
-                          c->at.count);
+    float *params = x->vectors->params + c->at.in_vector;
+    if (ok && dsp_dtype_is_quantized(c->packet.type))
+        dsp_dequantize(params, true, c->buffer->bytes, c->packet.type, c->at.count);
+    else if (ok && c->buffer)
+        dsp_staging_empty(&x->staging, c->buffer, c->packet.type, params, c->at.count);
     x->moves++;
-    x->session->bytes_received += c->at.count * dsp_dtype_size(c->packet.type);
+    x->session->bytes_received += dsp_dtype_bytes(c->packet.type, c->at.count);
     if (ok && ++r->pull.chunks_in == dsp_slice_chunks(&r->slice, c->packet.type)) {
         dsp_vectors_sync(x->vectors);
         dsp_stopwatch_stop(&r->pulls);
@@ -61,6 +64,7 @@ static void receive_chunk(struct dsp_route *r, const struct dsp_packet *packet, 
     if (r->pull.chunks_begun == 0) /* Until then, it was waiting for the update. */
         r->pulls.started_s = dsp_now_s();
     bool agrees = r->pull.chunks_begun++ == 0 || r->pull.version == packet->stamp.step;
+    agrees &= !dsp_dtype_is_quantized(packet->type) || packet->have_version == r->pull.packet.have_version;
     r->pull.version = agrees ? packet->stamp.step : DSP_NO_VERSION;
     r->version = DSP_NO_VERSION;
     struct dsp_route_chunk *c = dsp_route_chunk_new(r, packet);
@@ -85,7 +89,7 @@ void dsp_route_on_values(struct dsp_route *r, const struct dsp_packet *packet, s
             dsp_vectors_import(r->exchange->vectors, &r->slice);
         r->version = packet->stamp.step;
         r->pull.unanswered = false;
-    } else if (path == DSP__DATA_PATH__MESSAGES &&
+    } else if (path == DSP__DATA_PATH__MESSAGES && dsp_pull_takes(&r->pull.packet, packet->type) &&
                dsp_slice_has_chunk(&r->slice, packet->type, packet->chunk, payload.size)) {
         receive_chunk(r, packet, payload);
     } else {

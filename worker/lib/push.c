@@ -23,7 +23,10 @@ static bool stage_chunk(struct dsp_route *r)
     struct dsp_route_chunk *c = dsp_route_chunk_new(r, &packet);
     if (!c)
         return false;
-    if (c->buffer)
+    if (dsp_dtype_is_quantized(packet.type))
+        dsp_feedback_quantize(&r->push.feedback, packet.stamp.step, r->slice.count, c->at.in_slice,
+                              c->buffer->bytes, packet.type, values_of(c), c->at.count);
+    else if (c->buffer)
         dsp_staging_fill(&x->staging, c->buffer, packet.type, values_of(c), c->at.count, 1 / packet.scale);
     STAILQ_INSERT_TAIL(&r->push.staged, c, next);
     r->push.staged_count++;
@@ -55,7 +58,7 @@ static void on_sent(void *chunk, DSP_UNUSED bool ok)
 {
     struct dsp_route_chunk *c = chunk;
     struct dsp_route *r = c->route;
-    r->exchange->session->bytes_sent += c->at.count * dsp_dtype_size(c->packet.type);
+    r->exchange->session->bytes_sent += dsp_dtype_bytes(c->packet.type, c->at.count);
     dsp_route_chunk_free(c);
     r->exchange->moves++;
     if (--r->push.chunks_out == 0) {
@@ -77,7 +80,7 @@ static void send_more(struct dsp_route *r)
         if (!dsp_route_link(r, false))
             return;
         dsp_link_send(dsp_route_link(r, false), &c->packet, c->buffer ? c->buffer->bytes : values_of(c),
-                      c->at.count * dsp_dtype_size(c->packet.type), dsp_route_chunk_memory(c), on_sent,
+                      dsp_dtype_bytes(c->packet.type, c->at.count), dsp_route_chunk_memory(c), on_sent,
                       take_staged(r));
     }
 }
@@ -126,7 +129,8 @@ void dsp_exchange_push_parameters(struct dsp_exchange *x)
     DSP_EACH_ROUTE(r, x) {
         begin(r, (struct dsp_packet){DSP_PACKET_INIT_PUSH, x->session->stamp, .scale = 1}, false);
         release(r, 0);
-        if (x->broadcast_type == DSP_F32) /* Otherwise it must pull rounded values, like the other workers. */
+        if (!dsp_dtype_rounds_pulls(
+                x->broadcast_type)) /* Otherwise it must pull rounded values, like the other workers. */
             r->version = 0;
     }
 }

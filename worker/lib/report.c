@@ -56,6 +56,10 @@ enum dsp_status dsp_report_result(struct dsp_worker *w, const struct dsp_result 
         finish_step(w, result);
         return DSP_OK;
     }
+    if (dsp_rounds_owe_report(&w->rounds)) {
+        dsp_rounds_finish_step(&w->rounds);
+        return DSP_OK;
+    }
     if (dsp_window_owes_report(&w->window)) {
         finish_handover(w, result);
         return DSP_OK;
@@ -86,12 +90,15 @@ enum dsp_status dsp_report_result(struct dsp_worker *w, const struct dsp_result 
     report.group_options = (char *)result->group_options;
     report.withholds_state = w->states.is_withheld;
     report.n_momenta = result->momenta ? report.n_rates : 0;
+    bool is_local = running->lease->local_step > 0;
+    if (is_local)
+        DSP_TRY(dsp_rounds_add(&w->rounds, running->lease, result, &report, err));
     dsp_session_send(&w->session, DSP_FRAME(REPORT, report, &report), running->step);
     w->stream.guess.samples = result->samples;
     w->stream.guess.tokens = result->tokens ? result->tokens : result->samples;
 
     if (running->lease->kind != DSP_BATCH_VALIDATION)
-        dsp_sum_on_micro_batch(&w->sum, running->step, result->weight);
+        dsp_sum_on_micro_batch(&w->sum, running->step, result->weight, is_local);
     finish_lease(w);
     dsp_sum_push_if_due(&w->sum);
     return DSP_OK;

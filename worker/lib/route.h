@@ -1,6 +1,7 @@
 /* The way to one shard, and what is on it. Only exchange.c, push.c and pull.c look inside. */
 #pragma once
 
+#include "cpu/quantize.h"
 #include "proto/slice.h"
 #include "worker/lib/echo.h"
 #include "worker/lib/exchange.h"
@@ -44,11 +45,13 @@ struct dsp_route {
         double busy_s; /* For how long it has had chunks on the way, as of the last time that it had none. */
         STAILQ_HEAD(, dsp_route_chunk) staged;
         size_t staged_count;
+        struct dsp_feedback feedback;
     } push;
 
     struct dsp_route_pull {
         bool unanswered, relayed;
-        struct dsp_packet packet; /* Once it is answered, its type is what the slice was rounded to. */
+        struct dsp_packet
+            packet; /* Once it is answered, its type is what the slice was rounded to, if any. */
         size_t chunks_begun, chunks_in;
         uint64_t version; /* Of the chunks so far, or DSP_NO_VERSION if they differ. */
     } pull;
@@ -57,6 +60,12 @@ struct dsp_route {
 #define DSP_EACH_ROUTE(r, exchange)                   \
     for (struct dsp_route * (r) = (exchange)->routes; \
          (r) && (r) < (exchange)->routes + (exchange)->route_count; (r)++)
+
+/* A delta does not, since the shard keeps what the workers get. */
+static inline bool dsp_dtype_rounds_pulls(enum dsp_dtype type)
+{
+    return type == DSP_BF16 || type == DSP_F16;
+}
 
 static inline bool dsp_route_has_relay(const struct dsp_route *r)
 {
@@ -72,7 +81,7 @@ static inline Dsp__DataPath dsp_route_path(const struct dsp_route *r, bool relay
  */
 static inline size_t dsp_route_mapped_bytes(const struct dsp_route *r, bool relayed, enum dsp_dtype type)
 {
-    return r->slice.count * dsp_dtype_size(relayed || type == DSP_BINNED ? type : DSP_F32);
+    return dsp_dtype_bytes(relayed || type == DSP_BINNED ? type : DSP_F32, r->slice.count);
 }
 
 /* Returns NULL once the session is down, which a failure of the GPU may cause in the middle of anything. */

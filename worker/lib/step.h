@@ -7,6 +7,8 @@
 /* The last commit, as far as the caller is to know. */
 static inline uint64_t dsp_step_committed(const struct dsp_worker *w)
 {
+    if (dsp_rounds_are_on(&w->rounds))
+        return w->rounds.step;
     return w->follower.state == DSP_FOLLOWER_OFF ? w->committed.step : w->follower.step;
 }
 

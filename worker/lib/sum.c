@@ -8,25 +8,32 @@
 
 /* After a void attempt, a sum that was pushed may get more micro-batches, and is pushed again. */
 static const struct dsp_fsm_state states[] = {
-    [DSP_SUM_EMPTY] = {"empty", TO(EMPTY) | TO(ACCUMULATING) | TO(DROPPED)},
-    [DSP_SUM_ACCUMULATING] = {"accumulating", TO(ACCUMULATING) | TO(PUSHED) | TO(DROPPED)},
-    [DSP_SUM_PUSHED] = {"pushed", TO(COMMITTED) | TO(ACCUMULATING) | TO(PUSHED) | TO(DROPPED)},
+    [DSP_SUM_EMPTY] = {"empty", TO(EMPTY) | TO(LOCAL) | TO(ACCUMULATING) | TO(DROPPED)},
+    [DSP_SUM_LOCAL] = {"local", TO(LOCAL) | TO(ACCUMULATING) | TO(DROPPED)},
+    [DSP_SUM_ACCUMULATING] = {"accumulating", TO(LOCAL) | TO(ACCUMULATING) | TO(PUSHED) | TO(DROPPED)},
+    [DSP_SUM_PUSHED] = {"pushed", TO(COMMITTED) | TO(LOCAL) | TO(ACCUMULATING) | TO(PUSHED) | TO(DROPPED)},
     [DSP_SUM_COMMITTED] = {"committed", TO(EMPTY) | TO(DROPPED)},
     [DSP_SUM_DROPPED] = {"dropped", TO(EMPTY) | TO(DROPPED)},
 };
 
 /* In a reproducible job the buffer holds one micro-batch at a time, which is moved into the bins here. */
-void dsp_sum_on_micro_batch(struct dsp_sum *s, uint64_t step, double weight)
+void dsp_sum_on_micro_batch(struct dsp_sum *s, uint64_t step, double weight, bool is_local)
 {
     struct dsp_vectors *v = s->exchange->vectors;
     DSP_ASSERT(s->state == DSP_SUM_EMPTY || s->step == step);
     if (v->bins)
         dsp_vectors_fold_gradient(v, s->state != DSP_SUM_EMPTY);
-    DSP_FSM_MOVE(states, s->state, DSP_SUM_ACCUMULATING);
+    DSP_FSM_MOVE(states, s->state, is_local ? DSP_SUM_LOCAL : DSP_SUM_ACCUMULATING);
     s->step = step;
     s->weight += weight;
     s->early.step = 0;
     dsp_local_states_on_report(s->states);
+}
+
+void dsp_sum_on_change(struct dsp_sum *s)
+{
+    DSP_FSM_MOVE(states, s->state, DSP_SUM_ACCUMULATING);
+    dsp_sum_push_if_due(s);
 }
 
 /* A push has a part for each shard, and one for the head: the user state, and then the word that it is
@@ -35,7 +42,8 @@ void dsp_sum_push_if_due(struct dsp_sum *s)
 {
     struct dsp_session *session = s->exchange->session;
     const struct dsp_leased_batch *first = dsp_leases_first(s->leases);
-    bool has_work = s->leases->running.lease || (first && first->step == s->step);
+    bool has_work =
+        s->state == DSP_SUM_LOCAL || s->leases->running.lease || (first && first->step == s->step);
     if (s->requested.step == 0 || s->requested.step != s->step || has_work || dsp_sum_needs_clearing(s) ||
         !session->channel)
         return;
@@ -92,7 +100,7 @@ enum dsp_status dsp_sum_on_commit(struct dsp_sum *s, uint64_t step, struct dsp_e
 {
     if (s->state == DSP_SUM_EMPTY || dsp_sum_needs_clearing(s))
         return DSP_OK;
-    if (s->state != DSP_SUM_PUSHED || s->step != step || s->leases->running.lease)
+    if (s->state != DSP_SUM_PUSHED || s->step > step || s->leases->running.lease)
         return dsp_fail(err, DSP_ERR_PROTOCOL, "the head committed a step without this worker's sum");
     DSP_FSM_MOVE(states, s->state, DSP_SUM_COMMITTED);
     return DSP_OK;

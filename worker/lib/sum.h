@@ -12,6 +12,7 @@
 
 enum dsp_sum_state {
     DSP_SUM_EMPTY,
+    DSP_SUM_LOCAL, /* With local steps: the caller has run micro-batches, whose change is not in it yet. */
     DSP_SUM_ACCUMULATING, /* It has micro-batches that have not been pushed. */
     DSP_SUM_PUSHED,
     DSP_SUM_COMMITTED, /* It is to be cleared, inside the caller's next call. */
@@ -34,7 +35,10 @@ struct dsp_sum {
 };
 
 /* Notes that the caller has added a micro-batch of `step` to the buffer. */
-void dsp_sum_on_micro_batch(struct dsp_sum *s, uint64_t step, double weight);
+void dsp_sum_on_micro_batch(struct dsp_sum *s, uint64_t step, double weight, bool is_local);
+
+/* Notes that the buffer has the change of all local steps so far, and pushes that. */
+void dsp_sum_on_change(struct dsp_sum *s);
 
 /* Pushes if the head has requested that, and the worker has run all its leases of the step. The request
  * usually comes first, so call this after both a request and a report. */

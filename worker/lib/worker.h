@@ -8,8 +8,8 @@
 #include "worker/lib/declaration.h"
 #include "worker/lib/flow_control.h"
 #include "worker/lib/follower.h"
+#include "worker/lib/rounds.h"
 #include "worker/lib/stream.h"
-#include "worker/lib/sum.h"
 
 struct dsp_worker {
     /* What the caller gave, and what the first head said. */
@@ -32,6 +32,7 @@ struct dsp_worker {
     struct dsp_follower follower;
     struct dsp_local_states states;
     struct dsp_sum sum;
+    struct dsp_rounds rounds;
 
     struct {
         uint64_t step, updates; /* As of the last commit that the worker has heard of. */

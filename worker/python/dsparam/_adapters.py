@@ -36,6 +36,16 @@ def updates_on_workers(config: Mapping[str, Any]) -> bool:
     return given == "workers" if given else _connection.launched is not None and not keys
 
 
+def refuse_local_steps(connection: _connection.Connection) -> None:
+    """For a loop that is driven by the job's records, of which there would be one for each round."""
+    if connection.worker.local_steps:
+        keys = [key for key in _DAEMONS_KEYS if _settings.get(key, connection.config)]
+        raise DsparamError(
+            "with dsparam.local_steps, a trainer must step its own optimizer; "
+            + (f"take {keys[0]} out of the config" if keys else 'set dsparam.update to "workers"')
+        )
+
+
 def initialize(
     world: World,
     model: nn.Module,

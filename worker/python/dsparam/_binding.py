@@ -115,12 +115,15 @@ class Binding:
             weakref.finalize(worker, _synchronize_unless_forked, self.device, os.getpid()).atexit = False
         export.send_frozen(worker)
 
-    def _view(self, buffer: str, index: int, like: Tensor) -> Tensor | None:
+    def _view(
+        self, buffer: str, index: int, like: Tensor, device: torch.device | None = None
+    ) -> Tensor | None:
         """Returns a tensor's "parameters" or "gradient". It refers to the worker, which keeps that mapped."""
+        device = device or self.buffer_device
         address = self._worker.call_unchecked(buffer, lib.size_t(index))
         if not address:
             return None
-        if self.buffer_device.type == "cuda":
+        if device.type == "cuda":
             interface = {"shape": (like.numel(),), "typestr": "<f4", "data": (address, False), "version": 2}
             owner = SimpleNamespace(worker=self._worker, __cuda_array_interface__=interface)
             with torch.cuda.device(self.device):
@@ -131,7 +134,7 @@ class Binding:
             flat = torch.frombuffer(memory, dtype=torch.float32)
         if flat.data_ptr() != address:
             raise DsparamError(
-                f"torch {torch.__version__} has copied a buffer on {self.buffer_device} where it should have "
+                f"torch {torch.__version__} has copied a buffer on {device} where it should have "
                 "made a view, so nothing would be trained"
             )
         return flat.view(like.shape)

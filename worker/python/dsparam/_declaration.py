@@ -8,6 +8,8 @@ from torch.optim import Optimizer
 
 from . import _optimizer, _settings
 from ._leftovers import DefaultClipping
+from ._local_tensors import LocalTensors
+from ._local_update import LocalUpdate
 from ._member import Member
 from ._own_tensors import OwnTensors
 from ._own_update import OwnUpdate
@@ -70,7 +72,10 @@ def for_workers(
     offer: dict[str, Any],
     defaults: dict[str, Any],
 ) -> Member:
-    tensors = OwnTensors(model)
-    update = OwnUpdate(worker, tensors, optimizers, schedulers)
-    tensors.declare(worker, offer, defaults)
-    return Member(worker, tensors, ParamGroups(None, None, False), caps, update)
+    update = (
+        LocalUpdate(worker, LocalTensors(model), optimizers, schedulers)
+        if worker.local_steps
+        else OwnUpdate(worker, OwnTensors(model), optimizers, schedulers)
+    )
+    update.tensors.declare(worker, offer, defaults)
+    return Member(worker, update.tensors, ParamGroups(None, None, False), caps, update)

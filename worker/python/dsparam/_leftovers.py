@@ -180,7 +180,13 @@ class DefaultClipping:
         self._due = all(value in (None, "auto") for value in given)
 
     def __call__(self, record: Mapping[str, Any]) -> None:
-        if self._due and not record["skipped"] and (record["grad_norm"] or 0) > 1:
+        if self._due and "local_steps" in record:  # Its norm is not that of any gradient.
+            self._due = False
+            log.warning(
+                "dsparam: warning: each local step's gradient is clipped to a norm of 1, which is DeepSpeed's "
+                'default. Set "gradient_clipping" in the config; 0 turns it off'
+            )
+        elif self._due and not record["skipped"] and (record["grad_norm"] or 0) > 1:
             self._due = False
             log.warning(
                 "dsparam: warning: the gradient of step %d had a norm of %.3g, and was clipped to 1, which "

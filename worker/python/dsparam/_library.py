@@ -44,6 +44,7 @@ class Kind(IntEnum):
     STEP_END = 6
     SAVE = 7
     LOAD = 8
+    ROUND_END = 9
 
 
 class DsparamError(RuntimeError):
@@ -101,6 +102,8 @@ Job = _struct(
     micro_batch=u32,
     reproducible=flag,
     is_guest=flag,
+    data_root=text,
+    local_steps=u32,
 )
 Tensor = _struct(name=text, shape=pointer(u64), rank=u32, group=u32)
 Model = _sized_struct(
@@ -118,6 +121,7 @@ Model = _sized_struct(
     frozen=pointer(flag),
     device=text,
     config_defaults=text,
+    own_optimizer=flag,
 )
 State = _sized_struct(
     name=text,
@@ -142,7 +146,7 @@ Data = _sized_struct(
     validation_lengths=address,
     follows=flag,
 )
-Standing = _sized_struct(step=u64, updates=u64, epoch=u64, index=u32, main=flag)
+Standing = _sized_struct(step=u64, updates=u64, epoch=u64, index=u32, main=flag, generation=u64)
 Batch = _sized_struct(
     step=u64,
     samples=pointer(u32),
@@ -156,6 +160,7 @@ Batch = _sized_struct(
     layout=u64,
     used=pointer(flag),
     wants_digest=flag,
+    ends_round=flag,
 )
 Metric = _struct(name=text, sum=real)
 Result = _sized_struct(

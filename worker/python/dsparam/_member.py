@@ -25,6 +25,7 @@ from ._early_push import EarlyPush
 from ._guard import Guard
 from ._leftovers import Leftovers
 from ._library import DsparamError, Kind, Status, array
+from ._local_update import LocalUpdate
 from ._micro_batch import MicroBatch
 from ._own_update import OwnUpdate
 from ._param_groups import ParamGroups
@@ -86,6 +87,7 @@ class Member:
     ) -> None:
         self.worker, self.tensors, self.groups, self.caps = worker, tensors, groups, caps
         self.update = update
+        self.local_update = update if isinstance(update, LocalUpdate) else None
         self.user_state, self.micro_batch = UserState(worker), MicroBatch()
         self.pitfalls = Pitfalls(tensors.model, tensors.trained)
         self.guard = (
@@ -113,7 +115,7 @@ class Member:
         self._loader_restarts = False
         self._holds = 0
         self._epoch_limit: int | None = None
-        self._loaded_step: int | None = None
+        self._loaded: int | None = None  # The step of the parameters or, with local steps, their generation.
         self._recorded_step = 0
         self._unanswered: list[tuple[int, Record]] = []
         self._summed_step: int | None = None  # The sum has a gradient of this step.
@@ -145,6 +147,10 @@ class Member:
             self.groups.take_writes_as_defaults()
         self.pitfalls.before_joining()
         self.tensors.write_initial_values()
+        if self.local_update:
+            self.user_state.add(
+                "dsparam.snapshot", self.local_update.snapshot, per_worker=False, joined=False
+            )
         fields = lib.Data(**self.caps, **data, stream=source is Source.STREAM, follows=follows)
         with exit_if_ended():
             self.worker.call_blocking("join", c.byref(fields))
@@ -158,7 +164,7 @@ class Member:
             self.update.start(has_leases=source is Source.LEASES)
 
     def _restore(self) -> None:
-        self._loaded_step = None
+        self._loaded = None
         self.has_main_role = self.worker.standing().main
         self.tensors.load_buffers()
         self.user_state.load(per_worker=True)
@@ -205,6 +211,7 @@ class Member:
                 self.restores += 1
                 self.has_claim &= not self.user_state.has_per_worker
                 self._restore()
+                self.follow_rollback()
                 if self.user_state.has_per_worker and not self._loader_restarts:
                     log.warning(
                         "dsparam: the stream's loader has been rewound. Unless its running iterator follows, "
@@ -218,15 +225,34 @@ class Member:
                 raise
             return None
 
+    def follow_rollback(self) -> None:
+        """With local steps, takes a script's own loop back to where the job has gone, if it is between two
+        steps. A framework's loop cannot go back."""
+        update = self.local_update
+        is_between = (
+            update and update.step is not None and not update.is_in_step and self.script_steps is None
+        )
+        if (
+            update
+            and is_between
+            and not (self.done or self.news)
+            and self.worker.standing().step < (update.step or 0)
+        ):
+            update.go_on_from(update.snapshot.step)
+
     def expect_rewinds(self) -> None:
         """Notes that the caller restarts its loader after a rollback, and so needs no warning of one."""
         self._loader_restarts = True
 
     # Micro-batches.
 
+    def _version_at(self, step: int) -> int:
+        return int(self.worker.standing().generation) if self.worker.local_steps else step
+
     def _load_parameters(self, step: int) -> None:
-        if is_new := step != self._loaded_step:
-            self._loaded_step = step
+        version = self._version_at(step)
+        if is_new := version != self._loaded:
+            self._loaded = version
             self.tensors.load_parameters()
             if step == 0:
                 self.pitfalls.after_loading_step_0()
@@ -246,7 +272,7 @@ class Member:
         _rng.reseed(self._step_seed())
 
     def wait_for_batch(self) -> None:
-        """Returns without one at the end of the epoch or of the job, after a stream has been rewound, and
+        """Returns without one at the end of an epoch, a round or the job, after a stream has been rewound, and
         with `news`."""
         if self._epoch_limit is not None and not self.in_epoch_loop:
             self.enter_epoch(None)
@@ -266,7 +292,7 @@ class Member:
                 self.seed_step()
             if batch.kind in (Kind.EPOCH_END, Kind.RECORD, Kind.STEP_BEGIN):
                 self._take_main_role_if_elected()
-            if batch.kind == Kind.EPOCH_END:
+            if batch.kind in (Kind.EPOCH_END, Kind.ROUND_END):
                 return
             if batch.kind == Kind.RECORD:
                 self._on_record(batch.record)
@@ -437,12 +463,12 @@ class Member:
 
     def _take_hold(self) -> None:
         """If the head does not answer, the library's parameters are of no one step, and are not loaded."""
-        if self._loaded_step is None:  # The library is about to write the parameters for the first time.
+        if self._loaded is None:  # The library is about to write the parameters for the first time.
             self._check_model()
         self.tensors.synchronize()
         self.worker.call_blocking("hold", c.c_bool(True))
         step = self.worker.standing().step
-        if self.source and not self.micro_batch.batch and step != self._loaded_step:
+        if self.source and not self.micro_batch.batch and self._version_at(step) != self._loaded:
             self._load_parameters(step)
 
     @contextlib.contextmanager
@@ -499,6 +525,7 @@ class Member:
 
     def _on_record(self, record: Record) -> None:
         if self.update:  # Steps has run the callbacks, on every worker.
+            self.publish()
             return
         # A scheduler that the user steps goes on from the job's values after a rollback, and from an
         # operator's rate, as it would after a resume.

@@ -5,6 +5,7 @@ script accumulates. Every worker works out the same groups, with generators that
 leases positions in that order, and never learns which samples stand there.
 """
 
+import collections
 import contextlib
 import hashlib
 import itertools
@@ -16,6 +17,7 @@ import torch
 
 from . import _rng
 from ._batches import Batches
+from ._library import DsparamError
 from ._sharding import contents
 from ._world import World
 
@@ -44,6 +46,12 @@ class Start(NamedTuple):
         return self[1:] == other[1:] and (
             bool(self.generator) or torch.equal(self.states["cpu"], other.states["cpu"])
         )
+
+
+class _Step(NamedTuple):
+    epoch: int
+    groups: list[Group]
+    ends_epoch: bool
 
 
 def count_groups(batches: Batches, ranks: int) -> int | None:
@@ -79,9 +87,14 @@ class Order:
         self.size = batches.size or 1  # The positions of a batch.
         self.lease_size = max(self.size * self.ranks // world.size, 1)
         self.step_size = self.size * self.ranks * accumulation
-        self.epoch = self.start.epoch - 1
-        self.groups: list[Group] = []
-        self.ahead: list[Group] = []  # The next step's, unless this one ends the epoch.
+        self._epoch_read = self.start.epoch - 1
+        self._next_read: list[
+            Group
+        ] = []  # The step after the last that was read, unless that ended its epoch.
+        # With local steps, a lease may have the samples of any step in the round.
+        self.window = world.connection.worker.local_steps
+        self._past: collections.deque[list[Group]] = collections.deque(maxlen=self.window)
+        self._future: collections.deque[_Step] = collections.deque()
         self._set_epoch, self._limit, self._states = set_epoch, limit, dict(self.start.states)
         self._rest: Iterator[Group] = iter(())
         self._steps, self._measure = 0, measure
@@ -89,6 +102,7 @@ class Order:
             batches.loader.generator.set_state(torch.tensor(list(self.start.generator), dtype=torch.uint8))
         with self._drawing():
             self._begin_epoch(self.start.groups)
+        self.epoch, self.groups, self.ends_epoch = _Step(self._epoch_read, [], not self._next_read)
         self.fingerprint = self._take_fingerprint()
 
     @contextlib.contextmanager
@@ -111,27 +125,47 @@ class Order:
         return [[[next(pairs)[1] for _ in batch] for batch in group] for group in groups]
 
     def _begin_epoch(self, skipped: int = 0) -> None:
-        self.epoch += 1
-        self._set_epoch(self.epoch)
+        self._epoch_read += 1
+        self._set_epoch(self._epoch_read)
         self._rest = itertools.islice(self._read_groups(), skipped, self._limit)
-        self.ahead = self._read_step()
+        self._next_read = self._read_step()
+
+    def _read_on(self) -> _Step:
+        with self._drawing():
+            if not self._next_read and (self._steps or self.start.groups):
+                self._begin_epoch()
+            groups, self._next_read = self._next_read, self._read_step()
+        self._steps += bool(groups)
+        return _Step(self._epoch_read, groups, not self._next_read)
 
     def advance(self) -> bool:
         """Returns False if it has begun an epoch that has no data."""
-        with self._drawing():
-            if self.ends_epoch and (self._steps or self.start.groups):
-                self._begin_epoch()
-            self.groups, self.ahead = self.ahead, self._read_step()
-        self._steps += bool(self.groups)
+        self._past.append(self.groups)
+        self.epoch, self.groups, self.ends_epoch = self._future.popleft() if self._future else self._read_on()
         return bool(self.groups)
 
     @property
-    def ends_epoch(self) -> bool:
-        return not self.ahead
+    def ahead(self) -> list[Group]:
+        """The next step's groups, unless this one ends the epoch."""
+        return [] if self.ends_epoch else self._future[0].groups if self._future else self._next_read
+
+    def groups_at(self, offset: int) -> list[Group]:
+        """Those of the step that is so many after the present one, within `window`."""
+        while len(self._future) < offset:
+            self._future.append(self._read_on())
+        return (
+            self.groups
+            if offset == 0
+            else self._past[offset]
+            if offset < 0
+            else self._future[offset - 1].groups
+        )
 
     def end_epoch(self) -> bool:
         """Drops the rest of it. Returns False if the job cannot, since it expects a short step there."""
-        self.ahead = []
+        if self.window:
+            raise DsparamError("the script has left an epoch early, which cannot go with dsparam.local_steps")
+        self._next_read, self.ends_epoch = [], True
         return self.sample_count % self.step_size == 0
 
     # What the job is told.
@@ -175,10 +209,14 @@ class Order:
             return [item for number, _ in places if number < len(batches) for item in batches[number]]
         return [batches[n][i] for n, i in places if n < len(batches) and i < len(batches[n])]
 
-    def scale_at(self, position: int) -> float:
+    def offset_of(self, position: int, step: int) -> int:
+        """By how many steps a position of the same epoch comes after `step`, which counts from 1."""
+        return position // self.step_size - (step - 1) % math.ceil(self.sample_count / self.step_size)
+
+    def scale_at(self, position: int, groups: list[Group]) -> float:
         """A framework adds up its groups' means and divides by `accumulation`. The job takes one mean over
         all positions. With this factor on a position's loss, the two agree in an epoch's short last step
         too."""
-        group = self.groups[position % self.step_size // (self.size * self.ranks)]
-        total = sum(map(self._count_positions, self.groups))
+        group = groups[position % self.step_size // (self.size * self.ranks)]
+        total = sum(map(self._count_positions, groups))
         return total / (self.accumulation * self._count_positions(group))

@@ -1,5 +1,6 @@
 """The micro-batches of an unchanged script: positions in its own order are leased, loaded and cut to fit."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ from ._leases import Leases
 from ._library import DsparamError
 from ._loader import Part, Prefetcher
 from ._member import Member
-from ._order import Order
+from ._order import Group, Order
 from ._rng import reseed
 from ._worker import Batch, log
 from ._world import Caps
@@ -22,7 +23,7 @@ _SAME_DATA = (
 
 class Loaded(NamedTuple):
     """A micro-batch. If its loss is a mean over samples, it counts as `weight`, and is to be multiplied by
-    `scale`. `position` is that of its lease's first sample in the step."""
+    `scale`. `position` is that of its lease's first sample, from the step's beginning."""
 
     batch: Any
     samples: int
@@ -70,6 +71,25 @@ class OrderFeed:
 
     # Loading.
 
+    def _find(self, lease: Batch, step: int) -> list[tuple[int, list[Group], list[Any]]]:
+        """Returns a lease's items, in one part for each step that they are of. Each part comes after its first
+        position and that step's groups. The order is at `step`."""
+        order, parts = self._order, []
+        for offset, run in itertools.groupby(
+            lease.samples, lambda one: order.offset_of(one, step) if order.window else 0
+        ):
+            positions = list(run)
+            groups = order.groups_at(offset) if order.window or lease.step == step else order.ahead
+            if items := order.items_at(positions, groups):
+                parts.append(
+                    (
+                        offset * order.step_size + min(one % order.step_size for one in positions),
+                        groups,
+                        items,
+                    )
+                )
+        return parts
+
     def _prefetch(self, items: list[Any], step: int) -> list[tuple[int, Any]]:
         order, batches = self._order, self._order.batches
         if self._ahead_epoch != order.epoch and not batches.loader.persistent_workers:
@@ -79,7 +99,7 @@ class OrderFeed:
             options = batches.options | {"pin_memory": batches.loader.pin_memory}
             self._ahead = Prefetcher(_Loading(batches, self._caps), list, seed=self._seed + step, **options)
         later = [
-            order.items_at(lease.samples, order.groups if lease.step == step else order.ahead)
+            [item for _, _, items in self._find(lease, step) for item in items]
             for lease in self._member.worker.upcoming()
         ]
         loaded: list[tuple[int, Any]] = self._ahead.get(
@@ -89,14 +109,15 @@ class OrderFeed:
 
     def _load(self, lease: Batch) -> list[Loaded]:
         order, batches = self._order, self._order.batches
-        if not (items := order.items_at(lease.samples, order.groups)):
+        if not (parts := self._find(lease, lease.step)):
             return []
+        items = [item for _, _, some in parts for item in some]
         is_reproducible = self._member.worker.reproducible
         reseed(lease.seed + 2**31 if is_reproducible else None)
         is_ahead = batches.is_indexed and batches.options["num_workers"] and not is_reproducible
         loaded = self._prefetch(items, lease.step) if is_ahead else batches.load(items, self._caps)
-        position = min(one % order.step_size for one in lease.samples)
-        per_item, scale = 1 if batches.size else 1 / len(items), order.scale_at(position)
+        position, groups, _ = parts[0]
+        per_item, scale = 1 if batches.size else 1 / len(items), order.scale_at(position, groups)
         return [Loaded(batch, count, count * per_item, scale, position) for count, batch in loaded]
 
     def preview(self, step: int) -> Loaded | None:

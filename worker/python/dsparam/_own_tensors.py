@@ -39,6 +39,7 @@ class OwnTensors(Binding):
         named = {name: p for name, p in model.named_parameters() if p.numel() > 0}
         super().__init__(model, {name: p for name, p in named.items() if p.requires_grad})
         self.parameters = named  # In the declared order.
+        self._numbers = {name: number for number, name in enumerate(named)}  # Of those that are declared.
         self.ever_trained = set(self.trained)
         self._shapes = {name: p.shape for name, p in named.items()}
         self._layout = 0
@@ -65,13 +66,15 @@ class OwnTensors(Binding):
     # Which tensors are trained.
 
     def _bind(self) -> None:
-        views = [
-            (i, name, p, self._view("gradient", i, p)) for i, (name, p) in enumerate(self.parameters.items())
+        entries = [
+            Entry(number, name, self.parameters[name], view)
+            for name, number in self._numbers.items()
+            if (view := self._view("gradient", number, self.parameters[name])) is not None
         ]
-        self._unbuffered = [(name, p) for _, name, p, view in views if view is None]
-        self.ever_trained |= {name for _, name, _, view in views if view is not None}
-        entries = [Entry(i, name, p, view) for i, name, p, view in views if view is not None]
-        self.gradients = Gradients(entries, len(views))
+        buffered = {entry.name for entry in entries}
+        self._unbuffered = [(name, p) for name, p in self.parameters.items() if name not in buffered]
+        self.ever_trained |= buffered
+        self.gradients = Gradients(entries, len(self._numbers))
         self._forms = self._read_forms()
 
     def _bind_again(self) -> None:
@@ -105,15 +108,16 @@ class OwnTensors(Binding):
         self.find_parameters()
         if self._read_forms() != self._forms:
             self._bind_again()
-        unfrozen = {name for name, p in self._unbuffered if p.requires_grad}
-        for index, (name, p) in enumerate(self.parameters.items() if unfrozen else ()):
-            if name in unfrozen:
-                if p.device != self.device or not p.is_floating_point():
-                    raise DsparamError(
-                        f"{name} is {p.dtype} on {p.device}, and cannot be trained on {self.device}"
-                    )
-                self._worker.call("unfreeze", lib.size_t(index))
+        for name, p in self._unbuffered:
+            if p.requires_grad:
+                self._unfreeze(name)
         self.uncleared = set()
+
+    def _unfreeze(self, name: str) -> None:
+        p = self.parameters[name]
+        if p.device != self.device or not p.is_floating_point():
+            raise DsparamError(f"{name} is {p.dtype} on {p.device}, and cannot be trained on {self.device}")
+        self._worker.call("unfreeze", lib.size_t(self._numbers[name]))
 
     def follow_layout(self, layout: int) -> None:
         if layout != self._layout:

@@ -118,7 +118,7 @@ class OwnUpdate:
     def await_step(self) -> None:
         self._generators.use_own()
 
-    def begin_step(self) -> None:
+    def begin_step(self, _news: Batch) -> None:
         self.has_state, self._has_stepped = True, False
         self._generators.use_shared()
 

@@ -41,7 +41,8 @@ class StepState(Enum):
 
 class Step:
     """One global step. Iterate over it for this worker's micro-batches, of which there may be none.
-    Afterwards `loss`, `weight`, `samples`, `metrics` and `skipped` are those of the whole step."""
+    Afterwards `loss`, `weight`, `samples`, `metrics` and `skipped` are those of the whole step or, with local
+    steps, of this worker's part in it."""
 
     def __init__(self, steps: "Steps | None", number: int, epoch: int) -> None:
         self.number, self.epoch = number, epoch
@@ -74,6 +75,11 @@ class Step:
         return float(self._get("loss", "nan"))
 
     @property
+    def has_loss(self) -> bool:
+        """A local step in which this worker had no samples has the loss of the last."""
+        return self.weight > 0 or self._get("loss", None) is not None
+
+    @property
     def weight(self) -> float:
         return float(self._get("weight", 0))
 
@@ -102,12 +108,25 @@ class Steps:
         # Whether it has stepped the idle optimizer in this body, and whether it did in earlier ones.
         self._has_stepped = False
         self._steps_optimizer: bool | None = None
+        self._round_end: Batch | None = None  # The end of this step, if it has been reported inside its body.
+        if member.local_update:
+            member.local_update.on_updated = self._end_round
         if (optimizer := member.groups.optimizer) and not member.update:
             self._hook = optimizer.register_step_pre_hook(self._on_idle_optimizer_step)
 
     @property
     def is_in_body(self) -> bool:
         return self._step is not None
+
+    @property
+    def has_jobs_parameters(self) -> bool:
+        """Inside a round of local steps, the model has only this worker's."""
+        member = self._member
+        if not member.worker.local_steps or not self._step or member.done:
+            return True
+        if member.local_update:
+            return self._round_end is not None and not member.news
+        return bool(member.news and member.news.ends_round)
 
     # The outer loop.
 
@@ -166,6 +185,7 @@ class Steps:
 
     def _await_news(self) -> Batch | None:
         assert self._feed
+        self._member.follow_rollback()
         if self._member.update:
             self._member.update.await_step()
         self._feed.await_step()
@@ -175,6 +195,13 @@ class Steps:
         """A framework's loop counts its own steps. So it goes through those that it has missed, and only then
         gets the training state, which replaces whatever it has done meanwhile."""
         member = self._member
+        if (update := member.local_update) and update.step is None and not member.done:
+            count = member.script_steps or 0
+            step = max(count, update.snapshot.step)
+            if member.script_steps is not None:
+                yield from map(Step.past, range(count, step))
+                member.count_script_steps(step)
+            update.go_on_from(step)
         while member.script_steps is not None and (news := self._await_news()):
             taken = news.step if news.kind == Kind.LOAD else news.step - 1
             if taken < member.script_steps:
@@ -195,7 +222,7 @@ class Steps:
         member.take_news()
         self._step = Step(self, news.step - 1, member.worker.standing().epoch)
         if member.update:
-            member.update.begin_step()
+            member.update.begin_step(news)
         member.seed_step()
         return True
 
@@ -208,10 +235,26 @@ class Steps:
             )
         if not (member.update or member.done or step.skipped):
             self._check_stepped(step)
-        if member.update and member.news and member.news.record:
-            member.run_callbacks(member.news.record)
-        if news := member.take_news():
+        self._end_round()
+        reported, self._round_end = self._round_end, None
+        if member.update and (news := reported or member.news) and news.record:
+            member.run_callbacks(news.record)
+        if reported and member.local_update:
+            member.local_update.end_step(reported)
+            if member.worker.standing().step == reported.step:  # It is neither repeated nor rolled back.
+                member.local_update.take_snapshot()
+        elif news := member.take_news():
             member.report_on_news(member.update.end_step(news) if member.update else lib.Result())
+
+    def _end_round(self) -> None:
+        """With local steps, exchanges the parameters if the step ends a round. That is done as soon as the
+        script's optimizers have stepped, so that the rest of the body evaluates and saves the job's model."""
+        member = self._member
+        if member.local_update and member.news and member.news.ends_round:
+            member.local_update.tensors.store_parameters()
+            self._round_end = member.take_news()
+            member.report_on_news(lib.Result())
+            member.wait_for_batch()
 
     # The inner loop.
 
@@ -291,6 +334,18 @@ class Steps:
             if self._was_terminated and member.done:
                 die()
 
+    def _leave_round(self) -> None:
+        """Workers differ inside a round, so what ends one's loop there need not end another's."""
+        assert self._step
+        if not self._member.worker.standing().main:
+            self._member.leave("its loop has ended inside a round of local steps")
+            return
+        log.warning(
+            "dsparam: warning: the script has ended in step %d, inside a round of local steps, so the job's "
+            "model is that of the last whole round. If its length is known, set dsparam.max_steps",
+            self._step.number + 1,
+        )
+
     def finish(self) -> None:
         """A script that has left the loop has ended its training, so the job stops there."""
         member = self._member
@@ -298,6 +353,9 @@ class Steps:
             member.leave("it has had no loop")
         if member.worker.is_guest:
             member.leave("its loop has ended, and a guest cannot stop the job")
+        self._end_round()
+        if not self.has_jobs_parameters:
+            self._leave_round()
         step = self._step if self._step and self._step._state is StepState.ENDED else None
         if step and not step.skipped and member.update and member.update.lacks_update:
             log.warning(
@@ -316,7 +374,7 @@ class Steps:
                 member.micro_batch.stop()
                 member.report()
             elif (news := member.take_news()) and news.kind == Kind.STEP_END:
-                if news.record:
+                if news.record and not member.worker.local_steps:
                     member.leave("its loop ended before the job's last step")
                 member.report_on_news(lib.Result())
             self._step = None

@@ -3,7 +3,6 @@
 A contiguous fp32 parameter becomes a view of the buffer that the daemon updates, so it is never copied.
 Parameters of other types or strides, such as channels_last, are copied to and from those buffers, which are
 always fp32 and row-major. So are the weights of an RNN on a GPU, which cuDNN wants in a buffer of its own.
-The model's own buffers, such as BatchNorm's statistics, travel as user state.
 """
 
 import contextlib
@@ -17,15 +16,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from . import _library as lib
-from ._binding import Binding, bytes_of, download, find_flattened
-from ._export import TYPES
+from ._binding import Binding, find_flattened
+from ._buffers import Buffers
 from ._gradients import Entry, Gradients
 from ._library import array
 from ._worker import Worker, log
-
-# A kernel that updates a buffer, as BatchNorm's does, need not count that as a change. So those up to this
-# size are compared after every micro-batch, and larger ones only when torch has noticed.
-_SMALL_BUFFER = 1 << 16
 
 
 def _refuse_shared_memory(named: dict[str, nn.Parameter], trained: dict[str, nn.Parameter]) -> None:
@@ -56,8 +51,7 @@ class Tensors(Binding):
         super().__init__(model, trained)
         _refuse_shared_memory(named, trained)
         self._optimizer = optimizer
-        saved = model.state_dict(keep_vars=True).keys()
-        self._buffers = {name: (0, -1) for name, _ in model.named_buffers() if name in saved}
+        self._buffers = Buffers(model)
         self._views: dict[str, int] = {}  # These parameters are views, at these addresses.
         self._copies: list[tuple[nn.Parameter, Tensor]] = []
 
@@ -131,26 +125,7 @@ class Tensors(Binding):
             p.data.copy_(values)
 
     def send_buffers(self) -> None:
-        due = {}
-        for name, last in self._buffers.items():
-            buffer = self.model.get_buffer(name)
-            version = (id(buffer), 0 if buffer.is_inference() else buffer._version)
-            if buffer.numel() > _SMALL_BUFFER and version == last:
-                continue
-            if buffer.dtype not in TYPES:
-                raise ValueError(f"the buffer {name} is {buffer.dtype}, which cannot be saved")
-            due[name] = buffer, version
-        small = {name: buffer for name, (buffer, _) in due.items() if buffer.numel() <= _SMALL_BUFFER}
-        downloaded = dict(zip(small, download(list(small.values())), strict=True))
-        for name, (buffer, version) in due.items():
-            self._buffers[name], content = version, downloaded[name] if name in small else bytes_of(buffer)
-            shape, kind = array(lib.u64, buffer.shape), TYPES[buffer.dtype].encode()
-            self._worker.set_state(
-                name, content.data_ptr(), content.numel(), type=kind, shape=shape, rank=len(shape)
-            )
+        self._buffers.send(self._worker)
 
     def load_buffers(self) -> None:
-        for name in self._buffers:
-            buffer = self.model.get_buffer(name)
-            if content := self._worker.get_state(name):
-                buffer.data.copy_(torch.frombuffer(bytearray(content), dtype=buffer.dtype).view(buffer.shape))
+        self._buffers.load(self._worker)

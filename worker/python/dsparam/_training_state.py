@@ -250,12 +250,50 @@ class TrainingState:
                 holder.load_state_dict(saved)
         return max(drifts)
 
-    def _check_fit(self, objects: dict[str, Any], sent: set[str]) -> None:
-        if missing := objects["holders"].keys() - self.holders.keys():
+    # With local steps, workers share all but the model and the optimizers' moments.
+
+    def dump_shared(self) -> bytes:
+        saved = {
+            name: [
+                {key: value for key, value in group.items() if key != "params"}
+                for group in holder.param_groups
+            ]
+            if isinstance(holder, Optimizer)
+            else holder.state_dict()
+            for name, holder in self.holders.items()
+        }
+        pickler = _Pickler(
+            file := io.BytesIO(), {id(p): name for name, p in self._tensors.parameters.items()}
+        )
+        pickler.dump(saved)
+        return pickle.dumps((file.getvalue(), [bytes_of(t).numpy().tobytes() for t in pickler.tensors]))
+
+    def load_shared(self, content: bytes) -> None:
+        # It is a pickle, from someone with the job's key or from its directory. Both are trusted.
+        objects, values = pickle.loads(content)
+        unpickler = _Unpickler(io.BytesIO(objects), self._tensors)
+        saved = unpickler.load()
+        self._check_holders(saved)
+        for number, raw in enumerate(values):
+            if raw:
+                t = unpickler.tensors[f"@{number}"]
+                t.copy_(torch.frombuffer(bytearray(raw), dtype=t.dtype).view(t.shape))
+        for name, state in saved.items():
+            if isinstance(holder := self.holders[name], Optimizer):
+                for group, options in zip(holder.param_groups, state, strict=False):
+                    group.update(options)
+            else:
+                holder.load_state_dict(state)
+
+    def _check_holders(self, saved: dict[str, Any]) -> None:
+        if missing := saved.keys() - self.holders.keys():
             raise DsparamError(
                 f"the job has a state named {min(missing)!r}, and this worker has none. Every worker must "
                 "make and register the same optimizers, schedulers and states, before its loop"
             )
+
+    def _check_fit(self, objects: dict[str, Any], sent: set[str]) -> None:
+        self._check_holders(objects["holders"])
         own = self._tensors
         unsent = {name: p for name, p in own.parameters.items() if name not in sent}
         for name, checksum in zip(unsent, checksums(unsent.values()), strict=True):

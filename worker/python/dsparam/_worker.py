@@ -35,6 +35,7 @@ class Batch:
         self.layout: int = b.layout
         self.used: list[bool] = b.used[:tensor_count] if b.used else []
         self.wants_digest: bool = b.wants_digest
+        self.ends_round: bool = b.ends_round
 
 
 class _CallThread:
@@ -135,6 +136,7 @@ class Worker:
         self.micro_batch: int = job.micro_batch
         self.reproducible: bool = job.reproducible
         self.is_guest: bool = job.is_guest
+        self.local_steps: int = job.local_steps
 
     def call(self, verb: str, *args: Any) -> None:
         lib.call(f"dsp_worker_{verb}", self.handle, *args)

@@ -194,12 +194,22 @@ class World:
         is_due = (
             self.engine and self.phase is Phase.IN_STEP and not (self.engine.done or self.engine.is_guest)
         )
+        if self.engine and is_due and not self.engine.has_jobs_parameters:
+            self.warn_once(
+                f"the script evaluates or saves after step {self._count}, inside a round of local steps, where "
+                "the model is this worker's own and not the job's. To avoid that, make its intervals multiples "
+                f"of dsparam.local_steps, which is {self.connection.worker.local_steps}"
+            )
         return self.engine.hold() if self.engine and is_due else contextlib.nullcontext()
 
     @property
     def _is_in_common_code(self) -> bool:
         """Whether all workers pass this point, and at about this time."""
-        return self.phase not in (Phase.REPLAYING, Phase.IN_MICRO_BATCH) and not self._barrier_depth
+        return (
+            self.phase not in (Phase.REPLAYING, Phase.IN_MICRO_BATCH)
+            and not self._barrier_depth
+            and (not self.engine or self.engine.has_jobs_parameters)
+        )
 
     @contextlib.contextmanager
     def main_first(self, kind: str) -> Iterator[None]:
@@ -252,11 +262,12 @@ class World:
     def _follow(
         self, engine: "Engine", data: Any, joining: contextlib.AbstractContextManager[None]
     ) -> Iterator["Step"]:
-        """It joins once it has caught up, or has ceased to gain."""
+        """It joins once it has caught up, or has ceased to gain. With local steps it stays a round behind, since
+        the state that it will get may be that old."""
         from ._steps import Step
 
-        gap = math.inf
-        while 0 < (behind := self.connection.status()["step"] - self._count) < gap:
+        gap, lag = math.inf, self.connection.worker.local_steps
+        while 0 < (behind := self.connection.status()["step"] - lag - self._count) < gap:
             self.move(Phase.REPLAYING)
             for _ in range(behind):
                 self._count += 1

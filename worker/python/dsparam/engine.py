@@ -212,6 +212,11 @@ class Engine:
         """Whether the present micro-batch has had a backward pass."""
         return self._current.has_gradient
 
+    @property
+    def has_jobs_parameters(self) -> bool:
+        """In the body of `steps`: false inside a round of local steps, where the model is this worker's own."""
+        return self._steps.has_jobs_parameters
+
     def is_gradient_accumulation_boundary(self) -> bool:
         """Whether the last `step` ended a global step."""
         return self._at_boundary

@@ -11,6 +11,7 @@ from torch.utils.data import IterableDataset
 from transformers import set_seed
 from transformers.trainer_utils import TrainOutput, get_last_checkpoint
 
+from .. import _adapters
 from .._loader import Collate
 from .._rng import derive_seed
 from .._world import World
@@ -65,6 +66,7 @@ class DaemonsLoop(_private.Loop):
                 )
 
     def _initialize(self, connection: Connection, plan: _plan.Plan) -> Engine:
+        _adapters.refuse_local_steps(connection)
         if self._trainer.model is None:
             raise ValueError("training needs a model")
         _arguments.check_optimizer(self._trainer.args)

@@ -146,7 +146,7 @@ class WorkersLoop(_private.Loop):
     def _join(self) -> Iterator[Step]:
         trainer, world, args = self._trainer, self._world, self._trainer.args
         is_sharded = can_shard(self._batches.loader.dataset, world.size) and not (
-            self._first or self._splits_batches
+            self._first or self._splits_batches or world.connection.worker.local_steps
         )
         may_regroup = bool(self._divides) and _padding.is_harmless(self._batches)
         self._order = None if is_sharded else self._make_order(may_regroup)
@@ -162,6 +162,10 @@ class WorkersLoop(_private.Loop):
             max_steps=trainer.state.max_steps - self._first,
             offer=self._offer(self._order.step_size if self._order else per_rank * world.size),
         )
+        if world.connection.worker.local_steps and args.include_num_input_tokens_seen != "no":
+            world.warn_once(
+                "with dsparam.local_steps, num_input_tokens_seen counts only this worker's tokens"
+            )
         self._training = TrainingStep(trainer, engine, self._stock_step)
         self._states = TrainerStates(trainer)
         self._changes = PerBatchChanges(
@@ -243,7 +247,7 @@ class WorkersLoop(_private.Loop):
         self._training.absorb(step.metrics)
         trainer.current_flos += step.metrics.get(_FLOS, 0)
         trainer.state.num_input_tokens_seen += int(step.metrics.get(_TOKENS, 0))
-        return zero + step.loss if step.weight else zero
+        return zero + step.loss if step.has_loss else zero
 
     # Callbacks.
 

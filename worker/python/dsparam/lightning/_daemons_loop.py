@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.data import RandomSampler
 
+from .. import _adapters
 from .._leases import Passes
 from .._member import Record
 from .._rng import reseed
@@ -156,6 +157,7 @@ class DaemonsLoop(_private.FitLoop):
         if not isinstance(optimizer, torch.optim.Optimizer) or not optimizer.param_groups:
             optimizer = None  # It is Lightning's placeholder, so the config names the optimizer.
         self._optimizer = optimizer
+        _adapters.refuse_local_steps(self._connection)
 
         # The engine confirms a stream's claim when any of the model's modules is called. Calling
         # this one brings the parameters up to date before training_step, which may use them in any way.

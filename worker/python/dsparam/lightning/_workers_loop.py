@@ -328,7 +328,7 @@ class WorkersLoop(_private.FitLoop):
         loss = torch.tensor(step.loss / self._order.accumulation, device=self.engine.device)
         if not self.is_accumulating:
             self.step_optimizer(index, lambda: loss)
-        return self._get_pair()[1] | {"loss": loss} if step.weight else {}
+        return self._get_pair()[1] | {"loss": loss} if step.has_loss else {}
 
     # Manual optimization.
 

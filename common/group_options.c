@@ -1,4 +1,4 @@
-#include "server/config/group_options.h"
+#include "common/group_options.h"
 
 #define FIELD(name) offsetof(struct dsp_optimizer, name)
 

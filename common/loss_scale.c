@@ -1,4 +1,4 @@
-#include "server/config/loss_scale.h"
+#include "common/loss_scale.h"
 
 #include <math.h>
 

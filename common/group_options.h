@@ -2,7 +2,9 @@
  * stored as a JSON list with an object for each group, such as [{"lr": 0.1}, {"beta1": 0.8, "eps": 1e-6}]. */
 #pragma once
 
-#include "server/config/optimizer.h"
+#include <jansson.h>
+
+#include "common/optimizer.h"
 
 /* `options` may come from anywhere. Fails with DSP_ERR_INPUT. */
 enum dsp_status dsp_group_options_check(json_t *options, size_t group_count, struct dsp_error *err);
