@@ -11,15 +11,15 @@ static void halve(struct dsp_curve *c)
     c->doublings++;
 }
 
-void dsp_curve_add(struct dsp_curve *c, uint64_t step, double value)
+void dsp_curve_add(struct dsp_curve *c, uint64_t first, uint64_t last, double value)
 {
-    if (!isfinite(value))
-        return;
-    while ((step - 1) >> c->doublings >= DSP_CURVE_POINTS)
-        halve(c);
-    struct dsp_curve_point *p = &c->points[(step - 1) >> c->doublings];
-    p->sum += value;
-    p->count++;
+    for (uint64_t step = first; step <= last && isfinite(value); step++) {
+        while ((step - 1) >> c->doublings >= DSP_CURVE_POINTS)
+            halve(c);
+        struct dsp_curve_point *p = &c->points[(step - 1) >> c->doublings];
+        p->sum += value;
+        p->count++;
+    }
 }
 
 json_t *dsp_curve_encode(const struct dsp_curve *c)

@@ -15,8 +15,8 @@ struct dsp_curve {
     } points[DSP_CURVE_POINTS];
 };
 
-/* Steps count from 1. A value that is not finite is left out. */
-void dsp_curve_add(struct dsp_curve *c, uint64_t step, double value);
+/* Gives the value to these steps, which count from 1. One that is not finite is left out. */
+void dsp_curve_add(struct dsp_curve *c, uint64_t first, uint64_t last, double value);
 
 /* {"stride": steps per point, "means": [...]}, with null for a point that has no value. */
 json_t *dsp_curve_encode(const struct dsp_curve *c);

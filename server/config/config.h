@@ -73,13 +73,11 @@ struct dsp_config {
     enum dsp_dtype push_type, broadcast_type;
     struct dsp_loss_scale loss_scale; /* As the job starts. */
 
-    /* With local steps, `optimizer` and `schedule` are the workers', and the daemons neither clip nor scale.
-     */
+    /* With local steps, `optimizer` and `schedule` are the workers'. The daemons neither clip nor scale. */
     struct dsp_local_config {
         int64_t steps; /* The most in a round. */
         struct dsp_optimizer outer;
-        bool
-            own_optimizer; /* The workers' scripts make the local updates, in place of `update_on_workers`. */
+        bool own_optimizer; /* The scripts make the local updates. It replaces `update_on_workers`. */
         double clip_norm;
         struct dsp_loss_scale loss_scale; /* As each worker starts. */
     } local;

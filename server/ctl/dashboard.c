@@ -85,6 +85,8 @@ static void draw_facts(const json_t *s, struct dsp_canvas *c)
         dsp_canvas_put(c, DSP_RED, "%s", dsp_field_text(s, "checkpoint_error"));
     else if (single > 0 && !dsp_job_state_is_final(dsp_job_state_of(s)))
         dsp_canvas_put(c, DSP_RED, "%zu shard%s only one copy", single, single == 1 ? " has" : "s have");
+    else if (dsp_field_text(s, "advice")[0])
+        dsp_canvas_put(c, DSP_YELLOW, "The network takes most of a step; dsctl status has advice.");
     dsp_canvas_end_line(c);
 }
 

@@ -82,6 +82,11 @@ static bool counts_samples(const struct dsp_config *c)
                             (c->boundary == DSP_BOUNDARY_MICRO_STEPS && c->batch_keys.micro_batch > 0));
 }
 
+static double bytes_of_one(enum dsp_dtype type)
+{
+    return (double)dsp_dtype_bytes(type, DSP_QUANTIZED_BLOCK) / DSP_QUANTIZED_BLOCK;
+}
+
 enum dsp_status dsp_job_plan_make(struct dsp_job_plan *plan, const struct dsp_config_source *source,
                                   struct dsp_plan_question asked, struct dsp_error *err)
 {
@@ -99,9 +104,9 @@ enum dsp_status dsp_job_plan_make(struct dsp_job_plan *plan, const struct dsp_co
                                            "step, and drop_last drops them; dsparamd refuses that",
                                            asked.samples));
 
-    p.bytes_per_parameter =
-        (int64_t)(dsp_dtype_size(p.config.push_type) + dsp_dtype_size(p.config.broadcast_type));
-    p.bytes_per_step = p.bytes_per_parameter * asked.parameters * asked.workers;
+    p.bytes_per_parameter = bytes_of_one(p.config.push_type) + bytes_of_one(p.config.broadcast_type);
+    p.bytes_per_step = (int64_t)ceil(p.bytes_per_parameter * (double)asked.parameters * asked.workers /
+                                     (double)DSP_MAX(p.config.local.steps, 1));
     *plan = p;
     return DSP_OK;
 }

@@ -26,8 +26,8 @@ struct dsp_job_plan {
     struct dsp_plan_question asked; /* With the synthetic model's `parameters`, if none were given. */
     bool has_epoch;                 /* `samples` is given, and the config fixes how many make a step. */
     struct dsp_epoch_plan epoch;
-    int64_t bytes_per_parameter; /* One push and one pull, by a worker on another machine than the head. */
-    int64_t bytes_per_step;      /* If every worker is on another machine; 0 without `parameters`. */
+    double bytes_per_parameter; /* One push and one pull, by a worker on another machine than the head. */
+    int64_t bytes_per_step;     /* The mean, if every worker is on another machine; 0 without `parameters`. */
 };
 
 /* A value is NAN if the config has none, or leaves it to the first worker. */

@@ -21,10 +21,10 @@ static struct dsp_short_text quota_phrase(enum dsp_boundary boundary, int64_t qu
     return counted(quota, units[boundary]);
 }
 
-static struct dsp_short_text bytes_phrase(int64_t bytes)
+static struct dsp_short_text bytes_phrase(double bytes)
 {
     static const char *const units[] = {"B", "kB", "MB", "GB", "TB", "PB"};
-    double scaled = (double)bytes;
+    double scaled = bytes;
     size_t unit = 0;
     for (; scaled >= 999.5 && unit + 1 < DSP_COUNT_OF(units); unit++)
         scaled /= 1000;
@@ -76,6 +76,19 @@ static void describe_iteration(FILE *out, const struct dsp_job_plan *plan)
         fputs("\nFaster workers run more of a step's iterations.", out);
 }
 
+static void describe_local_steps(FILE *out, const struct dsp_job_plan *plan)
+{
+    const struct dsp_local_config *local = &plan->config.local;
+    if (local->steps == 0)
+        return;
+    fprintf(out,
+            "The result is not exactly that of one process, and differs from run to run.\n"
+            "In a round, each worker makes up to %s on its own part of the samples.\n"
+            "The mean of their changes, weighted by work, is then applied with an outer rate of %g and "
+            "momentum of %g.",
+            counted(local->steps, "update").text, local->outer.lr, local->outer.momentum);
+}
+
 static void describe_epoch(FILE *out, const struct dsp_job_plan *plan)
 {
     const struct dsp_config *c = &plan->config;
@@ -124,6 +137,11 @@ static void describe_end(FILE *out, const struct dsp_job_plan *plan)
                 (c->epochs ? counted(c->epochs, "epoch") : counted(c->max_steps, "step")).text);
 }
 
+static const struct dsp_loss_scale *loss_scale_of(const struct dsp_config *c)
+{
+    return c->local.steps > 0 ? &c->local.loss_scale : &c->loss_scale;
+}
+
 static void describe_precision(FILE *out, const struct dsp_job_plan *plan)
 {
     const struct dsp_config *c = &plan->config;
@@ -132,21 +150,22 @@ static void describe_precision(FILE *out, const struct dsp_job_plan *plan)
     fprintf(out, "Workers may compute in %s; %smaster weights stay fp32.", dsp_dtype_name(c->precision),
             c->reproducible ? "" : "sums and ");
     if (c->precision == DSP_F16)
-        fprintf(out, "\nThe loss scale %s %.15g.", c->loss_scale.window ? "is dynamic, from" : "stays at",
-                dsp_loss_scale_value(&c->loss_scale));
+        fprintf(out, "\nThe loss scale %s %.15g.", loss_scale_of(c)->window ? "is dynamic, from" : "stays at",
+                dsp_loss_scale_value(loss_scale_of(c)));
 }
 
 static void describe_wire(FILE *out, const struct dsp_job_plan *plan)
 {
     const struct dsp_plan_question *asked = &plan->asked;
-    fprintf(out, "Once a step, each worker pushes in %s and pulls in %s: %s per parameter.\n",
+    fprintf(out, "Once a %s, each worker pushes in %s and pulls in %s: %.3g bytes per parameter.\n",
+            plan->config.local.steps > 0 ? "round" : "step",
             plan->config.reproducible ? "integer bins" : dsp_dtype_name(plan->config.push_type),
-            dsp_dtype_name(plan->config.broadcast_type), counted(plan->bytes_per_parameter, "byte").text);
+            dsp_dtype_name(plan->config.broadcast_type), plan->bytes_per_parameter);
     if (asked->parameters)
         fprintf(out, "With %s that is %s per worker, and %s a step for %s.\n",
                 counted(asked->parameters, "parameter").text,
-                bytes_phrase(plan->bytes_per_step / asked->workers).text,
-                bytes_phrase(plan->bytes_per_step).text, counted(asked->workers, "worker").text);
+                bytes_phrase(plan->bytes_per_parameter * (double)asked->parameters).text,
+                bytes_phrase((double)plan->bytes_per_step).text, counted(asked->workers, "worker").text);
     else
         fputs("Give --parameters N for the total.\n", out);
     fprintf(out, "Workers on the head's machine use no wire%s.",
@@ -237,11 +256,11 @@ void dsp_job_plan_print(FILE *out, const struct dsp_job_plan *plan)
         const char *label;
         void (*describe)(FILE *out, const struct dsp_job_plan *plan);
     } topics[] = {
-        {"Effective batch:", describe_batch}, {"One iteration:", describe_iteration},
-        {"One epoch:", describe_epoch},       {"Remainder:", describe_remainder},
-        {"The end:", describe_end},           {"Precision:", describe_precision},
-        {"On the wire:", describe_wire},      {"Ignored:", describe_ignored},
-        {"Warnings:", describe_warnings},
+        {"Effective batch:", describe_batch},   {"One iteration:", describe_iteration},
+        {"Local steps:", describe_local_steps}, {"One epoch:", describe_epoch},
+        {"Remainder:", describe_remainder},     {"The end:", describe_end},
+        {"Precision:", describe_precision},     {"On the wire:", describe_wire},
+        {"Ignored:", describe_ignored},         {"Warnings:", describe_warnings},
     };
     for (size_t i = 0; i < DSP_COUNT_OF(topics); i++) {
         char *text, *rest;
@@ -311,8 +330,11 @@ json_t *dsp_job_plan_json(const struct dsp_job_plan *plan)
         set_count(object, "remainder", plan->has_epoch, epoch->remainder);
     }
     json_object_set_new(object, "precision", json_string(dsp_dtype_name(c->precision)));
-    json_object_set_new(object, "loss_scale", json_real(dsp_loss_scale_value(&c->loss_scale)));
-    json_object_set_new(object, "wire_bytes_per_parameter", json_integer(plan->bytes_per_parameter));
+    json_object_set_new(object, "loss_scale", json_real(dsp_loss_scale_value(loss_scale_of(c))));
+    set_count(object, "local_steps", c->local.steps, c->local.steps);
+    json_object_set_new(object, "wire_bytes_per_parameter",
+                        dsp_dtype_is_quantized(c->push_type) ? json_real(plan->bytes_per_parameter)
+                                                             : whole_or_null(plan->bytes_per_parameter));
     set_count(object, "wire_bytes_per_step", plan->bytes_per_step, plan->bytes_per_step);
     json_object_set_new(object, "ignored", sorted_keys(c->ignored));
     json_object_set(object, "ignored_because", c->ignored);

@@ -204,6 +204,8 @@ void dsp_view_table(FILE *out, const json_t *status)
         print_copies(out, status);
     print_guests(out, status);
     print_trouble(out, status);
+    if (dsp_field_text(status, "advice")[0])
+        fprintf(out, "Advice:     %s\n", plain(status, "advice").text);
     json_auto_t *awaited = dsp_status_awaited(status);
     if (dsp_field_number(status, "shards") > 1 || dsp_field_number(status, "replicas") > 1)
         print_shards(out, status, awaited);

@@ -244,9 +244,9 @@ static void continue_logs(struct dsp_bootstrap *b)
     size_t i;
     json_array_foreach(records, i, record) {
         const json_t *loss = json_object_get(record, "loss");
+        uint64_t step = (uint64_t)json_integer_value(json_object_get(record, "step"));
         if (json_is_number(loss))
-            dsp_curve_add(&log->losses, (uint64_t)json_integer_value(json_object_get(record, "step")),
-                          json_number_value(loss));
+            dsp_curve_add(&log->losses, step, step, json_number_value(loss));
     }
     uint64_t every = (uint64_t)b->steps->spec->config.eval_every;
     uint64_t scored_step = every > 0 && log->step > 0 ? (log->step - 1) / every * every : 0;

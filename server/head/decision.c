@@ -14,7 +14,7 @@ void dsp_decision_record(struct dsp_steps *s)
     /* The log adds the step to its totals only after the update. */
     struct dsp_checkpoint after = {dsp_ledger_position(l), s->log.tokens + c->amount.tokens,
                                    s->log.samples + c->amount.samples, .losses = s->log.losses};
-    dsp_curve_add(&after.losses, c->plan.last_step, c->loss);
+    dsp_curve_add(&after.losses, c->plan.step, c->plan.last_step, c->loss);
 
     size_t count = s->spec->layout.tensor_count;
     DSP_AUTOFREE uint64_t *tensor_steps = dsp_alloc(count, sizeof *tensor_steps);

@@ -129,7 +129,7 @@ static void add_to_totals(struct dsp_step_log *log, const struct dsp_commit *c, 
     log->loss = c->loss;
     log->grad_norm = c->grad_norm;
     log->seconds = now_s - c->opened_s;
-    dsp_curve_add(&log->losses, c->plan.last_step, c->loss);
+    dsp_curve_add(&log->losses, c->plan.step, c->plan.last_step, c->loss);
     log->tokens += c->amount.tokens;
     log->samples += c->amount.samples;
     log->oversize += c->plan.oversize;

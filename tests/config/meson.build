@@ -1,4 +1,4 @@
-foreach name : ['batch', 'config', 'curriculum', 'hjson', 'optimizer', 'precision']
+foreach name : ['batch', 'config', 'curriculum', 'hjson', 'local_steps', 'optimizer', 'precision']
   test(
     name,
     executable('test_' + name, 'test_' + name + '.c', dependencies: [cmocka, config]),

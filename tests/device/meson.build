@@ -20,6 +20,8 @@ foreach level : native_levels
 endforeach
 test('twin-wide', twin, args: 'wide', kwargs: device_test)
 
+test('quantize', executable('test_quantize', 'test_quantize.c', dependencies: [cmocka, cpu]), kwargs: device_test)
+
 sh = find_program('sh')
 skip_because = ['-c', 'echo "skipped: $0"; exit 77']
 

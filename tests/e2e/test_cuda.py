@@ -110,6 +110,15 @@ def test_a_job_on_the_gpu_equals_one_on_the_cpu(make_job, config, gpu, model, re
     assert "moves from GPU to GPU\n" in job.processes[0].log and data_paths(job) == ["gpu"]
 
 
+@pytest.mark.parametrize("bits, tolerance", [(0, 1e-5), (8, 2**-7)])
+def test_local_steps_on_the_gpu_equal_those_on_the_cpu(make_job, config, gpu, bits, tolerance):
+    """With compression, the last bit of a change can decide which level it is rounded to."""
+    config = config(GPT2, steps=4)
+    config["dsparam"] |= {"local_steps": 2, "compress_bits": bits}
+    job = train(make_job(config), gpu, ["--device=cuda"])
+    assert len(job.steps) == 2 and distance(make_job, config, job) < tolerance
+
+
 def test_a_gpu_worker_and_a_cpu_worker_share_a_job(make_job, config, gpu):
     job = train(make_job(config(GPT2)), gpu, ["--device=cuda"], ["--device=cpu", "--slowdown=20"])
     assert all(sum(step["workers"].get(name, 0) for step in job.steps) > 0 for name in ("w0", "w1"))

@@ -1,6 +1,8 @@
 """dsworker with local steps does what DiLoCo does in plain PyTorch, on the shares that the job has logged."""
 
 import json
+import re
+import shutil
 import signal
 
 import diloco
@@ -10,7 +12,7 @@ import paper
 import pytest
 import torch
 from reference import flat, load_export, masked_fortunes, padded, relative_error, write_samples
-from rig import wait_until
+from rig import ROOT, wait_until
 from transformers import GPT2Config, GPT2LMHeadModel
 
 SIZES = {"n_layer": 1, "n_embd": 32, "n_head": 2, "n_positions": 64, "vocab_size": 256}
@@ -150,6 +152,8 @@ def test_a_round_ends_for_each_validation_and_checkpoint(make_job, tmp_path):
     job = make_job(config).train([], [])
     assert [line["step"] for line in job.steps] == [6, 9, 10, 12, 18, 20]
     assert [score["step"] for score in job.scores] == [9, 18, 20] and job.checkpoints == [0, 10, 20]
+    curve = json.loads((job.dir / "checkpoints/step-20/manifest.json").read_text())["losses"]["means"]
+    assert curve == pytest.approx([line["loss"] for line in job.steps for _ in range(line["local_steps"])])
     assert "dsparam.eval_every is no multiple of dsparam.local_steps" in job.processes[0].log
     check(job)
     misses = job.weights["weight"][None] - (np.arange(40) % 61 / 64)[:, None]
@@ -217,6 +221,30 @@ def test_a_guests_workers_send_one_compressed_sum(make_job):
     copies = (np.array(after) - before) / (last - first) / (size * (4 / 8 + 2 / 64))
     assert all(0.85 < count < 1.4 for count in copies)
     check_compressed(job, 4)
+
+
+@pytest.mark.heavy
+def test_status_suggests_them_when_the_network_takes_most_of_a_step(make_job):
+    job = make_job(paper.config(200_000, {"ms_per_token": 0.004}, {"max_steps": paper.FOREVER}))
+    with far.site(20e6, 0.02) as site:
+        job.listening(f"--listen={site.endpoint}", under=site.head.enter)
+        job.worker("--name=home", under=site.head.enter)
+        assert job.status_when(lambda status: status["step"] > 5)["advice"] is None
+        job.guest(job.invite("ann"), under=site.guest.apart)
+        job.status_when(lambda status: status["advice"])
+        shown = job.dsctl("status").exits(0).out
+    assert re.search(r"Advice: .* --set dsparam.local_steps=\d+ .* not be exact", shown)
+
+
+def test_a_job_directory_of_format_4_resumes_with_its_outer_momentum(make_job):
+    """The fixture has the first 12 steps of this job."""
+    config = compressed(7, 4)
+    config["dsparam"]["max_steps"] = 24
+    calm, resumed = make_job(config).train([]), make_job(config)
+    shutil.copytree(ROOT / "tests/fixtures/checkpoint-4", resumed.dir)
+    assert "resuming after step 12" in resumed.dsrun().exits(0).log
+    check_compressed(resumed, 4)
+    np.testing.assert_allclose(resumed.weights["weight"], calm.weights["weight"], atol=3e-5)
 
 
 def test_an_operators_rate_reaches_the_workers(make_job):

@@ -137,6 +137,17 @@ def test_bytes_follow_the_types_and_the_model(run, plan):
     assert "42 GB per worker, and 126 GB a step" in words
 
 
+def test_local_steps_are_said_to_be_inexact_and_divide_the_bytes(run, plan):
+    config = {SIZE: 8, "fp16": {"enabled": True}, "dsparam": {"local_steps": 25, "compress_bits": 4}}
+    args = ("--workers", 2, "--parameters", "1e9")
+    want = {"local_steps": 25, "wire_bytes_per_parameter": 1.0625, "wire_bytes_per_step": 85_000_000}
+    assert (want | {"loss_scale": 65536}).items() <= plan(config, *args).items()
+    words = " ".join(run(config, *args).exits(0).out.split())
+    assert "Local steps: The result is not exactly that of one process" in words
+    assert "Once a round" in words and "1.06 GB per worker, and 85 MB a step" in words
+    assert "Local steps" not in run({SIZE: 8}).exits(0).out
+
+
 def test_ignored_keys_are_grouped_by_reason_and_cannot_steer_a_terminal(run, plan):
     config = {"steps_per_print": 1, "zero_optimization": {"stage": 2}, "dump_state": True, "\x1b[2J": 0}
     assert plan(config)["ignored"] == ["\x1b[2J", "dump_state", "steps_per_print", "zero_optimization.stage"]

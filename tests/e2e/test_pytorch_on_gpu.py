@@ -181,6 +181,25 @@ def test_a_script_for_cuda_does_what_it_does_in_one_process(make_job, script, up
     assert head.log.count("moves from GPU to GPU") >= 2 and not any(map(warnings_of, workers))
 
 
+LOCAL = {
+    "local_steps": 3,
+    "outer_optimizer": {"lr": 1, "momentum": 0},
+}  # A lone worker's change is kept whole.
+
+
+@pytest.mark.sample("lstm_that_flattens_its_weights-workers", "on_a_side_stream-daemons")
+@pytest.mark.parametrize("update", ["workers", "daemons"])
+@pytest.mark.parametrize("script", [on_a_side_stream, lstm_that_flattens_its_weights, fused_adamw])
+def test_local_steps_of_a_lone_worker_are_those_of_one_process(make_job, script, update):
+    job = make_job(CONFIG | {"dsparam": CONFIG["dsparam"] | LOCAL})
+    processes = [job.fork(run, job.home, script, *args) for args in ((None, "plain"), (update, "a"))]
+    for process in [*processes, job.daemon("--device=cuda")]:
+        process.exits(0)
+    want, first = torch.load(job.home / "plain", map_location="cpu")
+    assert len(job.steps) < job.steps[-1]["step"] == STEPS
+    assert distance(torch.load(job.home / "a", map_location="cpu"), want, first) < 1e-4
+
+
 def run_waiting_for_one_stream(*args):
     Binding.synchronize = lambda _: torch.cuda.current_stream().synchronize()
     run(*args)
@@ -292,6 +311,19 @@ def test_the_configs_precision_is_used_and_an_overflow_skipped(make_job, kind, c
     skipped = 2 * (kind == "fp16")  # 65,536 is over fp16's range.
     assert sum(step["skipped"] for step in job.steps) == skipped
     assert float(worker.out) == exported["weight"].item() == -0.5 * (len(job.steps) - skipped)
+
+
+@pytest.mark.sample("fp16-False-daemons", "fp16-False-workers", "bf16-True-workers")
+@pytest.mark.parametrize("update", ["workers", "daemons"])
+@pytest.mark.parametrize("kind, casts_model", [("bf16", False), ("bf16", True), ("fp16", False)])
+def test_under_local_steps_a_worker_skips_its_own_overflows(make_job, kind, casts_model, update):
+    job = make_job(CONFIG | {kind: {"enabled": True}, "dsparam": LOCAL})
+    head, dtype = job.daemon("--device=cuda"), {"bf16": torch.bfloat16, "fp16": torch.float16}[kind]
+    worker = job.fork(run_in_16_bits, job.home, update, dtype, casts_model).exits(0)
+    head.exits(0)
+    exported = load_file(job.dir / "model/model.safetensors")
+    assert float(worker.out) == exported["weight"].item() == (-1 if kind == "fp16" else -2)
+    assert not any(step["skipped"] for step in job.steps)
 
 
 # Buffers.

@@ -176,7 +176,7 @@ def test_a_stream_goes_on_after_a_rollback_and_the_gap_is_logged(make_job):
 
 @pytest.mark.parametrize("number", [1, 3])
 def test_a_job_directory_of_each_format_still_resumes(make_job, number):
-    """test_update_on_workers.py has format 2, which only such jobs write."""
+    """Formats 2 and 4 are in test_update_on_workers.py and test_local_steps.py."""
     job = make_job(paper.config(7))
     shutil.copytree(ROOT / f"tests/fixtures/checkpoint-{number}", job.dir)
     assert "resuming after step 3" in job.dsrun().exits(0).log

@@ -15,6 +15,8 @@ enum { SAMPLES = 64, WORKERS = 5, EPOCHS = 2, CHECKS = 7, LONGEST = 20, EVENT_LI
 struct lease {
     uint64_t id, step, samples;
     bool validation;
+    uint64_t local_step;
+    bool begins_local_step;
 };
 
 struct attempt {
@@ -40,7 +42,8 @@ struct world {
     uint32_t lengths[SAMPLES + CHECKS];
     struct dsp_config config;
     struct dsp_ledger ledger;
-    struct dsp_planner calm; /* What the steps would be with no workers to disturb them. */
+    struct dsp_config calm_config;
+    struct dsp_planner calm; /* What the steps would be with no workers to disturb them, and no rounds. */
     struct worker workers[WORKERS];
 
     struct attempt gathering, reducing;
@@ -67,22 +70,46 @@ static uint64_t mask_of(const struct dsp_samples *samples)
     return mask;
 }
 
+/* Each worker's local steps are in order, within the round, and together have all its samples. */
+static void check_local_steps(struct world *w, const struct dsp_commit *c)
+{
+    size_t samples = 0;
+    for (size_t i = 0; i < c->local_steps.count; i++) {
+        const struct dsp_local_step *one = &c->local_steps.items[i];
+        expect(w, one->step >= c->plan.step && one->step <= c->plan.last_step && one->samples > 0);
+        expect(w, i == 0 || one[-1].worker != one->worker || one[-1].step < one->step);
+        samples += one->samples;
+    }
+    expect(w, samples == c->plan.samples.count && (int64_t)dsp_plan_steps(&c->plan) <= w->config.local.steps);
+}
+
+static uint64_t next_calm_step(struct world *w)
+{
+    struct dsp_plan plan = {0};
+    struct dsp_error err;
+    assert_ok(dsp_planner_advance(&w->calm, &plan, &err), &err);
+    uint64_t samples = mask_of(&plan.samples);
+    dsp_samples_free(&plan.samples);
+    return samples;
+}
+
 static void check_commit(struct world *w)
 {
     const struct dsp_commit *c = &w->ledger.commit;
     expect(w, !w->counted_twice && (w->config.streamed || w->shard_sum == mask_of(&c->plan.samples)));
-    expect(w, !w->ledger.validation.active || w->ledger.validation.score.step == c->plan.step);
+    expect(w, !w->ledger.validation.active || w->ledger.validation.score.step == c->plan.last_step);
     expect(w, c->weight == __builtin_popcountll(w->shard_sum) && c->weight > 0);
     expect(w, (w->trained[c->plan.epoch] & w->shard_sum) == 0);
     expect(w, (c->verdict == DSP_VERDICT_APPLY) == !(w->shard_sum & w->poison));
     w->trained[c->plan.epoch] |= w->shard_sum;
     if (w->config.boundary != DSP_BOUNDARY_MICRO_STEPS && !w->config.streamed) {
-        struct dsp_plan plan = {0};
-        struct dsp_error err;
-        assert_ok(dsp_planner_advance(&w->calm, &plan, &err), &err);
-        expect(w, mask_of(&plan.samples) == w->shard_sum);
-        dsp_samples_free(&plan.samples);
+        uint64_t planned = 0;
+        for (uint64_t i = 0; i < dsp_plan_steps(&c->plan); i++)
+            planned |= next_calm_step(w);
+        expect(w, planned == w->shard_sum);
     }
+    if (w->config.local.steps > 0)
+        check_local_steps(w, c);
     for (size_t i = 0; i < WORKERS; i++)
         w->workers[i].sum = 0;
 }
@@ -106,7 +133,9 @@ static void take_lease(struct world *w, struct worker *worker, const struct dsp_
     if (w->config.whole_micro_batches && lease->kind == DSP_LEASE_SAMPLES)
         expect(w, (int64_t)lease->samples.count == w->config.micro_batch || is_rest_of_epoch(w, lease));
     worker->leases[worker->lease_count++] =
-        (struct lease){lease->id, lease->step, samples, lease->kind == DSP_LEASE_VALIDATION};
+        (struct lease){lease->id,         lease->step,
+                       samples,           lease->kind == DSP_LEASE_VALIDATION,
+                       lease->local_step, lease->begins_local_step};
 }
 
 static void send_event(struct world *w, struct dsp_event event)
@@ -154,11 +183,14 @@ static void compute_or_push(struct world *w, uint32_t index)
         i++;
     if (i < worker->lease_count) {
         struct lease lease = worker->leases[i];
-        worker->leases[i] = worker->leases[--worker->lease_count];
+        memmove(&worker->leases[i], &worker->leases[i + 1], (--worker->lease_count - i) * sizeof lease);
         worker->sum |= lease.validation ? 0 : lease.samples;
-        struct dsp_report report = {
-            lease.id, __builtin_popcountll(lease.samples), lease.validation ? (double)lease.samples : 1,
-            .seconds = (1 + below(w, 9)) * (w->seed % 2 ? 1 : DSP_LEASE_COVER_S / 20)};
+        struct dsp_report report = {lease.id,
+                                    __builtin_popcountll(lease.samples),
+                                    lease.validation ? (double)lease.samples : 1,
+                                    .seconds = (1 + below(w, 9)) * (w->seed % 2 ? 1 : DSP_LEASE_COVER_S / 20),
+                                    .local_step = lease.local_step,
+                                    .begins_local_step = lease.begins_local_step};
         send_event(w, (struct dsp_event){DSP_EVENT_REPORTED, .worker = index, .report = report});
     } else if (worker->asked.step == w->version + 1 && !worker->pushing.step) {
         worker->pushing = worker->asked;
@@ -242,7 +274,7 @@ static void do_something(struct world *w)
         send_event(w, (struct dsp_event){DSP_EVENT_REDUCED, .step = stamp.step, .attempt = stamp.number,
                                          .squared_norm = w->shard_sum & w->poison ? NAN : 1});
     } else if (dice >= 80 && w->ledger.applying) {
-        w->version++;
+        w->version = w->ledger.commit.plan.last_step;
         send_event(w, (struct dsp_event){.kind = DSP_EVENT_UPDATED});
     }
 }
@@ -269,6 +301,11 @@ static void play(uint64_t seed)
     w->config.stream_timeout_s = 1; /* The clock stands still, so nothing is given up on. */
     w->unread = UINT64_MAX;
     w->poison = below(w, 2) ? UINT64_C(1) << below(w, SAMPLES) : 0;
+    w->calm_config = w->config;
+    if (!w->config.streamed && w->config.boundary != DSP_BOUNDARY_MICRO_STEPS && below(w, 2) == 0) {
+        w->config.local.steps = 1 + below(w, 6);
+        w->config.log_samples = true;
+    }
     static const uint32_t set_sizes[] = {CHECKS};
     struct dsp_ledger_setup setup = {&w->config,
                                      1 + below(w, 3),
@@ -281,7 +318,7 @@ static void play(uint64_t seed)
                                      .set_count = 1};
     dsp_ledger_init(&w->ledger, &setup);
     send_event(w, (struct dsp_event){.kind = DSP_EVENT_LOADED});
-    dsp_planner_init(&w->calm, &w->config, w->lengths, SAMPLES);
+    dsp_planner_init(&w->calm, &w->calm_config, w->lengths, SAMPLES);
 
     for (int i = 0; i < EVENT_LIMIT && w->ledger.state != DSP_LEDGER_ENDED; i++)
         do_something(w);

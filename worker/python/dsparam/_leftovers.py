@@ -183,8 +183,8 @@ class DefaultClipping:
         if self._due and "local_steps" in record:  # Its norm is not that of any gradient.
             self._due = False
             log.warning(
-                "dsparam: warning: each local step's gradient is clipped to a norm of 1, which is DeepSpeed's "
-                'default. Set "gradient_clipping" in the config; 0 turns it off'
+                "dsparam: warning: each local step's gradient is clipped to a norm of 1, as in DeepSpeed. "
+                'Set "gradient_clipping" in the config; 0 turns it off'
             )
         elif self._due and not record["skipped"] and (record["grad_norm"] or 0) > 1:
             self._due = False

@@ -36,8 +36,8 @@ class LocalTensors(OwnTensors):
 
     def _unfreeze(self, name: str) -> None:
         raise DsparamError(
-            f"{name} has been unfrozen, but with dsparam.local_steps a job trains only what was trainable when "
-            "it began. Leave it trainable with a learning rate of 0 until it is due"
+            f"{name} has been unfrozen, but with dsparam.local_steps a job trains only what was trainable "
+            "when it began. Leave it trainable with a learning rate of 0 until it is due"
         )
 
     def _sum_frozen(self) -> dict[str, int]:

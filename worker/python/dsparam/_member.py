@@ -272,8 +272,8 @@ class Member:
         _rng.reseed(self._step_seed())
 
     def wait_for_batch(self) -> None:
-        """Returns without one at the end of an epoch, a round or the job, after a stream has been rewound, and
-        with `news`."""
+        """Returns without one at the end of an epoch, a round or the job, after a stream has been rewound,
+        and with `news`."""
         if self._epoch_limit is not None and not self.in_epoch_loop:
             self.enter_epoch(None)
         while not self.done and not self.micro_batch.batch and not self.news:

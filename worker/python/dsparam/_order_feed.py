@@ -72,8 +72,8 @@ class OrderFeed:
     # Loading.
 
     def _find(self, lease: Batch, step: int) -> list[tuple[int, list[Group], list[Any]]]:
-        """Returns a lease's items, in one part for each step that they are of. Each part comes after its first
-        position and that step's groups. The order is at `step`."""
+        """Returns a lease's items, in one part for each step that they are of. Each part comes after its
+        first position and that step's groups. The order is at `step`."""
         order, parts = self._order, []
         for offset, run in itertools.groupby(
             lease.samples, lambda one: order.offset_of(one, step) if order.window else 0

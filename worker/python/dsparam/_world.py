@@ -196,9 +196,9 @@ class World:
         )
         if self.engine and is_due and not self.engine.has_jobs_parameters:
             self.warn_once(
-                f"the script evaluates or saves after step {self._count}, inside a round of local steps, where "
-                "the model is this worker's own and not the job's. To avoid that, make its intervals multiples "
-                f"of dsparam.local_steps, which is {self.connection.worker.local_steps}"
+                f"the script evaluates or saves after step {self._count}, inside a round of local steps, "
+                "where the model is this worker's own and not the job's. To avoid that, make its intervals "
+                f"multiples of dsparam.local_steps, which is {self.connection.worker.local_steps}"
             )
         return self.engine.hold() if self.engine and is_due else contextlib.nullcontext()
 
@@ -262,8 +262,8 @@ class World:
     def _follow(
         self, engine: "Engine", data: Any, joining: contextlib.AbstractContextManager[None]
     ) -> Iterator["Step"]:
-        """It joins once it has caught up, or has ceased to gain. With local steps it stays a round behind, since
-        the state that it will get may be that old."""
+        """It joins once it has caught up, or has ceased to gain. With local steps it stays a round behind,
+        since the state that it will get may be that old."""
         from ._steps import Step
 
         gap, lag = math.inf, self.connection.worker.local_steps

@@ -214,7 +214,7 @@ class Engine:
 
     @property
     def has_jobs_parameters(self) -> bool:
-        """In the body of `steps`: false inside a round of local steps, where the model is this worker's own."""
+        """In the body of `steps`: false inside a round of local steps, where each has its own model."""
         return self._steps.has_jobs_parameters
 
     def is_gradient_accumulation_boundary(self) -> bool:
