@@ -76,11 +76,13 @@ class Row:
     peer: str
     theirs: float
     unit: str
-    at_least: float | None = None  # A speed-up: of a rate, ours over theirs; of a time, theirs over ours.
+    at_least: float | None = None  # A speed-up: of a rate, ours over theirs; of a cost, theirs over ours.
     at_most: float | None = None  # Ours over theirs.
 
     def __str__(self):
-        ratio = self.theirs / self.ours if self.unit == "ms" and not self.at_most else self.ours / self.theirs
+        is_cost = self.unit in ("ms", "s", "MB") and not self.at_most
+        ratio = self.theirs / self.ours if is_cost else self.ours / self.theirs
+        digits = 3 if self.unit == "nats" else 1
         if self.at_most:
             aim = f"at most {self.at_most:g}" + ("" if ratio <= self.at_most else ", **missed**")
         elif self.at_least:
@@ -88,6 +90,6 @@ class Row:
         else:
             aim = ""
         ours, theirs = (
-            f"{value:,.{0 if value >= 20 else 1}f} {self.unit}" for value in (self.ours, self.theirs)
+            f"{value:,.{0 if value >= 20 else digits}f} {self.unit}" for value in (self.ours, self.theirs)
         )
-        return f"| {self.work} | {ours} | {self.peer} | {theirs} | {ratio:.2f} | {aim} |"
+        return f"| {self.work} | {ours} | {self.peer} | {theirs} | {ratio:.{max(digits, 2)}f} | {aim} |"

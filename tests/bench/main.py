@@ -10,6 +10,7 @@ from pathlib import Path
 import bad_workers
 import boundary
 import fleet
+import guests
 import kills
 import overlap
 import replicas
@@ -37,6 +38,9 @@ CASES = {
     "crowd": fleet.crowd,
     "memory": text.memory,
     "reproducible": text.reproducible,
+    "local": guests.quality,
+    "far": guests.slow_link,
+    "long": guests.long_link,
 }
 
 
