@@ -1,12 +1,8 @@
-/* A control connection. It runs TLS, cuts the incoming bytes into frames, and exchanges heartbeats.
- *
- * Everything that is sent goes through one queue, which keeps it in order. An encoded frame passes straight
- * on to libuv. A frame source stays in the queue and is asked for its next frame only when the socket has
- * caught up, so that sending a gigabyte costs neither a gigabyte of memory nor a stall of the event loop. */
+/* A control connection. It runs TLS, cuts the incoming bytes into frames, and exchanges heartbeats. */
 #include "proto/channel.h"
 
 #include <fcntl.h>
-#include <sys/queue.h>
+#include <poll.h>
 
 #include "proto/long_link.h"
 #include "proto/loop.h"
@@ -14,15 +10,6 @@
 
 #define HANDSHAKE_MS 10000
 #define LINGER_MS 1000
-
-/* An entry of the send queue: either a source, or encoded frames that leave in one write. */
-struct output {
-    TAILQ_ENTRY(output) next;
-    struct dsp_frame_source *source;
-    uint8_t *bytes;
-    size_t size, capacity;
-    uv_write_t write;
-};
 
 enum state {
     AWAITING_TLS, /* The peer has sent nothing yet. */
@@ -34,7 +21,7 @@ enum state {
 
 struct dsp_channel {
     uv_tcp_t tcp;
-    uv_timer_t timer; /* Times the handshake, then the heartbeats, then the close. */
+    uv_timer_t timer; /* Times the handshake, then the heartbeats or a pause, then the close. */
     uv_timer_t flush_timer;
     uv_connect_t connect;
     uv_shutdown_t shutdown;
@@ -46,9 +33,7 @@ struct dsp_channel {
     struct dsp_channel_tunnel *tunnel;
     struct dsp_long_link link; /* Only with a tunnel. */
     struct dsp_decoder decoder;
-    TAILQ_HEAD(outputs, output) queue, corked;
-    bool is_corked;
-    size_t unwritten; /* Bytes that libuv has been given and the socket has not taken. */
+    struct dsp_send_queue out;
     double silence_s;
     uint64_t silent_beats;
     bool outlasts_silence;
@@ -63,25 +48,13 @@ static uv_stream_t *stream_of(struct dsp_channel *c)
     return (uv_stream_t *)&c->tcp;
 }
 
-static void free_output(struct output *o)
-{
-    if (o->source)
-        o->source->release(o->source);
-    free(o->bytes);
-    free(o);
-}
-
 static void on_handle_closed(uv_handle_t *handle)
 {
     struct dsp_channel *c = handle->data;
     if (--c->open_handles > 0)
         return;
     dsp_decoder_free(&c->decoder);
-    TAILQ_CONCAT(&c->queue, &c->corked, next);
-    for (struct output *o = TAILQ_FIRST(&c->queue), *after; o; o = after) {
-        after = TAILQ_NEXT(o, next);
-        free_output(o);
-    }
+    dsp_send_queue_free(&c->out);
     dsp_tls_close(c->tls);
     free(c);
 }
@@ -111,15 +84,10 @@ static void on_lingered(uv_timer_t *timer)
     destroy(timer->data);
 }
 
-/* The bytes of a failed write stay counted, so a source soon stops encoding. The failure is left for the
- * reading side to notice, since what the peer said before it went away is usually the better explanation. */
-static void on_written(uv_write_t *request, int status)
+static void on_written(struct dsp_send_queue *q)
 {
-    struct dsp_channel *c = request->data;
-    struct output *o = DSP_OWNER_OF(request, struct output, write);
-    c->unwritten -= status == 0 ? o->size : 0;
-    free_output(o);
-    if (status != 0 || uv_is_closing((uv_handle_t *)&c->tcp) || (!c->events && TAILQ_EMPTY(&c->queue)))
+    struct dsp_channel *c = DSP_OWNER_OF(q, struct dsp_channel, out);
+    if (!c->events && dsp_send_queue_is_empty(q))
         return;
     if (!c->events)
         uv_timer_start(&c->timer, on_lingered, LINGER_MS, 0);
@@ -128,46 +96,24 @@ static void on_written(uv_write_t *request, int status)
         c->events->drained(c->owner);
 }
 
-/* Takes over `o`. Even one without bytes carries what TLS itself has to say. */
-static void write_output(struct dsp_channel *c, struct output *o)
-{
-    if (c->tls) {
-        DSP_AUTOFREE uint8_t *plain = o->bytes;
-        o->bytes = dsp_tls_seal(c->tls, plain, o->size, &o->size);
-    }
-    uv_buf_t buffer = {.base = (char *)o->bytes, .len = o->size};
-    o->write.data = c;
-    c->unwritten += o->size;
-    if (o->size == 0 || uv_write(&o->write, stream_of(c), &buffer, 1, on_written) != 0)
-        free_output(o);
-}
-
 /* The socket takes a frame of the tunnel only when it has little left to send, and libuv holds one at most.
  * So that is all that any other frame can find ahead of it. */
 static void write_for_tunnel(struct dsp_channel *c)
 {
-    struct output made = {0};
-    if (c->unwritten > 0 || !c->tunnel->encode_next(c->tunnel, &made.bytes, &made.size))
+    uint8_t *bytes;
+    size_t size;
+    if (c->out.unwritten > 0 || !c->tunnel->encode_next(c->tunnel, &bytes, &size))
         return;
     dsp_long_link_adapt(&c->link);
-    write_output(c, dsp_duplicate(&made, sizeof made));
+    dsp_send_queue_write(&c->out, c->tls, bytes, size);
 }
 
-/* Gives libuv the queue's entries, up to a source that has to wait. After the last entry of a channel that is
- * closing, it shuts the sending side. */
+/* After the last frame of a channel that is closing, it shuts the sending side. */
 void dsp_channel_flush(struct dsp_channel *c)
 {
-    for (struct output *o; (o = TAILQ_FIRST(&c->queue));) {
-        if (o->source && dsp_channel_is_backlogged(c))
-            return;
-        struct output *ready = o->source ? DSP_NEW(struct output) : o;
-        bool more = o->source && o->source->encode_next(o->source, &ready->bytes, &ready->size);
-        if (!more)
-            TAILQ_REMOVE(&c->queue, o, next);
-        if (!more && o != ready)
-            free_output(o);
-        write_output(c, ready);
-    }
+    dsp_send_queue_flush(&c->out, c->tls);
+    if (!dsp_send_queue_is_empty(&c->out))
+        return;
     if (c->tunnel)
         write_for_tunnel(c);
     else if (!c->events && (c->state != OPEN || uv_shutdown(&c->shutdown, stream_of(c), NULL) != 0))
@@ -176,13 +122,13 @@ void dsp_channel_flush(struct dsp_channel *c)
 
 bool dsp_channel_is_backlogged(const struct dsp_channel *c)
 {
-    return c->unwritten >= DSP_CHANNEL_WINDOW;
+    return dsp_send_queue_is_backlogged(&c->out);
 }
 
 static void on_flush_due(uv_timer_t *timer)
 {
     struct dsp_channel *c = timer->data;
-    if (!TAILQ_EMPTY(&c->queue))
+    if (!dsp_send_queue_is_empty(&c->out))
         dsp_channel_flush(c);
 }
 
@@ -190,25 +136,14 @@ static void enqueue(struct dsp_channel *c, const Dsp__Frame *frame, const struct
 {
     size_t size;
     uint8_t *bytes = dsp_frame_encode(frame, stamp, &size);
-    bool passes =
-        frame->body_case == DSP__FRAME__BODY_HEARTBEAT || frame->body_case == DSP__FRAME__BODY_CLOSE;
-    struct outputs *queue = c->is_corked && !passes ? &c->corked : &c->queue;
-    struct output *o = TAILQ_LAST(queue, outputs);
-    if (o && !o->source) {
-        o->bytes = dsp_reserve(o->bytes, &o->capacity, o->size + size, 1);
-        memcpy(o->bytes + o->size, bytes, size);
-        o->size += size;
-        free(bytes);
-    } else {
-        o = DSP_NEW(struct output);
-        *o = (struct output){.bytes = bytes, .size = size, .capacity = size};
-        TAILQ_INSERT_TAIL(queue, o, next);
-    }
+    dsp_send_queue_add(&c->out, bytes, size,
+                       frame->body_case == DSP__FRAME__BODY_HEARTBEAT ||
+                           frame->body_case == DSP__FRAME__BODY_CLOSE);
 }
 
 void dsp_channel_post(struct dsp_channel *c, const Dsp__Frame *frame, const struct dsp_stamp *stamp)
 {
-    if (TAILQ_EMPTY(&c->queue))
+    if (dsp_send_queue_is_empty(&c->out))
         uv_timer_start(&c->flush_timer, on_flush_due, 0, 0);
     enqueue(c, frame, stamp);
 }
@@ -221,21 +156,18 @@ void dsp_channel_send(struct dsp_channel *c, const Dsp__Frame *frame, const stru
 
 void dsp_channel_send_source(struct dsp_channel *c, struct dsp_frame_source *source)
 {
-    struct output *o = DSP_NEW(struct output);
-    o->source = source;
-    TAILQ_INSERT_TAIL(c->is_corked ? &c->corked : &c->queue, o, next);
+    dsp_send_queue_add_source(&c->out, source);
     dsp_channel_flush(c);
 }
 
 void dsp_channel_cork(struct dsp_channel *c)
 {
-    c->is_corked = true;
+    c->out.is_corked = true;
 }
 
 void dsp_channel_uncork(struct dsp_channel *c)
 {
-    c->is_corked = false;
-    TAILQ_CONCAT(&c->queue, &c->corked, next);
+    dsp_send_queue_uncork(&c->out);
     dsp_channel_flush(c);
 }
 
@@ -364,7 +296,7 @@ static enum dsp_status decrypt(struct dsp_channel *c, size_t *count, struct dsp_
         dsp_channel_post(c, DSP_FRAME(HELLO, hello, &hello), NULL);
         open_for_owner(c);
     } else {
-        write_output(c, DSP_NEW(struct output));
+        dsp_send_queue_write(&c->out, c->tls, NULL, 0);
     }
     return status;
 }
@@ -422,12 +354,28 @@ static void on_read(uv_stream_t *stream, ssize_t count, const uv_buf_t *buffer)
     take_frames(c);
 }
 
+static bool has_hung_up(const struct dsp_channel *c)
+{
+    struct pollfd peer = {-1, .events = POLLRDHUP};
+    uv_fileno((const uv_handle_t *)&c->tcp, &peer.fd);
+    return poll(&peer, 1, 0) > 0;
+}
+
+static void on_still_paused(uv_timer_t *timer)
+{
+    dsp_channel_pause(timer->data, true);
+}
+
 void dsp_channel_pause(struct dsp_channel *c, bool paused)
 {
-    if (paused && !c->is_paused)
+    paused = paused && !has_hung_up(c);
+    if (paused && !c->is_paused) {
         uv_read_stop(stream_of(c));
-    else if (!paused && c->is_paused)
+        uv_timer_start(&c->timer, on_still_paused, LINGER_MS, LINGER_MS);
+    } else if (!paused && c->is_paused) {
         uv_read_start(stream_of(c), on_space_needed, on_read);
+        uv_timer_stop(&c->timer);
+    }
     c->is_paused = paused;
 }
 
@@ -481,8 +429,7 @@ static struct dsp_channel *create(uv_loop_t *loop, enum state state, struct dsp_
     struct dsp_channel *c = DSP_NEW(struct dsp_channel);
     *c =
         (struct dsp_channel){.open_handles = 3, .state = state, .tls = tls, .events = events, .owner = owner};
-    TAILQ_INIT(&c->queue);
-    TAILQ_INIT(&c->corked);
+    dsp_send_queue_init(&c->out, stream_of(c), on_written);
     c->tcp.data = c->timer.data = c->flush_timer.data = c->connect.data = c;
     uv_tcp_init(loop, &c->tcp);
     uv_timer_init(loop, &c->timer);

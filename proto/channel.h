@@ -8,6 +8,7 @@
 #include "proto/address.h"
 #include "proto/frame.h"
 #include "proto/key.h"
+#include "proto/send_queue.h"
 
 struct dsp_channel;
 
@@ -72,23 +73,14 @@ void dsp_channel_send(struct dsp_channel *c, const Dsp__Frame *frame, const stru
  * one write, and wake the peer once. */
 void dsp_channel_post(struct dsp_channel *c, const Dsp__Frame *frame, const struct dsp_stamp *stamp);
 
-/* A run of frames that are encoded one at a time. The channel asks for the next only while fewer than
- * DSP_CHANNEL_WINDOW bytes wait for the socket. Neither function may call the channel. */
-#define DSP_CHANNEL_WINDOW (1 << 20)
-struct dsp_frame_source {
-    /* Gives the bytes of one frame, from dsp_frame_encode(). Returns whether another follows. */
-    bool (*encode_next)(struct dsp_frame_source *source, uint8_t **bytes, size_t *size);
-    /* Called once: after the last frame, or when the channel ends before that. */
-    void (*release)(struct dsp_frame_source *source);
-};
-
 /* Takes over `source`. Whatever is sent later, and the close, stay behind its last frame. */
 void dsp_channel_send_source(struct dsp_channel *c, struct dsp_frame_source *source);
 
 /* Whether more than DSP_CHANNEL_WINDOW bytes wait for the socket. */
 bool dsp_channel_is_backlogged(const struct dsp_channel *c);
 
-/* A channel that is paused reads nothing more, though the frames that it has read still come. */
+/* A channel that is paused reads nothing more, though the frames that it has read still come. Once the
+ * peer has hung up, it reads on to the end. This is not for one that is kept alive. */
 void dsp_channel_pause(struct dsp_channel *c, bool paused);
 
 /* What carries a channel's Tunnel frames. Those that it has to send wait until the channel has no other. */

@@ -71,6 +71,11 @@ enum dsp_status dsp_invitation_parse(const char *text, struct dsp_invitation *ou
 
 enum dsp_status dsp_invitation_read(const char *path, char **text, struct dsp_error *err)
 {
+    if (strstr(path, PREFIX) && strchr(path, '@'))
+        return dsp_fail(
+            err, DSP_ERR_INPUT,
+            "that is the invitation itself, which other users can see in a command line; put it in a "
+            "file, or in " DSP_INVITATION_VARIABLE);
     DSP_TRY(dsp_file_read(path, 16 * (size_t)DSP_INVITATION_LIMIT, text, NULL, err));
     if (dsp_invitation_parse(*text, &(struct dsp_invitation){0}, err) == DSP_OK)
         return DSP_OK;

@@ -29,6 +29,7 @@ proto = declare_dependency(
     'metrics.c',
     'packet.c',
     'region.c',
+    'send_queue.c',
     'slice.c',
     'user_state.c',
     'tls.c',

@@ -1,6 +1,8 @@
 /* dsctl shows a job's status, changes the job or waits for its end, or says what a config will do. One table
  * of commands feeds both dispatch and --help. Most commands are a single request to the head. */
 
+#include <sys/stat.h>
+
 #include "common/bounds.h"
 #include "common/cli.h"
 #include "common/log.h"
@@ -191,6 +193,9 @@ static enum dsp_status run_invite(const struct arguments *a, struct dsp_error *e
     const char *invitation = dsp_field_text(status, "invitation");
     if (dsp_invitation_parse(invitation, &(struct dsp_invitation){0}, err) != DSP_OK)
         return dsp_fail(err, DSP_ERR_PROTOCOL, "the head's reply has no invitation");
+    struct stat out;
+    if (fstat(STDOUT_FILENO, &out) == 0 && S_ISREG(out.st_mode)) /* It is about to hold a secret. */
+        fchmod(STDOUT_FILENO, out.st_mode & S_IRWXU);
     if (a->json)
         print_json(status, STATUS_FORMAT);
     else

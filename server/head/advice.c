@@ -29,11 +29,12 @@ json_t *dsp_advice(const struct dsp_ledger *l)
     double step_s = (double)l->commit.amount.tokens / speeds, transfer_s = slowest.pull_s + slowest.push_s;
     if (transfer_s <= fmax(step_s, LEAST_TRANSFER_S))
         return json_null();
-    double shrinkage = (double)dsp_dtype_bytes(DSP_Q4, DSP_QUANTIZED_BLOCK) /
-                       (double)dsp_dtype_bytes(c->push_type, DSP_QUANTIZED_BLOCK);
+    bool can_compress = c->push_type == DSP_F32 && c->broadcast_type == DSP_F32;
+    double shrinkage = (double)dsp_dtype_bytes(can_compress ? DSP_Q4 : DSP_F32, DSP_QUANTIZED_BLOCK) /
+                       (double)dsp_dtype_bytes(DSP_F32, DSP_QUANTIZED_BLOCK);
     return json_sprintf("the network takes up to %.2g s of a step, and computing %.2g s; a new job with "
-                        "--set " DSP_LOCAL_STEPS_KEY
-                        "=%d --set dsparam.compress_bits=4 would hide that, but would not be exact",
+                        "--set " DSP_LOCAL_STEPS_KEY "=%d%s would hide that, but would not be exact",
                         transfer_s, step_s,
-                        local_steps_for(shrinkage * transfer_s + slowest.round_trip_s, step_s));
+                        local_steps_for(shrinkage * transfer_s + slowest.round_trip_s, step_s),
+                        can_compress ? " --set dsparam.compress_bits=4" : "");
 }

@@ -272,8 +272,7 @@ static enum dsp_status on_frame(struct dsp_dispatch *d, const struct dsp_head_ev
         dsp_steps_on_step_done(&j->steps, w, stamp.step, frame->step_done);
         break;
     case DSP__FRAME__BODY_LAYOUT_REQUEST:
-        j->steps.followers.layout_requested = true;
-        break;
+        return dsp_followers_on_layout_request(&j->steps.followers, w, j->spec.layout.count, err);
     case DSP__FRAME__BODY_STATE_REQUEST:
         w->load = w->load == DSP_LOAD_NONE ? DSP_LOAD_DUE : w->load;
         break;

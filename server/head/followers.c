@@ -7,6 +7,24 @@ static bool follows(const struct dsp_worker_entry *w)
     return w->state == DSP_ENTRY_WORKING && w->join->follows;
 }
 
+enum dsp_status dsp_followers_on_layout_request(struct dsp_followers *f, const struct dsp_worker_entry *w,
+                                                uint64_t count, struct dsp_error *err)
+{
+    if (dsp_worker_entry_is_guest(w)) {
+        if (f->guests_request.invitation == w->conn->guest.invitation && f->guests_request.count == count &&
+            f->guests_request.step < f->ledger->committed)
+            return dsp_fail(
+                err, DSP_ERR_MISMATCH,
+                "this guest trains a tensor that the job's other workers keep frozen; give it the "
+                "same script as theirs");
+        f->guests_request.invitation = w->conn->guest.invitation;
+        f->guests_request.step = f->ledger->committed;
+        f->guests_request.count = count;
+    }
+    f->layout_requested = true;
+    return DSP_OK;
+}
+
 /* Positions. */
 
 void dsp_followers_on_saved(struct dsp_followers *f, const struct dsp_checkpoint *c)

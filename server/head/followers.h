@@ -22,7 +22,15 @@ struct dsp_followers {
     uint64_t origin, resumed_at_ms; /* As in a Position, for the step that the ledger last committed. */
     uint64_t adopted_step;          /* That of the worker from which the job last went on, or 0. */
     bool layout_requested;
+    struct {
+        uint64_t invitation, step, count; /* The last two are the job's at the time. */
+    } guests_request;                     /* The last for a layout. */
 };
+
+/* A worker is to train a frozen tensor. The new layout comes from a worker with the job's key, so it fails
+ * for a guest that has asked before in vain. `count` is that of the present layout. */
+enum dsp_status dsp_followers_on_layout_request(struct dsp_followers *f, const struct dsp_worker_entry *w,
+                                                uint64_t count, struct dsp_error *err);
 
 /* Takes note of the newest checkpoint. `c` is NULL if there is none. */
 void dsp_followers_on_saved(struct dsp_followers *f, const struct dsp_checkpoint *c);

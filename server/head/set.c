@@ -37,6 +37,10 @@ static enum dsp_status set_quota(struct dsp_head_job *j, const struct dsp_change
     if (c->boundary != boundary)
         return dsp_fail(err, DSP_ERR_INPUT, "this job's steps close by %s, so its quota is %s",
                         dsp_boundary_names[boundary], dsp_quota_keys[boundary]);
+    if (spec->data->is_cut_into_steps)
+        return dsp_fail(
+            err, DSP_ERR_INPUT,
+            "this job's script cuts its data into steps by its own batch size, so the quota cannot change");
     if (spec->config.drop_last && (uint64_t)c->number > epoch)
         return dsp_fail(err, DSP_ERR_INPUT,
                         "an epoch has only %" PRIu64 " %s, so dsparam.drop_last would drop them all", epoch,

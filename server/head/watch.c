@@ -150,12 +150,20 @@ void dsp_watch_on_transfer(struct dsp_worker_entry *w, const Dsp__Transfer *news
 }
 
 /* A worker knows only of the transfers that have not left it yet, so the head also times those that it
- * awaits. One that has fallen silent altogether is left to its heartbeats. */
+ * awaits. One that has fallen silent altogether is left to its heartbeats. A guest's word that its push is
+ * moving holds only for so long. */
 static void check_transfers(const struct dsp_watch *watch, struct dsp_worker_entry *w)
 {
     const struct dsp_ledger *l = &watch->job->steps.ledger;
     bool owes_push = w->state == DSP_ENTRY_WORKING && w->number < l->worker_count &&
                      l->workers[w->number].awaited == DSP_AWAITED_PUSH;
+    if (owes_push && dsp_worker_entry_is_guest(w) &&
+        dsp_now_s() >= fmax(l->workers[w->number].since_s, watch->excused_s) + lease_timeout_s(watch)) {
+        dsp_conn_close(w->conn,
+                       DSP_ERROR(DSP_ERR_TIMEOUT,
+                                 "evicted, because its push did not end within dsparam.lease_timeout_s"));
+        return;
+    }
     bool is_known = w->transfer.kind != DSP__TRANSFER__KIND__NONE;
     double since_s = fmax(fmax(w->transfer.moved_s, watch->excused_s),
                           owes_push ? l->workers[w->number].since_s : w->since_s);

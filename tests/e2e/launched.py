@@ -63,7 +63,7 @@ def _has_newcomer(world):
     )
 
 
-def _add_troubles(dies_in=None, awaits_in=None, pauses_in=None, stalls_evaluations=False):
+def _add_troubles(dies_in=None, dies_last_in=None, awaits_in=None, pauses_in=None, stalls_evaluations=False):
     stock, pause = World.micro_batches, Path("job/paused")
 
     def micro_batches(world, step):
@@ -71,7 +71,9 @@ def _add_troubles(dies_in=None, awaits_in=None, pauses_in=None, stalls_evaluatio
             yield batch
             if step.number == dies_in:
                 break
-        if step.number == dies_in:
+        if step.number == dies_last_in:
+            wait_until(lambda: world.connection.status()["waiting_for"] == ["victim"], "the others' pushes")
+        if step.number in (dies_in, dies_last_in):
             os.kill(os.getpid(), signal.SIGKILL)
         if step.number == awaits_in:
             wait_until(lambda: _has_newcomer(world), "the late worker")
@@ -131,7 +133,7 @@ class Run:
 
     def start_guest(self, invitation):
         """It runs in a directory of its own."""
-        (home := self.job.home / "guest").mkdir()
+        (home := self.job.home / "guest").mkdir(exist_ok=True)
         words = [self.script, json.dumps(self.options)]
         return self.job.fork(_work, home, "w", words, self.env | {"DSPARAM_INVITATION": invitation}, {})
 

@@ -1,15 +1,23 @@
 """A machine behind a home router joins by one command, over a link that may be slow, long or down."""
 
+import contextlib
+import os
+import re
 import shutil
 import subprocess
 import time
+from pathlib import Path
 
+import dsparam
 import far
 import launched
 import numpy as np
 import paper
 import pytest
 import torch
+import toy
+from dsparam._barrier import Barriers
+from dsparam._guest_store import GuestStore
 from reference import flat, load_export, masked_fortunes, padded, relative_error, write_samples
 from rig import wait_until
 from transformers import GPT2Config, GPT2LMHeadModel
@@ -124,6 +132,17 @@ def test_at_10_mbit_and_100_ms_nobody_is_evicted(make_job):
 
 
 @pytest.mark.heavy
+def test_a_small_models_transfer_time_has_the_round_trip(make_job):
+    job = make_job(paper.every_worker_in_every_step(1000))
+    with far.site(1e9, 0.1) as site:
+        train_far(job, site)
+        wait_until(lambda: shares_of(job, "ann") >= 4, "more of its shares")
+        assert (
+            next(worker for worker in job.status()["workers"] if worker["guest"])["transfer_seconds"] >= 0.1
+        )
+
+
+@pytest.mark.heavy
 def test_a_link_that_drops_for_30_s_comes_back_by_itself(make_job):
     job = make_job(paper.every_worker_in_every_step(1000, worker_timeout_s=5) | {"steps_per_print": 10**6})
     with far.site(10e6, 0.2) as site:
@@ -164,3 +183,71 @@ def test_an_unchanged_script_trains_on_a_guest(make_job, script):
     run.end(run.start("home"), guest)
     assert shares_of(run.job, "ann") > 0
     run.check(figures=("loss", "grad_norm"))
+
+
+def thaw(options, step_number):
+    model = toy.Model()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    engine = dsparam.initialize(model, optimizer, update="workers", micro_batch=1, **options)
+    for step in engine.steps(toy.DATA, toy.LENGTHS, collate_fn=toy.collate):
+        model.frozen.requires_grad_(step.number >= step_number)
+        for tokens in step:
+            engine.backward(model(tokens))
+        optimizer.step()
+        optimizer.zero_grad()
+    engine.finish()
+
+
+def test_a_guest_that_unfreezes_alone_is_refused(make_job):
+    job = make_job(toy.config(max_steps=paper.FOREVER))
+    job.listening("--workers=2")
+    job.fork(thaw, {"job_dir": job.dir}, paper.FOREVER)
+    guest = job.fork(thaw, {"invitation": job.invite("ann")}, 3)
+    assert "a tensor that the job's other workers keep frozen" in guest.exits(1).log
+    reloads = job.status_when(lambda status: status["state"] == "running")["reloads"]
+    job.goes_on()
+    assert job.status()["reloads"] == reloads
+
+
+def test_a_guest_unfreezes_with_the_others(make_job):
+    job = make_job(toy.config(max_steps=12))
+    head = job.listening("--workers=2")
+    for process in [
+        *(job.fork(thaw, how, 3) for how in ({"job_dir": job.dir}, {"invitation": job.invite("ann")})),
+        head,
+    ]:
+        process.exits(0)
+    assert (job.weights["frozen"] != 1).all() and "keep frozen" not in head.log
+
+
+@pytest.mark.heavy
+def test_a_guest_resumes_from_its_own_copy_of_a_checkpoint(make_job):
+    run = launched.Run(make_job({}), "trainer", {"resume_from_checkpoint": "checkpoint-4"})
+    run.refer(resume_from_checkpoint=None, save_strategy="steps", save_steps=4)
+    shutil.copytree(run.job.home / "plain/out/checkpoint-4", run.job.home / "checkpoint-4")
+    shutil.copytree(run.job.home / "checkpoint-4", run.job.home / "guest/checkpoint-4")
+    run.listen().start_main("home")
+    run.job.status_when(lambda status: status["workers"] or status["joining"])
+    shutil.rmtree(run.job.home / "checkpoint-4")
+    run.start_guest(run.job.invite("ann"))
+    wait_until(lambda: shares_of(run.job, "ann"), "the guest's share")
+
+
+def prepare(home):
+    os.chdir(home)
+    with Barriers(GuestStore(None), lambda: False, contextlib.nullcontext).main_first("barrier"):
+        Path("inside").touch(exist_ok=False)
+        wait_until(lambda: Path("done").exists() or is_lock_awaited(home), "the other worker")
+        Path("done").touch()
+        Path("inside").unlink()
+
+
+def is_lock_awaited(folder):
+    return re.search(rf"-> FLOCK.*:{folder.stat().st_ino} ", Path("/proc/locks").read_text())
+
+
+def test_a_guests_workers_prepare_their_files_in_turn(make_job):
+    job = make_job({})
+    for process in [job.fork(prepare, job.home) for _ in range(2)]:
+        process.exits(0)
+    assert (job.home / "done").exists()

@@ -6,6 +6,7 @@ import random
 import select
 import socket
 import struct
+import subprocess
 import threading
 import time
 from pathlib import Path
@@ -14,7 +15,7 @@ import paper
 import pytest
 import rogue
 import wire
-from rig import FAULTS, wait_until
+from rig import FAULTS, PROGRAMS, wait_until
 
 
 @pytest.fixture
@@ -185,6 +186,30 @@ def test_each_thing_that_a_guest_may_not_do_is_refused(running):
 
         assert reason in rogue.run(running, running.invitation, break_rule)
         running.head.says(reason)
+
+
+def test_a_guest_that_only_says_that_its_push_is_moving_is_evicted(make_job):
+    job = make_job(paper.every_worker_in_every_step(worker_timeout_s=2, lease_timeout_s=3))
+    head, home, stamps = job.listening(), job.worker(), []
+
+    def withhold(kind, body, stamp):
+        stamps.extend([stamp] if kind == "report" else [])
+        if stamps and kind in ("heartbeat", "transfer"):
+            return wire.frame("transfer", wire.message((1, 2), (3, 1)), stamps[-1])
+        return b"" if stamps and kind == "tunnel" else wire.frame(kind, body, stamp)
+
+    assert "push did not end within dsparam.lease_timeout_s" in rogue.run(job, job.invite("ann"), withhold)
+    paper.ends_unharmed(job, head, home)
+
+
+def test_an_invitation_is_not_shown_to_other_users(running):
+    with (running.home / "ann.txt").open("w") as file:
+        subprocess.run(
+            [PROGRAMS / "dsctl", "--job-dir", running.dir, "invite", "ann"], stdout=file, check=True
+        )
+    assert (running.home / "ann.txt").stat().st_mode & 0o077 == 0
+    mistaken = running.start("dsrun", "--join", "--invitation-file", running.invitation)
+    assert running.invitation[14:30] not in mistaken.fails(2, "the invitation itself").log
 
 
 def test_a_guest_does_not_found_the_job(make_job):

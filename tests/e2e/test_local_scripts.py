@@ -183,7 +183,61 @@ def test_deltas_leave_a_guest_with_exactly_the_jobs_parameters(make_job):
     assert torch.equal(torch.load(job.home / "far.pt"), toy.exported(job))
 
 
+class WithMasterWeights(torch.optim.SGD):
+    def step(self):
+        super().step()
+        for p in self.param_groups[0]["params"]:
+            self.state[p]["master"] = p.detach().clone()
+
+
+def surprise(job_dir, kind):
+    model = toy.Model()
+    optimizer = (WithMasterWeights if kind == "master" else torch.optim.Adam)(model.parameters(), 0.01)
+    update = "daemons" if kind in ("on_step", "asks") else "workers"
+    engine = dsparam.initialize(model, optimizer, job_dir=job_dir, update=update)
+    engine.on_step(nothing)
+    engine.register_state("more", torch.nn.Linear(1000, 1000 if kind == "large" else 1))
+    if kind == "asks":
+        for _ in engine.batches(toy.LENGTHS):
+            print(engine.has_jobs_parameters)
+    for step in engine.steps(toy.DATA, toy.LENGTHS, collate_fn=toy.collate):
+        for tokens in step:
+            engine.backward(model(tokens))
+        optimizer.step()
+        optimizer.zero_grad()
+    engine.finish()
+
+
+@pytest.mark.parametrize(
+    "kind, words",
+    [
+        ("master", "WithMasterWeights keeps a copy of the weights as its state 'master'"),
+        ("large", "the registered state takes 4 MB"),
+        ("on_step", "on_step is called once for each round"),
+        ("asks", "loop over engine.steps() to ask"),
+        ("plain", ""),
+    ],
+)
+def test_what_would_surprise_a_loop_is_said(make_job, kind, words):
+    job = make_job(config(8))
+    job.daemon()
+    log = job.fork(surprise, job.dir, kind).exits(int(kind == "asks")).log
+    assert words in log and ("dsparam: warning" in log) == (kind != "plain")
+
+
 # Unchanged scripts.
+
+
+@pytest.mark.heavy
+def test_a_script_that_is_past_a_round_that_must_be_redone_restarts_before_it_saves(make_job):
+    run = run_of(make_job, "trainer", {"save_strategy": "steps", "save_steps": H})
+    main = run.listen().start_main("main")
+    run.start("victim", dies_last_in=H - 1).exits(-signal.SIGKILL)
+    assert "the script cannot go back" in main.exits(75).log and "inside a round" not in main.log
+    assert not (run.job.home / f"out/checkpoint-{H}").exists()
+    run.end(run.start("again"))
+    diloco.check_samples(run.job, 44)
+
 
 FRAMEWORKS = {
     "trainer": {"eval_strategy": "steps", "eval_steps": H},

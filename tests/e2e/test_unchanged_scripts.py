@@ -375,3 +375,10 @@ def test_it_is_warned_of_once_by_name(make_job, script, variant, words):
 )
 def test_it_is_refused_by_name(make_job, script, options, words):
     Run(make_job({}), script, options).is_refused(*words)
+
+
+def test_a_scripts_quota_cannot_be_set(make_job):
+    run = Run(make_job({}), "accelerate", workers=1).listen()
+    run.start("w", pauses_in=1)
+    wait_until((run.job.dir / "paused").exists, "the script")
+    run.job.dsctl("set", "quota", "32").fails(2, "the quota cannot change")

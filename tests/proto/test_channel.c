@@ -145,6 +145,15 @@ TEST(a_source_waits_for_the_socket_and_is_released_when_the_peer_leaves)
     assert_int_equal(released, 1);
 }
 
+TEST(a_paused_channel_still_learns_that_its_peer_has_gone)
+{
+    connect_pair();
+    dsp_channel_pause(pair.receiver.channel, true);
+    dsp_channel_close(pair.sender.channel, &(struct dsp_error){DSP_DONE, "revoked"});
+    run_until_closed();
+    assert_string_equal(pair.receiver.closed.text, "revoked");
+}
+
 TEST(a_shared_item_is_not_copied_and_outlives_its_replacement)
 {
     struct dsp_user_states job = {0}, checkpoint = {0};
@@ -165,6 +174,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(later_frames_and_the_close_stay_behind_a_blob_that_its_set_has_dropped),
         cmocka_unit_test(a_source_waits_for_the_socket_and_is_released_when_the_peer_leaves),
+        cmocka_unit_test(a_paused_channel_still_learns_that_its_peer_has_gone),
         cmocka_unit_test(a_shared_item_is_not_copied_and_outlives_its_replacement),
     };
     return cmocka_run_group_tests_name("channel", tests, NULL, NULL);

@@ -6,7 +6,7 @@ endif
 # The product is compiled again, with chunks so small that a tiny model has several. libuv and UCX lend only
 # their headers, so a call that world/ does not fake fails to link.
 simulated_product = [daemon_sources, libdsparam_sources, messages]
-foreach name : ['address', 'channel', 'data', 'export_plan', 'frame', 'invitation', 'job_state', 'key', 'layout', 'locator', 'long_link', 'loop', 'match', 'metrics', 'packet', 'slice', 'user_state']
+foreach name : ['address', 'channel', 'data', 'export_plan', 'frame', 'invitation', 'job_state', 'key', 'layout', 'locator', 'long_link', 'loop', 'match', 'metrics', 'packet', 'send_queue', 'slice', 'user_state']
   simulated_product += files('../../proto/@0@.c'.format(name))
 endforeach
 

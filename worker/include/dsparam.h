@@ -207,7 +207,8 @@ struct dsp_data {
     size_t validation_set_count;
     const uint32_t *validation_lengths;
 
-    bool follows; /* It runs code of its own for every step: see DSP_BATCH_STEP_BEGIN. */
+    bool follows;           /* It runs code of its own for every step: see DSP_BATCH_STEP_BEGIN. */
+    bool is_cut_into_steps; /* The caller counts on the size of a step, so nobody may set the quota. */
 };
 
 /* Returns once the head has admitted the worker and its data path has been tried, or the head has refused it

@@ -171,8 +171,11 @@ static enum dsp_status keep_data(struct dsp_declaration *d, const struct dsp_dat
 enum dsp_status dsp_declare_data(struct dsp_declaration *d, const struct dsp_data *data,
                                  struct dsp_error *err)
 {
-    Dsp__Data message = {DSP_MESSAGE(data), .stream = data->stream, .sample_count = data->sample_count,
+    Dsp__Data message = {DSP_MESSAGE(data),
+                         .stream = data->stream,
+                         .sample_count = data->sample_count,
                          .fingerprint = data->fingerprint,
+                         .is_cut_into_steps = data->is_cut_into_steps,
                          .n_sets = data->validation_sets
                                        ? DSP_MIN(data->validation_set_count, DSP_MAX_VALIDATION_SETS + 1)
                                        : 0};

@@ -71,3 +71,11 @@ double dsp_echo_estimate_s(const struct dsp_echo *e, size_t bytes)
     double later_s = fmax(first_s - 1.5 * e->bare_s, first_s / DSP_PACKET_WINDOW);
     return fmin(chunks, 1) * first_s + fmax(chunks - 1, 0) * later_s;
 }
+
+double dsp_echo_add_flight(const struct dsp_echo *e, size_t bytes, double seconds)
+{
+    if (isinf(e->chunk_s))
+        return seconds;
+    double first_chunk_s = fmin((double)bytes / (double)e->size, 1) * (e->chunk_s - e->bare_s) / 2;
+    return e->bare_s / 2 + fmax(seconds, first_chunk_s);
+}

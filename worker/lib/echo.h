@@ -25,3 +25,7 @@ void dsp_echo_on_packet(struct dsp_echo *e, const struct dsp_packet *packet, str
 
 /* How long so many bytes would take in one direction; or 0 if the route has had no chunk. */
 double dsp_echo_estimate_s(const struct dsp_echo *e, size_t bytes);
+
+/* Completes the time of a transfer through a tunnel. A sender there is done when the socket has the bytes,
+ * and a receiver begins when the first have come, so neither sees them on their way. */
+double dsp_echo_add_flight(const struct dsp_echo *e, size_t bytes, double seconds);

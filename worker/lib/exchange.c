@@ -44,10 +44,12 @@ Dsp__Transfer dsp_exchange_pending(const struct dsp_exchange *x, uint64_t commit
 /* What was timed before there was a relay included the other workers' copies, so it no longer counts. */
 static double seconds_for(const struct dsp_route *r, const struct dsp_stopwatch *w, enum dsp_dtype type)
 {
-    double estimate_s = dsp_echo_estimate_s(&r->echo, dsp_dtype_bytes(type, r->slice.count));
-    return w->count == 0 || (r->exchange->relays_pulls && dsp_route_has_relay(r))
-               ? estimate_s
-               : fmin(w->last_s[0], w->count == 1 ? estimate_s : w->last_s[1]);
+    size_t bytes = dsp_dtype_bytes(type, r->slice.count);
+    double estimate_s = dsp_echo_estimate_s(&r->echo, bytes);
+    double seconds = w->count == 0 || (r->exchange->relays_pulls && dsp_route_has_relay(r))
+                         ? estimate_s
+                         : fmin(w->last_s[0], w->count == 1 ? estimate_s : w->last_s[1]);
+    return r->exchange->session->is_guest ? dsp_echo_add_flight(&r->echo, bytes, seconds) : seconds;
 }
 
 Dsp__TransferTimes dsp_exchange_times(const struct dsp_exchange *x)

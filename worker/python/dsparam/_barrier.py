@@ -119,7 +119,8 @@ class Barriers:
         """If the main worker is lost inside, its successor is the main one by the time that it enters."""
         place = self.place(kind)
         self._wait(place, kind)
-        yield
+        with self._store.in_turn() if self._step == BEFORE_TRAINING else contextlib.nullcontext():
+            yield
         if self._is_main():
             place.set("passed", b"")
 

@@ -65,7 +65,7 @@ class Leases:
         seeded = self._member.worker.reproducible
         return [Part(tuple(ids), batch.seed + i if seeded else None) for i, ids in enumerate(split(batch))]
 
-    def join(self, given: Any, groups: Groups, fingerprint: int, follows: bool = False) -> None:
+    def join(self, given: Any, groups: Groups, fingerprint: int, **flags: bool) -> None:
         member = self._member
         lengths = np.ones(given, np.uint32) if isinstance(given, int | np.integer) else as_lengths(given)
         if groups is not None and len(groups) != len(lengths):
@@ -82,7 +82,7 @@ class Leases:
                 lengths=lengths.ctypes.data,
                 sample_count=len(lengths),
                 fingerprint=whole("fingerprint", fingerprint, 2**64),
-                follows=follows,
+                **flags,
             )
             self._lengths_crc = crc
         elif crc != self._lengths_crc:

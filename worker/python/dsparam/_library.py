@@ -145,6 +145,7 @@ Data = _sized_struct(
     validation_set_count=size_t,
     validation_lengths=address,
     follows=flag,
+    is_cut_into_steps=flag,
 )
 Standing = _sized_struct(step=u64, updates=u64, epoch=u64, index=u32, main=flag, generation=u64)
 Batch = _sized_struct(

@@ -5,17 +5,35 @@ state, such as schedulers and a trainer's counts, is the job's: the main worker 
 round, and a new worker goes on from there.
 """
 
+import collections
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from . import _library as lib
 from ._local_tensors import LocalTensors
 from ._own_update import OwnUpdate
-from ._worker import Batch, Worker
+from ._worker import Batch, Worker, log
+
+_LARGE_BYTES = 1 << 20
+
+
+@torch.no_grad()
+def _find_copy_of_weights(optimizer: Optimizer) -> str | None:
+    """Returns the key of a state that is near the weights, as master weights are, and moments are not."""
+    margins: dict[str, float] = collections.defaultdict(float)
+    for p, state in optimizer.state.items():
+        for key, value in state.items() if isinstance(p, Tensor) and isinstance(state, dict) else ():
+            if type(value) is Tensor and value.shape == p.shape and p.dim() > 0 and not value.is_sparse:
+                weights = p.float()
+                margins[key] += float(
+                    weights.square().sum() / 16 - (value.to(weights) - weights).square().sum()
+                )
+    return next((key for key, margin in margins.items() if margin > 0), None)
 
 
 class Snapshot:
@@ -54,6 +72,13 @@ class LocalUpdate(OwnUpdate):
     def start(self, has_leases: bool) -> None:
         super().start(has_leases)
         self._initial = self._state.dump_shared()
+        if len(self._initial) > max(_LARGE_BYTES, sum(p.numel() for p in self.tensors.trained.values())):
+            log.warning(
+                "dsparam: warning: the registered state takes %.0f MB, which the main worker sends to the "
+                "head uncompressed after every round of local steps. For an average of the weights, use "
+                "dsparam.ema_decay",
+                len(self._initial) / 1e6,
+            )
         on_step = torch.compiler.disable(self._after_optimizer_step)  # type: ignore[no-untyped-call]
         self._post_hook = self._post_hook or register_optimizer_step_post_hook(on_step)
 
@@ -95,8 +120,21 @@ class LocalUpdate(OwnUpdate):
 
     def end_inner_loop(self, news: Batch | None) -> None:
         if news and news.ends_round:
+            if not self._before_update:
+                self._warn_of_copied_weights()
             self._before_update = self._state.dump_shared()
         super().end_inner_loop(news)
+
+    def _warn_of_copied_weights(self) -> None:
+        for optimizer in self.optimizers:
+            if key := _find_copy_of_weights(optimizer):
+                log.warning(
+                    "dsparam: warning: %s keeps a copy of the weights as its state %r. The job's parameters "
+                    "do not reach that copy, so under dsparam.local_steps it undoes what other workers have "
+                    "learnt. Use an optimizer without one",
+                    type(optimizer).__name__,
+                    key,
+                )
 
     def _after_optimizer_step(self, optimizer: Optimizer, *_: Any) -> None:
         if optimizer in self._ours and not self._in_inner_loop:

@@ -60,7 +60,9 @@ class OrderFeed:
         order = self._order
         self._member.caps |= {"micro_batch": order.lease_size, "max_tokens": 0}
         try:
-            self._leases.join(order.sample_count, None, order.fingerprint, follows=True)
+            self._leases.join(
+                order.sample_count, None, order.fingerprint, follows=True, is_cut_into_steps=True
+            )
         except DsparamError as error:
             if "data is not the job's" not in str(error):
                 raise

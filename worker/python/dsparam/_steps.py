@@ -191,6 +191,11 @@ class Steps:
         self._feed.await_step()
         return self._member.news
 
+    def _check_script_can_begin(self, step: int) -> None:
+        count = self._member.script_steps
+        if count is not None and step <= count:
+            raise Restart(f"the job is at step {step - 1}, and the script cannot go back from {count}")
+
     def _catch_up(self) -> Iterator[Step]:
         """A framework's loop counts its own steps. So it goes through those that it has missed, and only then
         gets the training state, which replaces whatever it has done meanwhile."""
@@ -204,10 +209,7 @@ class Steps:
             update.go_on_from(step)
         while member.script_steps is not None and (news := self._await_news()):
             taken = news.step if news.kind == Kind.LOAD else news.step - 1
-            if taken < member.script_steps:
-                raise Restart(
-                    f"the job is at step {taken}, and the script cannot go back from {member.script_steps}"
-                )
+            self._check_script_can_begin(taken + 1)
             yield from map(Step.past, range(member.script_steps, taken))
             member.count_script_steps(news.step)
             if news.kind != Kind.LOAD:
@@ -252,9 +254,12 @@ class Steps:
         member = self._member
         if member.local_update and member.news and member.news.ends_round:
             member.local_update.tensors.store_parameters()
-            self._round_end = member.take_news()
+            ended = self._round_end = member.news
+            member.take_news()
             member.report_on_news(lib.Result())
             member.wait_for_batch()
+            if member.news and member.news.kind == Kind.STEP_BEGIN and member.news.step <= ended.step:
+                self._check_script_can_begin(member.news.step)
 
     # The inner loop.
 

@@ -23,6 +23,10 @@ class Store:
     def __truediv__(self, name: object) -> "Store":
         return Store(self.directory and self.directory / str(name))
 
+    def in_turn(self) -> contextlib.AbstractContextManager[None]:
+        """Stands in for a barrier among workers that have no marks to wait for."""
+        return contextlib.nullcontext()
+
     def get(self, name: str) -> bytes | None:
         with contextlib.suppress(OSError):
             return (self.directory / name).read_bytes() if self.directory else None

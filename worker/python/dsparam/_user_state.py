@@ -22,7 +22,7 @@ class Stateful(Protocol):
 
 def _dump(obj: Stateful) -> bytes:
     file = io.BytesIO()
-    torch.save(obj.state_dict(), file)
+    torch.save(obj.state_dict(), file, pickle_protocol=4)  # The default makes bytes half as long again.
     return file.getvalue()
 
 

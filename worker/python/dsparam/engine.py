@@ -35,6 +35,7 @@ from ._order_feed import Loaded, OrderFeed
 from ._steps import Step, Steps
 from ._stream import Stream
 from ._user_state import Stateful
+from ._worker import log
 from ._world import Caps, World
 
 T = TypeVar("T")
@@ -215,6 +216,16 @@ class Engine:
     @property
     def has_jobs_parameters(self) -> bool:
         """In the body of `steps`: false inside a round of local steps, where each has its own model."""
+        member = self._member
+        if (
+            self._worker.local_steps
+            and member.source
+            and not (member.follows or member.in_callback or self.done)
+        ):
+            raise DsparamError(
+                "with dsparam.local_steps, a loop over micro-batches has the job's parameters only in "
+                "on_step and at its end; loop over engine.steps() to ask in each step"
+            )
         return self._steps.has_jobs_parameters
 
     def is_gradient_accumulation_boundary(self) -> bool:
@@ -323,7 +334,7 @@ class Engine:
             raise DsparamError(
                 "this worker has joined with engine.steps(), and can have no other kind of loop"
             )
-        self._leases.join(lengths, groups, fingerprint, follows)
+        self._leases.join(lengths, groups, fingerprint, follows=follows)
         self._stream.remove_hooks()
 
     def _prefetch(
@@ -505,6 +516,11 @@ class Engine:
         """On the main worker, `callback` gets every committed step's line of steps.jsonl. The model has that
         step's parameters, and the next is not committed until it returns. With the update on the workers, it
         runs on all of them."""
+        if self._worker.local_steps and not self._member.update:
+            log.warning(
+                "dsparam: warning: with dsparam.local_steps, on_step is called once for each round, and not "
+                "for each step; its record has their number as local_steps"
+            )
         self._member.add_callback(callback)
         return callback
 

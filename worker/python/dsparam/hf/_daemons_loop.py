@@ -66,7 +66,6 @@ class DaemonsLoop(_private.Loop):
                 )
 
     def _initialize(self, connection: Connection, plan: _plan.Plan) -> Engine:
-        _adapters.refuse_local_steps(connection)
         if self._trainer.model is None:
             raise ValueError("training needs a model")
         _arguments.check_optimizer(self._trainer.args)
@@ -99,6 +98,7 @@ class DaemonsLoop(_private.Loop):
     # The loop.
 
     def run(self) -> TrainOutput:
+        _adapters.refuse_local_steps(self._connection)
         args = self._trainer.args
         dataset: Any = self._trainer.train_dataset
         _private.enable_checkpointing_if_left_to_loop(self._trainer)

@@ -42,6 +42,12 @@ def choose(world: World, output_dir: str, given: Any) -> tuple[str | None, int]:
             f"{path} is of a stream that was split by shard; resume it with its job's --job-dir"
         )
     first_path, first = world.store.agree("trainer", (path, (path and _step_of(path)) or 0))
+    if not taken and first_path and world.connection.worker.is_guest:
+        if not path or _step_of(path) != first:
+            raise DsparamError(
+                f"the job begins at {first_path.name}; give resume_from_checkpoint this guest's copy of that"
+            )
+        first_path = path
     if not taken:
         return str(first_path) if first_path else None, first
 
