@@ -62,7 +62,7 @@ static void dequantize_block(float *to, bool accumulate, const uint8_t *block, e
                              size_t count)
 {
     float scale = read_scale(block);
-    int8_t levels[BLOCK];
+    int8_t levels[BLOCK] = {0};
     if (type == DSP_Q8)
         memcpy(levels, block + 2, count);
     for (size_t i = 0; type == DSP_Q4 && i < count; i += 2) {
@@ -98,10 +98,16 @@ static void add_carried(float *to, const float *values, const float *carried, si
 void dsp_feedback_quantize(struct dsp_feedback *f, uint64_t step, size_t total, size_t offset, void *to,
                            enum dsp_dtype type, const float *values, size_t count)
 {
-    if (!f->lost)
-        *f = (struct dsp_feedback){dsp_alloc(total, sizeof(float)), dsp_alloc(total, sizeof(float)), step};
-    if (step != f->step)
-        *f = (struct dsp_feedback){f->lost, f->carried, step};
+    if (!f->lost) {
+        f->carried = dsp_alloc(total, sizeof(float));
+        f->lost = dsp_alloc(total, sizeof(float));
+    }
+    if (step != f->step) {
+        float *spare = f->carried;
+        f->carried = f->lost;
+        f->lost = spare;
+        f->step = step;
+    }
     add_carried(f->lost + offset, values, f->carried + offset, count);
     dsp_quantize(to, type, f->lost + offset, count);
 }

@@ -67,17 +67,12 @@ struct dsp_worker_entry {
     } transfer;
     uint64_t bytes_sent, bytes_received; /* As it last said. */
     struct dsp_stamp push_sent;          /* The earliest step and attempt for which it may yet say that. */
-    enum {
-        DSP_STATE_NOT_WITHHELD,
-        DSP_STATE_WITHHELD,
-        DSP_STATE_WITHHELD_AND_LOGGED
-    } state_withheld;     /* By a guest. */
-    uint64_t joined_step; /* How many were committed when it began to work. */
+    uint64_t joined_step;                /* How many were committed when it began to work. */
     bool convicted;
-    bool buffers_spoilt;  /* It has had a loss that was not finite, which BatchNorm's statistics never forget.
-                           */
-    bool blamed;          /* The log has named it for its sums. */
-    bool link_broke;      /* A shard has said so. */
+    bool buffers_spoilt; /* It has had a loss that was not finite, which BatchNorm never forgets. */
+    bool blamed;         /* The log has named it for its sums. */
+    bool link_broke;     /* A shard has said so. */
+    enum { DSP_STATE_NOT_WITHHELD, DSP_STATE_WITHHELD, DSP_STATE_WITHHELD_AND_LOGGED } state_withheld;
     double logged_wait_s; /* The start of the last wait for it that the log has mentioned. */
 
     /* If the update is on the workers. */

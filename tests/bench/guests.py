@@ -17,10 +17,6 @@ HELD_OUT = 1000
 LR, BETAS = 5e-3, (0.9, 0.95)
 
 
-def seeds(quick):
-    return range(1 if quick else 3)
-
-
 @contextlib.contextmanager
 def corpus():
     """Debian's fortunes as bytes, in pieces that fill the model's context. Yields the two files."""
@@ -58,9 +54,7 @@ def train_with_a_guest(data, seed, lr, workers, **ours):
 
 
 def mean_over_seeds(quick, run):
-    figures = [run(seed) for seed in seeds(quick)]
-    print(run, figures, file=sys.stderr)
-    return np.mean(figures, axis=0)
+    return np.mean([run(seed) for seed in range(1 if quick else 3)], axis=0)
 
 
 def quality(quick):
@@ -143,7 +137,6 @@ def slow_link(quick):
         for peer in (race(data, seed, "torchft")[0], race(data, seed, "torchft", by_speed)[0]):
             loss = max(ours["curve"][-1][1], peer["curve"][-1][1])
             figures += [seconds_to(loss, ours["curve"]), seconds_to(loss, peer["curve"])]
-            print("final losses", ours["curve"][-1], peer["curve"][-1], file=sys.stderr)
         return figures
 
     with corpus() as data:
@@ -179,7 +172,6 @@ def long_link(quick):
         for step in range(first + 2, first + 2 + steps):
             wait_until(lambda step=step: len(job.steps_so_far) >= step, "a step")
             times.append(job.status()["workers"][0]["transfer_seconds"])
-        print(times, [line["seconds"] for line in job.steps_so_far[first:]], file=sys.stderr)
     megabits = 2 * 4 * parameters * 8 / 1e6
     yield Row(
         "A guest's vectors at 1 Gbit/s and 50 ms",

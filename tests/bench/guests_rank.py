@@ -72,7 +72,9 @@ def train_on_own_batches():
 def ours():
     import dsparam
 
-    engine = dsparam.initialize(model, optimizer, scheduler, update="workers")
+    engine = dsparam.initialize(
+        model, optimizer, scheduler, update="workers", micro_batch=sum(SETTINGS["batches"])
+    )
     for step in engine.steps(TRAIN, [TRAIN.shape[1]] * len(TRAIN)):
         if not kept:
             keep()
@@ -111,7 +113,9 @@ def torchft():
     manager.start_quorum()  # So that its time, like ours, begins when both ranks are there.
     manager.should_commit()
     outer = torch.optim.SGD(model.parameters(), **SETTINGS["outer"], nesterov=True)
-    with DiLoCo(manager, [model], optimizer, outer, sync_every=LOCAL_STEPS, pin_memory=False, use_bucketization=True):
+    with DiLoCo(
+        manager, [model], optimizer, outer, sync_every=LOCAL_STEPS, pin_memory=False, use_bucketization=True
+    ):
         train_on_own_batches()
     assert (manager.current_step(), manager.num_participants()) == (1 + STEPS // LOCAL_STEPS, 2)
     return lighthouse, store, manager

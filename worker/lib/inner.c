@@ -94,8 +94,8 @@ enum dsp_status dsp_inner_update(struct dsp_inner *in, const Dsp__Manifest *mani
     size_t count = in->layout->tensor_count;
     DSP_AUTOFREE struct dsp_span *spans = dsp_alloc(count, sizeof *spans);
     for (size_t i = 0; i < count; i++) {
-        spans[i] =
-            (struct dsp_span){in->layout->tensors[i].offset, in->layout->tensors[i].count, {DSP_RULE_KEEP}};
+        spans[i] = (struct dsp_span){
+            in->layout->tensors[i].offset, in->layout->tensors[i].count, {.kind = DSP_RULE_KEEP}};
         if (used[i])
             spans[i].rule = dsp_optimizer_rule(&groups[manifest->tensors[i]->group], ++in->tensor_steps[i]);
     }
