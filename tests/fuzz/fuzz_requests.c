@@ -132,6 +132,7 @@ void fuzz(struct fuzz_input in)
         .changes.file.fd = -1,
         .checkpointer = {&job.steps, .saved_step = DSP_NO_VERSION},
     };
+    job.steps.ledger.config = &job.spec.config;
     job.steps.ledger.state = fuzz_choose(&in, 2) ? DSP_LEDGER_RUNNING : DSP_LEDGER_LOADING;
     job.spec.config.boundary = fuzz_choose(&in, DSP_BOUNDARY_MICRO_STEPS + 1);
     struct dsp_conn worker = {.worker = dsp_workers_find_name(NULL, "w")}, guest = {.guest.invitation = 7};
