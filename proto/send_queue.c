@@ -10,7 +10,8 @@ struct dsp_output {
 
 struct write {
     uv_write_t request;
-    uv_buf_t buffer;
+    uint8_t *bytes;
+    size_t size;
 };
 
 void dsp_send_queue_init(struct dsp_send_queue *q, uv_stream_t *stream,
@@ -69,7 +70,7 @@ void dsp_send_queue_uncork(struct dsp_send_queue *q)
 
 static void free_write(struct write *w)
 {
-    free(w->buffer.base);
+    free(w->bytes);
     free(w);
 }
 
@@ -79,7 +80,7 @@ static void on_write_done(uv_write_t *request, int status)
 {
     struct dsp_send_queue *q = request->data;
     struct write *w = DSP_OWNER_OF(request, struct write, request);
-    q->unwritten -= status == 0 ? w->buffer.len : 0;
+    q->unwritten -= status == 0 ? w->size : 0;
     free_write(w);
     if (status == 0 && !uv_is_closing((uv_handle_t *)q->stream))
         q->on_written(q);
@@ -92,10 +93,10 @@ void dsp_send_queue_write(struct dsp_send_queue *q, struct dsp_tls *tls, uint8_t
         bytes = dsp_tls_seal(tls, plain, size, &size);
     }
     struct write *w = DSP_NEW(struct write);
-    w->request.data = q;
-    w->buffer = (uv_buf_t){.base = (char *)bytes, .len = size};
+    *w = (struct write){.request.data = q, .bytes = bytes, .size = size};
+    uv_buf_t buffer = {.base = (char *)bytes, .len = size};
     q->unwritten += size;
-    if (size == 0 || uv_write(&w->request, q->stream, &w->buffer, 1, on_write_done) != 0)
+    if (size == 0 || uv_write(&w->request, q->stream, &buffer, 1, on_write_done) != 0)
         free_write(w);
 }
 

@@ -202,7 +202,7 @@ static int run_with_transfers(struct fixture *f, double transfers_s, int steps, 
     f->config.epochs = 1000;
     joins(f, 0, NO_CAP, NO_CAP);
     send_event(f, (struct dsp_event){DSP_EVENT_JOINED, .worker = 1, .caps = {NO_CAP, NO_CAP, false},
-                                     .transfers = {transfers_s / 2, transfers_s / 2}});
+                                     .transfers = {.pull_s = transfers_s / 2, .push_s = transfers_s / 2}});
     const struct dsp_ledger *l = &f->ledger;
     int shares = 0;
     while (steps-- > 0) {

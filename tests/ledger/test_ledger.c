@@ -265,8 +265,8 @@ TEST(on_a_network_nearly_equal_workers_keep_one_full_micro_batch_each)
     fixture_open(&f, DSP_BOUNDARY_SAMPLES, 16, ones, 48, 2);
     joins(&f, 0, NO_CAP, 8);
     joins(&f, 1, NO_CAP, 8);
-    reports(&f, 0, (struct dsp_report){.weight = 1, .seconds = 1.2, .transfers = {1, 1}});
-    reports(&f, 1, (struct dsp_report){.weight = 1, .seconds = 1, .transfers = {1, 1}});
+    reports(&f, 0, (struct dsp_report){.weight = 1, .seconds = 1.2, .transfers = {.pull_s = 1, .push_s = 1}});
+    reports(&f, 1, (struct dsp_report){.weight = 1, .seconds = 1, .transfers = {.pull_s = 1, .push_s = 1}});
     finish_step(&f, 1, 1);
     for (size_t n = 0; n < 2; n++)
         assert_int_equal(f.ledger.workers[n].leases[1].samples.count, 8);
