@@ -85,6 +85,7 @@ FORKS.set_forkserver_preload(
         "transformers.trainer",
         "transformers.models.llama.modeling_llama",
         "lightning.pytorch",
+        "frozen_heap",
     ]
 )
 
