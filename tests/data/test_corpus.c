@@ -1,4 +1,7 @@
 /* Text and JSON Lines files, loaded whole. */
+#include <zlib.h>
+
+#include "common/file.h"
 #include "tests/data/scratch.h"
 #include "worker/data/texts.h"
 
@@ -124,8 +127,70 @@ TEST(files_follow_each_other_and_long_samples_are_cut)
     struct dsp_corpus_limits limits = {.vocab_size = 256, .max_length = 3};
     assert_ok(load(&c, "'train': ['a.txt', 'b.jsonl'], 'separator': '%'", limits, &err), &err);
     assert_samples("two files", &c, "abc|d|efg|");
-    assert_true(c.cut_count == 1 && c.longest == 3 && c.token_count == 7);
+    assert_true(c.tally.long_documents == 1 && c.tally.lost_tokens == 1 && c.longest == 3 &&
+                c.token_count == 7);
     dsp_corpus_free(&c);
+}
+
+TEST(a_split_document_has_each_target_in_exactly_one_sample)
+{
+    static const char *const rows[][2] = {
+        {"{\"text\": \"abc\"}", "abc|"},
+        {"{\"text\": \"abcd\"}", "abc|cd|"},
+        {"{\"text\": \"a     b\"}", "a  |   |  b|"},
+        {"{\"input_ids\": [97, 98, 99, 100, 101]}", "abc|cde|"},
+        {"{\"input_ids\": [97, 98, 99, 100, 101], \"labels\": [97, -100, -100, 100, 101]}", "cde|"},
+    };
+    struct dsp_corpus_limits limits = {.vocab_size = 256, .max_length = 3};
+    for (size_t i = 0; i < DSP_COUNT_OF(rows); i++) {
+        struct dsp_corpus c;
+        struct dsp_error err;
+        assert_ok(load_file(&c, "t.jsonl", "'long': 'split'", rows[i][0], strlen(rows[i][0]), limits, &err),
+                  &err);
+        assert_samples(rows[i][0], &c, rows[i][1]);
+        assert_int_equal(c.tally.lost_tokens, 0);
+        dsp_corpus_free(&c);
+    }
+}
+
+TEST(empty_records_are_skipped_and_counted)
+{
+    struct dsp_corpus c = corpus_of("t.jsonl", "",
+                                    "{\"text\": null}\n{\"text\": \"\"}\n\n{\"text\": \"a\"}\n"
+                                    "{\"input_ids\": []}\n{\"input_ids\": null}\n");
+    assert_samples("empty records", &c, "a|");
+    assert_int_equal(c.tally.empty_records, 4);
+    dsp_corpus_free(&c);
+}
+
+static void append_gzip(const char *path, const char *text)
+{
+    gzFile file = gzopen(path, "ab");
+    require(file && gzputs(file, text) >= 0 && gzclose(file) == Z_OK, "cannot write %s", path);
+}
+
+TEST(gzip_is_read_through_all_its_members_and_checked)
+{
+    enum { LONG = 300000 };
+    DSP_AUTOFREE char *text = dsp_format("{\"text\": \"%*s\"}\n{\"te", LONG, "z");
+    append_gzip("z.jsonl.gz", text);
+    append_gzip("z.jsonl.gz", "");
+    append_gzip("z.jsonl.gz", "xt\": \"bc\"}");
+    struct dsp_corpus c;
+    struct dsp_error err;
+    assert_ok(load(&c, "'train': 'z.jsonl.gz'", roomy, &err), &err);
+    require(c.count == 2, "%zu samples", c.count);
+    assert_true(c.lengths[0] == LONG && c.lengths[1] == 2);
+    dsp_corpus_free(&c);
+
+    DSP_AUTOFREE char *bytes = NULL;
+    size_t size;
+    assert_ok(dsp_file_read("z.jsonl.gz", LONG, &bytes, &size, &err), &err);
+    assert_int_equal(load_file(&c, "z.jsonl.gz", "", bytes, size - 1, roomy, &err), DSP_ERR_INPUT);
+    assert_contains(err.text, "gzip data that is cut short");
+    bytes[size - 5] ^= 1;
+    assert_int_equal(load_file(&c, "z.jsonl.gz", "", bytes, size, roomy, &err), DSP_ERR_INPUT);
+    assert_contains(err.text, "damaged gzip data: incorrect data check");
 }
 
 TEST(validation_sets_follow_each_other_and_are_read_only_to_be_used)
@@ -189,7 +254,7 @@ TEST(a_bad_file_is_named_with_its_line_and_cause)
         {"t", BYTES("\xff\xfex\0"), "/t is UTF-16"},
         {"t", BYTES("x\0y\0"), "/t is UTF-16"},
         {"t", BYTES("BZh91AY&SY"), "/t is compressed with bzip2"},
-        {"t.jsonl", BYTES("\x1f\x8b\x08"), "/t.jsonl is compressed with gzip"},
+        {"t.jsonl", BYTES("\x1f\x8b\x08"), "/t.jsonl has gzip data that is cut short"},
         {"t", BYTES("abc\nd\0e"), "/t:2: a NUL byte"},
         {"t", BYTES("a\né"), "/t:2: the byte 195 is past the model's vocab_size of 128"},
         {"t", BYTES("{\"text\": \"a\"}"), "/t:1: this looks like JSON Lines"},
@@ -249,6 +314,9 @@ int main(void)
         cmocka_unit_test(text_becomes_samples_of_bytes),
         cmocka_unit_test(targets_are_the_labels_shifted_and_padding_is_gone),
         cmocka_unit_test(files_follow_each_other_and_long_samples_are_cut),
+        cmocka_unit_test(a_split_document_has_each_target_in_exactly_one_sample),
+        cmocka_unit_test(empty_records_are_skipped_and_counted),
+        cmocka_unit_test(gzip_is_read_through_all_its_members_and_checked),
         cmocka_unit_test(validation_sets_follow_each_other_and_are_read_only_to_be_used),
         cmocka_unit_test(a_line_may_span_many_reads),
         cmocka_unit_test(the_fingerprint_is_of_the_samples_not_of_the_file),

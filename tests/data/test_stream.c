@@ -67,6 +67,7 @@ TEST(a_stream_is_cut_by_both_caps_and_ends_after_its_last_good_sample)
         {"a\nbb\n\nc\ndd\ne", "", "", {9, 2}, "a,bb,|c,dd,|e,|", NULL},
         {"aa\nbbb\ncccc\nd\nee\n", "", "", {4, 0}, "aa,|bbb,|cccc,|d,ee,|", NULL},
         {"0123456789\n", "", "", {8, 0}, "01234567,|", NULL},
+        {"0123456789abcdefg\nh", "'long': 'split'", "", {8, 0}, "01234567,|789abcde,|efg,h,|", NULL},
         {"a\nb\n%\nc\n\n", "'separator': '%'", "", {9, 1}, "a\nb,|c,|", NULL},
         {"\n{\"text\": \"a\"}\n{\"input_ids\": [98, 99], \"labels\": [1, 2]}\n{\"text\": \"d\"}",
          "",
@@ -81,7 +82,7 @@ TEST(a_stream_is_cut_by_both_caps_and_ends_after_its_last_good_sample)
         {"{\"text\": \"a\"}\n{\"text\"\n{\"text\": \"b\"}", "", "", {9, 0}, "a,|", "s:2: bad JSON"},
         {"{\"body\": \"a\"}\n", "", "", {9, 0}, "", "s:1: the object has neither"},
         {"// a\n{\"text\": \"b\"}\n", "", "", {9, 0}, "// a,|", "s:2: this looks like JSON Lines"},
-        {"\x1f\x8b\x08", "", "", {9, 0}, "", "s is compressed with gzip"},
+        {"\x1f\x8b\x08", "", "", {9, 0}, "", "s has gzip data that is cut short"},
     };
     for (size_t i = 0; i < DSP_COUNT_OF(rows); i++) {
         struct fixture f;

@@ -72,11 +72,13 @@ void fuzz(struct fuzz_input in)
     static const char *const separators[] = {NULL, "", "%"};
     static const uint32_t vocab_sizes[] = {256, 100, 70000, INT32_MAX}, max_lengths[] = {MAX_LENGTH, 5, 1};
     static const struct dsp_stream_caps all_caps[] = {{MAX_LENGTH, 0}, {MAX_LENGTH, 2}, {4, 0}};
+    static const bool splits[] = {false, true};
     struct dsp_text_layout layout = {.format = FUZZ_PICK(&in, formats)};
     layout.separator = FUZZ_PICK(&in, separators);
-    layout.vocab_size = FUZZ_PICK(&in, vocab_sizes);
-    struct dsp_corpus_limits limits = {layout.vocab_size, FUZZ_PICK(&in, max_lengths)};
+    struct dsp_corpus_limits limits = {.vocab_size = FUZZ_PICK(&in, vocab_sizes)};
+    limits.max_length = FUZZ_PICK(&in, max_lengths);
     struct dsp_stream_caps caps = FUZZ_PICK(&in, all_caps);
+    layout.split = FUZZ_PICK(&in, splits) && limits.max_length > 1;
     in.size = DSP_MIN(in.size, PIPE_PACKETS * PIPE_BUF);
 
     struct dsp_corpus whole;

@@ -78,9 +78,12 @@ def config():
 def text():
     ids = b'{"input_ids": [1, 2, 99], "labels": [-100, 5, 99], "attention_mask": [0, 1, true], "x": NaN}\n'
     seeds = [
-        parts(b"\xef\xbb\xbfone\r\n\r\ntwo\n%\nthree\n \n", choices=[0, 2, 0, 0, 0]),
-        parts(b"one\rtwo\r\rthree", choices=[1, 1, 0, 1, 2]),
-        parts(b'{"text": "one\\u0000"}\n\n' + ids * 2, choices=[0, 0, 3, 0, 1]),
+        parts(b"\xef\xbb\xbfone\r\n\r\ntwo\n%\nthree\n \n", choices=[0, 2, 0, 0, 0, 0]),
+        parts(b"one\rtwo\r\rthree", choices=[1, 1, 0, 1, 2, 1]),
+        parts(b'{"text": "one\\u0000"}\n\n' + ids * 2, choices=[0, 0, 3, 0, 1, 0]),
+        parts(gzip.compress(b'{"text": null}\n' + ids, mtime=0) * 2, choices=[0, 0, 0, 1, 0, 1]),
+        parts(b'id,"text"\n1,one\n', choices=[0, 0, 0, 0, 0, 0]),
+        parts(b'[{"messages": [], "prompt": "", "body": "one"}]', choices=[0, 0, 0, 0, 0, 0]),
     ]
     return seeds, [*literals("worker/data/jsonl.c"), b"null", b"\r\n", b"65536", b"16777216"]
 

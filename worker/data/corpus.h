@@ -7,7 +7,16 @@
 
 struct dsp_corpus_limits {
     uint32_t vocab_size; /* An id at or past this is an error. */
-    uint32_t max_length; /* A longer sample is cut, and counted. */
+    uint32_t max_length; /* Of a sample. */
+};
+
+/* What has been read into a corpus, including any samples that have since been removed. */
+struct dsp_tally {
+    uint64_t documents, tokens;
+    uint64_t long_documents; /* Over max_length, and so cut or split. */
+    uint64_t lost_tokens;    /* By cutting. */
+    uint64_t empty_records;
+    bool has_text; /* Some tokens are the bytes of text. */
 };
 
 struct dsp_corpus {
@@ -16,7 +25,7 @@ struct dsp_corpus {
     uint64_t token_count;
     uint32_t longest;
     uint64_t fingerprint; /* Of the tokens and labels. */
-    size_t cut_count;     /* Samples that were longer than max_length. */
+    struct dsp_tally tally;
     struct dsp_corpus_limits limits;
     struct dsp_buffer values, entries, length_bytes; /* Only store.c uses these. */
 };

@@ -3,8 +3,6 @@
 #include <ctype.h>
 #include <jansson.h>
 
-#include "worker/data/store.h"
-
 /* As reals, integers past 64 bits in fields that we ignore are no error. */
 #define DECODING (JSON_DECODE_ANY | JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL | JSON_REJECT_DUPLICATES)
 
@@ -105,8 +103,8 @@ static enum dsp_status read_ids(const json_t *record, const char *name, struct r
     return DSP_OK;
 }
 
-static enum dsp_status add_ids(struct dsp_corpus *c, const json_t *record, uint32_t vocab_size,
-                               struct dsp_error *err)
+static enum dsp_status read_tokens(const json_t *record, uint32_t vocab_size, struct dsp_document *d,
+                                   struct dsp_error *err)
 {
     struct range kept = {.end = json_array_size(field(record, "input_ids"))};
     DSP_TRY(check_list(record, "input_ids", kept.end, err));
@@ -116,35 +114,28 @@ static enum dsp_status add_ids(struct dsp_corpus *c, const json_t *record, uint3
         DSP_TRY(strip_padding(field(record, "attention_mask"), &kept, err));
 
     size_t count = kept.end - kept.begin;
-    struct dsp_buffer scratch = {0};
-    DSP_TRY(dsp_buffer_reserve(&scratch, 2 * count * sizeof(int32_t), err));
-    int32_t *ids = (int32_t *)scratch.bytes, *labels = field(record, "labels") ? ids + count : ids;
-    enum dsp_status status = read_ids(record, "input_ids", kept, vocab_size, ids, err);
-    if (status == DSP_OK && field(record, "labels"))
-        status = read_ids(record, "labels", kept, vocab_size, labels, err);
-    if (status == DSP_OK)
-        status = dsp_corpus_add_ids(c, ids, labels, count, err);
-    free(scratch.bytes);
-    return status;
+    bool labelled = field(record, "labels") != NULL;
+    int32_t *ids;
+    DSP_TRY(dsp_document_set_ids(d, count, labelled, &ids, err));
+    DSP_TRY(read_ids(record, "input_ids", kept, vocab_size, ids, err));
+    return labelled ? read_ids(record, "labels", kept, vocab_size, ids + count, err) : DSP_OK;
 }
 
-enum dsp_status dsp_jsonl_add(struct dsp_corpus *c, struct dsp_line line, uint32_t vocab_size,
-                              struct dsp_error *err)
+enum dsp_status dsp_jsonl_read(struct dsp_line line, uint32_t vocab_size, struct dsp_document *d,
+                               struct dsp_error *err)
 {
-    if (dsp_trimmed_size(line.text, line.size) == 0)
-        return DSP_OK;
     json_auto_t *record = NULL;
     DSP_TRY(parse(line, &record, err));
     if (!json_is_object(record))
         return dsp_fail(err, DSP_ERR_INPUT, "not an object; JSON Lines has one whole object on each line");
     if (field(record, "input_ids")) /* A tokenized data set often keeps its text too. */
-        return add_ids(c, record, vocab_size, err);
+        return read_tokens(record, vocab_size, d, err);
     json_t *text = field(record, "text");
-    if (!text)
+    if (!json_object_get(record, "text") && !json_object_get(record, "input_ids"))
         return dsp_fail(err, DSP_ERR_INPUT, "the object has neither \"text\" nor \"input_ids\"");
-    if (!json_is_string(text))
+    if (text && !json_is_string(text))
         return dsp_fail(err, DSP_ERR_INPUT, "\"text\" is not a string");
-    return dsp_corpus_add_text(c, json_string_value(text), json_string_length(text), err);
+    return dsp_document_set_text(d, json_string_value(text), json_string_length(text), err);
 }
 
 bool dsp_jsonl_is_record(struct dsp_line line)

@@ -1,12 +1,12 @@
 /* JSON Lines: an object per line, with "text", or "input_ids" and perhaps "labels". */
 #pragma once
 
-#include "worker/data/corpus.h"
+#include "worker/data/document.h"
 #include "worker/data/lines.h"
 
-/* Adds the line's sample to a corpus that is being filled. A blank line or sample adds nothing. */
-enum dsp_status dsp_jsonl_add(struct dsp_corpus *c, struct dsp_line line, uint32_t vocab_size,
-                              struct dsp_error *err);
+/* Reads a line that is not blank. A record with no tokens, or with null in their place, leaves `d` empty. */
+enum dsp_status dsp_jsonl_read(struct dsp_line line, uint32_t vocab_size, struct dsp_document *d,
+                               struct dsp_error *err);
 
 /* Whether a line is such an object. */
 bool dsp_jsonl_is_record(struct dsp_line line);

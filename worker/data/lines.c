@@ -1,10 +1,7 @@
 #include "worker/data/lines.h"
 
 #include <ctype.h>
-#include <fcntl.h>
-#include <poll.h>
 
-#define BLOCK_BYTES (1 << 16)
 #define MAX_HEAD_BYTES (1 << 20) /* If this many bytes have no LF, a CR ends a line. */
 #define BOM "\xef\xbb\xbf"
 
@@ -17,7 +14,7 @@ static const char *objection(const char *head, size_t size)
     } kinds[] = {
         {"\xff\xfe", wide},
         {"\xfe\xff", wide},
-        {"\x1f\x8b", "is compressed with gzip; unpack it first"},
+        {"\x1f\x8b", "is compressed twice with gzip; unpack it first"},
         {"\x28\xb5\x2f\xfd", "is compressed with zstd; unpack it first"},
         {"\x04\x22\x4d\x18", "is compressed with lz4; unpack it first"},
         {"\xfd\x37zXZ", "is compressed with xz; unpack it first"},
@@ -44,19 +41,7 @@ static enum dsp_status refill(struct dsp_lines *l, struct dsp_error *err)
         memmove(b->bytes, b->bytes + l->start, b->size - l->start);
     b->size -= l->start;
     l->start = 0;
-    DSP_TRY(dsp_buffer_reserve(b, BLOCK_BYTES, err));
-    /* A FIFO that has yet to meet its writer would read as empty. */
-    const struct dsp_interruption *other = &l->interruption;
-    struct pollfd polled[] = {{.fd = l->fd, .events = POLLIN}, {.fd = other->fd, .events = POLLIN}};
-    while (TEMP_FAILURE_RETRY(poll(polled, DSP_COUNT_OF(polled), -1)) > 0 && polled[1].revents)
-        if (!other->go_on(other->context))
-            return DSP_DONE;
-    ssize_t got = TEMP_FAILURE_RETRY(read(l->fd, b->bytes + b->size, BLOCK_BYTES));
-    if (got < 0)
-        return dsp_fail(err, DSP_ERR_INPUT, "cannot be read: %m");
-    b->size += (size_t)got;
-    l->exhausted = got == 0;
-    return DSP_OK;
+    return dsp_input_read(&l->input, b, err);
 }
 
 /* A pipe may bring its first line in pieces of any size. */
@@ -64,7 +49,7 @@ static enum dsp_status inspect_head(struct dsp_lines *l, struct dsp_error *err)
 {
     const struct dsp_buffer *head = &l->buffer;
     bool has_lf = false;
-    while (!has_lf && !l->exhausted && head->size < MAX_HEAD_BYTES) {
+    while (!has_lf && !l->input.exhausted && head->size < MAX_HEAD_BYTES) {
         size_t seen = head->size;
         DSP_TRY(refill(l, err));
         has_lf = memchr(head->bytes + seen, '\n', head->size - seen);
@@ -79,18 +64,13 @@ static enum dsp_status inspect_head(struct dsp_lines *l, struct dsp_error *err)
 
 enum dsp_status dsp_lines_open(struct dsp_lines *l, const char *path, struct dsp_error *err)
 {
-    /* Opening the standard input anew would rewind a file, and wait for a FIFO's next writer. */
-    int fd = strcmp(path, DSP_STDIN) == 0 ? fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0)
-                                          : open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
-    if (fd < 0)
-        return dsp_fail(err, DSP_ERR_INPUT, "cannot open %s: %m", path);
-    *l = (struct dsp_lines){.fd = fd, .interruption.fd = -1};
-    return DSP_OK;
+    *l = (struct dsp_lines){0};
+    return dsp_input_open(&l->input, path, err);
 }
 
 void dsp_lines_close(struct dsp_lines *l)
 {
-    close(l->fd);
+    dsp_input_close(&l->input);
     free(l->buffer.bytes);
 }
 
@@ -105,7 +85,7 @@ static enum dsp_status find_line_end(struct dsp_lines *l, size_t *size, struct d
         if (memchr(unsearched, '\0', searched))
             return dsp_fail(err, DSP_ERR_INPUT, "a NUL byte; this is a binary file, not text");
         *size += searched;
-        if (end || l->exhausted)
+        if (end || l->input.exhausted)
             return end || *size > 0 ? DSP_OK : DSP_DONE;
         DSP_TRY(refill(l, err));
     }

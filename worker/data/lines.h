@@ -2,33 +2,22 @@
  * no LF) and without byte-order marks. */
 #pragma once
 
-#include "worker/data/buffer.h"
-
-#define DSP_STDIN "/dev/stdin"
+#include "worker/data/input.h"
 
 struct dsp_line {
     char *text; /* Not terminated. The caller may change it, until it asks for the next line. */
     size_t size;
 };
 
-/* While the reader waits, `go_on` is called whenever `fd` is readable. If it says no, the input has ended. */
-struct dsp_interruption {
-    int fd;
-    bool (*go_on)(void *context);
-    void *context;
-};
-
 struct dsp_lines {
     size_t number; /* Of the latest line, from 1. */
-    int fd;
-    struct dsp_interruption interruption; /* Its `fd` is -1 at first, for none. */
+    struct dsp_input input;
     struct dsp_buffer buffer;
     size_t start;  /* Of what is unread in the buffer. */
     char line_end; /* 0 until the first line is asked for. */
-    bool exhausted;
 };
 
-/* Takes a file, a FIFO or DSP_STDIN. Neither reads nor waits. Errors name the path. */
+/* As dsp_input_open(). */
 enum dsp_status dsp_lines_open(struct dsp_lines *l, const char *path, struct dsp_error *err);
 void dsp_lines_close(struct dsp_lines *l);
 

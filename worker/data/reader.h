@@ -1,7 +1,7 @@
 /* The samples of one text or JSON Lines file, one at a time. */
 #pragma once
 
-#include "worker/data/corpus.h"
+#include "worker/data/document.h"
 #include "worker/data/lines.h"
 
 enum dsp_format {
@@ -14,7 +14,7 @@ enum dsp_format {
 struct dsp_text_layout {
     enum dsp_format format;
     const char *separator; /* The line between two samples of text; NULL for a sample per line. */
-    uint32_t vocab_size;
+    bool split;            /* A long document makes several samples, and is not cut. */
 };
 
 struct dsp_reader {
@@ -23,8 +23,9 @@ struct dsp_reader {
     enum dsp_format format;
     bool guessed; /* Nothing said which format it is. */
     char *separator;
-    uint32_t vocab_size;
+    bool split;
     struct dsp_buffer record; /* The lines since the last separator, each with its newline. */
+    struct dsp_document document;
 };
 
 /* Neither reads nor waits, and copies its arguments. */

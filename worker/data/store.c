@@ -4,7 +4,6 @@
 
 #include "common/bounds.h"
 #include "worker/data/digest.h"
-#include "worker/data/lines.h"
 
 struct entry {
     uint64_t offset : 60;
@@ -28,16 +27,11 @@ void dsp_corpus_free(struct dsp_corpus *c)
     *c = (struct dsp_corpus){0};
 }
 
-static uint32_t cut(struct dsp_corpus *c, size_t length)
-{
-    c->cut_count += length > c->limits.max_length;
-    return (uint32_t)DSP_MIN(length, c->limits.max_length);
-}
-
 /* Lists a sample whose values are about to be appended. */
 static enum dsp_status add_entry(struct dsp_corpus *c, uint32_t length, unsigned width, bool labelled,
                                  struct dsp_error *err)
 {
+    DSP_ASSERT(length > 0 && length <= c->limits.max_length);
     if (c->count == DSP_MAX_SAMPLES)
         return dsp_fail(err, DSP_ERR_INPUT, "more than the limit of %d samples", DSP_MAX_SAMPLES);
     struct entry entry = {.offset = c->values.size, .width = width, .labelled = labelled};
@@ -50,12 +44,10 @@ static enum dsp_status add_entry(struct dsp_corpus *c, uint32_t length, unsigned
     return DSP_OK;
 }
 
-enum dsp_status dsp_corpus_add_text(struct dsp_corpus *c, const char *text, size_t size,
+enum dsp_status dsp_corpus_add_text(struct dsp_corpus *c, const char *text, uint32_t length,
                                     struct dsp_error *err)
 {
-    if (dsp_trimmed_size(text, size) == 0)
-        return DSP_OK;
-    uint32_t length = cut(c, size), vocab_size = c->limits.vocab_size;
+    uint32_t vocab_size = c->limits.vocab_size;
     for (uint32_t i = 0; vocab_size <= UINT8_MAX && i < length; i++)
         if ((unsigned char)text[i] >= vocab_size)
             return dsp_fail(err, DSP_ERR_INPUT,
@@ -85,11 +77,9 @@ static uint32_t get(const unsigned char *values, size_t index, unsigned width)
 }
 
 enum dsp_status dsp_corpus_add_ids(struct dsp_corpus *c, const int32_t *ids, const int32_t *labels,
-                                   size_t count, struct dsp_error *err)
+                                   uint32_t length, struct dsp_error *err)
 {
-    if (count == 0)
-        return DSP_OK;
-    uint32_t length = cut(c, count), bits = 0;
+    uint32_t bits = 0;
     bool labelled = memcmp(ids + 1, labels + 1, (length - 1) * sizeof *ids) != 0;
     for (uint32_t i = 0; i < length; i++)
         bits |= (uint32_t)ids[i] | (labelled && i > 0 ? stored_label(labels[i]) : 0);

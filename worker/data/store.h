@@ -5,13 +5,12 @@
 
 void dsp_corpus_init(struct dsp_corpus *c, struct dsp_corpus_limits limits);
 
-/* Adds text as a sample of its bytes, unless it is blank. */
-enum dsp_status dsp_corpus_add_text(struct dsp_corpus *c, const char *text, size_t size,
+/* Each adds a sample of 1 to max_length tokens: the bytes of text, or ids. Those must be in the vocabulary;
+ * labels too, or DSP_NO_LABEL. */
+enum dsp_status dsp_corpus_add_text(struct dsp_corpus *c, const char *text, uint32_t length,
                                     struct dsp_error *err);
-
-/* Adds a sample, unless it is empty. Ids must be in the vocabulary; labels too, or DSP_NO_LABEL. */
 enum dsp_status dsp_corpus_add_ids(struct dsp_corpus *c, const int32_t *ids, const int32_t *labels,
-                                   size_t count, struct dsp_error *err);
+                                   uint32_t length, struct dsp_error *err);
 
 /* Takes out `count` samples from `first` on, and moves the later ones down. */
 void dsp_corpus_remove(struct dsp_corpus *c, size_t first, size_t count);

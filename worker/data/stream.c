@@ -17,7 +17,7 @@ bool dsp_stream_is_pipe(const char *path)
 static enum dsp_status lock_pipe(struct dsp_stream *s, struct dsp_error *err)
 {
     struct stat about;
-    if (fstat(s->reader.lines.fd, &about) != 0 || !S_ISFIFO(about.st_mode))
+    if (fstat(s->reader.lines.input.fd, &about) != 0 || !S_ISFIFO(about.st_mode))
         return DSP_OK;
     s->lock = open(s->reader.path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
     if (s->lock >= 0 && flock(s->lock, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
@@ -60,7 +60,10 @@ void dsp_stream_close(struct dsp_stream *s)
 static enum dsp_status read_sample(struct dsp_stream *s, uint32_t max_tokens, struct dsp_error *err)
 {
     for (;;) {
+        bool had_cut = s->window.tally.lost_tokens > 0;
         DSP_TRY(dsp_reader_next(&s->reader, &s->window, err));
+        if (!had_cut && s->window.tally.lost_tokens > 0) /* The stream's end may be days away. */
+            dsp_corpus_report(&s->window, "the stream so far");
         uint32_t length = s->window.lengths[s->window.count - 1];
         if (length <= max_tokens)
             return DSP_OK;

@@ -8,7 +8,7 @@ struct loader {
     struct dsp_text_layout layout;
 };
 
-static struct dsp_text_layout read_layout(struct dsp_settings *s, uint32_t vocab_size)
+static struct dsp_text_layout read_layout(struct dsp_settings *s, uint32_t max_length)
 {
     static const char *const formats[] = {[DSP_FORMAT_TEXT] = "text", [DSP_FORMAT_JSONL] = "jsonl", NULL};
     int format = DSP_FORMAT_BY_NAME;
@@ -18,7 +18,11 @@ static struct dsp_text_layout read_layout(struct dsp_settings *s, uint32_t vocab
     if (dsp_settings_text(s, "dsparam.data.separator", &separator) && strpbrk(separator, "\r\n"))
         dsp_settings_refuse(s, "dsparam.data.separator",
                             "is the text of one line, so it cannot hold a line break; \"\" is a blank line");
-    return (struct dsp_text_layout){format, separator, vocab_size};
+    int split = 0;
+    dsp_settings_choice(s, "dsparam.data.long", (const char *const[]){"cut", "split", NULL}, &split);
+    if (split && max_length < 2)
+        dsp_settings_refuse(s, "dsparam.data.long", "cannot split for a model whose n_positions is 1");
+    return (struct dsp_text_layout){format, separator, split};
 }
 
 static char *path_of(const struct loader *l, const struct dsp_set *set, size_t source)
@@ -81,7 +85,7 @@ enum dsp_status dsp_texts_open(struct dsp_texts *t, struct dsp_catalog *catalog,
                                const struct dsp_data_request *request, struct dsp_corpus_limits limits,
                                struct dsp_error *err)
 {
-    struct loader l = {request, read_layout(request->settings, limits.vocab_size)};
+    struct loader l = {request, read_layout(request->settings, limits.max_length)};
     DSP_TRY(dsp_catalog_read(catalog, request, err));
     check_paths(&l, &catalog->train, json_array_size(catalog->train.sources) == 1);
     for (size_t i = 0; i < catalog->validation_set_count; i++)
@@ -95,6 +99,8 @@ enum dsp_status dsp_texts_open(struct dsp_texts *t, struct dsp_catalog *catalog,
     DSP_TRY(open_train(&l, t, &catalog->train, err));
     dsp_corpus_seal(&t->train);
     dsp_corpus_seal(&t->validation);
+    dsp_corpus_report(&t->train, "the training data");
+    dsp_corpus_report(&t->validation, "the validation data");
 
     catalog->lengths = t->train.lengths;
     catalog->validation_lengths = t->validation.lengths;

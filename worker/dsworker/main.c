@@ -6,7 +6,7 @@
 #include "common/file.h"
 #include "cpu/cpu.h"
 #include "proto/invitation.h"
-#include "worker/data/lines.h"
+#include "worker/data/input.h"
 #include "worker/dsworker/sample.h"
 #include "worker/dsworker/self_test/self_test.h"
 #include "worker/dsworker/train.h"

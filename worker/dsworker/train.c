@@ -159,7 +159,7 @@ static bool attend(void *worker)
 static enum dsp_status read_stream(struct trainer *t, struct dsp_error *err)
 {
     struct dsp_stream *s = t->task->texts.stream;
-    s->reader.lines.interruption =
+    s->reader.lines.input.interruption =
         (struct dsp_interruption){dsp_worker_wake_fd(t->worker), attend, t->worker};
     enum dsp_status status = dsp_stream_next(s, t->caps, err);
     t->stream = status == DSP_OK ? STREAM_CLAIMED : STREAM_OVER;
@@ -283,9 +283,7 @@ static enum dsp_status work(struct trainer *t, struct dsp_device *d, struct dsp_
 /* Returns DSP_DONE, or the fault that ended the stream. */
 static enum dsp_status account_for_stream(const struct dsp_stream *s, struct dsp_error *err)
 {
-    if (s->window.cut_count > 0)
-        dsp_warn("cut %zu of the stream's samples to the model's limit of %u tokens", s->window.cut_count,
-                 s->window.limits.max_length);
+    dsp_corpus_report(&s->window, "the stream");
     if (s->skipped > 0)
         dsp_warn("skipped %" PRIu64 " of the stream's samples, which were over the cap", s->skipped);
     if (s->end.code == DSP_OK || s->end.code == DSP_DONE)

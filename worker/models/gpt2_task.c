@@ -76,17 +76,8 @@ static bool holds_only_bytes(const struct dsp_corpus *c)
     return highest <= UINT8_MAX;
 }
 
-static void warn_of_cuts(const struct dsp_corpus *c, const char *kind, size_t positions)
-{
-    if (c->cut_count > 0)
-        dsp_warn("cut %zu of %zu %s to the model's n_positions, %zu tokens", c->cut_count, c->count, kind,
-                 positions);
-}
-
 static void warn_of_misfit(const struct dsp_texts *texts, const struct dsp_gpt2_config *config)
 {
-    warn_of_cuts(&texts->train, "samples", config->positions);
-    warn_of_cuts(&texts->validation, "validation samples", config->positions);
     if (config->vocab_size > UINT8_MAX + 1 && !texts->stream && holds_only_bytes(&texts->train))
         dsp_warn("the data is bytes, but the model's vocabulary has %zu tokens; give \"input_ids\" from its "
                  "tokenizer, or use a model whose vocab_size is 256",
