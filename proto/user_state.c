@@ -162,8 +162,19 @@ static enum dsp_status find_fault(const Dsp__UserState *item, struct dsp_error *
     return DSP_OK;
 }
 
+/* A file must stay inside the export, and leave the export's own files alone. */
+static bool is_fit_for_export(const char *name)
+{
+    return name[0] && name[0] != '.' && strlen(name) <= 128 && !strchr(name, '/') &&
+           strcmp(name, "ema") != 0 && strcmp(name, "config.json") != 0 &&
+           strcmp(name, "model.safetensors") != 0;
+}
+
 enum dsp_status dsp_user_state_check(const Dsp__UserState *item, struct dsp_error *err)
 {
+    const char *file = dsp_user_state_file_name(item);
+    if (file && !is_fit_for_export(file))
+        return dsp_fail(err, DSP_ERR_INPUT, "the export cannot have a file named '%.200s'", file);
     return find_fault(item, err) == DSP_OK ? DSP_OK : dsp_wrap(err, "the state '%.200s'", item->name);
 }
 

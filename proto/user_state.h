@@ -6,6 +6,9 @@
 
 #include "proto/channel.h"
 
+/* A shared blob whose name starts with this is exported as a file, under the rest of its name. */
+#define DSP_EXPORT_FILE_PREFIX "dsparam.file."
+
 /* Start it zeroed. It has a reference to each of its items, of which no two have the same name and owner. */
 struct dsp_user_states {
     Dsp__UserState **items; /* Sorted by owner, then name. */
@@ -55,4 +58,13 @@ static inline bool dsp_user_state_is_buffer(const Dsp__UserState *item)
 static inline bool dsp_user_state_is_blob(const Dsp__UserState *item)
 {
     return !dsp_user_state_is_buffer(item);
+}
+
+/* Returns the name under which the item is exported as a file, or NULL. */
+static inline const char *dsp_user_state_file_name(const Dsp__UserState *item)
+{
+    size_t size = strlen(DSP_EXPORT_FILE_PREFIX);
+    bool is_file =
+        dsp_user_state_is_blob(item) && !item->own && strncmp(item->name, DSP_EXPORT_FILE_PREFIX, size) == 0;
+    return is_file ? item->name + size : NULL;
 }

@@ -124,7 +124,7 @@ static void close_file(void *context)
     if (x->converts)
         convert_copy(x);
     else
-        dsp_model_dir_write_configs(x->directory, x->request.spec->manifest, &x->error);
+        dsp_model_dir_write_files(x->directory, x->request.spec->manifest, states, &x->error);
 }
 
 static void on_copied(void *context, const struct dsp_error *error)
@@ -158,7 +158,7 @@ static void on_opened(void *context)
 static void remove_files(void *context)
 {
     struct export_file *x = context;
-    dsp_model_dir_remove(x->directory);
+    dsp_model_dir_remove(x->directory, &x->user_states);
 }
 
 void dsp_export_begin(const struct dsp_export_request *request, enum dsp_vector vector)

@@ -1,6 +1,6 @@
 /* Writes the job's result, model/: the tensors and the buffers, as the manifest's export plan has them, and
- * its configs. If the job keeps an average of the parameters, the subdirectory ema/ gets the same files for
- * that. */
+ * its configs and its tokenizer's files. If the job keeps an average of the parameters, the subdirectory ema/
+ * gets the same files for that. */
 #pragma once
 
 #include "proto/user_state.h"

@@ -82,9 +82,21 @@ static enum dsp_status write_text(const char *directory, const char *name, const
     return text && text[0] ? dsp_file_write(path, 0666, text, err) : DSP_OK;
 }
 
-enum dsp_status dsp_model_dir_write_configs(const char *directory, const Dsp__Manifest *manifest,
-                                            struct dsp_error *err)
+static enum dsp_status write_blob(const char *directory, const Dsp__UserState *item, struct dsp_error *err)
 {
+    DSP_AUTOFREE char *path = dsp_format("%s/%s", directory, dsp_user_state_file_name(item));
+    struct dsp_draft draft;
+    DSP_TRY(dsp_draft_open(&draft, path, 0666, err));
+    dsp_draft_write(&draft, item->bytes.data, item->bytes.len);
+    return dsp_draft_publish(&draft, err);
+}
+
+enum dsp_status dsp_model_dir_write_files(const char *directory, const Dsp__Manifest *manifest,
+                                          const struct dsp_user_states *states, struct dsp_error *err)
+{
+    for (size_t i = 0; i < states->count; i++)
+        if (dsp_user_state_file_name(states->items[i]))
+            DSP_TRY(write_blob(directory, states->items[i], err));
     DSP_AUTOFREE char *generation = dsp_export_plan_generation_config(manifest);
     DSP_TRY(write_text(directory, GENERATION_FILE, generation, err));
     return write_text(directory, CONFIG_FILE, manifest->export_config, err);
@@ -100,15 +112,22 @@ enum dsp_status dsp_model_dir_write(const char *directory, const Dsp__Manifest *
     DSP_TRY(dsp_export_plan_make(&plan, manifest, tensors, count, states, err));
     DSP_TRY(dsp_directory_make(directory, err));
     DSP_TRY(write_weights(path, &plan, queue, err));
-    return dsp_model_dir_write_configs(directory, manifest, err);
+    return dsp_model_dir_write_files(directory, manifest, states, err);
 }
 
-void dsp_model_dir_remove(const char *directory)
+static void remove_file(const char *directory, const char *name)
 {
-    static const char *const names[] = {DSP_WEIGHTS_FILE, CONFIG_FILE, GENERATION_FILE};
-    for (size_t i = 0; i < DSP_COUNT_OF(names); i++) {
-        DSP_AUTOFREE char *path = dsp_format("%s/%s", directory, names[i]);
-        unlink(path);
-    }
+    DSP_AUTOFREE char *path = dsp_format("%s/%s", directory, name);
+    unlink(path);
+}
+
+void dsp_model_dir_remove(const char *directory, const struct dsp_user_states *states)
+{
+    remove_file(directory, DSP_WEIGHTS_FILE);
+    remove_file(directory, CONFIG_FILE);
+    remove_file(directory, GENERATION_FILE);
+    for (size_t i = 0; i < states->count; i++)
+        if (dsp_user_state_file_name(states->items[i]))
+            remove_file(directory, dsp_user_state_file_name(states->items[i]));
     rmdir(directory);
 }

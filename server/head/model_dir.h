@@ -7,7 +7,7 @@
 
 #define DSP_WEIGHTS_FILE "model.safetensors"
 
-/* Makes `directory`, and writes the weights as the manifest's export plan says, and then the configs. The
+/* Makes `directory`, and writes the weights as the manifest's export plan says, and then the other files. The
  * sources are `tensors`, of any type, and under other names the buffers and the plan's blobs in `states`.
  * `queue` is told of the progress, and may be NULL. */
 enum dsp_status dsp_model_dir_write(const char *directory, const Dsp__Manifest *manifest,
@@ -15,8 +15,10 @@ enum dsp_status dsp_model_dir_write(const char *directory, const Dsp__Manifest *
                                     const struct dsp_user_states *states, struct dsp_work_queue *queue,
                                     struct dsp_error *err);
 
-/* Writes config.json and generation_config.json, where the manifest has them. */
-enum dsp_status dsp_model_dir_write_configs(const char *directory, const Dsp__Manifest *manifest,
-                                            struct dsp_error *err);
+/* Writes the files among `states`, and the manifest's config.json and generation_config.json if it has them.
+ */
+enum dsp_status dsp_model_dir_write_files(const char *directory, const Dsp__Manifest *manifest,
+                                          const struct dsp_user_states *states, struct dsp_error *err);
 
-void dsp_model_dir_remove(const char *directory);
+/* Removes those files, and the directory if it has no others. */
+void dsp_model_dir_remove(const char *directory, const struct dsp_user_states *states);

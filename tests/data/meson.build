@@ -1,4 +1,4 @@
-foreach name : ['corpus', 'cpus', 'images', 'stream']
+foreach name : ['corpus', 'cpus', 'files', 'images', 'stream']
   test(
     name,
     executable('test_' + name, 'test_' + name + '.c', 'scratch.c', dependencies: [cmocka, data, threads]),

@@ -12,8 +12,8 @@ static enum dsp_status load(struct dsp_corpus *c, const char *keys, struct dsp_c
 {
     struct dsp_texts texts = {0};
     struct dsp_catalog catalog = {0};
-    enum dsp_status status =
-        dsp_texts_open(&texts, &catalog, scratch_request(keys, "'eval_every': 1"), limits, err);
+    enum dsp_status status = dsp_texts_open(&texts, &catalog, scratch_request(keys, "'eval_every': 1"),
+                                            limits, (struct dsp_vocabulary){0}, err);
     if (status == DSP_OK) {
         *c = texts.train;
         texts.train = (struct dsp_corpus){0};
@@ -203,7 +203,7 @@ TEST(validation_sets_follow_each_other_and_are_read_only_to_be_used)
         struct dsp_catalog catalog = {0};
         struct dsp_error err;
         assert_ok(dsp_texts_open(&texts, &catalog, scratch_request(keys, used ? "'eval_every': 5" : ""),
-                                 roomy, &err),
+                                 roomy, (struct dsp_vocabulary){0}, &err),
                   &err);
         assert_samples("validation", &texts.validation, used ? "bb|a|bb|" : "");
         assert_int_equal(catalog.validation_set_count, 2 * used);
@@ -258,11 +258,11 @@ TEST(a_bad_file_is_named_with_its_line_and_cause)
         {"t", BYTES("abc\nd\0e"), "/t:2: a NUL byte"},
         {"t", BYTES("a\né"), "/t:2: the byte 195 is past the model's vocab_size of 128"},
         {"t", BYTES("{\"text\": \"a\"}"), "/t:1: this looks like JSON Lines"},
-        {"t", BYTES("\n[\n  {\"text\": \"a\"}\n]"), "/t:2: this looks like JSON Lines"},
+        {"t", BYTES("\n[\n  {\"text\": \"a\"}\n]"), "/t:2: this is a JSON array"},
         {"t", BYTES(" \n\n"), "dsparam.data.train: there are no samples in t"},
         {"t.jsonl", BYTES("{\"text\": \"a\"}\n\n{\"text\": a}"), "/t.jsonl:3: bad JSON at column 10"},
         {"t.jsonl", BYTES("{\"text\": \"a\", \"text\": \"b\"}"), "duplicate object key"},
-        {"t.json", BYTES("[{\"text\": \"a\"}]"), ":1: not an object"},
+        {"t.json", BYTES("[1]"), ":1: not an object"},
         {"t.jsonl", BYTES("{\"body\": \"a\"}"), ":1: the object has neither \"text\" nor \"input_ids\""},
         {"t.jsonl", BYTES("{\"text\": NaN}"), "\"text\" is not a string"},
         {"t.jsonl", BYTES("{\"input_ids\": \"1 2\"}"), "\"input_ids\" is not a list"},
@@ -296,7 +296,7 @@ TEST(a_bad_data_section_is_named_by_key)
         {"'train': 't', 'format': 'csv'", "dsparam.data.format: expected \"text\" or \"jsonl\""},
         {"'train': 't', 'separator': '%\\n'", "dsparam.data.separator: is the text of one line"},
         {"'train': 'absent'", "/absent: No such file"},
-        {"'train': '/'", "/ cannot be read: Is a directory"},
+        {"'train': 't', 'long': 'pack'", "dsparam.data.long: expected \"cut\" or \"split\""},
         {"'train': 't', 'validation': {}", "dsparam.data.validation: expected a path"},
         {"'train': 't', 'validation': {'a': []}", "dsparam.data.validation.a: needs a path"},
     };

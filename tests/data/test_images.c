@@ -167,6 +167,28 @@ static uint64_t fingerprint_of(const char *keys)
     return fingerprint;
 }
 
+TEST(training_and_held_out_folders_are_not_taken_for_classes)
+{
+    static const char *const rows[][3] = {
+        {"a/train/cat/1.png", "a/val/cat/1.png",
+         "train to ./a/train, and dsparam.data.validation to ./a/val"},
+        {"b/Train/1.png", "b/Test/1.png", "\"Train\" and \"Test\" would be taken for classes"},
+        {"c/seg_train/cat/1.png", "c/seg_test/cat/1.png", "to ./c/seg_train, and"},
+        {"d/bullet_train/1.png", "d/test_tube/1.png", NULL},
+        {"e/train/1.png", "e/tractor/1.png", NULL},
+    };
+    for (size_t i = 0; i < DSP_COUNT_OF(rows); i++) {
+        write_noise(rows[i][0], 2, 2);
+        write_noise(rows[i][1], 2, 2);
+        struct fixture f;
+        DSP_AUTOFREE char *keys = dsp_format("'train': '%c'", rows[i][0][0]);
+        assert_int_equal(set_up(&f, keys), rows[i][2] ? DSP_ERR_INPUT : DSP_OK);
+        if (rows[i][2])
+            assert_contains(f.err.text, rows[i][2]);
+        tear_down(&f);
+    }
+}
+
 TEST(the_fingerprint_is_of_the_images_not_of_where_they_lie)
 {
     write_noise("d/a/1.png", 2, 2);
@@ -325,6 +347,7 @@ int main(void)
         SCRATCH_TEST(pixels_become_patches),
         SCRATCH_TEST(a_subsampled_jpeg_keeps_its_colour),
         SCRATCH_TEST(a_folder_is_read_in_order_of_name_without_what_is_hidden_or_stray),
+        SCRATCH_TEST(training_and_held_out_folders_are_not_taken_for_classes),
         SCRATCH_TEST(the_fingerprint_is_of_the_images_not_of_where_they_lie),
         SCRATCH_TEST(idx_files_are_read_plain_or_gzipped),
         SCRATCH_TEST(a_bad_idx_file_is_named),

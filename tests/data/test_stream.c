@@ -25,7 +25,7 @@ static enum dsp_status set_up(struct fixture *f, const char *keys, const char *m
     struct dsp_data_request *request = scratch_request(keys, more);
     request->stream = stream;
     *f = (struct fixture){0};
-    return dsp_texts_open(&f->texts, &f->catalog, request, limits, &f->err);
+    return dsp_texts_open(&f->texts, &f->catalog, request, limits, (struct dsp_vocabulary){0}, &f->err);
 }
 
 static void tear_down(struct fixture *f)

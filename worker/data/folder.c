@@ -1,10 +1,10 @@
 #include "worker/data/folder.h"
 
-#include <fnmatch.h>
 #include <fts.h>
 #include <sys/stat.h>
 
 #include "common/log.h"
+#include "worker/data/names.h"
 
 #define CLASS_LEVEL 1
 
@@ -14,6 +14,7 @@ struct walk {
     void *context;
     size_t stray_count;
     char *first_stray;
+    char *train, *held_out; /* The paths of classes that are named so. */
 };
 
 static int by_name(const FTSENT **a, const FTSENT **b)
@@ -21,11 +22,33 @@ static int by_name(const FTSENT **a, const FTSENT **b)
     return strcmp((*a)->fts_name, (*b)->fts_name);
 }
 
+/* ImageNet has the classes bullet_train and test_tube, so a longer name counts only if it has folders in it.
+ */
+static enum dsp_status check_class(struct walk *w, const FTSENT *class, const FTSENT *image,
+                                   struct dsp_error *err)
+{
+    if (strpbrk(class->fts_name, "-_.") && image->fts_parent == class)
+        return DSP_OK;
+    char **path = dsp_is_named(class->fts_name, DSP_TRAIN_NAMES)      ? &w->train
+                  : dsp_is_named(class->fts_name, DSP_HELD_OUT_NAMES) ? &w->held_out
+                                                                      : NULL;
+    if (path && !*path)
+        *path = dsp_format("%.*s", (int)class->fts_pathlen, image->fts_path);
+    if (!w->train || !w->held_out)
+        return DSP_OK;
+    return dsp_fail(
+        err, DSP_ERR_INPUT,
+        "\"%s\" and \"%s\" would be taken for classes, but look like training and held-out data; set "
+        "dsparam.data.train to %s, and dsparam.data.validation to %s",
+        basename(w->train), basename(w->held_out), w->train, w->held_out);
+}
+
 static enum dsp_status visit_image(struct walk *w, const FTSENT *entry, struct dsp_error *err)
 {
     const FTSENT *class = entry;
     while (class->fts_level > CLASS_LEVEL)
         class = class->fts_parent;
+    DSP_TRY(check_class(w, class, entry, err));
     struct dsp_folder_file file = {
         .path = entry->fts_path,
         .inner_path = entry->fts_path + class->fts_pathlen - class->fts_namelen,
@@ -41,8 +64,7 @@ static enum dsp_status visit_entry(struct walk *w, FTSENT *entry, struct dsp_err
         fts_set(w->tree, entry, FTS_SKIP);
         return DSP_OK;
     }
-    bool image = entry->fts_level > CLASS_LEVEL &&
-                 fnmatch("*.@(png|jpg|jpeg)", entry->fts_name, FNM_EXTMATCH | FNM_CASEFOLD) == 0;
+    bool image = entry->fts_level > CLASS_LEVEL && dsp_is_named(entry->fts_name, "*.@(png|jpg|jpeg)");
     switch (entry->fts_info) {
     case FTS_D:
     case FTS_DP:
@@ -84,6 +106,8 @@ enum dsp_status dsp_folder_walk(const char *folder, dsp_folder_visit_fn *visit, 
         dsp_warn(
             "passed over %zu files that are not a .png, .jpg or .jpeg inside a class's folder, such as %s",
             w.stray_count, w.first_stray);
+    free(w.held_out);
+    free(w.train);
     free(w.first_stray);
     fts_close(w.tree);
     return status;

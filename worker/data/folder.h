@@ -14,6 +14,7 @@ typedef enum dsp_status dsp_folder_visit_fn(void *context, const struct dsp_fold
                                             struct dsp_error *err);
 
 /* Visits the files named like PNG or JPEG, at any depth under a class, in the byte order of their names,
- * until a visit fails. Follows links, passes over what is hidden, and warns once of any other files. */
+ * until a visit fails. Follows links, passes over what is hidden, and warns once of any other files. Refuses
+ * a folder whose classes are named as training and as held-out data. */
 enum dsp_status dsp_folder_walk(const char *folder, dsp_folder_visit_fn *visit, void *context,
                                 struct dsp_error *err);

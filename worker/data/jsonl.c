@@ -6,6 +6,8 @@
 /* As reals, integers past 64 bits in fields that we ignore are no error. */
 #define DECODING (JSON_DECODE_ANY | JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL | JSON_REJECT_DUPLICATES)
 
+#define NO_TOKENS "the object has neither \"text\" nor \"input_ids\""
+
 /* Python writes NaN and Infinity, which JSON lacks. They become empty objects of the same width, so that
  * columns stay true and no field of ours accepts them. */
 static void blank_out_non_finite(struct dsp_line line)
@@ -121,8 +123,42 @@ static enum dsp_status read_tokens(const json_t *record, uint32_t vocab_size, st
     return labelled ? read_ids(record, "labels", kept, vocab_size, ids + count, err) : DSP_OK;
 }
 
+/* The name of the longest string, which is the likeliest to be the text; or NULL. */
+static const char *longest_field(json_t *record)
+{
+    const char *name, *longest = NULL;
+    json_t *value;
+    json_object_foreach(record, name, value) {
+        if (json_string_length(value) > (longest ? json_string_length(field(record, longest)) : 0))
+            longest = name;
+    }
+    return longest;
+}
+
+/* For a record that has no tokens: it is empty, unless its content is in other fields. */
+static enum dsp_status check_other_fields(json_t *record, struct dsp_conversion *conversion,
+                                          struct dsp_error *err)
+{
+    if (json_is_array(field(record, "messages"))) {
+        *conversion = (struct dsp_conversion){true, .is_chat = true};
+        return dsp_fail(err, DSP_ERR_INPUT, "the record is a chat, with \"messages\"");
+    }
+    if (json_object_get(record, "prompt") && json_object_get(record, "completion")) {
+        *conversion = (struct dsp_conversion){true, .is_chat = json_is_array(field(record, "prompt"))};
+        return dsp_fail(err, DSP_ERR_INPUT, "the record has a \"prompt\" and a \"completion\"");
+    }
+    if (json_object_get(record, "text") || json_object_get(record, "input_ids"))
+        return DSP_OK;
+    const char *name = longest_field(record);
+    if (!name || strlen(name) >= sizeof conversion->field)
+        return dsp_fail(err, DSP_ERR_INPUT, NO_TOKENS);
+    *conversion = (struct dsp_conversion){.needed = true};
+    snprintf(conversion->field, sizeof conversion->field, "%s", name);
+    return dsp_fail(err, DSP_ERR_INPUT, NO_TOKENS ", and its longest field is \"%s\"", name);
+}
+
 enum dsp_status dsp_jsonl_read(struct dsp_line line, uint32_t vocab_size, struct dsp_document *d,
-                               struct dsp_error *err)
+                               struct dsp_conversion *conversion, struct dsp_error *err)
 {
     json_auto_t *record = NULL;
     DSP_TRY(parse(line, &record, err));
@@ -131,17 +167,17 @@ enum dsp_status dsp_jsonl_read(struct dsp_line line, uint32_t vocab_size, struct
     if (field(record, "input_ids")) /* A tokenized data set often keeps its text too. */
         return read_tokens(record, vocab_size, d, err);
     json_t *text = field(record, "text");
-    if (!json_object_get(record, "text") && !json_object_get(record, "input_ids"))
-        return dsp_fail(err, DSP_ERR_INPUT, "the object has neither \"text\" nor \"input_ids\"");
     if (text && !json_is_string(text))
         return dsp_fail(err, DSP_ERR_INPUT, "\"text\" is not a string");
-    return dsp_document_set_text(d, json_string_value(text), json_string_length(text), err);
+    DSP_TRY(dsp_document_set_text(d, json_string_value(text), json_string_length(text), err));
+    return d->length > 0 ? DSP_OK : check_other_fields(record, conversion, err);
 }
 
 bool dsp_jsonl_is_record(struct dsp_line line)
 {
     json_auto_t *record = json_loadb(line.text, line.size, DECODING, NULL);
-    return field(record, "text") || field(record, "input_ids");
+    return field(record, "text") || field(record, "input_ids") || field(record, "messages") ||
+           field(record, "completion");
 }
 
 bool dsp_jsonl_recognises(struct dsp_line line)

@@ -3,10 +3,12 @@
 
 #include "worker/data/document.h"
 #include "worker/data/lines.h"
+#include "worker/data/prepare.h"
 
-/* Reads a line that is not blank. A record with no tokens, or with null in their place, leaves `d` empty. */
+/* Reads a line that is not blank. A record with no tokens, or with null in their place, leaves `d` empty. If
+ * it fails for data that dsparam.prepare can read, it fills in `conversion`. */
 enum dsp_status dsp_jsonl_read(struct dsp_line line, uint32_t vocab_size, struct dsp_document *d,
-                               struct dsp_error *err);
+                               struct dsp_conversion *conversion, struct dsp_error *err);
 
 /* Whether a line is such an object. */
 bool dsp_jsonl_is_record(struct dsp_line line);

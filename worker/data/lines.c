@@ -3,6 +3,7 @@
 #include <ctype.h>
 
 #define MAX_HEAD_BYTES (1 << 20) /* If this many bytes have no LF, a CR ends a line. */
+#define PARQUET "PAR1\x15"
 #define BOM "\xef\xbb\xbf"
 
 /* Returns why a file that begins like this cannot be read, or NULL if it can. */
@@ -19,7 +20,7 @@ static const char *objection(const char *head, size_t size)
         {"\x04\x22\x4d\x18", "is compressed with lz4; unpack it first"},
         {"\xfd\x37zXZ", "is compressed with xz; unpack it first"},
         {"PK\x03\x04", "is a compressed zip archive; unpack it first"},
-        {"PAR1\x15", "is a binary Parquet file; convert it to JSON Lines"},
+        {PARQUET, "is a Parquet file"},
         {"%PDF-", "is a binary PDF file, not text"},
         {"version https://git-lfs", "is a Git LFS pointer; fetch the file with git lfs pull"},
     };
@@ -30,7 +31,9 @@ static const char *objection(const char *head, size_t size)
         dsp_starts_with(head + 4, size - 4, "1AY&SY"))
         return "is compressed with bzip2; unpack it first";
     bool alternates = size >= 4 && !head[0] == !head[2] && !head[1] == !head[3] && !head[0] != !head[1];
-    return alternates ? wide : NULL;
+    return alternates
+               ? "is UTF-16 text, which must be saved as UTF-8, or 16-bit ids, whose name must end in .bin"
+               : NULL;
 }
 
 /* Drops what has been read from the buffer, and adds a block. */
@@ -55,6 +58,7 @@ static enum dsp_status inspect_head(struct dsp_lines *l, struct dsp_error *err)
         has_lf = memchr(head->bytes + seen, '\n', head->size - seen);
     }
     const char *why = objection(head->bytes, head->size);
+    l->is_parquet = dsp_starts_with(head->bytes, head->size, PARQUET);
     if (why)
         return dsp_fail(err, DSP_ERR_INPUT, "%s", why);
     bool has_cr = memchr(head->bytes, '\r', dsp_trimmed_size(head->bytes, head->size));

@@ -13,8 +13,9 @@ struct dsp_lines {
     size_t number; /* Of the latest line, from 1. */
     struct dsp_input input;
     struct dsp_buffer buffer;
-    size_t start;  /* Of what is unread in the buffer. */
-    char line_end; /* 0 until the first line is asked for. */
+    size_t start;    /* Of what is unread in the buffer. */
+    bool is_parquet; /* That is why it was refused. */
+    char line_end;   /* 0 until the first line is asked for. */
 };
 
 /* As dsp_input_open(). */

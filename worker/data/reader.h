@@ -3,6 +3,7 @@
 
 #include "worker/data/document.h"
 #include "worker/data/lines.h"
+#include "worker/data/prepare.h"
 
 enum dsp_format {
     DSP_FORMAT_TEXT,
@@ -15,6 +16,7 @@ struct dsp_text_layout {
     enum dsp_format format;
     const char *separator; /* The line between two samples of text; NULL for a sample per line. */
     bool split;            /* A long document makes several samples, and is not cut. */
+    bool refuses_text;     /* Only "input_ids" will do. */
 };
 
 struct dsp_reader {
@@ -23,9 +25,11 @@ struct dsp_reader {
     enum dsp_format format;
     bool guessed; /* Nothing said which format it is. */
     char *separator;
-    bool split;
+    bool split, refuses_text;
+    bool has_begun;           /* A line that is not blank has been read. */
     struct dsp_buffer record; /* The lines since the last separator, each with its newline. */
     struct dsp_document document;
+    struct dsp_conversion conversion; /* What would mend the reader's fault. */
 };
 
 /* Neither reads nor waits, and copies its arguments. */
@@ -34,5 +38,6 @@ enum dsp_status dsp_reader_open(struct dsp_reader *r, const char *path, struct d
 void dsp_reader_close(struct dsp_reader *r);
 
 /* Adds one sample to a corpus that is being filled, or returns DSP_DONE. Errors name the path and the line.
+ * Unless the layout has a format, a table is refused.
  */
 enum dsp_status dsp_reader_next(struct dsp_reader *r, struct dsp_corpus *c, struct dsp_error *err);

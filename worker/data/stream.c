@@ -51,6 +51,7 @@ void dsp_stream_close(struct dsp_stream *s)
         return;
     if (s->lock >= 0)
         close(s->lock);
+    dsp_prepare_free(&s->prepare);
     dsp_corpus_free(&s->window);
     dsp_reader_close(&s->reader);
     free(s);
@@ -61,7 +62,11 @@ static enum dsp_status read_sample(struct dsp_stream *s, uint32_t max_tokens, st
 {
     for (;;) {
         bool had_cut = s->window.tally.lost_tokens > 0;
-        DSP_TRY(dsp_reader_next(&s->reader, &s->window, err));
+        enum dsp_status status = dsp_reader_next(&s->reader, &s->window, err);
+        if (status != DSP_OK) {
+            dsp_prepare_advise(&s->prepare, &s->reader.conversion, err);
+            return status;
+        }
         if (!had_cut && s->window.tally.lost_tokens > 0) /* The stream's end may be days away. */
             dsp_corpus_report(&s->window, "the stream so far");
         uint32_t length = s->window.lengths[s->window.count - 1];

@@ -19,8 +19,9 @@ struct dsp_stream {
 
     bool skip_oversize;
     struct dsp_reader reader;
-    int lock;             /* On a pipe; or -1. */
-    struct dsp_error end; /* Why there is no more to read: DSP_DONE, or a fault. */
+    struct dsp_prepare prepare; /* The stream owns it. If its opener sets it, faults give that command. */
+    int lock;                   /* On a pipe; or -1. */
+    struct dsp_error end;       /* Why there is no more to read: DSP_DONE, or a fault. */
 };
 
 /* Whether a path can only be read as a stream. */

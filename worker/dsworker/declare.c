@@ -3,6 +3,7 @@
 #include <fnmatch.h>
 
 #include "common/log.h"
+#include "proto/user_state.h"
 
 #define NO_DECAY "dsparam.model.no_decay"
 
@@ -47,6 +48,19 @@ static struct dsp_tensor *describe(const struct dsp_weights *weights, struct dsp
     return tensors;
 }
 
+static enum dsp_status set_export_files(struct dsp_worker *w, json_t *files, struct dsp_error *err)
+{
+    const char *name;
+    json_t *content;
+    json_object_foreach(files, name, content) {
+        DSP_AUTOFREE char *blob = dsp_format(DSP_EXPORT_FILE_PREFIX "%s", name);
+        struct dsp_state state = {sizeof state, blob, json_string_value(content),
+                                  .byte_count = json_string_length(content)};
+        DSP_TRY(dsp_worker_set_state(w, &state, err));
+    }
+    return DSP_OK;
+}
+
 static enum dsp_status declare(struct dsp_worker *w, struct dsp_task *task, const struct dsp_tensor *tensors,
                                struct dsp_error *err)
 {
@@ -66,7 +80,7 @@ static enum dsp_status declare(struct dsp_worker *w, struct dsp_task *task, cons
     for (size_t i = 0; i < model.tensor_count; i++)
         *task->weights.items[i].slot =
             (struct dsp_weight){dsp_worker_parameters(w, i), dsp_worker_gradient(w, i)};
-    return DSP_OK;
+    return set_export_files(w, task->export_files, err);
 }
 
 static void note_precision(const struct dsp_settings *s, const struct dsp_device *d)

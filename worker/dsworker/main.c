@@ -24,7 +24,16 @@ static const char usage[] =
     "Trains the model in a job's config, waiting for the job's head if need be. DSPARAM_JOB_DIR,\n"
     "DSPARAM_SERVER and DSPARAM_KEY_FILE stand for the options that name the job.\n"
     "With --sample, prints text from a byte-level gpt2 instead. With --self-test, checks the\n"
-    "device against the CPU, and measures its speed.";
+    "device against the CPU, and measures its speed.\n"
+    "\n"
+    "Its data is text or JSON Lines, perhaps gzipped, in files, folders or globs; or images.\n"
+    "python -m dsparam.prepare converts other formats, and tokenizes for a pretrained model.\n"
+    "\n"
+    "Examples:\n"
+    "  dsworker --job-dir job --max-tokens 512            join a job, with small micro-batches\n"
+    "  dsworker --server node1:7700 --key-file job.key    join it from another machine\n"
+    "  dsworker --job-dir job --stream part-0.jsonl.gz    train on a stream of its own\n"
+    "  dsworker --sample job/model --prompt 'Once '       see what the model has learnt";
 
 struct command {
     struct dsp_device_request device;

@@ -152,7 +152,8 @@ static enum dsp_status join(struct trainer *t, struct dsp_error *err)
 /* The error can be dropped, because the next call into the library returns it again. */
 static bool attend(void *worker)
 {
-    return dsp_worker_attend(worker, &(struct dsp_error){0}) == DSP_OK;
+    enum dsp_status status = dsp_worker_attend(worker, &(struct dsp_error){0});
+    return status == DSP_OK || status == DSP_RESTORED;
 }
 
 /* Claims the stream's next micro-batch, or says that there is none. */
@@ -202,7 +203,11 @@ static enum dsp_status next_batch(struct trainer *t, struct dsp_task_batch *out,
     if (t->stream == STREAM_TO_READ)
         DSP_TRY(read_stream(t, err));
     struct dsp_batch batch = {.size = sizeof batch};
-    DSP_TRY(dsp_worker_next(t->worker, &batch, err));
+    enum dsp_status status;
+    do /* The only state is the export's files, which never change and so need no loading. */
+        status = dsp_worker_next(t->worker, &batch, err);
+    while (status == DSP_RESTORED);
+    DSP_TRY(status);
     t->watchdog.step = batch.step;
     t->watchdog.phase = DSP_WATCHDOG_COMPUTING;
     bool claimed = batch.kind == DSP_BATCH_CLAIMED && t->stream == STREAM_CLAIMED;

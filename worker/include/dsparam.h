@@ -158,7 +158,8 @@ enum dsp_status dsp_worker_unfreeze(struct dsp_worker *w, size_t tensor, struct 
  *
  * - A *buffer* is part of the model, such as BatchNorm's running mean, and is exported. Each worker goes on
  * with its own, and the job's are those of the lowest-numbered worker that had a share in the last step.
- * - A *blob* is any bytes. The job's is that of the worker who last changed it.
+ * - A *blob* is any bytes. The job's is that of the worker who last changed it. One that is named
+ * "dsparam.file.NAME" is exported as the file NAME, as a tokenizer's files are.
  * - A worker's *own* blob, such as its stream's position, is kept under the worker's name, so give it one. A
  * stream that sets one before joining is taken to rewind with it, so its samples are never counted as lost.
  */

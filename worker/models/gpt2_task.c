@@ -1,7 +1,7 @@
 /* A gpt2 that learns text. */
 
-#include "common/log.h"
 #include "worker/models/gpt2_config.h"
+#include "worker/models/gpt2_tokenizer.h"
 #include "worker/models/task.h"
 
 struct gpt2_task {
@@ -63,27 +63,6 @@ static void close_gpt2(struct dsp_task *t)
 
 static const struct dsp_task_ops ops = {dsp_task_load_or_randomize, reserve, run, close_gpt2};
 
-/* A tokenizer's ids exceed 255 within a sample or two, so this returns quickly for tokenized data. */
-static bool holds_only_bytes(const struct dsp_corpus *c)
-{
-    DSP_AUTOFREE int32_t *tokens = dsp_alloc(2 * (size_t)c->longest, sizeof *tokens);
-    int32_t highest = 0;
-    for (size_t sample = 0; sample < c->count && highest <= UINT8_MAX; sample++) {
-        dsp_corpus_get(c, sample, c->lengths[sample], tokens, tokens + c->longest);
-        for (uint32_t i = 0; i < c->lengths[sample]; i++)
-            highest = DSP_MAX(highest, tokens[i]);
-    }
-    return highest <= UINT8_MAX;
-}
-
-static void warn_of_misfit(const struct dsp_texts *texts, const struct dsp_gpt2_config *config)
-{
-    if (config->vocab_size > UINT8_MAX + 1 && !texts->stream && holds_only_bytes(&texts->train))
-        dsp_warn("the data is bytes, but the model's vocabulary has %zu tokens; give \"input_ids\" from its "
-                 "tokenizer, or use a model whose vocab_size is 256",
-                 config->vocab_size);
-}
-
 enum dsp_status dsp_gpt2_task_open(const struct dsp_data_request *request, struct dsp_device *d,
                                    struct dsp_task **out, struct dsp_error *err)
 {
@@ -92,12 +71,20 @@ enum dsp_status dsp_gpt2_task_open(const struct dsp_data_request *request, struc
     *t = (struct dsp_task){.ops = &ops, .device = d, .init_folder = dsp_task_init_folder(request)};
     struct dsp_gpt2_config config;
     json_auto_t *init = dsp_gpt2_config_read(&config, request->settings, t->init_folder);
+    const char *named = NULL;
+    dsp_settings_text(request->settings, "dsparam.model.tokenizer", &named);
     DSP_TRY(dsp_task_check_keys(request->settings, err));
     t->export_config = dsp_gpt2_config_export(&config, init);
 
+    DSP_AUTOFREE char *folder = named ? dsp_request_path(request, named) : NULL;
+    DSP_SCOPED(dsp_gpt2_tokenizer_free)
+    struct dsp_gpt2_tokenizer tokenizer = {&config, t->init_folder, .init = init};
+    DSP_TRY(dsp_gpt2_tokenizer_open(&tokenizer, folder, err));
     struct dsp_corpus_limits limits = {(uint32_t)config.vocab_size, (uint32_t)config.positions};
-    DSP_TRY(dsp_texts_open(&t->texts, &t->catalog, request, limits, err));
-    warn_of_misfit(&t->texts, &config);
+    DSP_TRY(dsp_texts_open(&t->texts, &t->catalog, request, limits, dsp_gpt2_tokenizer_vocabulary(&tokenizer),
+                           err));
+    DSP_TRY(dsp_gpt2_tokenizer_take_data(&tokenizer, &t->texts, err));
+    DSP_TRY(dsp_gpt2_tokenizer_export(&tokenizer, &t->export_files, err));
     config.blocks.precision = dsp_task_precision(request->settings, d);
     g->model = dsp_gpt2_new(&config, d, &t->weights);
     return DSP_OK;

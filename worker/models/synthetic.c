@@ -147,7 +147,7 @@ enum dsp_status dsp_synthetic_task_open(const struct dsp_data_request *request, 
     if (!has_data && !request->stream)
         return make_lengths(m, (size_t)samples, (uint32_t)length, err);
     struct dsp_corpus_limits limits = {.vocab_size = INT32_MAX, .max_length = DSP_MAX_SAMPLE_LENGTH};
-    DSP_TRY(dsp_texts_open(&t->texts, &t->catalog, request, limits, err));
+    DSP_TRY(dsp_texts_open(&t->texts, &t->catalog, request, limits, (struct dsp_vocabulary){0}, err));
     t->catalog.fingerprint = 0; /* Only the lengths matter. */
     return DSP_OK;
 }

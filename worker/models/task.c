@@ -23,6 +23,7 @@ void dsp_task_close(struct dsp_task *t)
     dsp_catalog_free(&t->catalog);
     dsp_texts_free(&t->texts);
     free(t->init_folder);
+    json_decref(t->export_files);
     free(t->export_config);
     dsp_weights_free(&t->weights);
     t->ops->close(t);

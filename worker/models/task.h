@@ -41,9 +41,10 @@ struct dsp_task {
     const struct dsp_task_ops *ops;
     struct dsp_device *device;
     struct dsp_weights weights;
-    char *init_folder;   /* Where the weights start from, or NULL. */
-    bool on_host;        /* The weights must be in host memory, whatever the device. */
-    char *export_config; /* JSON, or NULL. */
+    char *init_folder;    /* Where the weights start from, or NULL. */
+    bool on_host;         /* The weights must be in host memory, whatever the device. */
+    char *export_config;  /* JSON, or NULL. */
+    json_t *export_files; /* The names of more files for the export -> their bytes, as strings; or NULL. */
     struct dsp_catalog catalog;
     struct dsp_texts
         texts; /* Empty unless the data is text. The caller advances its stream, if it has one. */

@@ -1,0 +1,104 @@
+#include "worker/data/prepare.h"
+
+#include <ctype.h>
+
+#include "common/bounds.h"
+#include "common/text.h"
+
+#define ADVICE "; convert the data, and name the output in its place: "
+#define CONTEXT_BYTES 64 /* Room for what the head and dsrun put before a worker's error. */
+
+/* Writes a space and a word as a shell reads it. Messages escape what is not plain text, and $'...' undoes
+ * that. */
+static void put_word(FILE *out, const char *word)
+{
+    bool is_safe = *word;
+    for (const char *c = word; *c; c++)
+        is_safe &= isalnum((unsigned char)*c) || strchr("%+,-./:=@_", *c);
+    bool is_plain = dsp_text_is_plain(word);
+    fputs(is_safe ? " " : is_plain ? " '" : " $'", out);
+    for (const char *c = word; *c; c++) {
+        if (!is_plain && !isalnum((unsigned char)*c))
+            fprintf(out, "\\x%02x", (unsigned char)*c);
+        else if (*c == '\'')
+            fputs("'\\''", out);
+        else
+            fputc(*c, out);
+    }
+    fputs(is_safe ? "" : "'", out);
+}
+
+static void put_option(FILE *out, const char *name, const char *value)
+{
+    DSP_AUTOFREE char *joined = dsp_format("%s=%s", name, value);
+    if (*value != '-') /* Otherwise it would be taken for another option. */
+        put_word(out, name);
+    put_word(out, *value == '-' ? joined : value);
+}
+
+static FILE *open_text(char **text, size_t *size)
+{
+    FILE *out = open_memstream(text, size);
+    DSP_ASSERT(out);
+    return out;
+}
+
+/* corpus/part-*.csv.gz gives part.tokens.jsonl. */
+static char *name_output(const char *input, const char *directory)
+{
+    const char *name = basename(input);
+    size_t size = strcspn(name, ".*?[");
+    while (size > 0 && strchr("-_", name[size - 1]))
+        size--;
+    return dsp_format("%s/%.*s%stokens.jsonl", directory, (int)size, name, size > 0 ? "." : "");
+}
+
+struct dsp_prepare dsp_prepare_make(const json_t *inputs, const char *directory, const char *separator,
+                                    struct dsp_vocabulary vocabulary, uint32_t max_length)
+{
+    struct dsp_prepare p = {.has_chat_template = vocabulary.has_chat_template, .max_length = max_length};
+    size_t size;
+    FILE *out = open_text(&p.command, &size);
+    fputs("python -m dsparam.prepare", out);
+    for (size_t i = 0; i < json_array_size(inputs); i++)
+        put_word(out, json_string_value(json_array_get(inputs, i)));
+    put_option(out, "--tokenizer", vocabulary.tokenizer ? vocabulary.tokenizer : "bytes");
+    DSP_AUTOFREE char *output = name_output(json_string_value(json_array_get(inputs, 0)), directory);
+    put_option(out, "--output", output);
+    if (separator)
+        put_option(out, "--separator", separator);
+    fclose(out);
+    return p;
+}
+
+void dsp_prepare_free(struct dsp_prepare *p)
+{
+    free(p->command);
+}
+
+void dsp_prepare_advise(const struct dsp_prepare *p, const struct dsp_conversion *c, struct dsp_error *err)
+{
+    if (!c->needed || !p->command)
+        return;
+    DSP_AUTOFREE char *command = NULL;
+    size_t size;
+    FILE *out = open_text(&command, &size);
+    fputs(p->command, out);
+    if (c->format)
+        put_option(out, "--format", c->format);
+    if (*c->field)
+        put_option(out, "--field", c->field);
+    if (c->is_chat && !p->has_chat_template)
+        put_option(out, "--chat-template", "plain");
+    if (c->is_unbroken && p->max_length < DSP_MAX_SAMPLE_LENGTH)
+        fprintf(out, " --pack %u", p->max_length);
+    fclose(out);
+
+    if (strlen(err->text) + strlen(ADVICE) + size + CONTEXT_BYTES < sizeof err->text) {
+        dsp_error_set(err, err->code, "%s" ADVICE "%s", err->text, command);
+        return;
+    }
+    /* The log would cut a long line, too. */
+    fprintf(stderr, "%s\n", command);
+    dsp_error_set(err, err->code, "%s" ADVICE "the command is in this worker's log", err->text);
+}
