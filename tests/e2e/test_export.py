@@ -108,7 +108,7 @@ def declare(monkeypatch, config=None, plan=None):
     """Makes workers declare this config and plan, whatever their model."""
 
     def fill(export, *_):
-        export.config, export._frozen = config and json.dumps(config).encode(), {}
+        export.config, export._frozen, export._files = config and json.dumps(config).encode(), {}, {}
         export.plan = plan and (plan if isinstance(plan, str) else json.dumps(plan)).encode()
 
     monkeypatch.setattr(_export.Export, "__init__", fill)

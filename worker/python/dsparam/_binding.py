@@ -113,7 +113,7 @@ class Binding:
         )
         if self.buffer_device.type == "cuda":  # Finalizers run newest first, so the buffers outlast this one.
             weakref.finalize(worker, _synchronize_unless_forked, self.device, os.getpid()).atexit = False
-        export.send_frozen(worker)
+        export.send_blobs(worker)
 
     def _view(
         self, buffer: str, index: int, like: Tensor, device: torch.device | None = None

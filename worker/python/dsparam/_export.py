@@ -5,16 +5,18 @@ exports with no worker present, so the worker traces that conversion beforehand,
 plan of docs/export.md.
 """
 
+import ctypes as c
 import json
 import re
 import sys
+import weakref
 from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from . import _views
+from . import _tokenizer_files, _views
 from ._worker import Worker, log
 
 # Frozen tensors go to the head, into each checkpoint and to each worker that joins. This is enough for the
@@ -36,6 +38,22 @@ TYPES = {
     torch.float64: "F64",
     torch.complex64: "C64",
 }
+
+
+_tokenizers: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
+
+
+def attach_tokenizer(model: nn.Module, tokenizer: Any) -> None:
+    """Has the model's export carry a tokenizer or a processor. It comes before declaring the model."""
+    _tokenizers[getattr(model, "_orig_mod", model)] = tokenizer
+
+
+def _files_of(tokenizer: Any) -> dict[str, bytes]:
+    try:
+        return {} if tokenizer is None else _tokenizer_files.collect(tokenizer)
+    except Exception as why:  # Saving is the tokenizer's own code, which may raise anything.
+        log.warning(f"dsparam: the export will have no tokenizer, because it cannot be saved ({why!r})")
+        return {}
 
 
 class _IncompleteError(Exception):
@@ -162,6 +180,7 @@ class Export:
         self.config: bytes | None = None
         self.plan: bytes | None = None
         self._frozen: dict[str, Tensor] = {}  # By the name of its blob.
+        self._files = _files_of(_tokenizers.get(model))
         try:
             if _is_pretrained(model):
                 self.plan = _encode(self._make_plan(model, declared))
@@ -219,8 +238,10 @@ class Export:
             plan["generation_config"] = model.generation_config.to_json_string()
         return plan
 
-    def send_frozen(self, worker: Worker) -> None:
+    def send_blobs(self, worker: Worker) -> None:
         """Comes between declaring the model and joining."""
         for blob, tensor in self._frozen.items():
             values = tensor.detach().to("cpu", _exported_type(tensor)).contiguous()
             worker.set_state(blob, values.data_ptr(), values.nbytes)
+        for name, content in self._files.items():
+            worker.set_state(f"dsparam.file.{name}", c.cast(c.c_char_p(content), c.c_void_p), len(content))

@@ -8,7 +8,7 @@ import transformers
 from torch import Tensor
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
-from .. import _adapters, accelerate
+from .. import _adapters, _export, accelerate
 from .._library import whole
 from .._world import World
 from ..engine import Connection, Engine
@@ -85,7 +85,8 @@ class Trainer(_private.Hooks):
         return super().train(checkpoint, ignore_keys_for_eval=ignore_keys_for_eval)
 
     def run_loop(self, stock: Callable[[], Any], ignore_keys: list[str] | None) -> Any:
-        assert self._connection
+        assert self._connection and self.model is not None
+        _export.attach_tokenizer(self.model, self.processing_class)
         if not self._on_workers:
             loop = self.dsparam_loop = DaemonsLoop(self, self._connection, self._resume, ignore_keys)
             return loop.run()

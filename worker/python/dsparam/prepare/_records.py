@@ -1,0 +1,233 @@
+"""Reads a file's records, whatever its format. Tables are read by `datasets`.
+
+JSON is read by Python's own module, because `datasets` guesses types there: it would make a date of the text
+"2024-01-02".
+"""
+
+import csv
+import glob
+import gzip
+import itertools
+import json
+import sys
+import tempfile
+import zlib
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TextIO
+
+import numpy as np
+
+from ._files import GZIP_MAGIC, extension_of, head_of
+from ._log import InputError, say
+
+Records = Iterator[tuple[str, dict[str, Any]]]  # Each has its place, for messages.
+
+_FORMAT_OF_EXTENSION = {".tsv": "csv", ".jsonl": "json", ".ndjson": "json"}
+_LLM_C_MAGIC = (20240520).to_bytes(4, "little")
+_LLM_C_HEADER_BYTES = 1024
+_IDS_AT_A_TIME = 1 << 16
+
+
+@dataclass(frozen=True)
+class Layout:
+    columns: Collection[str]  # A table's header has at least one of these.
+    format: str | None
+    encoding: str
+    separator: str | None
+    literal_quotes: bool
+
+
+def column_name(name: str) -> str:
+    """Spreadsheets' users write "Text " for "text"."""
+    return name.strip().casefold()
+
+
+def _is_gzip(path: Path) -> bool:
+    return head_of(path).startswith(GZIP_MAGIC)
+
+
+def _open(path: Path, layout: Layout) -> TextIO:
+    if _is_gzip(path):
+        return gzip.open(path, "rt", encoding=layout.encoding)
+    return path.open(encoding=layout.encoding)
+
+
+def _lines(path: Path, layout: Layout) -> Iterator[tuple[str, str]]:
+    with _open(path, layout) as file:
+        for number, line in enumerate(file, 1):
+            if "\0" in line:
+                raise InputError(
+                    f"{path}:{number}: a NUL byte; the file is binary, or needs --encoding utf-16"
+                )
+            # Files that were joined with cat have byte-order marks in the middle.
+            yield f"{path}:{number}", line.lstrip("\ufeff").removesuffix("\n")
+
+
+def _first_line(path: Path, layout: Layout) -> str:
+    return next((line for _, line in _lines(path, layout) if line.strip()), "")
+
+
+def _read_text(path: Path, layout: Layout) -> Records:
+    lines = _lines(path, layout)
+    if layout.separator is None:
+        yield from ((place, {"text": line}) for place, line in lines if line.strip())
+        return
+    separator = layout.separator.rstrip()
+    for is_separator, group in itertools.groupby(lines, lambda item: item[1].rstrip() == separator):
+        places, texts = zip(*group, strict=True)
+        if not is_separator and (text := "\n".join(texts).rstrip("\n")).strip():
+            yield places[0], {"text": text}
+
+
+def _json_values(path: Path, layout: Layout) -> Iterator[tuple[str, Any]]:
+    place = str(path)
+    try:
+        if _first_line(path, layout).lstrip().startswith("["):
+            with _open(path, layout) as file:
+                items = json.load(file)
+            yield from ((f"{path}, item {number}", item) for number, item in enumerate(items, 1))
+            return
+        for place, line in _lines(path, layout):
+            if line.strip():
+                yield place, json.loads(line)
+    except json.JSONDecodeError as error:
+        place = f"{path}:{error.lineno}" if place == str(path) else place
+        raise InputError(
+            f"{place}: bad JSON at column {error.colno}: {error.msg}; a file is one array of objects, or has "
+            "one whole object on each line"
+        ) from None
+
+
+def _read_json(path: Path, layout: Layout) -> Records:
+    for place, value in _json_values(path, layout):
+        if not isinstance(value, dict | str):
+            raise InputError(f"{place}: expected an object, not {json.dumps(value)[:40]}")
+        yield place, value if isinstance(value, dict) else {"text": value}
+
+
+def _rows(kind: str, path: Path, **options: Any) -> Iterator[dict[str, Any]]:
+    import datasets
+
+    datasets.logging.set_verbosity(datasets.logging.CRITICAL)  # It would log each error that it raises.
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # Reading a local file needs no network.
+    with tempfile.TemporaryDirectory() as scratch:
+        # A name would be taken for a glob, and its extension for a compression.
+        link = Path(scratch, f"data.{kind}{'.gz' if _is_gzip(path) else ''}")
+        link.symlink_to(path.resolve())
+        files = glob.escape(str(link))
+        yield from datasets.load_dataset(
+            kind, data_files=files, split="train", streaming=True, cache_dir=scratch, **options
+        )
+
+
+def _read_columnar(kind: str) -> Callable[[Path, Layout], Records]:
+    return lambda path, _: ((f"{path}, row {n}", row) for n, row in enumerate(_rows(kind, path), 1))
+
+
+def _split_header(path: Path, layout: Layout) -> tuple[str, list[str], bool]:
+    """Returns the delimiter, the columns, and whether any of them is wanted."""
+    csv.field_size_limit(sys.maxsize)
+    line = _first_line(path, layout)
+    delimiters = "\t,;|" if extension_of(path) == ".tsv" else ",;\t|"
+    splits = {delimiter: next(csv.reader([line], delimiter=delimiter), []) for delimiter in delimiters}
+    delimiter = max(splits, key=lambda delimiter: len(splits[delimiter]))
+    names = splits[delimiter]
+    return delimiter, names, any(column_name(name) in layout.columns for name in names)
+
+
+def _read_csv(path: Path, layout: Layout) -> Records:
+    """With the header read as a row, pandas refuses a longer row instead of taking its first cell for an
+    index. Its Python engine refuses stray quotes, which the faster one drops."""
+    from datasets import Features, Value
+    from pandas.errors import ParserError
+
+    delimiter, names, is_header = _split_header(path, layout)
+    if not names:
+        return
+    if not is_header:
+        raise InputError(
+            f"{path}: its first line has the columns {', '.join(repr(name[:30]) for name in names[:12])}; "
+            "name the text's with --field, or give --format text if the file has no header"
+        )
+    for wanted in layout.columns:
+        if list(map(column_name, names)).count(wanted) > 1:
+            raise InputError(f"{path}: several columns are named {wanted!r}")
+    keys = [str(index) for index in range(len(names))]
+    rows = _rows(
+        "csv",
+        path,
+        sep=delimiter,
+        header=None,
+        names=keys,
+        features=Features({key: Value("string") for key in keys}),
+        na_filter=False,
+        engine="python",
+        encoding=layout.encoding,
+        quoting=csv.QUOTE_NONE if layout.literal_quotes else csv.QUOTE_MINIMAL,
+    )
+    try:
+        for number, row in enumerate(rows, 1):
+            cells = [row[key] and row[key].replace("\r\n", "\n") for key in keys]
+            if number > 1 and cells != names:  # Files that were joined with cat repeat their header.
+                yield f"{path}, row {number}", dict(zip(names, cells, strict=True))
+    except ParserError as error:
+        raise InputError(
+            f"{path}: {error}; a cell that has a {delimiter!r} or a line break in it must be in quotes, with "
+            "its own quotes doubled; if quotes are plain text in this file, give --literal-quotes"
+        ) from None
+
+
+def _read_ids(path: Path, _: Layout) -> Records:
+    """nanoGPT's files are bare 16-bit ids, and llm.c's have a header before them."""
+    start = _LLM_C_HEADER_BYTES if head_of(path).startswith(_LLM_C_MAGIC) else 0
+    if (size := path.stat().st_size - start) % 2:
+        raise InputError(f"{path} has an odd number of bytes, so it is not nanoGPT's 16-bit ids")
+    if (path.parent / "meta.pkl").exists():
+        say(f"warning: {path} has a meta.pkl beside it, which is not read; --tokenizer must match it")
+    for at in range(0, size, 2 * _IDS_AT_A_TIME):
+        ids = np.fromfile(path, "<u2", _IDS_AT_A_TIME, offset=start + at)
+        yield str(path), {"input_ids": ids.tolist()}
+
+
+READERS: dict[str, Callable[[Path, Layout], Records]] = {
+    "text": _read_text,
+    "json": _read_json,
+    "csv": _read_csv,
+    "parquet": _read_columnar("parquet"),
+    "arrow": _read_columnar("arrow"),
+    "bin": _read_ids,
+}
+
+
+def format_of(path: Path, layout: Layout) -> str:
+    extension = extension_of(path)
+    named = layout.format or _FORMAT_OF_EXTENSION.get(extension, extension[1:])
+    return named if named in READERS else "text"
+
+
+def _check_is_text(path: Path, layout: Layout) -> None:
+    """A name such as data.txt says little, and the lines of JSON or of a table would pass for text."""
+    if _first_line(path, layout).replace(" ", "").startswith(('{"', '[{"')):
+        raise InputError(f"{path} looks like JSON; give --format json, or --format text for its raw lines")
+    _, names, is_header = _split_header(path, layout)
+    if is_header and len(names) > 1 and not any(" " in name for name in names):
+        raise InputError(f"{path} looks like a table; give --format csv, or --format text for its raw lines")
+
+
+def read(path: Path, layout: Layout) -> Records:
+    kind = format_of(path, layout)
+    try:
+        if head_of(path).startswith(b"version https://git-lfs"):
+            raise InputError(f"{path} is a Git LFS pointer; fetch the file with git lfs pull")
+        if kind == "text" and not layout.format:
+            _check_is_text(path, layout)
+        yield from READERS[kind](path, layout)
+    except UnicodeError:
+        raise InputError(
+            f"{path} is not {layout.encoding.removesuffix('-sig')} text; name its encoding, as in --encoding "
+            "cp1252 or --encoding utf-16, or unpack it if it is compressed with anything but gzip"
+        ) from None
+    except (OSError, EOFError, ValueError, zlib.error, csv.Error) as error:
+        raise InputError(f"{path} cannot be read as {kind}: {error}") from None
