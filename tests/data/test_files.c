@@ -127,6 +127,9 @@ TEST(a_format_has_a_table_read_as_lines_but_not_text_as_a_tokenizers_ids)
     got = load("'train': 'a.csv', 'format': 'text', 'separator': '--'",
                (struct dsp_vocabulary){"m", .refuses_text = true});
     assert_contains(got.err.text, "--tokenizer m --output ./a.tokens.jsonl --separator=-- --format text");
+    assert_contains(got.err.text, "take out dsparam.data.format");
+    got = load("'train': 'prose', 'validation': '*.csv'", (struct dsp_vocabulary){0});
+    assert_contains(got.err.text, "'././*.csv' --tokenizer bytes --output ./validation.tokens.jsonl");
 }
 
 int main(void)

@@ -80,6 +80,8 @@ FORMS = {
     "a[1].csv": (table(","), []),
     "excel.csv": ("\ufeff" + table(";", "ID,Text ", "\r\n"), []),
     "windows.csv": (table(",", "id,review").encode("cp1252"), ["--encoding=cp1252", "--field=review"]),
+    "titled.csv": ("A title\n\n,\n" + table(","), []),
+    "spaced.csv": (table(", "), []),
     "a.tsv.gz": (gzip.compress(table("\t").encode()), []),
     "a.parquet": (parquet(), []),
     "a.json": (json.dumps(RECORDS, indent=1), []),
@@ -96,10 +98,14 @@ def test_text_stays_text_in_every_format(prepare, capsys, name):
 
 
 def test_folders_and_globs_give_their_data_once_and_in_order(prepare, tmp_path):
-    files = {"d/b.txt": "b\n%\nb\n2\n", "d/a/c.txt": "c", "d/README": "r", "d/.x": "x", "d/b.dat": b"\0\2"}
+    files = {"d/b.txt": "b\n%\nb\n2\n", "d/a/c.txt": "cc", "d/README": "r", "d/.x": "x", "d/b.dat": b"\0\2"}
     prepare(files, inputs=["d"])
     (tmp_path / "d/b.u8").symlink_to("b.txt")
-    for inputs, texts in {"d": ["c", "b", "b\n2"], "d/**/*.txt": ["c", "b", "b\n2"], "d/?/*": ["c"]}.items():
+    for inputs, texts in {
+        "d": ["cc", "b", "b\n2"],
+        "d/**/*.txt": ["cc", "b", "b\n2"],
+        "d/?/*": ["cc"],
+    }.items():
         assert texts_of(prepare({}, "--separator=%", inputs=[inputs])) == texts
 
 

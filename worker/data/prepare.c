@@ -43,17 +43,7 @@ static FILE *open_text(char **text, size_t *size)
     return out;
 }
 
-/* corpus/part-*.csv.gz gives part.tokens.jsonl. */
-static char *name_output(const char *input, const char *directory)
-{
-    const char *name = basename(input);
-    size_t size = strcspn(name, ".*?[");
-    while (size > 0 && strchr("-_", name[size - 1]))
-        size--;
-    return dsp_format("%s/%.*s%stokens.jsonl", directory, (int)size, name, size > 0 ? "." : "");
-}
-
-struct dsp_prepare dsp_prepare_make(const json_t *inputs, const char *directory, const char *separator,
+struct dsp_prepare dsp_prepare_make(const json_t *inputs, const char *output, const char *separator,
                                     struct dsp_vocabulary vocabulary, uint32_t max_length)
 {
     struct dsp_prepare p = {.has_chat_template = vocabulary.has_chat_template, .max_length = max_length};
@@ -63,7 +53,6 @@ struct dsp_prepare dsp_prepare_make(const json_t *inputs, const char *directory,
     for (size_t i = 0; i < json_array_size(inputs); i++)
         put_word(out, json_string_value(json_array_get(inputs, i)));
     put_option(out, "--tokenizer", vocabulary.tokenizer ? vocabulary.tokenizer : "bytes");
-    DSP_AUTOFREE char *output = name_output(json_string_value(json_array_get(inputs, 0)), directory);
     put_option(out, "--output", output);
     if (separator)
         put_option(out, "--separator", separator);

@@ -27,9 +27,8 @@ struct dsp_prepare {
     uint32_t max_length;
 };
 
-/* The command reads `inputs`, a list of paths, and writes a file in `directory` that is named after the
- * first. `separator` is the config's, or NULL. */
-struct dsp_prepare dsp_prepare_make(const json_t *inputs, const char *directory, const char *separator,
+/* The command reads `inputs`, a list of paths. `separator` is the config's, or NULL. */
+struct dsp_prepare dsp_prepare_make(const json_t *inputs, const char *output, const char *separator,
                                     struct dsp_vocabulary vocabulary, uint32_t max_length);
 void dsp_prepare_free(struct dsp_prepare *p);
 

@@ -186,6 +186,8 @@ enum dsp_status dsp_reader_next(struct dsp_reader *r, struct dsp_corpus *c, stru
         return status;
     if (r->format == DSP_FORMAT_JSONL && !dsp_is_named(r->path, DSP_JSON_NAMES) && !r->conversion.format)
         r->conversion.format = "json";
+    if (r->conversion.needed && r->format == DSP_FORMAT_TEXT && !r->guessed)
+        dsp_error_set(err, status, "%s; take out dsparam.data.format", err->text);
     if (r->lines.number == 0)
         return dsp_fail(err, status, "%s %s", r->path, err->text);
     return dsp_wrap(err, "%s:%zu", r->path, r->lines.number);

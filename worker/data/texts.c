@@ -50,9 +50,17 @@ static void check_paths(const struct loader *l, const struct dsp_set *set, bool 
     }
 }
 
-static struct dsp_prepare command_for(const struct loader *l, const json_t *inputs)
+/* For corpus/part-*.csv.gz, the output is part.tokens.jsonl beside the config. That of a validation set also
+ * has the set's name, so that it cannot replace the training data's. */
+static struct dsp_prepare command_for(const struct loader *l, const json_t *inputs, const char *set_name)
 {
-    return dsp_prepare_make(inputs, l->request->directory, l->layout.separator, l->vocabulary,
+    const char *name = basename(json_string_value(json_array_get(inputs, 0)));
+    size_t size = strcspn(name, ".*?[");
+    while (size > 0 && strchr("-_", name[size - 1]))
+        size--;
+    DSP_AUTOFREE char *output = dsp_format("%s/%.*s%s%s%stokens.jsonl", l->request->directory, (int)size,
+                                           name, size > 0 ? "." : "", set_name, *set_name ? "." : "");
+    return dsp_prepare_make(inputs, output, l->layout.separator, l->vocabulary,
                             l->texts->train.limits.max_length);
 }
 
@@ -87,7 +95,8 @@ static enum dsp_status load_set(const struct loader *l, struct dsp_set *set, str
         json_object_update(l->validation_files, files.identities);
     /* Given a folder, the command would take in the validation files that are in it. */
     DSP_SCOPED(dsp_prepare_free)
-    struct dsp_prepare prepare = command_for(l, files.held_out ? files.paths : files.sources);
+    struct dsp_prepare prepare =
+        command_for(l, files.held_out ? files.paths : files.sources, is_train ? "" : set->name);
     size_t before = c->count;
     for (size_t i = 0; i < json_array_size(files.paths); i++)
         DSP_TRY(load_file(l, json_string_value(json_array_get(files.paths, i)), &prepare, c, err));
@@ -106,7 +115,7 @@ static enum dsp_status open_train(const struct loader *l, struct dsp_set *set, s
         return load_set(l, set, &t->train, err);
     DSP_TRY(dsp_stream_open(path, l->layout, t->train.limits, skip, &t->stream, err));
     json_auto_t *inputs = json_pack("[o]", json_string_nocheck(dsp_stream_is_pipe(path) ? "FILE" : path));
-    t->stream->prepare = command_for(l, inputs);
+    t->stream->prepare = command_for(l, inputs, "");
     note_tokenizer(l, path);
     return DSP_OK;
 }

@@ -15,16 +15,17 @@ import zlib
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 import numpy as np
 
 from ._files import GZIP_MAGIC, extension_of, head_of
-from ._log import InputError, say
+from ._log import InputError, counted, say
 
 Records = Iterator[tuple[str, dict[str, Any]]]  # Each has its place, for messages.
 
 _FORMAT_OF_EXTENSION = {".tsv": "csv", ".jsonl": "json", ".ndjson": "json"}
+_MOST_TITLE_LINES = 10
 _LLM_C_MAGIC = (20240520).to_bytes(4, "little")
 _LLM_C_HEADER_BYTES = 1024
 _IDS_AT_A_TIME = 1 << 16
@@ -108,7 +109,7 @@ def _read_json(path: Path, layout: Layout) -> Records:
 
 
 def _rows(kind: str, path: Path, **options: Any) -> Iterator[dict[str, Any]]:
-    import datasets
+    import datasets  # type: ignore[import-untyped, unused-ignore]
 
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)  # It would log each error that it raises.
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # Reading a local file needs no network.
@@ -126,31 +127,51 @@ def _read_columnar(kind: str) -> Callable[[Path, Layout], Records]:
     return lambda path, _: ((f"{path}, row {n}", row) for n, row in enumerate(_rows(kind, path), 1))
 
 
-def _split_header(path: Path, layout: Layout) -> tuple[str, list[str], bool]:
-    """Returns the delimiter, the columns, and whether any of them is wanted."""
+class _Header(NamedTuple):
+    lines_above: int
+    delimiter: str
+    names: list[str]
+    is_wanted: bool  # One of the names is of a column that could be read.
+
+
+def _headers(path: Path, layout: Layout) -> Iterator[_Header]:
+    """Reads each of the first lines as a header, since a title or comments may stand above the real one."""
     csv.field_size_limit(sys.maxsize)
-    line = _first_line(path, layout)
     delimiters = "\t,;|" if extension_of(path) == ".tsv" else ",;\t|"
-    splits = {delimiter: next(csv.reader([line], delimiter=delimiter), []) for delimiter in delimiters}
-    delimiter = max(splits, key=lambda delimiter: len(splits[delimiter]))
-    names = splits[delimiter]
-    return delimiter, names, any(column_name(name) in layout.columns for name in names)
+    for index, (_, line) in enumerate(itertools.islice(_lines(path, layout), _MOST_TITLE_LINES + 1)):
+        if line.strip():
+            splits = [(mark, next(csv.reader([line], delimiter=mark))) for mark in delimiters]
+            delimiter, names = max(splits, key=lambda split: len(split[1]))
+            is_wanted = any(column_name(name.strip(' "')) in layout.columns for name in names)
+            yield _Header(index, delimiter, names, is_wanted)
+
+
+def _find_header(path: Path, layout: Layout) -> _Header | None:
+    """Returns None for an empty file."""
+    if not _first_line(path, layout):
+        return None
+    first = next(_headers(path, layout), _Header(0, ",", [], False))
+    header = next((header for header in _headers(path, layout) if header.is_wanted), None)
+    if not header:
+        columns = ", ".join(repr(name[:30]) for name in first.names[:12])
+        raise InputError(
+            f"{path}: its first line has the columns {columns}; name the text's with --field, or give "
+            "--format text if the file has no header"
+        )
+    if header != first:
+        say(f"warning: {path}: passed over {counted(header.lines_above, 'line')} above the header")
+    return header
 
 
 def _read_csv(path: Path, layout: Layout) -> Records:
     """With the header read as a row, pandas refuses a longer row instead of taking its first cell for an
     index. Its Python engine refuses stray quotes, which the faster one drops."""
     from datasets import Features, Value
-    from pandas.errors import ParserError
+    from pandas.errors import ParserError  # type: ignore[import-untyped, unused-ignore]
 
-    delimiter, names, is_header = _split_header(path, layout)
-    if not names:
+    if not (header := _find_header(path, layout)):
         return
-    if not is_header:
-        raise InputError(
-            f"{path}: its first line has the columns {', '.join(repr(name[:30]) for name in names[:12])}; "
-            "name the text's with --field, or give --format text if the file has no header"
-        )
+    delimiter, names = header.delimiter, [name.strip(' "') for name in header.names]
     for wanted in layout.columns:
         if list(map(column_name, names)).count(wanted) > 1:
             raise InputError(f"{path}: several columns are named {wanted!r}")
@@ -159,6 +180,8 @@ def _read_csv(path: Path, layout: Layout) -> Records:
         "csv",
         path,
         sep=delimiter,
+        skiprows=header.lines_above,
+        skipinitialspace=len(names) > 1 and all(name.startswith(" ") for name in header.names[1:]),
         header=None,
         names=keys,
         features=Features({key: Value("string") for key in keys}),
@@ -211,8 +234,8 @@ def _check_is_text(path: Path, layout: Layout) -> None:
     """A name such as data.txt says little, and the lines of JSON or of a table would pass for text."""
     if _first_line(path, layout).replace(" ", "").startswith(('{"', '[{"')):
         raise InputError(f"{path} looks like JSON; give --format json, or --format text for its raw lines")
-    _, names, is_header = _split_header(path, layout)
-    if is_header and len(names) > 1 and not any(" " in name for name in names):
+    firsts = itertools.islice(_headers(path, layout), 1)
+    if any(first.is_wanted and len(first.names) > 1 and " " not in "".join(first.names) for first in firsts):
         raise InputError(f"{path} looks like a table; give --format csv, or --format text for its raw lines")
 
 
