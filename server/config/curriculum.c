@@ -160,5 +160,6 @@ int64_t dsp_curriculum_difficulty(const struct dsp_curriculum *c, uint64_t step)
     volatile double climbed =
         pow((double)step / (double)c->total_steps, 1 / c->degree) * (double)(c->max - c->min);
     double length = floor(climbed + (double)c->min);
-    return (int64_t)fmin(length - fmod(length, (double)c->multiple), (double)c->max);
+    double multiple = (double)c->multiple, least = ceil((double)c->min / multiple) * multiple;
+    return (int64_t)fmin(fmax(length - fmod(length, multiple), least), (double)c->max);
 }

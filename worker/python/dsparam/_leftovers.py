@@ -183,14 +183,14 @@ class DefaultClipping:
         if self._due and "local_steps" in record:  # Its norm is not that of any gradient.
             self._due = False
             log.warning(
-                "dsparam: warning: each local step's gradient is clipped to a norm of 1, as in DeepSpeed. "
+                "dsparam: warning: each local step's gradient is clipped to a norm of 1, by default. "
                 'Set "gradient_clipping" in the config; 0 turns it off'
             )
         elif self._due and not record["skipped"] and (record["grad_norm"] or 0) > 1:
             self._due = False
             log.warning(
                 "dsparam: warning: the gradient of step %d had a norm of %.3g, and was clipped to 1, which "
-                'is DeepSpeed\'s default. Set "gradient_clipping" in the config; 0 turns it off',
+                'is the default. Set "gradient_clipping" in the config; 0 turns it off',
                 record["step"],
                 record["grad_norm"],
             )
