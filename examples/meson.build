@@ -1,2 +1,6 @@
 executable('line_fit', 'line_fit.c', dependencies: libdsparam)
 install_data('fortunes.json', install_dir: get_option('datadir') / 'dsparam')
+install_data('demo.json', install_dir: get_option('datadir') / 'dsparam')
+install_data('demo', install_dir: get_option('datadir') / 'dsparam', install_mode: 'rwxr-xr-x')
+install_subdir('python', install_dir: get_option('datadir') / 'dsparam' / 'examples', strip_directory: true, exclude_directories: ['__pycache__'])
+install_subdir('../docs', install_dir: get_option('datadir') / 'dsparam', exclude_directories: ['man'])

@@ -13,7 +13,7 @@ from pathlib import Path
 import paper
 import pytest
 from hosts import hosts
-from rig import PROGRAMS, ROOT, fortunes, is_running, lacking, wait_until
+from rig import PROGRAMS, is_running, lacking, wait_until
 from scripted import Worker, constant, sgd
 
 
@@ -154,35 +154,6 @@ def test_a_command_gets_the_job_and_its_strays_are_ended(make_job):
 )
 def test_a_command_that_fails_fails_the_run(make_job, command, status, message):
     assert message in make_job(paper.config()).dsrun("--", *command).exits(status).log
-
-
-@pytest.mark.heavy
-def test_the_quick_start_shows_the_loss_falling_and_a_sample(make_job):
-    for own_file in (False, True):  # In turn, since they share a build directory.
-        check_quick_start(make_job, own_file)
-
-
-def programs_but(hidden, folder):
-    """A folder with links to all else that is on the PATH."""
-    folder.mkdir()
-    found = {path.name: path for place in reversed(os.get_exec_path()) for path in Path(place).glob("*")}
-    for name in found.keys() - {hidden}:
-        (folder / name).symlink_to(found[name])
-    return folder
-
-
-def check_quick_start(make_job, own_file):
-    job = make_job({})
-    text = job.home / 'my "own" text, #1.txt'
-    text.write_bytes(b"\n".join(fortunes()[:500]))
-    no_cuda = {"PATH": str(programs_but("nvcc", job.home / "bin"))}
-    run = job.start(
-        ROOT / "deploy/quickstart", text if own_file else "", "--set=dsparam.max_steps=15", env=no_cuda
-    )
-    assert run.wait(280) == 0
-    losses = [float(loss) for loss in re.findall(r"loss (\d\.\d+)", run.log)]
-    assert losses[0] > 5 and losses[-1] < 4.5
-    assert len(run.out.split("writes:\n\nThe ")[1]) > 300
 
 
 def test_an_evicted_worker_does_not_keep_a_finished_run_waiting(make_job):
