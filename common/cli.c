@@ -27,6 +27,8 @@ static void print_help(const struct dsp_program *program)
     print_option(log_level_option.name, log_level_option.value, log_level_option.help);
     print_option("help", NULL, "print this text");
     print_option("version", NULL, "print the version");
+    if (program->examples)
+        printf("\nExamples:\n%s", program->examples);
 }
 
 static void append(struct dsp_words *words, const char *word)

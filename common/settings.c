@@ -2,6 +2,8 @@
 
 #include <float.h>
 
+#include "common/text.h"
+
 #define DIGITS "0123456789"
 
 void dsp_settings_init(struct dsp_settings *s, json_t *values, json_t *places)
@@ -289,24 +291,6 @@ void dsp_settings_require(struct dsp_settings *s, const char *key)
         dsp_settings_refuse(s, key, "is missing");
 }
 
-/* Computes the Levenshtein distance, one row of the table at a time. */
-static size_t edit_distance(const char *a, const char *b)
-{
-    size_t width = strlen(b);
-    DSP_AUTOFREE size_t *row = dsp_alloc(width + 1, sizeof *row);
-    for (size_t j = 0; j <= width; j++)
-        row[j] = j;
-    for (; *a; a++) {
-        size_t diagonal = row[0]++;
-        for (size_t j = 1; j <= width; j++) {
-            size_t replaced = diagonal + (*a != b[j - 1]);
-            diagonal = row[j];
-            row[j] = DSP_MIN(replaced, DSP_MIN(row[j], row[j - 1]) + 1);
-        }
-    }
-    return row[width];
-}
-
 /* Returns the nearest of the names that were asked for directly in `section`, or NULL if there are none. */
 static const char *nearest_asked(const struct dsp_settings *s, const char *section, const char *name)
 {
@@ -316,7 +300,7 @@ static const char *nearest_asked(const struct dsp_settings *s, const char *secti
     json_object_foreach(s->asked, key, unused) {
         if (strncmp(key, section, prefix) != 0 || key[prefix] != '.' || strchr(key + prefix + 1, '.'))
             continue;
-        size_t distance = edit_distance(name, key + prefix + 1);
+        size_t distance = dsp_text_distance(name, key + prefix + 1);
         if (distance < least) {
             least = distance;
             nearest = key + prefix + 1;

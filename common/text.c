@@ -83,3 +83,33 @@ struct dsp_short_text dsp_text_duration(double seconds)
         snprintf(out.text, sizeof out.text, "%uh%02um", whole / 3600, whole / 60 % 60);
     return out;
 }
+
+/* It is Levenshtein's, worked out one row of the table at a time. */
+size_t dsp_text_distance(const char *a, const char *b)
+{
+    size_t width = strlen(b);
+    DSP_AUTOFREE size_t *row = dsp_alloc(width + 1, sizeof *row);
+    for (size_t j = 0; j <= width; j++)
+        row[j] = j;
+    for (; *a; a++) {
+        size_t diagonal = row[0]++;
+        for (size_t j = 1; j <= width; j++) {
+            size_t replaced = diagonal + (*a != b[j - 1]);
+            diagonal = row[j];
+            row[j] = DSP_MIN(replaced, DSP_MIN(row[j], row[j - 1]) + 1);
+        }
+    }
+    return row[width];
+}
+
+char *dsp_text_shell_word(const char *text)
+{
+    static const char safe[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+=:,./@%";
+    if (text[0] && !text[strspn(text, safe)])
+        return dsp_strdup(text);
+    char *word = dsp_alloc(4 * strlen(text) + 3, 1), *end = stpcpy(word, "'");
+    for (const char *c = text; *c; c++)
+        end = *c == '\'' ? stpcpy(end, "'\\''") : mempcpy(end, c, 1);
+    *end = '\'';
+    return word;
+}

@@ -11,6 +11,12 @@ static const char *from_environment(const char *name)
     return value && *value ? value : NULL;
 }
 
+bool dsp_locator_is_empty(const struct dsp_locator *l)
+{
+    return !l->job_dir && !l->server && !l->invitation && !from_environment("DSPARAM_JOB_DIR") &&
+           !from_environment("DSPARAM_SERVER") && !from_environment(DSP_INVITATION_VARIABLE);
+}
+
 static enum dsp_status take_environment(struct dsp_locator *l, struct dsp_error *err)
 {
     l->job_dir = from_environment("DSPARAM_JOB_DIR");
@@ -21,16 +27,16 @@ static enum dsp_status take_environment(struct dsp_locator *l, struct dsp_error 
                         l->job_dir ? "DSPARAM_JOB_DIR" : "DSPARAM_SERVER");
     if (l->invitation && dsp_invitation_parse(l->invitation, &(struct dsp_invitation){0}, err) != DSP_OK)
         return dsp_wrap(err, DSP_INVITATION_VARIABLE);
-    if (!l->job_dir && !l->server && !l->invitation)
-        return dsp_fail(err, DSP_ERR_INPUT,
-                        "which job? Give --job-dir DIR, or --server HOST:PORT and --key-file FILE "
-                        "(or set DSPARAM_JOB_DIR, or DSPARAM_SERVER and DSPARAM_KEY_FILE, or as a "
-                        "guest " DSP_INVITATION_VARIABLE ")");
     return DSP_OK;
 }
 
 enum dsp_status dsp_locator_complete(struct dsp_locator *l, struct dsp_error *err)
 {
+    if (dsp_locator_is_empty(l))
+        return dsp_fail(err, DSP_ERR_INPUT,
+                        "which job? Give --job-dir DIR, or --server HOST:PORT and --key-file FILE "
+                        "(or set DSPARAM_JOB_DIR, or DSPARAM_SERVER and DSPARAM_KEY_FILE, or as a "
+                        "guest " DSP_INVITATION_VARIABLE "); dsrun starts a new one");
     if (l->job_dir && l->server)
         return dsp_fail(err, DSP_ERR_INPUT, "give --job-dir or --server, not both");
     if (l->invitation && (l->job_dir || l->server || l->key_file))

@@ -32,6 +32,9 @@ struct dsp_locator {
     const char *job_dir, *server, *key_file, *invitation;
 };
 
+/* Whether neither it nor the environment names any job. */
+bool dsp_locator_is_empty(const struct dsp_locator *l);
+
 /* Fills in from the environment what is not given, and checks that the result names one job. */
 enum dsp_status dsp_locator_complete(struct dsp_locator *l, struct dsp_error *err);
 

@@ -40,6 +40,22 @@ json_t *dsp_status_awaited(const json_t *status)
     return set;
 }
 
+json_t *dsp_status_overdue(const json_t *status)
+{
+    /* Nothing says how long a first step should take, so it gets as long as the head gives before it logs a
+     * wait. */
+    double last_s = dsp_field_number(status, "seconds");
+    double usual_s = dsp_job_state_of(status) == DSP_JOB_WAITING ? 0
+                     : isfinite(last_s) && last_s > 0            ? 2 * last_s
+                                                      : dsp_field_number(status, "worker_timeout_s") / 2;
+    json_t *overdue = json_object(), *wait;
+    size_t i;
+    json_array_foreach(json_object_get(status, "waits"), i, wait)
+        if (dsp_field_number(wait, "seconds") >= fmax(usual_s, 1))
+            json_object_set(overdue, dsp_field_text(wait, "for"), wait);
+    return overdue;
+}
+
 static enum dsp_status parse_reply(const char *text, json_t **reply, struct dsp_error *err)
 {
     json_auto_t *value = json_loads(text, 0, NULL);

@@ -41,3 +41,7 @@ double dsp_field_number(const json_t *object, const char *key);
 
 /* The names in `waiting_for`, as the keys of a new object. */
 json_t *dsp_status_awaited(const json_t *status);
+
+/* A job at work always waits for someone. These are the waits that have lasted longer than a step should, by
+ * the name of whom each is for. The caller owns the reference. */
+json_t *dsp_status_overdue(const json_t *status);

@@ -6,12 +6,12 @@
 #include "common/bounds.h"
 #include "common/cli.h"
 #include "common/log.h"
-#include "common/service.h"
 #include "cpu/cpu.h"
-#include "proto/job_state.h"
 #include "proto/ucx.h"
 #include "server/checkpoint/directory.h"
+#include "server/config/unknown_keys.h"
 #include "server/exit.h"
+#include "server/finished.h"
 #include "server/head/head.h"
 #include "server/io/head_config.h"
 #include "server/monitor/exporter.h"
@@ -22,7 +22,7 @@ struct arguments {
     const char *config, *listen, *control, *metrics, *device, *data_path;
     struct dsp_words overrides;
     uint32_t workers, shards, shard, replicas, threads, if_term;
-    bool only_relays, takes_over, same_config;
+    bool only_relays, takes_over, same_config, rechecks;
 };
 
 static bool is_head(const struct arguments *a)
@@ -54,6 +54,8 @@ static enum dsp_status parse(struct arguments *a, int argc, char **argv, struct 
          .min = 1, .max = UINT32_MAX},
         {"same-config", NULL, "with replicas: use the last head's config, in place of --config and --set",
          .flag = &a->same_config},
+        {"recheck", NULL, "if the job has finished, wait for a worker and compare its model and data",
+         .flag = &a->rechecks},
         {"relay", NULL, "hold no shard, and only sum the gradients of this machine's workers",
          .flag = &a->only_relays},
         {"server", "HOST:PORT", "for those two: the head, without a shared directory (or DSPARAM_SERVER)",
@@ -76,6 +78,9 @@ static enum dsp_status parse(struct arguments *a, int argc, char **argv, struct 
             "Runs a training job: hands out its samples, sums the workers' gradients and updates the model.",
         .options = options,
         .option_count = DSP_COUNT_OF(options),
+        .examples = "  dsparamd --job-dir job --config job.json --workers 2\n"
+                    "  dsparamd --job-dir job --config job.json --listen 10.1.0.5:7000 --shards 2\n"
+                    "  dsparamd --server 10.1.0.5:7000 --key-file job.key --shard 1\n",
     };
     DSP_TRY(dsp_cli_parse(&program, argc, argv, err));
     if (a->shard > 0 && a->only_relays)
@@ -84,10 +89,10 @@ static enum dsp_status parse(struct arguments *a, int argc, char **argv, struct 
     if (a->if_term > 0 && !a->takes_over)
         return dsp_fail(err, DSP_ERR_INPUT, "--if-term goes with --take-over");
     if (!is_head(a) && (a->config || a->overrides.count || a->control || a->metrics || a->workers ||
-                        a->shards || a->replicas || a->takes_over || a->same_config))
+                        a->shards || a->replicas || a->takes_over || a->same_config || a->rechecks))
         return dsp_fail(err, DSP_ERR_INPUT,
                         "--config, --set, --same-config, --control, --metrics, --replicas, --take-over, "
-                        "--workers and --shards are for the head, not for %s",
+                        "--recheck, --workers and --shards are for the head, not for %s",
                         a->only_relays ? "--relay" : "--shard");
     if (!is_head(a))
         return dsp_locator_complete(&a->job, err);
@@ -117,6 +122,8 @@ static void log_remarks(const struct dsp_config *config)
     json_object_foreach(config->ignored, key, value) {
         const char *reason = json_string_value(value);
         const char *others = json_string_value(json_object_get(keys_by_reason, reason));
+        if (strcmp(reason, DSP_UNKNOWN_KEY) == 0) /* It has a warning. */
+            continue;
         json_object_set_new(keys_by_reason, reason,
                             others ? json_sprintf("%s, %s", others, key) : json_string(key));
     }
@@ -165,31 +172,6 @@ static enum dsp_status run_shard_server(const struct arguments *a, const union d
     return status;
 }
 
-/* Whether the job ran to the limits that the config still has. There is then no need to wait for a worker. */
-static bool is_complete(const struct dsp_head_setup *setup)
-{
-    DSP_SCOPED(dsp_config_free) struct dsp_config config = {0};
-    json_auto_t *last = dsp_locator_last_status(&(struct dsp_locator){.job_dir = setup->dir->path});
-    return dsp_job_state_of(last) == DSP_JOB_FINISHED && json_is_false(json_object_get(last, "stopped")) &&
-           dsp_config_read(&config, setup->source, DSP_CONFIG_LEASED, NULL, setup->workers,
-                           &(struct dsp_error){0}) == DSP_OK &&
-           json_integer_value(json_object_get(last, "max_steps")) == config.max_steps &&
-           json_integer_value(json_object_get(last, "epochs")) == config.epochs;
-}
-
-/* To systemd, a service that exits without having been ready has failed, and is to be started again. */
-static void say_nothing_is_left(void)
-{
-    static const char news[] = "the job has already finished; to go on, raise dsparam.max_steps or "
-                               "dsparam.epochs in its config or with --set";
-    dsp_log("%s", news);
-    struct dsp_service service;
-    if (dsp_service_open(&service)) {
-        dsp_service_report(&service, true, news);
-        dsp_service_close(&service, news);
-    }
-}
-
 static enum dsp_status open_job_dir(const struct arguments *a, const struct dsp_config_source *source,
                                     struct dsp_job_dir *dir, struct dsp_error *err)
 {
@@ -236,10 +218,9 @@ static enum dsp_status run_head(const struct arguments *a, struct dsp_head_setup
     DSP_TRY(open_job_dir(a, &source, &dir, err));
     setup.dir = &dir;
     bool resumes = !dsp_checkpoint_dir_is_empty(dir.checkpoints);
-    if (resumes && is_complete(&setup)) {
-        say_nothing_is_left();
-        return DSP_DONE;
-    }
+    dir.keeps_status = resumes && a->rechecks;
+    if (resumes)
+        DSP_TRY(dsp_finished_check(&setup, &dir.keeps_status, err));
 
     /* A head that follows one which has died, or could not reach its daemons, will most likely take the job
      * from the daemons' copies. */

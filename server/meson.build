@@ -73,6 +73,7 @@ daemon_sources = files(
   'head/main_role.c',
   'head/model_dir.c',
   'head/nodes.c',
+  'head/oversize.c',
   'head/parts.c',
   'head/placement.c',
   'head/rates.c',
@@ -125,6 +126,7 @@ daemon_sources = files(
   'shard/upstream.c',
   'exit.c',
   'main.c',
+  'finished.c',
   'shard_server.c',
 ) + [tensorboard]
 

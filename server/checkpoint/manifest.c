@@ -13,6 +13,7 @@ void dsp_checkpoint_free(struct dsp_checkpoint *c)
 {
     dsp_message_free(c->spec);
     json_decref(c->settings);
+    json_decref(c->config);
     json_decref(c->rates);
     json_decref(c->group_options);
     json_decref(c->unacked);
@@ -102,9 +103,10 @@ char *dsp_checkpoint_encode(const struct dsp_checkpoint *c)
                                       (json_int_t)c->cut.stripe));
     json_object_update_new(root, encode_position(c));
     /* clang-format off */
-    json_object_update_new(root, json_pack("{sI sO so so so sO? sO*}",
+    json_object_update_new(root, json_pack("{sI sO sO* so so so sO? sO*}",
         "workers", (json_int_t)c->workers,
         "settings", c->settings,
+        "config", c->config,
         "tensors", encode_tensors(c),
         "founding", encode_spec(c->spec),
         "losses", dsp_curve_encode(&c->losses),
@@ -240,6 +242,7 @@ static enum dsp_status decode(struct dsp_checkpoint *c, json_t *root, struct dsp
     c->settings = json_incref(json_object_get(root, "settings"));
     if (!json_is_object(c->settings))
         dsp_settings_refuse(&s, "settings", "is missing");
+    c->config = json_incref(json_object_get(root, "config"));
     if (!json_is_null(json_object_get(root, "rates")))
         c->rates = json_incref(json_object_get(root, "rates"));
     if (c->rates && !dsp_rates_fit(c->rates, c->spec->manifest->n_groups))

@@ -22,6 +22,7 @@ struct dsp_checkpoint {
     uint32_t workers;       /* The count that resolved the batch size. */
     Dsp__Join *spec;        /* The model's manifest, the data's description and the config offer. */
     json_t *settings;       /* Dotted key -> value, of those that a resumed job may not change. */
+    json_t *config;         /* As the user gave it, to tell a later run what it has changed; or NULL. */
     json_t *rates;          /* Each group's learning rate, if it has been set by hand; or NULL. */
     json_t *group_options;  /* Likewise their other options, as in group_options.h. */
     json_t *unacked;        /* The step's record, if the main worker had not acknowledged it; or NULL. */

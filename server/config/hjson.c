@@ -40,6 +40,23 @@ static enum dsp_status read_item(struct parser *p, json_t *list)
     return DSP_OK;
 }
 
+/* YAML's nesting would read as a key whose value is the bare text of the next line, such as "type: Adam". */
+static bool starts_yaml_block(const char *text)
+{
+    size_t size = strspn(text, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_");
+    return (size > 0 ? text[size] == ':' : text[size] == '-') && strchr(" \r\n", text[size + 1]);
+}
+
+static enum dsp_status refuse_yaml(struct parser *p)
+{
+    DSP_AUTOFREE char *file = dsp_text_shell_word(p->sc.name);
+    return dsp_lexer_fail(
+        &p->sc, p->sc.spot,
+        "this is YAML, and a config is JSON; convert it with: python3 -c 'import json, sys, "
+        "yaml; json.dump(yaml.safe_load(sys.stdin), sys.stdout, indent=1)' <%s >%s.json",
+        file, file);
+}
+
 static enum dsp_status read_member(struct parser *p, json_t *object)
 {
     json_auto_t *word = NULL;
@@ -52,6 +69,8 @@ static enum dsp_status read_member(struct parser *p, json_t *object)
     if (!dsp_lexer_take(&p->sc, ':'))
         return dsp_lexer_fail(&p->sc, key_end, "expected ':' after the key \"%.60s\"", name);
     DSP_TRY(dsp_lexer_skip(&p->sc));
+    if (p->depth == 1 && p->sc.spot.line > key_end.line && starts_yaml_block(p->sc.next))
+        return refuse_yaml(p);
 
     if (json_object_get(object, name)) {
         char key[2 * sizeof p->key];
@@ -121,6 +140,8 @@ enum dsp_status dsp_hjson_read(const char *name, const char *text, size_t size, 
     DSP_TRY(dsp_lexer_skip(&p.sc));
     if (!*p.sc.next)
         return dsp_lexer_fail(&p.sc, p.sc.spot, "the file is empty");
+    if (strncmp(p.sc.next, "---", 3) == 0)
+        return refuse_yaml(&p);
     if (*p.sc.next == '[')
         return dsp_lexer_fail(&p.sc, p.sc.spot, "expected an object, not a list");
     json_auto_t *root = NULL;

@@ -8,6 +8,7 @@
 #include "common/text.h"
 #include "server/config/config.h"
 #include "server/config/hjson.h"
+#include "server/config/unknown_keys.h"
 
 /* Puts `value` at a dotted key below `section`, making objects on the way. Returns false if the way leads
  * through something else, or past the end of a list. */
@@ -43,7 +44,7 @@ static void move_place(json_t *places, const char *key)
         if (strncmp(other, key, size) == 0 && other[size] == '.')
             json_object_del(places, other);
     }
-    json_object_set_new(places, key, json_string("--set"));
+    json_object_set_new(places, key, json_string(DSP_PLACE_OF_SET));
 }
 
 static bool is_dotted_key(const char *key)

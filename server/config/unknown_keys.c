@@ -1,10 +1,12 @@
 /* Judges the keys that no reader asked for. A key is refused if ignoring it would change the training, or if
  * it is in a section where only known keys are allowed. Any other is listed with the reason why it has no
- * effect. */
+ * effect, and one that nobody knows gets a warning too, since it is most likely a slip. */
 #include "server/config/unknown_keys.h"
 
 #include <ctype.h>
 #include <fnmatch.h>
+
+#include "common/text.h"
 
 /* In both tables a key is a shell pattern, and the first match counts. */
 
@@ -51,7 +53,6 @@ static const struct {
 } ignorable[] = {
     {"zero_*", "ZeRO moves state between devices without changing the result; here the daemon holds it"},
     {"activation_checkpointing", "it trades time for memory inside the model, which is the worker's affair"},
-    {"max_grad_norm", "DeepSpeed does not read it either; the key for clipping is gradient_clipping"},
     {"optimizer.params.adam_w_mode", "only the type \"Adam\" reads it"},
     {"optimizer.params.capturable", KERNEL},
     {"optimizer.params.foreach", KERNEL},
@@ -129,13 +130,6 @@ static bool is_wanted(struct dsp_settings *s, const struct feature *feature, con
     return !harmless;
 }
 
-static const char *reason_for_unknown(const struct dsp_settings *s, const char *key)
-{
-    DSP_AUTOFREE char *inside = dsp_format("dsparam.%s", key);
-    bool ours = json_object_get(s->asked, inside);
-    return ours ? "it is read only inside \"dsparam\"" : "neither DeepSpeed nor dsparam knows this key";
-}
-
 /* In a closed section, an unknown key is an error. Ours is closed, and so are those that DeepSpeed checks. */
 static bool is_closed(const char *section)
 {
@@ -181,7 +175,7 @@ static void review(struct dsp_settings *s, const char *key, json_t *value, const
         review_members(s, key, value, reason);
     else if (!json_object_get(s->asked, key) ||
              (feature && feature->harmless && json_is_string(value) && dsp_settings_is_unset(value)))
-        json_object_set_new(s->ignored, key, json_string(reason ? reason : reason_for_unknown(s, key)));
+        json_object_set_new(s->ignored, key, json_string(reason ? reason : DSP_UNKNOWN_KEY));
     if (own_reason)
         json_object_set(s->asked, key, json_null()); /* A closed section then admits the key. */
 }
@@ -202,10 +196,93 @@ static void review_members(struct dsp_settings *s, const char *section, json_t *
         dsp_settings_refuse_unknown(s, section);
 }
 
+/* Unknown keys at the top level. */
+
+static bool is_under(const char *key, const char *name)
+{
+    size_t size = strlen(name);
+    return strncmp(key, name, size) == 0 && (key[size] == '\0' || key[size] == '.');
+}
+
+static bool is_known(const struct dsp_settings *s, const char *name)
+{
+    const char *key;
+    json_t *unused;
+    json_object_foreach(s->asked, key, unused)
+        if (is_under(key, name))
+            return true;
+    return find_reason(name) || find_feature(name);
+}
+
+/* Keys that are asked for only under some optimizers, and what other trainers call ours. */
+static const char *const other_names[][2] = {
+    {"batch_size", "train_batch_size"},
+    {"learning_rate", "optimizer.params.lr"},
+    {"lr", "optimizer.params.lr"},
+    {"max_grad_norm", "gradient_clipping"},
+    {"num_train_epochs", "dsparam.epochs"},
+    {"per_device_train_batch_size", "train_micro_batch_size_per_gpu"},
+    {"warmup_steps", "scheduler.params.warmup_num_steps"},
+    {"weight_decay", "optimizer.params.weight_decay"},
+};
+
+struct guess {
+    const char *key;
+    size_t size, distance;
+};
+
+static void consider(struct guess *best, const char *name, const char *spelling, const char *key, size_t size)
+{
+    size_t distance = dsp_text_distance(name, spelling);
+    if (distance < best->distance || (distance == best->distance && best->key && size < best->size))
+        *best = (struct guess){key, size, distance};
+}
+
+/* The key or section that `name` was most likely meant for, at any depth. Its `key` is NULL if none is near.
+ */
+static struct guess guess_key(const struct dsp_settings *s, const char *name)
+{
+    struct guess best = {.distance = strlen(name) / 3 + 1};
+    for (size_t i = 0; i < DSP_COUNT_OF(other_names); i++)
+        consider(&best, name, other_names[i][0], other_names[i][1], strlen(other_names[i][1]));
+    const char *key;
+    json_t *unused;
+    json_object_foreach(s->asked, key, unused) {
+        if (strchr(key, '*'))
+            continue;
+        DSP_AUTOFREE char *section = dsp_format("%.*s", (int)strcspn(key, "."), key);
+        const char *dot = strrchr(key, '.');
+        consider(&best, name, section, key, strlen(section));
+        consider(&best, name, dot ? dot + 1 : key, key, strlen(key));
+    }
+    return best;
+}
+
+/* A file may have been written for other programs too, but --set is meant for us. */
+static void report_slip(struct dsp_settings *s, const char *name)
+{
+    struct guess guess = guess_key(s, name);
+    DSP_AUTOFREE char *hint =
+        guess.key ? dsp_format("; did you mean \"%.*s\"?", (int)guess.size, guess.key) : dsp_strdup("");
+    const char *key;
+    json_t *place;
+    json_object_foreach(s->places, key, place)
+        if (is_under(key, name) && strcmp(json_string_value(place), DSP_PLACE_OF_SET) == 0)
+            dsp_settings_refuse(s, key, "unknown key%s", hint);
+    const char *where = json_string_value(json_object_get(s->places, name));
+    dsp_settings_warn(s, "%s%s%s: unknown key, which has no effect%s", where ? where : "", where ? ": " : "",
+                      name, hint);
+}
+
 void dsp_unknown_keys_review(struct dsp_settings *s)
 {
     /* Unsupported keys count as known, so that the error for a misspelt one can suggest it. */
     for (size_t i = 0; i < DSP_COUNT_OF(unsupported); i++)
         json_object_set(s->asked, unsupported[i].key, json_null());
     review_members(s, "", s->values, NULL);
+    const char *name;
+    json_t *unused;
+    json_object_foreach(s->values, name, unused)
+        if (isalpha((unsigned char)name[0]) && !is_known(s, name)) /* "_comment" is no slip. */
+            report_slip(s, name);
 }

@@ -129,7 +129,7 @@ static void draw_losses(const json_t *status, struct dsp_canvas *c, int rows)
 
 struct table {
     const json_t *straggler; /* Or NULL. */
-    json_t *awaited;
+    json_t *overdue;
     int name_columns, host_columns, bar_columns; /* The last two are 0 if there is no room. */
     double largest_share;
 };
@@ -137,7 +137,7 @@ struct table {
 static struct table lay_out(const json_t *status, int columns)
 {
     const json_t *workers = json_object_get(status, "workers");
-    struct table t = {.awaited = dsp_status_awaited(status), .name_columns = (int)strlen("WORKER")};
+    struct table t = {.overdue = dsp_status_overdue(status), .name_columns = (int)strlen("WORKER")};
     for (size_t i = 0; i < json_array_size(workers); i++) {
         const json_t *w = json_array_get(workers, i);
         t.name_columns = DSP_MAX(t.name_columns, dsp_view_columns(dsp_field_text(w, "name")));
@@ -191,7 +191,7 @@ static void draw_worker(const struct table *t, struct dsp_canvas *c, const json_
         dsp_canvas_put(c, DSP_YELLOW, "faults");
     else if (dsp_field_text(w, "left_out")[0])
         dsp_canvas_put(c, DSP_FAINT, "left out");
-    else if (json_object_get(t->awaited, name))
+    else if (json_object_get(t->overdue, name))
         dsp_canvas_put(c, DSP_FAINT, "awaited");
     dsp_canvas_end_line(c);
 }
@@ -215,7 +215,7 @@ static void draw_workers(struct dsp_dashboard *d, struct dsp_canvas *c, int rows
     d->first_worker = DSP_MAX(DSP_MIN(d->first_worker, all - d->page), 0);
     for (int i = d->first_worker; i < DSP_MIN(all, d->first_worker + d->page); i++)
         draw_worker(&t, c, json_array_get(workers, (size_t)i));
-    json_decref(t.awaited);
+    json_decref(t.overdue);
 }
 
 static void draw_footer(const struct dsp_dashboard *d, struct dsp_canvas *c, int workers)

@@ -334,8 +334,17 @@ static enum dsp_status parse(struct arguments *a, int argc, char **argv, struct 
         snprintf(usage + used, sizeof usage - used, "\n  %-10s %-9s  %s", commands[i].name,
                  commands[i].operands ? commands[i].operands : "", commands[i].help);
     }
-    const struct dsp_program program = {"dsctl", usage, options, DSP_COUNT_OF(options),
-                                        .operands = &a->words};
+    const struct dsp_program program = {
+        "dsctl",
+        usage,
+        options,
+        DSP_COUNT_OF(options),
+        .operands = &a->words,
+        .examples = "  dsctl --job-dir job top\n"
+                    "  dsctl --job-dir job drain worker-1\n"
+                    "  dsctl --job-dir job invite laptop > invitation.txt\n"
+                    "  dsctl plan job.json --workers 8 --samples 240000\n",
+    };
     return dsp_cli_parse(&program, argc, argv, err);
 }
 

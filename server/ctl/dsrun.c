@@ -115,6 +115,8 @@ int main(int argc, char **argv)
 {
     struct dsp_launch launch;
     struct dsp_error err;
+    if (argc > 1 && strcmp(argv[1], "--demo") == 0)
+        return dsp_cli_exit("dsrun", dsp_launch_demo(argv + 2, &err), &err);
     int exit_status = 0, signals = open_signals(); /* Before CUDA, in counting GPUs, starts threads. */
     enum dsp_status status = dsp_launch_parse(&launch, argc, argv, &err);
     if (status == DSP_OK && signals < 0)

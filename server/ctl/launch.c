@@ -64,6 +64,21 @@ static char *find_program(const char *name)
     return dsp_strdup(access(path, X_OK) == 0 ? path : name);
 }
 
+enum dsp_status dsp_launch_demo(char **arguments, struct dsp_error *err)
+{
+    DSP_AUTOFREE char *directory = dsp_directory_of("/proc/self/exe");
+    DSP_SCOPED(free_strings) struct strings argv = {0};
+    add(&argv, dsp_strdup("bash"));
+    add(&argv, dsp_format("%s/../share/dsparam/demo", directory ? directory : "."));
+    if (access(argv.items[1], R_OK) != 0)
+        return dsp_fail(err, DSP_ERR_SYSTEM,
+                        "cannot read the demo, %s: %m; in a checkout, run deploy/quickstart", argv.items[1]);
+    for (; *arguments; arguments++)
+        add(&argv, dsp_strdup(*arguments));
+    execvp(argv.items[0], argv.items);
+    return dsp_fail(err, DSP_ERR_SYSTEM, "cannot run bash, which the demo needs: %m");
+}
+
 static enum dsp_status start(const struct dsp_launch *l, struct strings *argv, struct strings *settings,
                              int pipe_fd, struct dsp_child *child, struct dsp_error *err)
 {
@@ -114,6 +129,8 @@ enum dsp_status dsp_launch_daemon(const struct dsp_launch *l, uint32_t shard, ui
         add_option(&argv, "control", l->control);
         add_option(&argv, "metrics", l->metrics);
         add(&argv, dsp_format("--workers=%u", l->workers * l->nodes));
+        if (l->nodes == 1) /* Other nodes would believe the last status, and start no worker. */
+            add(&argv, dsp_strdup("--recheck"));
         add_config(&argv, l);
     }
     return start(l, &argv, &settings, STDERR_FILENO, child, err);
@@ -370,9 +387,11 @@ static enum dsp_status resolve_job_dir(struct dsp_launch *l, const char *given, 
 enum dsp_status dsp_launch_parse(struct dsp_launch *l, int argc, char **argv, struct dsp_error *err)
 {
     const char *job_dir = NULL, *invitation_file = NULL, *data_root = NULL;
-    bool has_script = false;
+    bool has_script = false, has_demo = false;
     *l = (struct dsp_launch){.restarts = 3, .node = NOT_GIVEN};
     const struct dsp_option options[] = {
+        {"demo", NULL, "in about a minute, show workers that differ, die and join; on FILE, if given",
+         .flag = &has_demo},
         {"job-dir", "DIR", "where the job keeps its files (default: DSPARAM_JOB_DIR, or a new one)",
          .text = &job_dir},
         {"config", "FILE", "a DeepSpeed config, with our keys under \"dsparam\" (default: an empty one)",
@@ -420,7 +439,8 @@ enum dsp_status dsp_launch_parse(struct dsp_launch *l, int argc, char **argv, st
     const struct dsp_program program = {
         .name = "dsrun",
         .usage = "Usage: dsrun [OPTION]... SCRIPT.py [ARGUMENT]...\n"
-                 "       dsrun [OPTION]... [-- COMMAND...]\n\n"
+                 "       dsrun [OPTION]... [-- COMMAND...]\n"
+                 "       dsrun --demo [FILE] [OPTION]...\n\n"
                  "Runs a whole job on this machine: its daemons, and its workers. Each is an unchanged\n"
                  "Trainer, Accelerate or Lightning script, or a COMMAND, or else dsworker.\n"
                  "With --nodes or --join, runs this machine's part of one.",
@@ -429,8 +449,15 @@ enum dsp_status dsp_launch_parse(struct dsp_launch *l, int argc, char **argv, st
         .operands = &l->command,
         .script_suffix = ".py",
         .has_script = &has_script,
+        .examples = "  dsrun train.py --learning_rate 1e-4\n"
+                    "  dsrun --job-dir job --micro-batch 16,4 train.py\n"
+                    "  dsrun --job-dir job -- python my_loop.py\n"
+                    "  dsrun --job-dir job --config job.json --workers 2\n"
+                    "  dsrun --join --invitation-file invitation.txt train.py\n",
     };
     DSP_TRY(dsp_cli_parse(&program, argc, argv, err));
+    if (has_demo) /* As the first word, it would not have come here. */
+        return dsp_fail(err, DSP_ERR_INPUT, "--demo must come before any other option");
     DSP_TRY(resolve_role(l, err));
     DSP_TRY(resolve_command(l, has_script, err));
     DSP_TRY(resolve_invitation(l, job_dir, invitation_file, err));

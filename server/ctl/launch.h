@@ -25,6 +25,10 @@ struct dsp_launch {
     uint32_t daemon_gpus; /* The daemons take so many in turn, or with 0 all take `daemon_device` as it is. */
 };
 
+/* Becomes the demo, which is a script among the installed files, and gives it `arguments`. It returns only if
+ * it fails. */
+enum dsp_status dsp_launch_demo(char **arguments, struct dsp_error *err);
+
 /* Free it whatever this returns. */
 enum dsp_status dsp_launch_parse(struct dsp_launch *l, int argc, char **argv, struct dsp_error *err);
 void dsp_launch_free(struct dsp_launch *l);

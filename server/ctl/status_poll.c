@@ -221,6 +221,10 @@ json_t *dsp_status_poll_run(struct dsp_status_poll *poll)
         poll->contact = DSP_CONTACT_LOST;
     if (!is_live)
         status = dsp_locator_last_status(&(struct dsp_locator){.job_dir = launch->job_dir});
+    /* A head that has only rechecked a finished job ends by putting that job's last status back. */
+    if (poll->contact == DSP_CONTACT_LOST && !is_live && !launch->follows && launch->nodes == 1 &&
+        pid_of(status) != poll->head_pid && dsp_job_state_of(status) == DSP_JOB_FINISHED)
+        return json_incref(status);
     if (!describes_this_run(poll, status, is_live))
         return NULL;
     poll->doubt_until_s = 0;

@@ -87,7 +87,7 @@ static void print_padded(FILE *out, const char *text, int width)
     fprintf(out, "%s%*s", text, width + 2 - dsp_view_columns(text), "");
 }
 
-static void print_shards(FILE *out, const json_t *status, const json_t *awaited)
+static void print_shards(FILE *out, const json_t *status, const json_t *overdue)
 {
     const json_t *daemons = json_object_get(status, "daemons");
     int host_width = column_width(daemons, "host", "HOST");
@@ -102,11 +102,11 @@ static void print_shards(FILE *out, const json_t *status, const json_t *awaited)
         print_padded(out, plain(daemon, "host").text, host_width);
         fprintf(out, "%7s  %6s%s\n", whole(daemon, "pid").text,
                 dsp_text_count(dsp_field_number(daemon, "values")).text,
-                json_object_get(awaited, name) ? "  <- awaited" : "");
+                json_object_get(overdue, name) ? "  <- awaited" : "");
     }
 }
 
-static void print_workers(FILE *out, const json_t *status, const json_t *awaited)
+static void print_workers(FILE *out, const json_t *status, const json_t *overdue)
 {
     const json_t *workers = json_object_get(status, "workers");
     if (json_array_size(workers) == 0)
@@ -129,7 +129,7 @@ static void print_workers(FILE *out, const json_t *status, const json_t *awaited
                 dsp_view_percent(w, "share").text, dsp_view_count(w, "bytes_sent").text,
                 dsp_view_count(w, "bytes_received").text, dsp_view_seconds(w, "transfer_seconds").text,
                 plain(w, "data_path").text,
-                json_object_get(awaited, dsp_field_text(w, "name")) ? "  <- awaited" : "");
+                json_object_get(overdue, dsp_field_text(w, "name")) ? "  <- awaited" : "");
     }
 #undef ROW
 }
@@ -163,17 +163,14 @@ static void print_guests(FILE *out, const json_t *status)
     }
 }
 
-/* A wait of under a second is a job at work. */
-static void print_trouble(FILE *out, const json_t *status)
+static void print_trouble(FILE *out, const json_t *status, json_t *overdue)
 {
     size_t i;
     const json_t *item;
     const char *name;
-    json_array_foreach(json_object_get(status, "waits"), i, item)
-        if (dsp_field_number(item, "seconds") >= 1)
-            fprintf(out, "Waiting:    %s for %s %s\n",
-                    dsp_text_duration(dsp_field_number(item, "seconds")).text, plain(item, "for").text,
-                    plain(item, "what").text);
+    json_object_foreach(overdue, name, item)
+        fprintf(out, "Waiting:    %s for %s %s\n", dsp_text_duration(dsp_field_number(item, "seconds")).text,
+                plain(item, "for").text, plain(item, "what").text);
     json_array_foreach(json_object_get(status, "joining"), i, item)
         fprintf(out, "Joining:    %s: %s\n", plain(item, "name").text, plain(item, "detail").text);
     json_array_foreach(json_object_get(status, "workers"), i, item)
@@ -203,13 +200,13 @@ void dsp_view_table(FILE *out, const json_t *status)
     if (!dsp_job_state_is_final(state))
         print_copies(out, status);
     print_guests(out, status);
-    print_trouble(out, status);
+    json_auto_t *overdue = dsp_status_overdue(status);
+    print_trouble(out, status, overdue);
     if (dsp_field_text(status, "advice")[0])
         fprintf(out, "Advice:     %s\n", plain(status, "advice").text);
-    json_auto_t *awaited = dsp_status_awaited(status);
     if (dsp_field_number(status, "shards") > 1 || dsp_field_number(status, "replicas") > 1)
-        print_shards(out, status, awaited);
-    print_workers(out, status, awaited);
+        print_shards(out, status, overdue);
+    print_workers(out, status, overdue);
 }
 
 char *dsp_view_progress(const json_t *status, double seconds_left)

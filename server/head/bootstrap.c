@@ -215,7 +215,9 @@ enum dsp_status dsp_bootstrap_begin(struct dsp_bootstrap *b, struct dsp_worker_e
     if (!b->from)
         DSP_TRY(begin_new_job(b, w, config_at_fault, err));
     else if (begin_resumed_job(b, w, err) != DSP_OK)
-        return dsp_wrap(err, "resuming from the checkpoint of step %" PRIu64, b->from->position.step);
+        return dsp_wrap(
+            err, "resuming from the checkpoint of step %" PRIu64 " (a new job needs another --job-dir)",
+            b->from->position.step);
     if (!dsp_worker_entry_is_guest(w))
         dsp_spec_adopt_export_plan(s->spec, w->join->manifest, &s->workers->user_states);
     bool on_workers = s->spec->config.update_on_workers;

@@ -7,6 +7,7 @@
 #include "server/head/admission.h"
 #include "server/head/between_steps.h"
 #include "server/head/ending.h"
+#include "server/head/oversize.h"
 #include "server/head/placement.h"
 #include "server/head/recovering.h"
 #include "server/head/room.h"
@@ -508,13 +509,11 @@ void dsp_job_on_ledger_started(struct dsp_head_job *j)
 {
     if (j->life.state != DSP_HEAD_TRAINING)
         return;
-    if (!j->steps.is_recovered)
+    struct dsp_error err;
+    if (dsp_oversize_check(&j->spec, &j->steps.ledger, &err) != DSP_OK)
+        dsp_job_stop(j, &err);
+    else if (!j->steps.is_recovered)
         dsp_checkpointer_request(&j->checkpointer);
-    uint32_t longest = DSP_MIN(j->spec.longest, dsp_config_max_length(&j->spec.config, DSP_MAX_STEPS));
-    if (longest > j->steps.ledger.max_token_cap && !j->spec.config.skip_oversize)
-        dsp_warn("the longest sample has length %u, and no worker takes more than %u: the job will fail if "
-                 "it gets there",
-                 longest, j->steps.ledger.max_token_cap);
 }
 
 static bool admit_next_worker(struct dsp_head_job *j)

@@ -16,6 +16,7 @@ struct dsp_checkpoint dsp_snapshot_take(const struct dsp_steps *s)
         .workers = spec->setup->workers,
         .spec = dsp_spec_encode(spec),
         .settings = dsp_checkpoint_settings(&spec->config),
+        .config = json_deep_copy(spec->setup->source->values),
         .tensor_steps = dsp_alloc(spec->layout.tensor_count, sizeof *c.tensor_steps),
     };
     c.unacked = json_deep_copy(dsp_main_role_last_unacked(m));

@@ -121,7 +121,7 @@ TEST(every_other_key_is_listed_with_a_reason)
         {"zero_optimization.offload_param.device", "ZeRO"},
         {"fp16.hysteresis", "the feature is off"},
         {"optimizer.params.adam_w_mode", "only the type \"Adam\""},
-        {"max_steps", "only inside \"dsparam\""},
+        {"max_steps", "neither DeepSpeed nor dsparam"},
         {"remark", "neither DeepSpeed nor dsparam"},
         {"optimizer.note", "neither DeepSpeed nor dsparam"},
     };

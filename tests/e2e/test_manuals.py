@@ -18,7 +18,9 @@ FRAMEWORK = Path("/usr/share/bash-completion/bash_completion")
 def in_help(program):
     """Its options and its commands."""
     text = subprocess.check_output([PROGRAMS / program, "--help"], text=True)
-    return set(re.findall(r"^  (--[a-z-]+)", text, re.M)), set(re.findall(r"^  ([a-z]+) ", text, re.M))
+    return set(re.findall(r"^  (--[a-z-]+)", text, re.M)), set(
+        re.findall(r"^  ([a-z]+) ", text.split("Options:")[0], re.M)
+    )
 
 
 @pytest.mark.parametrize("program", NAMES)

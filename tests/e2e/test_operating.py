@@ -44,7 +44,26 @@ def test_status_shows_whom_the_job_waits_for(make_job):
         (names[0], os.getpid(), 1, 1),
         (names[1], os.getpid(), 0, 0),
     ]
-    assert "1 of 4 samples" in table and table.count("<- awaited") == 2 and "\x1b" not in table
+    assert "1 of 4 samples" in table and "\x1b" not in table
+
+
+def test_the_status_table_flags_only_a_worker_that_is_late(make_job):
+    job = make_job(paper.every_worker_in_every_step(worker_timeout_s=600))
+    job.listening("--workers=2")
+    job.worker("--name=well")
+    frozen = job.worker("--name=frozen")
+    job.goes_on()
+
+    def healthy_table():  # On a busy machine, a step of a millisecond may really take a second.
+        table = job.dsctl().exits(0).out
+        return table if "Waiting:" not in table else None
+
+    assert not any("awaited" in wait_until(healthy_table, "a step on time") for _ in range(10))
+    job.status_when(lambda status: status["waiting_for"])
+    frozen.send_signal(signal.SIGSTOP)
+    job.status_when(lambda status: [wait["for"] for wait in status["waits"] if wait["seconds"] > 2])
+    table = wait_until(lambda: "awaited" in (out := job.dsctl().exits(0).out) and out, "a flag")
+    assert [line.split()[0] for line in table.splitlines() if "<- awaited" in line] == ["frozen"]
 
 
 def test_stop_exports_and_everyone_exits_0(make_job):

@@ -5,7 +5,7 @@
 #include "common/cli.h"
 #include "common/file.h"
 #include "cpu/cpu.h"
-#include "proto/invitation.h"
+#include "proto/locator.h"
 #include "worker/data/lines.h"
 #include "worker/dsworker/sample.h"
 #include "worker/dsworker/self_test/self_test.h"
@@ -95,7 +95,6 @@ static enum dsp_status resolve_sampling(struct command *c, struct dsp_error *err
     return DSP_OK;
 }
 
-/* libdsparam checks the options that name the job, before it waits for it. */
 static enum dsp_status resolve_training(struct command *c, struct dsp_error *err)
 {
     if (has_sample_options(c))
@@ -133,6 +132,10 @@ static enum dsp_status run(int argc, char **argv, struct dsp_error *err)
     if (c.invitation_file)
         DSP_TRY(dsp_invitation_read(c.invitation_file, &invitation, err));
     c.train.worker.invitation = invitation;
+    const struct dsp_worker_options *w = &c.train.worker;
+    if (!c.self_test && !c.sample.folder) /* The library's message would not know our options. */
+        DSP_TRY(
+            dsp_locator_complete(&(struct dsp_locator){w->job_dir, w->server, w->key_file, invitation}, err));
 
     /* The device is opened before the job is known: a bad device then fails at once, and OpenBLAS loads while
      * there is one thread.

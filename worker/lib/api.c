@@ -157,6 +157,11 @@ enum dsp_status dsp_worker_connect(const struct dsp_worker_options *options, str
     if (!is_for_guest(&o)) /* The first load changes the environment, which other threads read below. */
         DSP_TRY(dsp_ucx_load(err));
     struct dsp_locator locator = {o.job_dir, o.server, o.key_file, o.invitation};
+    if (dsp_locator_is_empty(&locator)) /* The program may have none of our options. */
+        return dsp_fail(err, DSP_ERR_INPUT,
+                        "which job? To start one, put \"dsrun -- \" before this command; to join one, set "
+                        "DSPARAM_JOB_DIR, or DSPARAM_SERVER and DSPARAM_KEY_FILE, or as a "
+                        "guest " DSP_INVITATION_VARIABLE);
     DSP_TRY(dsp_locator_complete(&locator, err));
     DSP_TRY(dsp_machine_identify(&machine, NULL, err));
     dsp_machine_set_guest(&machine, dsp_locator_invitation(&locator));
