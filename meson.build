@@ -15,7 +15,21 @@ add_project_arguments(
 )
 
 root = include_directories('.', 'common/include')
-module_dir = get_option('libdir') / 'dsparam'
+
+# A wheel has an installed tree of its own inside the Python package, without what only a system has use for.
+wheel = get_option('wheel')
+if wheel
+  package_dir = import('python').find_installation(pure: false).get_install_dir() / 'dsparam'
+  lib_name = 'lib'
+  bin_dir = package_dir / 'native/bin'
+  lib_dir = package_dir / 'native' / lib_name
+  share_dir = package_dir / 'native/share/dsparam'
+else
+  lib_name = get_option('libdir')
+  bin_dir = get_option('bindir')
+  lib_dir = lib_name
+  share_dir = get_option('datadir') / 'dsparam'
+endif
 
 # The oldest versions are Ubuntu 22.04's, and tests/oldest builds with them. stb has no releases.
 libraries = {
@@ -69,17 +83,19 @@ subdir('server')
 subdir('worker')
 
 # The programs are made here so that they lie side by side in the build directory, as they do once installed.
-dsparamd = executable('dsparamd', dependencies: dsparamd_parts, install: true)
-dsctl = executable('dsctl', dependencies: dsctl_parts, install: true)
-dsrun = executable('dsrun', dependencies: dsrun_parts, install: true)
+program = {'install': true, 'install_dir': bin_dir}
+dsparamd = executable('dsparamd', dependencies: dsparamd_parts, kwargs: program)
+dsctl = executable('dsctl', dependencies: dsctl_parts, kwargs: program)
+dsrun = executable('dsrun', dependencies: dsrun_parts, kwargs: program)
 dsworker = executable(
   'dsworker',
   dependencies: dsworker_parts,
-  install: true,
-  install_rpath: '$ORIGIN/..' / get_option('libdir'),
+  install_rpath: '$ORIGIN/..' / lib_name,
+  link_args: wheel ? '-Wl,-rpath,$ORIGIN/..' / lib_name : [], # meson-python may ignore install_rpath.
+  kwargs: program,
 )
 
-if get_option('wheel')
+if wheel
   subdir('worker/python')
 endif
 subdir('deploy')

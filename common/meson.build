@@ -2,7 +2,7 @@ build_info = configure_file(
   output: 'build_info.h',
   configuration: {
     'DSP_VERSION': '"@0@"'.format(meson.project_version()),
-    'DSP_MODULE_DIR': '"@0@"'.format(module_dir),
+    'DSP_MODULE_DIR': '"@0@"'.format(lib_name / 'dsparam'),
   },
 )
 
@@ -32,4 +32,6 @@ common = declare_dependency(
   dependencies: common_deps,
 )
 
-install_headers('include/dsparam_error.h')
+if not wheel
+  install_headers('include/dsparam_error.h')
+endif

@@ -98,5 +98,5 @@ cuda_module = shared_module(
   ],
   link_args: '-Wl,--exclude-libs,ALL',
   install: true,
-  install_dir: module_dir,
+  install_dir: lib_dir / 'dsparam',
 )

@@ -1,3 +1,17 @@
+# To be copied and edited, so that installing again overwrites nobody's settings.
+install_data(
+  'slurm/train.sbatch',
+  'slurm/workers.sbatch',
+  'systemd/dsparamd.env',
+  'systemd/dsworker.env',
+  install_dir: share_dir,
+)
+install_data('slurm/submit', install_dir: share_dir, install_mode: 'rwxr-xr-x')
+
+if wheel
+  subdir_done()
+endif
+
 # Under the prefix, where systemd looks for both /usr and /usr/local.
 unit_settings = {
   'bindir': get_option('prefix') / get_option('bindir'),
@@ -13,18 +27,8 @@ foreach unit : ['dsparamd@.service', 'dsworker@.service']
 endforeach
 install_data('systemd/dsparam.conf', install_dir: 'lib/sysusers.d')
 
-# To be copied and edited, so that installing again overwrites nobody's settings.
-install_data(
-  'slurm/train.sbatch',
-  'slurm/workers.sbatch',
-  'systemd/dsparamd.env',
-  'systemd/dsworker.env',
-  install_dir: get_option('datadir') / 'dsparam',
-)
-install_data('slurm/submit', install_dir: get_option('datadir') / 'dsparam', install_mode: 'rwxr-xr-x')
-
 # Bash looks for completion under each command's name.
-foreach program : ['dsctl', 'dsparamd', 'dsrun', 'dsworker']
-  install_man('../docs/man' / program + '.1')
-  install_data('completion.bash', rename: program, install_dir: get_option('datadir') / 'bash-completion/completions')
+foreach name : ['dsctl', 'dsparamd', 'dsrun', 'dsworker']
+  install_man('../docs/man' / name + '.1')
+  install_data('completion.bash', rename: name, install_dir: get_option('datadir') / 'bash-completion/completions')
 endforeach

@@ -1,2 +1,2 @@
 executable('line_fit', 'line_fit.c', dependencies: libdsparam)
-install_data('fortunes.json', install_dir: get_option('datadir') / 'dsparam')
+install_data('fortunes.json', install_dir: share_dir)

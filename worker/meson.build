@@ -37,17 +37,20 @@ shared_libdsparam = shared_library(
   libdsparam_sources,
   include_directories: public_headers,
   dependencies: [cpu, proto],
-  version: meson.project_version(),
+  version: wheel ? '0' : meson.project_version(), # A wheel cannot hold the link from the short name.
   install: true,
+  install_dir: lib_dir,
 )
 libdsparam = declare_dependency(link_with: shared_libdsparam, include_directories: public_headers)
 
-install_headers('include/dsparam.h')
-import('pkgconfig').generate(
-  name: 'dsparam',
-  description: 'Makes a program a worker of a dsparam training job',
-  libraries: ['-L${libdir}', '-ldsparam'],
-)
+if not wheel
+  install_headers('include/dsparam.h')
+  import('pkgconfig').generate(
+    name: 'dsparam',
+    description: 'Makes a program a worker of a dsparam training job',
+    libraries: ['-L${libdir}', '-ldsparam'],
+  )
+endif
 
 subdir('data')
 subdir('models')

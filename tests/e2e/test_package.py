@@ -63,7 +63,7 @@ def test_a_wheel_trains_on_two_resolutions_and_names_a_missing_library(make_job,
     broken = environment.variables | {"LD_LIBRARY_PATH": str(tmp_path)}
     job.start(environment.bin / "dsparamd", env=broken).fails(1, "install the package libmicrohttpd12")
 
-    library = environment.packages / "dsparam/native/worker/libdsparam.so.0"
+    library = environment.packages / "dsparam/native/lib/libdsparam.so.0"
     library.write_bytes(library.read_bytes().replace(b"libuv.so.1\0", b"libuv.so.9\0"))
     job.start(environment.bin / "dsctl", env=environment.variables).fails(1, "install the package libuv1")
 

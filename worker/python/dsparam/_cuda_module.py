@@ -28,13 +28,12 @@ def _find_library() -> Path:
 
 
 def _find_module() -> str | None:
-    """The library is told of a wheel's, which it would not find by itself."""
+    """Looks where the library does."""
     if chosen := os.environ.get("DSPARAM_CUDA_MODULE"):
         return chosen
     beside = _find_library().parent
-    for directory in (lib.NATIVE / "cuda", beside, beside / "dsparam"):
+    for directory in (beside, beside / "dsparam"):
         if (directory / _FILE).exists():
-            os.environ["DSPARAM_CUDA_MODULE"] = str(directory / _FILE)
             return str(directory / _FILE)
     return None
 

@@ -7,7 +7,7 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
-# A wheel has the programs and libraries here, laid out as they were built.
+# A wheel has an installed tree here: bin, lib and share.
 NATIVE = Path(__file__).parent / "native"
 
 OptionalPath = str | os.PathLike[str] | None
@@ -220,7 +220,7 @@ def open_library(name: str, path: str) -> c.CDLL:
 
 @functools.cache
 def load() -> c.CDLL:
-    bundled = NATIVE / "worker/libdsparam.so.0"
+    bundled = NATIVE / "lib/libdsparam.so.0"
     path = os.environ.get("DSPARAM_LIBRARY") or (str(bundled) if bundled.exists() else bundled.name)
     lib = open_library("libdsparam", path)
     for name, result in _RESULTS.items():

@@ -20,4 +20,4 @@ def main() -> None:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and that would be inherited.
         signal.signal(number, signal.SIG_DFL)
     os.environ.setdefault("DSPARAM_PYTHON", sys.executable)
-    os.execv(NATIVE / name, [name, *sys.argv[1:]])
+    os.execv(NATIVE / "bin" / name, [name, *sys.argv[1:]])
