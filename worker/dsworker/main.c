@@ -6,6 +6,7 @@
 #include "common/file.h"
 #include "cpu/cpu.h"
 #include "proto/locator.h"
+#include "worker/data/input.h"
 #include "worker/data/lines.h"
 #include "worker/dsworker/sample.h"
 #include "worker/dsworker/self_test/self_test.h"
@@ -15,16 +16,16 @@
 #define MAX_SAMPLE_BYTES 1000000
 #define NOT_GIVEN UINT32_MAX
 
-static const char usage[] =
-    "Usage: dsworker (--job-dir DIR | --server HOST:PORT --key-file FILE) [OPTION]...\n"
-    "       " DSP_INVITATION_VARIABLE "=INVITATION dsworker [--data-root DIR] [OPTION]...\n"
-    "       dsworker --sample MODEL_DIR [--prompt TEXT] [--length N] [--seed N]\n"
-    "       dsworker --self-test [--device DEVICE]\n"
-    "\n"
-    "Trains the model in a job's config, waiting for the job's head if need be. DSPARAM_JOB_DIR,\n"
-    "DSPARAM_SERVER and DSPARAM_KEY_FILE stand for the options that name the job.\n"
-    "With --sample, prints text from a byte-level gpt2 instead. With --self-test, checks the\n"
-    "device against the CPU, and measures its speed.";
+    static const char usage[] =
+        "Usage: dsworker (--job-dir DIR | --server HOST:PORT --key-file FILE) [OPTION]...\n"
+        "       " DSP_INVITATION_VARIABLE "=INVITATION dsworker [--data-root DIR] [OPTION]...\n"
+        "       dsworker --sample MODEL_DIR [--prompt TEXT] [--length N] [--seed N]\n"
+        "       dsworker --self-test [--device DEVICE]\n"
+        "\n"
+        "Trains the model in a job's config, waiting for the job's head if need be. DSPARAM_JOB_DIR,\n"
+        "DSPARAM_SERVER and DSPARAM_KEY_FILE stand for the options that name the job.\n"
+        "With --sample, prints text from a byte-level gpt2 instead. With --self-test, checks the\n"
+        "device against the CPU, and measures its speed.";
 
 struct command {
     struct dsp_device_request device;
