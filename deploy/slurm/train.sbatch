@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
-# Usage: sbatch [SBATCH_OPTION]... train.sbatch JOB_DIR CONFIG [DSRUN_OPTION]... [-- COMMAND...]
+# Usage: sbatch [SBATCH_OPTION]... train.sbatch JOB_DIR [CONFIG] [DSRUN_OPTION]... [SCRIPT.py ... | -- COMMAND...]
 #
-#     submit --nodes=4 --gpus-per-node=8 train.sbatch job job.json -- python train.py
+#     submit --nodes=4 --gpus-per-node=8 train.sbatch job train.py --learning_rate 1e-4
 #
-# Trains with a shard and a worker on each GPU. The worker is dsworker, or COMMAND, and the head runs on the first
-# node. Before the time limit, the job is saved and queued again. All nodes must see JOB_DIR, and
+# Trains with a shard and a worker on each GPU. The worker is SCRIPT.py, COMMAND or dsworker, and the head runs on
+# the first node. Before the time limit, the job is saved and queued again. All nodes must see JOB_DIR, and
 # have dsparam on their PATH. Copy this file, and put your partition, account and resources in it.
 # `submit` is sbatch with CPUs and memory for each GPU. With plain sbatch, ask for those yourself.
 #
@@ -21,11 +21,12 @@
 set -euo pipefail
 
 if (($# < 2)) || [[ -z ${SLURM_JOB_ID-} ]]; then
-    echo "Usage: sbatch [SBATCH_OPTION]... train.sbatch JOB_DIR CONFIG [DSRUN_OPTION]... [-- COMMAND...]" >&2
+    echo "Usage: sbatch [SBATCH_OPTION]... train.sbatch JOB_DIR [CONFIG] [DSRUN_ARGUMENT]..." >&2
     exit 2
 fi
-job_dir=$1 config=$2
-shift 2
+job_dir=$1
+shift
+[[ $1 == -* || $1 == *.py ]] || set -- --config "$@"
 
 # The address by which Slurm reaches the first node, or its name if PrivateData=nodes hides that. Debian gives a
 # host's own name to 127.0.1.1, which is no use to others; the head then listens everywhere. A --listen among
@@ -48,7 +49,7 @@ trap : TERM # Every process gets it, and the head saves before it exits.
 
 # One task has all of a node's share. MPI's variables would send frameworks looking for torch.distributed.
 srun --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --whole --cpu-bind=none --mpi=none --kill-on-bad-exit \
-    dsrun --job-dir "$job_dir" --config "$config" --nodes "$SLURM_JOB_NUM_NODES" --listen "$address:0" \
+    dsrun --job-dir "$job_dir" --nodes "$SLURM_JOB_NUM_NODES" --listen "$address:0" \
     --run "$SLURM_JOB_ID.${SLURM_RESTART_COUNT-0}" "$@" &
 
 # In the background, since bash runs a trap only between commands. A trap also cuts `wait` short.

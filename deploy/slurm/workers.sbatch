@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Usage: sbatch [SBATCH_OPTION]... workers.sbatch JOB_DIR [DSRUN_OPTION]... [-- COMMAND...]
+# Usage: sbatch [SBATCH_OPTION]... workers.sbatch JOB_DIR [DSRUN_OPTION]... [SCRIPT.py ... | -- COMMAND...]
 #
-#     submit --qos=preemptible --gpus-per-node=4 workers.sbatch job -- python train.py
+#     submit --qos=preemptible --gpus-per-node=4 workers.sbatch job train.py --learning_rate 1e-4
 #
 # Adds a worker on each GPU to the job that train.sbatch is running in JOB_DIR. Cancel or preempt it at any
 # time: the job goes on, and other workers run what these had not committed.
@@ -17,7 +17,7 @@
 set -euo pipefail
 
 if (($# < 1)) || [[ -z ${SLURM_JOB_ID-} ]]; then
-    echo "Usage: sbatch [SBATCH_OPTION]... workers.sbatch JOB_DIR [DSRUN_OPTION]... [-- COMMAND...]" >&2
+    echo "Usage: sbatch [SBATCH_OPTION]... workers.sbatch JOB_DIR [DSRUN_ARGUMENT]..." >&2
     exit 2
 fi
 

@@ -64,15 +64,32 @@ static char *find_program(const char *name)
     return dsp_strdup(access(path, X_OK) == 0 ? path : name);
 }
 
-enum dsp_status dsp_launch_demo(char **arguments, struct dsp_error *err)
+/* The installed examples lie beside the programs, under any prefix and in a wheel. */
+static enum dsp_status find_examples(char **out, struct dsp_error *err)
 {
     DSP_AUTOFREE char *directory = dsp_directory_of("/proc/self/exe");
+    DSP_AUTOFREE char *path = dsp_format("%s/../share/dsparam", directory ? directory : ".");
+    *out = realpath(path, NULL);
+    return *out ? DSP_OK
+                : dsp_fail(err, DSP_ERR_SYSTEM,
+                           "cannot find the examples in %s: %m; in a checkout, run deploy/quickstart", path);
+}
+
+static enum dsp_status print_examples(struct dsp_error *err)
+{
+    DSP_AUTOFREE char *examples = NULL;
+    DSP_TRY(find_examples(&examples, err));
+    puts(examples);
+    return DSP_DONE;
+}
+
+enum dsp_status dsp_launch_demo(char **arguments, struct dsp_error *err)
+{
+    DSP_AUTOFREE char *examples = NULL;
+    DSP_TRY(find_examples(&examples, err));
     DSP_SCOPED(free_strings) struct strings argv = {0};
     add(&argv, dsp_strdup("bash"));
-    add(&argv, dsp_format("%s/../share/dsparam/demo", directory ? directory : "."));
-    if (access(argv.items[1], R_OK) != 0)
-        return dsp_fail(err, DSP_ERR_SYSTEM,
-                        "cannot read the demo, %s: %m; in a checkout, run deploy/quickstart", argv.items[1]);
+    add(&argv, dsp_format("%s/demo", examples));
     for (; *arguments; arguments++)
         add(&argv, dsp_strdup(*arguments));
     execvp(argv.items[0], argv.items);
@@ -387,11 +404,13 @@ static enum dsp_status resolve_job_dir(struct dsp_launch *l, const char *given, 
 enum dsp_status dsp_launch_parse(struct dsp_launch *l, int argc, char **argv, struct dsp_error *err)
 {
     const char *job_dir = NULL, *invitation_file = NULL, *data_root = NULL;
-    bool has_script = false, has_demo = false;
+    bool has_script = false, has_demo = false, wants_examples = false;
     *l = (struct dsp_launch){.restarts = 3, .node = NOT_GIVEN};
     const struct dsp_option options[] = {
         {"demo", NULL, "in about a minute, show workers that differ, die and join; on FILE, if given",
          .flag = &has_demo},
+        {"examples", NULL, "print the folder that has the examples, the scripts for Slurm and the manual",
+         .flag = &wants_examples},
         {"job-dir", "DIR", "where the job keeps its files (default: DSPARAM_JOB_DIR, or a new one)",
          .text = &job_dir},
         {"config", "FILE", "a DeepSpeed config, with our keys under \"dsparam\" (default: an empty one)",
@@ -458,6 +477,8 @@ enum dsp_status dsp_launch_parse(struct dsp_launch *l, int argc, char **argv, st
     DSP_TRY(dsp_cli_parse(&program, argc, argv, err));
     if (has_demo) /* As the first word, it would not have come here. */
         return dsp_fail(err, DSP_ERR_INPUT, "--demo must come before any other option");
+    if (wants_examples)
+        return print_examples(err);
     DSP_TRY(resolve_role(l, err));
     DSP_TRY(resolve_command(l, has_script, err));
     DSP_TRY(resolve_invitation(l, job_dir, invitation_file, err));
