@@ -1,5 +1,5 @@
 """Trains a small GPT on a file's bytes with DDP, in the manner of nanoGPT. It does not use dsparam:
-docs/migrating.md has the lines that make it.
+docs/guides/own-loop.md has the lines that make it.
 
     torchrun --nproc-per-node 2 gpt_ddp.py TEXT_FILE OUTPUT.pt
 """

@@ -1,4 +1,4 @@
-/* A status, for Prometheus. docs/monitoring.md has the metrics. */
+/* A status, for Prometheus. Each metric's name and help are in metrics.c. */
 #pragma once
 
 #include <jansson.h>

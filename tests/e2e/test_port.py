@@ -1,4 +1,4 @@
-"""The diff in docs/migrating.md, applied to the DDP script that it is of."""
+"""The diff in docs/guides/own-loop.md, applied to the DDP script that it is of."""
 
 import re
 import sys
@@ -13,7 +13,7 @@ ORIGINAL = ROOT / "examples/python/gpt_ddp.py"
 
 
 def hunks():
-    section = (ROOT / "docs/migrating.md").read_text().split("## From DDP")[1]
+    section = (ROOT / "docs/guides/own-loop.md").read_text().split("## From DDP")[1]
     return [hunk.splitlines() for hunk in re.search(r"```diff\n(.*?)```", section, re.S)[1].split("@@\n")]
 
 

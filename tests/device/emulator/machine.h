@@ -4,7 +4,24 @@
  * They do as little as CUDA promises: work stays in its stream until something waits for it, new memory is
  * full of NaNs, and the host cannot touch it. What real CUDA would do slowly or by luck stops the process: a
  * wait that spins, a copy of pageable memory, a 16-bit product that is not aligned for tensor cores, work for
- * a GPU that is not the calling thread's current one. */
+ * a GPU that is not the calling thread's current one.
+ *
+ * The environment describes the machine:
+ *     DSPARAM_EMULATED_GPUS     How many GPUs there are; 1 by default.
+ *     DSPARAM_EMULATED_MIB      The memory of each; 16 GiB by default.
+ *     DSPARAM_EMULATED_MACHINE  A directory, which must exist. Processes that name the same one share the
+ * GPUs. Memory that they share counts once, until none of them has it. DSPARAM_FIBER_ORDER       With
+ * "reverse", the warps run in the other order. DSPARAM_EMULATED_QUIRK    Any of these, with commas between:
+ *         no-vmm                    Memory cannot be shared, as under WSL.
+ *         no-ipc, no-peer           No memory can be imported; or none of another GPU's.
+ *         isolated                  Nor can that of an unseen GPU, as under Slurm's --gpus-per-task.
+ *         wrong-ipc                 An import leads to other memory.
+ *         lost-writes               The creator never sees an importer's writes, as with a broken IOMMU.
+ *         exclusive                 A second process cannot make a context on a GPU.
+ *         no-rdma                   The GPUs lack GPUDirect RDMA.
+ *         no-pinning, no-downloads  Those calls fail.
+ *         open-memory               The host may touch device memory, as PyTorch's CPU kernels must.
+ *         lossy-ucx, locked-ucx, mute-ucx   These are for tests/proto/fake_ucx.c. */
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -26,7 +43,7 @@ struct machine {
     size_t memory_bytes;      /* Of each GPU; 0 for 16 GiB. */
     bool lacks_cublas;
     bool skips_nans;       /* New memory on a GPU is left zero, which is quicker. */
-    const char *quirk;     /* Any of those in docs/cuda.md. */
+    const char *quirk;     /* Any of those above. */
     const char *directory; /* Through which processes share the machine, or NULL. */
     long allocations;      /* So far. */
     long waits;            /* How often the host has waited for the GPU. */

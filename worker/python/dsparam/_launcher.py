@@ -33,7 +33,7 @@ _ADAPTERS = {
 _TORCHRUNS = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
 _OWN_LOOP = (
     "dsrun runs scripts unchanged if they train with transformers' Trainer, Accelerate or Lightning. A loop "
-    "of your own needs a few lines of dsparam.initialize(): see docs/migrating.md"
+    "of your own needs a few lines of dsparam.initialize(): see docs/guides/own-loop.md"
 )
 
 

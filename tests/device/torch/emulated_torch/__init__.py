@@ -1,4 +1,4 @@
-"""Stock PyTorch on the emulated GPUs. docs/cuda.md says what that shows, and what it cannot."""
+"""Stock PyTorch on the emulated GPUs. docs/testing.md says what that shows, and what it cannot."""
 
 import ctypes
 import functools

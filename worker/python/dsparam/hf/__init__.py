@@ -1,4 +1,4 @@
-"""Hugging Face's trainers, as workers of a job. docs/hugging-face.md is the manual."""
+"""Hugging Face's trainers, as workers of a job. docs/scripts.md is the manual."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -1,4 +1,4 @@
-"""A Lightning Trainer as a worker of a dsparam job. docs/lightning.md is the manual."""
+"""A Lightning Trainer as a worker of a dsparam job. docs/scripts.md is the manual."""
 
 from typing import TYPE_CHECKING, Any
 
