@@ -5,7 +5,7 @@
 #include "common/cli.h"
 #include "common/file.h"
 #include "cpu/cpu.h"
-#include "proto/invitation.h"
+#include "proto/locator.h"
 #include "worker/data/input.h"
 #include "worker/dsworker/sample.h"
 #include "worker/dsworker/self_test/self_test.h"
@@ -27,13 +27,13 @@ static const char usage[] =
     "device against the CPU, and measures its speed.\n"
     "\n"
     "Its data is text or JSON Lines, perhaps gzipped, in files, folders or globs; or images.\n"
-    "python -m dsparam.prepare converts other formats, and tokenizes for a pretrained model.\n"
-    "\n"
-    "Examples:\n"
+    "python -m dsparam.prepare converts other formats, and tokenizes for a pretrained model.";
+
+static const char examples[] =
     "  dsworker --job-dir job --max-tokens 512            join a job, with small micro-batches\n"
     "  dsworker --server node1:7700 --key-file job.key    join it from another machine\n"
     "  dsworker --job-dir job --stream part-0.jsonl.gz    train on a stream of its own\n"
-    "  dsworker --sample job/model --prompt 'Once '       see what the model has learnt";
+    "  dsworker --sample job/model --prompt 'Once '       see what the model has learnt\n";
 
 struct command {
     struct dsp_device_request device;
@@ -73,7 +73,8 @@ static enum dsp_status parse(struct command *c, int argc, char **argv, struct ds
         {"seed", "N", "chooses the text (default: 0)", .number = &c->sample.seed, .max = NOT_GIVEN - 1},
         {"self-test", NULL, "check every operation of the device, and time it", .flag = &c->self_test},
     };
-    struct dsp_program program = {"dsworker", usage, options, .option_count = DSP_COUNT_OF(options)};
+    struct dsp_program program = {"dsworker", usage, options, .option_count = DSP_COUNT_OF(options),
+                                  .examples = examples};
     return dsp_cli_parse(&program, argc, argv, err);
 }
 
@@ -104,7 +105,6 @@ static enum dsp_status resolve_sampling(struct command *c, struct dsp_error *err
     return DSP_OK;
 }
 
-/* libdsparam checks the options that name the job, before it waits for it. */
 static enum dsp_status resolve_training(struct command *c, struct dsp_error *err)
 {
     if (has_sample_options(c))
@@ -142,6 +142,10 @@ static enum dsp_status run(int argc, char **argv, struct dsp_error *err)
     if (c.invitation_file)
         DSP_TRY(dsp_invitation_read(c.invitation_file, &invitation, err));
     c.train.worker.invitation = invitation;
+    const struct dsp_worker_options *w = &c.train.worker;
+    if (!c.self_test && !c.sample.folder) /* The library's message would not know our options. */
+        DSP_TRY(
+            dsp_locator_complete(&(struct dsp_locator){w->job_dir, w->server, w->key_file, invitation}, err));
 
     /* The device is opened before the job is known: a bad device then fails at once, and OpenBLAS loads while
      * there is one thread.
