@@ -65,6 +65,8 @@ def test_bad_state_is_refused_by_name_and_changes_nothing(make_job):
     with Worker(job).declare({"p": 1}) as worker:
         for name, buffer, message in [
             ("a@b", None, "without an @"),
+            ("dsparam.file.a/b", None, "cannot have a file named"),
+            ("dsparam.file.config.json", None, "cannot have a file named"),
             ("p", "F32", "name of a tensor"),
             ("b", "F64", "shape needs 8"),
             ("b", "REAL", "type of safetensors"),
