@@ -1,5 +1,7 @@
 #include "common/text.h"
 
+#include <ctype.h>
+
 size_t dsp_utf8_size(const char *text, size_t available)
 {
     static const uint32_t smallest[] = {0, 0, 0x80, 0x800, 0x10000};
@@ -102,14 +104,21 @@ size_t dsp_text_distance(const char *a, const char *b)
     return row[width];
 }
 
+/* Messages escape what is not plain text, so that goes in $'...', which undoes the escapes. */
 char *dsp_text_shell_word(const char *text)
 {
-    static const char safe[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+=:,./@%";
-    if (text[0] && !text[strspn(text, safe)])
-        return dsp_strdup(text);
-    char *word = dsp_alloc(4 * strlen(text) + 3, 1), *end = stpcpy(word, "'");
+    bool is_safe = *text, is_plain = dsp_text_is_plain(text);
     for (const char *c = text; *c; c++)
-        end = *c == '\'' ? stpcpy(end, "'\\''") : mempcpy(end, c, 1);
+        is_safe &= isalnum((unsigned char)*c) || strchr("%+,-./:=@_", *c);
+    if (is_safe)
+        return dsp_strdup(text);
+    char *word = dsp_alloc(4 * strlen(text) + sizeof "$''", 1), *end = stpcpy(word, is_plain ? "'" : "$'");
+    for (const char *c = text; *c; c++) {
+        if (!is_plain && !isalnum((unsigned char)*c))
+            end += sprintf(end, "\\x%02x", (unsigned char)*c);
+        else
+            end = *c == '\'' ? stpcpy(end, "'\\''") : mempcpy(end, c, 1);
+    }
     *end = '\'';
     return word;
 }

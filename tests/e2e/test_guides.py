@@ -1,10 +1,13 @@
 """The README and the guides, followed to the letter: each of their blocks is run, in order."""
 
+import hashlib
 import json
 import os
 import re
+import shutil
 import signal
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -150,3 +153,88 @@ def test_your_own_loop(read):
     saved = torch.load(job.home / "model.pt")
     assert all((saved[name].cpu().numpy() == value).all() for name, value in job.weights.items())
     assert [language for language, _ in reader.blocks] == ["diff"]  # test_port.py applies and runs it.
+
+
+def readme(read, index):
+    """A reader who is at that block of the README. The tests below run each of its four."""
+    reader = read("README.md")
+    assert len(reader.blocks) == 4
+    del reader.blocks[:index]
+    return reader
+
+
+def test_the_readmes_way_to_install_is_the_one_that_clean_roots_takes(read):
+    """Building the wheel takes too long for this suite."""
+    line = readme(read, 0).take().strip()
+    assert line.startswith("deploy/wheel && pip install dist/dsparam-*.whl ")
+    assert "README.md" in (ROOT / "tests/wheel/readme").read_text()
+
+
+def test_the_readmes_script(read):
+    reader = readme(read, 1)
+    (reader.job.home / "examples").symlink_to(ROOT / "examples")
+    reader.run()
+    assert (reader.job.home / "output/model.safetensors").exists()
+
+
+def programs_but(hidden, folder):
+    """A folder with links to all else that is on the PATH."""
+    folder.mkdir()
+    found = {path.name: path for place in reversed(os.get_exec_path()) for path in Path(place).glob("*")}
+    for name in found.keys() - {hidden}:
+        (folder / name).symlink_to(found[name])
+    return folder
+
+
+@pytest.mark.timeout(600)
+def test_the_readmes_quick_start(read):
+    reader = readme(read, 2)
+    quick_start, tests = reader.take().splitlines()
+    assert tests == "tests/run"  # That is what runs this.
+    reader.job.env["PATH"] = str(programs_but("nvcc", reader.job.home / "bin"))
+    run = reader.start(quick_start, home=ROOT)
+    assert run.wait(580) == 0, run.log
+    home = Path(re.search(r"fortunes, in (\S+)\.$", run.out, re.M)[1])
+
+    steps = [json.loads(line) for line in (home / "disturbed/steps.jsonl").read_text().splitlines()]
+    assert "doomed" not in steps[-1]["workers"] and "late" not in steps[0]["workers"]
+    ran = sum((Counter(step["workers"]) for step in steps), Counter())
+    assert ran["worker-0"] > ran["slow"] > 0 and ran["doomed"] > 0 and ran["late"] > 0
+    assert "lost worker doomed" in (home / "disturbed.log").read_text()
+    models = [(home / job / "model/model.safetensors").read_bytes() for job in ("alone", "disturbed")]
+    assert [hashlib.sha256(model).hexdigest() for model in models] == re.findall(r"\b[0-9a-f]{64}\b", run.out)
+    assert models[0] == models[1]
+
+    held_out = [sample for sample in (home / "held-out.txt").read_bytes().split(b"%\n") if len(sample) > 2]
+    loss = nats_per_byte(home / "disturbed/model", [sample.removesuffix(b"\n") for sample in held_out])
+    assert len(held_out) > 700 and loss < 2.0
+    assert abs(loss - float(re.search(r"([\d.]+) nats per byte", run.out)[1])) < 0.02
+
+    known = set(re.findall(rb"[a-z]+", (home / "train.txt").read_bytes().lower()))
+    words = re.findall(rb"[a-z]{2,}", run.out.split("writes:")[1].split("For a script")[0].lower().encode())
+    assert sum(word in known for word in words) > len(words) / 2
+    shutil.rmtree(home)
+
+
+@torch.no_grad()
+def nats_per_byte(folder, samples):
+    """By transformers' own GPT-2."""
+    from transformers import GPT2LMHeadModel
+
+    model = GPT2LMHeadModel.from_pretrained(folder)
+    size = model.config.n_positions
+    pieces = [list(text[at : at + size]) for text in samples for at in range(0, len(text) - 1, size - 1)]
+    labels = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, pieces)), True, -100)
+    return model(labels.clamp(min=0), labels=labels).loss.item()
+
+
+def test_the_readmes_three_commands_from_a_csv_file_to_generated_text(read):
+    reader = readme(read, 3)
+    animals, towns = ("hen", "fox", "owl", "cat"), ("Rome", "Oslo", "Lima")
+    rows = [f'{i},"The {animals[i % 4]} of {towns[i % 3]}, over."\r\n' for i in range(24)]
+    (reader.job.home / "my.csv").write_text("id,text\r\n" + "".join(rows), encoding="utf-8-sig")
+    assert len(reader.blocks[0][1].splitlines()) == 3
+    run = reader.start()
+    assert run.wait(280) == 0, run.log
+    assert reader.job.steps[-1]["loss"] < reader.job.steps[0]["loss"] / 4
+    assert re.search(r"'generated_text': 'The .* of .*, over\.'", run.out), run.out

@@ -19,7 +19,7 @@ MODEL = {"type": "vit", "patch_size": 32, "n_layer": 2, "n_embd": 24, "n_head": 
 
 
 class Vit:
-    """The model in an exported folder, as docs/models.md defines it."""
+    """The model in an exported folder, as dsworker computes it."""
 
     def __init__(self, folder):
         self.config = json.loads((folder / "config.json").read_text())

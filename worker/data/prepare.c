@@ -1,31 +1,15 @@
 #include "worker/data/prepare.h"
 
-#include <ctype.h>
-
 #include "common/bounds.h"
 #include "common/text.h"
 
 #define ADVICE "; convert the data, and name the output in its place: "
 #define CONTEXT_BYTES 64 /* Room for what the head and dsrun put before a worker's error. */
 
-/* Writes a space and a word as a shell reads it. Messages escape what is not plain text, and $'...' undoes
- * that. */
 static void put_word(FILE *out, const char *word)
 {
-    bool is_safe = *word;
-    for (const char *c = word; *c; c++)
-        is_safe &= isalnum((unsigned char)*c) || strchr("%+,-./:=@_", *c);
-    bool is_plain = dsp_text_is_plain(word);
-    fputs(is_safe ? " " : is_plain ? " '" : " $'", out);
-    for (const char *c = word; *c; c++) {
-        if (!is_plain && !isalnum((unsigned char)*c))
-            fprintf(out, "\\x%02x", (unsigned char)*c);
-        else if (*c == '\'')
-            fputs("'\\''", out);
-        else
-            fputc(*c, out);
-    }
-    fputs(is_safe ? "" : "'", out);
+    DSP_AUTOFREE char *quoted = dsp_text_shell_word(word);
+    fprintf(out, " %s", quoted);
 }
 
 static void put_option(FILE *out, const char *name, const char *value)
