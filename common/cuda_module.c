@@ -1,24 +1,12 @@
 /* CUDA lives in a module, so that one binary serves machines with and without it. libdsparam links this, so
  * it must not log. */
 #include <dlfcn.h>
-#include <link.h>
 
 #include "common/build_info.h"
 #include "common/device.h"
 #include "common/file.h"
 
 #define MODULE_FILE "libdsparam-cuda.so"
-
-/* Returns the directory of the shared library that this code is in, or NULL if it is in the program. */
-static char *library_directory(void)
-{
-    static const char here;
-    Dl_info about;
-    struct link_map *library;
-    if (!dladdr1(&here, &about, (void **)&library, RTLD_DL_LINKMAP) || !library->l_name[0])
-        return NULL;
-    return dsp_directory_of(library->l_name);
-}
 
 /* Looks relative to libdsparam and to the program, so that an installed tree or a wheel can be moved, and a
  * build tree runs as it is. */
@@ -27,7 +15,7 @@ static char *find_module(void)
     const char *chosen = getenv("DSPARAM_CUDA_MODULE");
     if (chosen && *chosen)
         return dsp_strdup(chosen);
-    DSP_AUTOFREE char *library = library_directory();
+    DSP_AUTOFREE char *library = dsp_directory_of_library();
     DSP_AUTOFREE char *program = dsp_directory_of("/proc/self/exe");
     const struct {
         const char *base, *relative;

@@ -1,8 +1,10 @@
 #include "common/file.h"
 
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <ftw.h>
 #include <libgen.h>
+#include <link.h>
 #include <sys/stat.h>
 
 enum dsp_status dsp_file_read(const char *path, size_t limit, char **text, size_t *size,
@@ -173,4 +175,14 @@ char *dsp_directory_of(const char *file)
     if (slash)
         *slash = '\0';
     return path;
+}
+
+char *dsp_directory_of_library(void)
+{
+    static const char here;
+    Dl_info about;
+    struct link_map *library;
+    if (!dladdr1(&here, &about, (void **)&library, RTLD_DL_LINKMAP) || !library->l_name[0])
+        return NULL;
+    return dsp_directory_of(library->l_name);
 }

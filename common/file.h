@@ -55,3 +55,6 @@ void dsp_directory_sync_entry(const char *path);
 /* The absolute directory that a file is really in, past any links, or NULL if there is no such file. Release
  * it with free(). */
 char *dsp_directory_of(const char *file);
+
+/* The same for the shared library that the caller is in; NULL if the caller is in the program. */
+char *dsp_directory_of_library(void);

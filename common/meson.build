@@ -2,6 +2,7 @@ build_info = configure_file(
   output: 'build_info.h',
   configuration: {
     'DSP_VERSION': '"@0@"'.format(meson.project_version()),
+    'DSP_SELF_CONTAINED': get_option('self_contained').to_int(),
     'DSP_MODULE_DIR': '"@0@"'.format(lib_name / 'dsparam'),
   },
 )

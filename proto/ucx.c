@@ -169,8 +169,11 @@ struct dsp_ucx *dsp_ucx_open(const union dsp_address *local, const char *name)
     }
     const char *devices = getenv("UCX_NET_DEVICES");
     u->on_loopback = devices ? strcmp(devices, "lo") == 0 : dsp_address_is_loopback(local);
-    if (start(local, &u->context, &u->failure) != DSP_OK)
-        u->context = NULL;
+    if (start(local, &u->context, &u->failure) == DSP_OK)
+        return u;
+    u->context = NULL;
+    if (dsp_ucp.is_bundled && (devices || getenv("UCX_TLS"))) /* Clusters set these for their own UCX. */
+        dsp_wrap(&u->failure, "UCX_TLS or UCX_NET_DEVICES is set, and RDMA needs DSPARAM_UCX=system");
     return u;
 }
 

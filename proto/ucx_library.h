@@ -1,7 +1,10 @@
 /* The UCX library: loading it, and which other copies of it this one can talk to.
  *
  * It is loaded by hand because it acts as soon as it is loaded: it patches mmap() and takes over SIGHUP and
- * SIGSEGV unless the environment says otherwise by then. A library has no other way to get there first. */
+ * SIGSEGV unless the environment says otherwise by then. A library has no other way to get there first.
+ *
+ * The self-contained wheel bundles a copy that speaks only TCP, and DSPARAM_UCX=system chooses the system's
+ * instead. Every other build has only the system's. */
 #pragma once
 
 #include <ucp/api/ucp.h>
@@ -26,10 +29,14 @@ extern struct dsp_ucp {
 #undef DSP_UCX_POINTER
     __typeof__(ucs_status_string) *status_string;
     unsigned minor; /* It is version 1.minor, which need not be that of the headers. */
+    bool is_bundled;
 } dsp_ucp;
 
 /* Any thread, any number of times. */
 enum dsp_status dsp_ucx_load(struct dsp_error *err);
+
+/* Which copy was loaded, for people. */
+const char *dsp_ucx_description(void);
 
 /* The version, and the settings that two peers must share. */
 const char *dsp_ucx_signature(void);

@@ -47,6 +47,10 @@ struct dsp_worker;
 /* "major.minor.patch". */
 const char *dsp_version(void);
 
+/* Loads UCX, as dsp_worker_connect() would, and says for people which copy that is: its version, whether it
+ * is the wheel's or the system's, and its directory. The text lasts as long as the process. */
+enum dsp_status dsp_ucx_version(const char **out, struct dsp_error *err);
+
 struct dsp_worker_options {
     size_t size;
     /* The job: its directory, or the head's HOST:PORT and a copy of its job.key. With neither,

@@ -30,6 +30,13 @@ const char *dsp_version(void)
     return DSP_VERSION;
 }
 
+enum dsp_status dsp_ucx_version(const char **out, struct dsp_error *err)
+{
+    DSP_TRY(dsp_ucx_load(err));
+    *out = dsp_ucx_description();
+    return DSP_OK;
+}
+
 /* Leaving. */
 
 static void on_asked_to_leave(uv_async_t *leave)

@@ -75,6 +75,11 @@ enum dsp_status dsp_ucx_load(DSP_UNUSED struct dsp_error *err)
     return DSP_OK;
 }
 
+const char *dsp_ucx_description(void)
+{
+    return "a simulated UCX";
+}
+
 const char *dsp_ucx_signature(void)
 {
     return "a simulated UCX";

@@ -208,6 +208,12 @@ def whole(what: str, value: Any, limit: int = 2**32) -> int:
     return int(value or 0)
 
 
+def locate(file: str) -> str:
+    """The wheel's copy of a library, or else the name by which the system's loader seeks it."""
+    bundled = NATIVE / "lib" / file
+    return str(bundled) if bundled.exists() else file
+
+
 def open_library(name: str, path: str) -> c.CDLL:
     """If it or a library that it needs is missing, the error names the package to install."""
     try:
@@ -220,9 +226,7 @@ def open_library(name: str, path: str) -> c.CDLL:
 
 @functools.cache
 def load() -> c.CDLL:
-    bundled = NATIVE / "lib/libdsparam.so.0"
-    path = os.environ.get("DSPARAM_LIBRARY") or (str(bundled) if bundled.exists() else bundled.name)
-    lib = open_library("libdsparam", path)
+    lib = open_library("libdsparam", os.environ.get("DSPARAM_LIBRARY") or locate("libdsparam.so.0"))
     for name, result in _RESULTS.items():
         getattr(lib, name).restype = result
     return lib
@@ -237,3 +241,10 @@ def call(function: str, *args: Any) -> None:
 
 def version() -> str:
     return str(load().dsp_version().decode())
+
+
+def ucx_version() -> str:
+    """Which UCX this process uses: its version, whether it is the wheel's or the system's, and its place."""
+    description = text()
+    call("dsp_ucx_version", c.byref(description))
+    return os.fsdecode(description.value or b"")

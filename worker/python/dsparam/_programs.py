@@ -1,11 +1,24 @@
 """The wheel's commands, each of which becomes the program of its name."""
 
+import contextlib
 import os
 import signal
 import sys
 from pathlib import Path
 
-from ._library import NATIVE, DsparamError, load, open_library
+from ._library import NATIVE, DsparamError, load, locate, open_library, ucx_version, version
+
+
+def _find_idle_rdma() -> list[str]:
+    """The RDMA devices that are up, if the bundled UCX would ignore them and nobody has chosen that."""
+    if os.environ.get("DSPARAM_UCX") or not (NATIVE / "lib/libdsparam-ucp.so.0").exists():
+        return []
+    devices = set()
+    for state in Path("/sys/class/infiniband").glob("*/ports/*/state"):
+        with contextlib.suppress(OSError):
+            if ": ACTIVE" in state.read_text():
+                devices.add(state.parents[2].name)
+    return sorted(devices)
 
 
 def main() -> None:
@@ -14,9 +27,19 @@ def main() -> None:
         # The system's loader would not name the package of a library that a program lacks.
         load()
         if name in ("dsparamd", "dsrun"):
-            open_library("libmicrohttpd", "libmicrohttpd.so.12")
+            open_library("libmicrohttpd", locate("libmicrohttpd.so.12"))
+        if sys.argv[1:] == ["--version"]:
+            print(name, version())
+            print(ucx_version())
+            return
     except DsparamError as error:
         sys.exit(f"{name}: error: {error}")
+    if name != "dsctl" and (devices := _find_idle_rdma()):
+        print(
+            f"{name}: warning: this machine has RDMA ({', '.join(devices)}), but the bundled UCX uses only "
+            "TCP between machines; set DSPARAM_UCX=system on each for RDMA, or DSPARAM_UCX=bundled for TCP",
+            file=sys.stderr,
+        )
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and that would be inherited.
         signal.signal(number, signal.SIG_DFL)
     os.environ.setdefault("DSPARAM_PYTHON", sys.executable)
