@@ -3,9 +3,14 @@
 #include <cublas_v2.h>
 #include <dlfcn.h>
 
+#include "common/build_info.h"
+
 #define QUOTE(word) #word
 #define EXPANDED(macro) QUOTE(macro)
 #define LIBRARY "libcublas.so." EXPANDED(CUBLAS_VER_MAJOR)
+
+/* deploy/wheel puts this package's directory on the module's search path. */
+#define PIP_PACKAGE "nvidia-cublas-cu" EXPANDED(CUBLAS_VER_MAJOR)
 
 /* What its manual advises for Hopper. With a workspace of ours, cuBLAS allocates none, and repeats its bits.
  */
@@ -32,8 +37,8 @@ static enum dsp_status load(struct dsp_error *err)
         FIND(set_stream, cublasSetStream) && FIND(set_workspace, cublasSetWorkspace) &&
         FIND(gemm, cublasGemmEx) && FIND(status_string, cublasGetStatusString))
         return DSP_OK;
-    return dsp_fail(err, DSP_ERR_DEVICE, "models need cuBLAS; put " LIBRARY " on LD_LIBRARY_PATH (%s)",
-                    dlerror());
+    return dsp_fail(err, DSP_ERR_DEVICE, "models need cuBLAS; %sput " LIBRARY " on LD_LIBRARY_PATH (%s)",
+                    DSP_SELF_CONTAINED ? "run `pip install " PIP_PACKAGE "`, or " : "", dlerror());
 }
 
 static void check(struct dsp_cuda_queue *q, cublasStatus_t status, const char *function)

@@ -7,7 +7,8 @@
 
 static cudaError_t find(const char *name, void **out)
 {
-#if CUDART_VERSION >= 13000
+    /* The older call asks for the runtime's own version, which an older driver of that series refuses. */
+#if CUDART_VERSION >= 12050
     return cudaGetDriverEntryPointByVersion(name, out, SIGNATURES, cudaEnableDefault, NULL);
 #elif CUDART_VERSION >= 12000
     return cudaGetDriverEntryPoint(name, out, cudaEnableDefault, NULL);

@@ -51,6 +51,9 @@ foreach line : probe.stderr().split('\n')
   endif
 endforeach
 
+# A wheel runs on other machines, where a toolkit is in its usual place if anywhere.
+cublas_dir = get_option('self_contained') ? '/usr/local/cuda/lib64' : toolkit_libraries.get(-1, '.')
+
 # tests/device builds the same sources against an emulated GPU.
 have_cuda = true
 cuda_host_sources = files(
@@ -69,7 +72,7 @@ cuda_headers = declare_dependency(
   compile_args: [
     toolkit_includes,
     '-DDSP_CUDA_OLDEST=@0@'.format(oldest),
-    '-DDSP_CUDA_LIBRARIES="@0@"'.format(toolkit_libraries.get(-1, '.')),
+    '-DDSP_CUDA_LIBRARIES="@0@"'.format(cublas_dir),
   ],
 )
 

@@ -13,10 +13,9 @@ static enum dsp_status count_visible(int *count, struct dsp_error *err)
     /* A missing driver is reported as an old one; only its version of 0 tells them apart. */
     int driver;
     if (status == cudaErrorInsufficientDriver && cudaDriverGetVersion(&driver) == cudaSuccess && driver > 0)
-        return dsp_fail(
-            err, DSP_ERR_DEVICE,
-            "the NVIDIA driver supports CUDA %d.%d, and this build needs %d.%d; update the driver",
-            driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
+        return dsp_fail(err, DSP_ERR_DEVICE,
+                        "the NVIDIA driver supports CUDA %d.%d, and this build needs %d.0; update the driver",
+                        driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
     if (status == cudaErrorInsufficientDriver || status == cudaErrorStubLibrary)
         return dsp_fail(err, DSP_ERR_DEVICE, "no NVIDIA driver is installed");
     if (status != cudaErrorNoDevice)
