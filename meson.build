@@ -13,13 +13,16 @@ add_project_arguments(
   cc.get_supported_arguments('-Wshadow', '-Wstrict-prototypes', '-Wmissing-prototypes', '-Wformat=2', '-Wvla'),
   language: 'c',
 )
+if not cc.has_header_symbol('semaphore.h', 'sem_clockwait', args: '-D_GNU_SOURCE')
+  add_project_arguments('-include', meson.project_source_root() / 'common/old_glibc.h', language: 'c')
+endif
 
 root = include_directories('.', 'common/include')
 
 # A wheel has an installed tree of its own inside the Python package, without what only a system has use for.
 wheel = get_option('wheel')
 if wheel
-  package_dir = import('python').find_installation(pure: false).get_install_dir() / 'dsparam'
+  package_dir = import('python').find_installation().get_install_dir(pure: false) / 'dsparam'
   lib_name = 'lib'
   bin_dir = package_dir / 'native/bin'
   lib_dir = package_dir / 'native' / lib_name
@@ -73,7 +76,7 @@ openssl = dependency('openssl')
 protobuf_c = dependency('libprotobuf-c')
 sodium = dependency('libsodium')
 # Only the headers: proto/ucx.c loads the library itself.
-ucx = dependency('ucx').partial_dependency(compile_args: true)
+ucx = dependency('ucx', include_type: 'system').partial_dependency(compile_args: true)
 
 subdir('common')
 subdir('cpu')
@@ -91,7 +94,7 @@ dsworker = executable(
   'dsworker',
   dependencies: dsworker_parts,
   install_rpath: '$ORIGIN/..' / lib_name,
-  link_args: wheel ? '-Wl,-rpath,$ORIGIN/..' / lib_name : [], # meson-python may ignore install_rpath.
+  build_rpath: wheel ? '$ORIGIN/..' / lib_name : '', # meson-python may take the file as it was built.
   kwargs: program,
 )
 
