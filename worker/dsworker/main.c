@@ -5,7 +5,8 @@
 #include "common/cli.h"
 #include "common/file.h"
 #include "cpu/cpu.h"
-#include "proto/invitation.h"
+#include "proto/locator.h"
+#include "worker/data/input.h"
 #include "worker/data/lines.h"
 #include "worker/dsworker/sample.h"
 #include "worker/dsworker/self_test/self_test.h"
@@ -15,16 +16,16 @@
 #define MAX_SAMPLE_BYTES 1000000
 #define NOT_GIVEN UINT32_MAX
 
-static const char usage[] =
-    "Usage: dsworker (--job-dir DIR | --server HOST:PORT --key-file FILE) [OPTION]...\n"
-    "       " DSP_INVITATION_VARIABLE "=INVITATION dsworker [--data-root DIR] [OPTION]...\n"
-    "       dsworker --sample MODEL_DIR [--prompt TEXT] [--length N] [--seed N]\n"
-    "       dsworker --self-test [--device DEVICE]\n"
-    "\n"
-    "Trains the model in a job's config, waiting for the job's head if need be. DSPARAM_JOB_DIR,\n"
-    "DSPARAM_SERVER and DSPARAM_KEY_FILE stand for the options that name the job.\n"
-    "With --sample, prints text from a byte-level gpt2 instead. With --self-test, checks the\n"
-    "device against the CPU, and measures its speed.";
+    static const char usage[] =
+        "Usage: dsworker (--job-dir DIR | --server HOST:PORT --key-file FILE) [OPTION]...\n"
+        "       " DSP_INVITATION_VARIABLE "=INVITATION dsworker [--data-root DIR] [OPTION]...\n"
+        "       dsworker --sample MODEL_DIR [--prompt TEXT] [--length N] [--seed N]\n"
+        "       dsworker --self-test [--device DEVICE]\n"
+        "\n"
+        "Trains the model in a job's config, waiting for the job's head if need be. DSPARAM_JOB_DIR,\n"
+        "DSPARAM_SERVER and DSPARAM_KEY_FILE stand for the options that name the job.\n"
+        "With --sample, prints text from a byte-level gpt2 instead. With --self-test, checks the\n"
+        "device against the CPU, and measures its speed.";
 
 struct command {
     struct dsp_device_request device;
@@ -95,7 +96,6 @@ static enum dsp_status resolve_sampling(struct command *c, struct dsp_error *err
     return DSP_OK;
 }
 
-/* libdsparam checks the options that name the job, before it waits for it. */
 static enum dsp_status resolve_training(struct command *c, struct dsp_error *err)
 {
     if (has_sample_options(c))
@@ -133,6 +133,10 @@ static enum dsp_status run(int argc, char **argv, struct dsp_error *err)
     if (c.invitation_file)
         DSP_TRY(dsp_invitation_read(c.invitation_file, &invitation, err));
     c.train.worker.invitation = invitation;
+    const struct dsp_worker_options *w = &c.train.worker;
+    if (!c.self_test && !c.sample.folder) /* The library's message would not know our options. */
+        DSP_TRY(
+            dsp_locator_complete(&(struct dsp_locator){w->job_dir, w->server, w->key_file, invitation}, err));
 
     /* The device is opened before the job is known: a bad device then fails at once, and OpenBLAS loads while
      * there is one thread.
