@@ -80,12 +80,18 @@ static void *load_quietly(const char *file, bool bundled)
     return handle;
 }
 
-static bool find_calls(void *handle, bool bundled)
+static void *find_call(void *handle, const char *name)
 {
-#define FIND(name) dlsym(handle, bundled ? BUNDLED_PREFIX name : name)
-    bool found = (dsp_ucp.status_string = FIND("ucs_status_string"));
-#define FIND_CALL(name) found = found && (dsp_ucp.name = FIND("ucp_" #name));
-    DSP_UCX_CALLS(FIND_CALL)
+    DSP_AUTOFREE char *symbol = dsp_format("%s%s", dsp_ucp.is_bundled ? BUNDLED_PREFIX : "", name);
+    return dlsym(handle, symbol);
+}
+
+static bool find_calls(void *handle)
+{
+    bool found = (dsp_ucp.status_string = find_call(handle, "ucs_status_string"));
+#define DSP_UCX_FIND(name) found = found && (dsp_ucp.name = find_call(handle, "ucp_" #name));
+    DSP_UCX_CALLS(DSP_UCX_FIND)
+#undef DSP_UCX_FIND
     return found;
 }
 
@@ -111,7 +117,7 @@ static void load(void)
     bool bundled = dsp_ucp.is_bundled;
     DSP_AUTOFREE char *file = bundled ? find_bundled() : dsp_strdup("libucp.so.0");
     void *handle = load_quietly(file, bundled);
-    if (!handle || !find_calls(handle, bundled)) {
+    if (!handle || !find_calls(handle)) {
         dsp_error_set(&library.error, DSP_ERR_SYSTEM, "cannot load %s: %s",
                       bundled ? "the bundled UCX" : "the system's UCX (the package libucx0)", dlerror());
         return;

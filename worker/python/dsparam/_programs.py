@@ -21,6 +21,14 @@ def _find_idle_rdma() -> list[str]:
     return sorted(devices)
 
 
+def _print_versions(name: str) -> None:
+    print(name, version())
+    try:
+        print(ucx_version())
+    except DsparamError as error:  # A guest's machine needs no UCX.
+        print(f"no UCX: {error}")
+
+
 def main() -> None:
     name = Path(sys.argv[0]).name
     try:
@@ -28,12 +36,11 @@ def main() -> None:
         load()
         if name in ("dsparamd", "dsrun"):
             open_library("libmicrohttpd", locate("libmicrohttpd.so.12"))
-        if sys.argv[1:] == ["--version"]:
-            print(name, version())
-            print(ucx_version())
-            return
     except DsparamError as error:
         sys.exit(f"{name}: error: {error}")
+    if sys.argv[1:] == ["--version"]:
+        _print_versions(name)
+        return
     if name != "dsctl" and (devices := _find_idle_rdma()):
         print(
             f"{name}: warning: this machine has RDMA ({', '.join(devices)}), but the bundled UCX uses only "
