@@ -77,7 +77,10 @@ def test_your_script_on_unlike_gpus(read):
 
     first = reader.start()
     reader.trains_with(2)
-    assert re.findall(r"^(worker-\d) .*%", reader.run().out, re.M) in (["worker-0", "worker-1"], ["worker-1", "worker-0"])
+    assert re.findall(r"^(worker-\d) .*%", reader.run().out, re.M) in (
+        ["worker-0", "worker-1"],
+        ["worker-1", "worker-0"],
+    )
     reader.run()
     reader.trains_with(1)
     added = reader.start()
@@ -91,7 +94,9 @@ def test_your_script_on_unlike_gpus(read):
     reader.run()
     resumed.exits(0)
     added.exits(0)
-    assert [step["step"] for step in job.steps] == list(range(1, len(job.steps) + 1)) and len(job.steps) > saved
+    assert [step["step"] for step in job.steps] == list(range(1, len(job.steps) + 1)) and len(
+        job.steps
+    ) > saved
     assert {step["samples"] for step in job.steps if not step["ends_epoch"]} == {32}
     assert reader.blocks == []
 
@@ -156,18 +161,11 @@ def test_your_own_loop(read):
 
 
 def readme(read, index):
-    """A reader who is at that block of the README. The tests below run each of its four."""
+    """A reader who is at that block of the README. The first builds the wheel, so tests/wheel runs it."""
     reader = read("README.md")
     assert len(reader.blocks) == 4
     del reader.blocks[:index]
     return reader
-
-
-def test_the_readmes_way_to_install_is_the_one_that_clean_roots_takes(read):
-    """Building the wheel takes too long for this suite."""
-    line = readme(read, 0).take().strip()
-    assert line.startswith("deploy/wheel && pip install dist/dsparam-*.whl ")
-    assert "README.md" in (ROOT / "tests/wheel/readme").read_text()
 
 
 def test_the_readmes_script(read):
