@@ -4,7 +4,8 @@
  * SIGSEGV unless the environment says otherwise by then. A library has no other way to get there first.
  *
  * The self-contained wheel bundles a copy that speaks only TCP, and DSPARAM_UCX=system chooses the system's
- * instead. Every other build has only the system's. */
+ * instead. Every other build has only the system's, which in a Python from conda is that of its environment.
+ */
 #pragma once
 
 #include <ucp/api/ucp.h>

@@ -46,27 +46,31 @@ static char *describe_changes(json_t *was, json_t *is)
     return text;
 }
 
-static json_t *model_and_data(const json_t *config)
+/* The same data may have other paths, so a worker is the better judge of that, if there is going to be one.
+ */
+static json_t *what_is_trained(const json_t *config, bool rechecks)
 {
     const json_t *ours = json_object_get(config, "dsparam");
     return json_pack("{s{sO* sO*}}", "dsparam", "model", json_object_get(ours, "model"), "data",
-                     json_object_get(ours, "data"));
+                     rechecks ? NULL : json_object_get(ours, "data"));
 }
 
 /* A checkpoint of the first release does not have its config. */
-static enum dsp_status compare_configs(const struct dsp_head_setup *setup, struct dsp_error *err)
+static enum dsp_status compare_configs(const struct dsp_head_setup *setup, bool rechecks,
+                                       struct dsp_error *err)
 {
     DSP_SCOPED(dsp_checkpoint_free) struct dsp_checkpoint last = {0};
     if (dsp_checkpoint_dir_peek(setup->dir->checkpoints, &last, &(struct dsp_error){0}) != DSP_OK ||
         !last.config)
         return DSP_OK;
-    json_auto_t *was = model_and_data(last.config), *is = model_and_data(setup->source->values);
+    json_auto_t *was = what_is_trained(last.config, rechecks),
+                *is = what_is_trained(setup->source->values, rechecks);
+    DSP_AUTOFREE char *changes = describe_changes(last.config, setup->source->values);
     DSP_AUTOFREE char *other_job = describe_changes(was, is);
     if (other_job[0])
         return dsp_fail(err, DSP_ERR_INPUT,
                         "%s holds another job, which has finished; choose another --job-dir: %s",
-                        setup->dir->path, other_job);
-    DSP_AUTOFREE char *changes = describe_changes(last.config, setup->source->values);
+                        setup->dir->path, changes);
     if (changes[0])
         dsp_warn("no step is left for the config's changes to act on, so to try them, choose another "
                  "--job-dir: %s",
@@ -84,7 +88,7 @@ enum dsp_status dsp_finished_check(const struct dsp_head_setup *setup, bool *rec
     *rechecks = *rechecks && is_complete && !json_is_true(json_object_get(last, "streams"));
     if (!is_complete)
         return DSP_OK;
-    DSP_TRY(compare_configs(setup, err));
+    DSP_TRY(compare_configs(setup, *rechecks, err));
     dsp_log("%s", news);
     if (*rechecks)
         return DSP_OK;

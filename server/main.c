@@ -218,9 +218,9 @@ static enum dsp_status run_head(const struct arguments *a, struct dsp_head_setup
     DSP_TRY(open_job_dir(a, &source, &dir, err));
     setup.dir = &dir;
     bool resumes = !dsp_checkpoint_dir_is_empty(dir.checkpoints);
-    dir.keeps_status = resumes && a->rechecks;
+    dir.keeps_results = resumes && a->rechecks;
     if (resumes)
-        DSP_TRY(dsp_finished_check(&setup, &dir.keeps_status, err));
+        DSP_TRY(dsp_finished_check(&setup, &dir.keeps_results, err));
 
     /* A head that follows one which has died, or could not reach its daemons, will most likely take the job
      * from the daemons' copies. */
@@ -235,6 +235,9 @@ static enum dsp_status run_head(const struct arguments *a, struct dsp_head_setup
     if (resumes) {
         DSP_TRY(setup.resume_is_checked ? dsp_checkpoint_dir_find(dir.checkpoints, NULL, &checkpoint, err)
                                         : dsp_checkpoint_dir_peek(dir.checkpoints, &checkpoint, err));
+        if (dir.keeps_results &&
+            (json_int_t)checkpoint.position.step != json_integer_value(json_object_get(last_status, "step")))
+            return DSP_DONE; /* The last checkpoint is gone, and an earlier one would train again. */
         setup.resume = &checkpoint;
         setup.workers = checkpoint.workers;
         if (!a->config && !a->same_config && !checkpoint.spec->manifest->update_on_workers)

@@ -6,6 +6,7 @@
 # Trains with a shard and a worker on each GPU. The worker is SCRIPT.py, COMMAND or dsworker, and the head runs on
 # the first node. Before the time limit, the job is saved and queued again. All nodes must see JOB_DIR, and
 # have dsparam on their PATH. Copy this file, and put your partition, account and resources in it.
+# Workers are named after their node's number, so a stream finds its saved position on other hosts too.
 # `submit` is sbatch with CPUs and memory for each GPU. With plain sbatch, ask for those yourself.
 #
 #SBATCH --job-name=dsparam

@@ -196,7 +196,7 @@ static void review_members(struct dsp_settings *s, const char *section, json_t *
         dsp_settings_refuse_unknown(s, section);
 }
 
-/* Unknown keys at the top level. */
+/* Slips: unknown keys at the top level, and those in a section that are nearly one of its own. */
 
 static bool is_under(const char *key, const char *name)
 {
@@ -258,10 +258,21 @@ static struct guess guess_key(const struct dsp_settings *s, const char *name)
     return best;
 }
 
-/* A file may have been written for other programs too, but --set is meant for us. */
-static void report_slip(struct dsp_settings *s, const char *name)
+static struct guess guess_sibling(const struct dsp_settings *s, const char *key)
 {
-    struct guess guess = guess_key(s, name);
+    struct guess best = {.distance = 3};
+    size_t section = (size_t)(strrchr(key, '.') - key) + 1;
+    const char *known;
+    json_t *unused;
+    json_object_foreach(s->asked, known, unused)
+        if (strncmp(known, key, section) == 0 && !strchr(known, '*'))
+            consider(&best, key, known, known, strlen(known));
+    return best.distance > 0 ? best : (struct guess){0};
+}
+
+/* A file may have been written for other programs too, but --set is meant for us. */
+static void report_slip(struct dsp_settings *s, const char *name, struct guess guess)
+{
     DSP_AUTOFREE char *hint =
         guess.key ? dsp_format("; did you mean \"%.*s\"?", (int)guess.size, guess.key) : dsp_strdup("");
     const char *key;
@@ -284,5 +295,10 @@ void dsp_unknown_keys_review(struct dsp_settings *s)
     json_t *unused;
     json_object_foreach(s->values, name, unused)
         if (isalpha((unsigned char)name[0]) && !is_known(s, name)) /* "_comment" is no slip. */
-            report_slip(s, name);
+            report_slip(s, name, guess_key(s, name));
+    json_object_foreach(s->ignored, name, unused) {
+        struct guess sibling = strchr(name, '.') ? guess_sibling(s, name) : (struct guess){0};
+        if (sibling.key)
+            report_slip(s, name, sibling);
+    }
 }

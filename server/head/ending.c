@@ -52,7 +52,7 @@ bool dsp_ending_export(struct dsp_head_job *j)
     bool hurried = j->life.outcome.code == DSP_ERR_LOST && j->life.signal == SIGTERM && !unsaved;
     bool has_no_model = j->life.device_error.code && (unsaved || j->life.outcome.code == DSP_ERR_LOST);
     has_no_model |= unsaved && j->spec.config.update_on_workers; /* Only a checkpoint has it. */
-    if (!results || hurried || has_no_model || j->ending.export_is_over) {
+    if (!results || hurried || has_no_model || j->ending.export_is_over || j->setup->dir->keeps_results) {
         dsp_disk_watch_report(&j->disk_watch, DSP_DISK_EXPORT, NULL);
         return false;
     }

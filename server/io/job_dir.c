@@ -234,7 +234,7 @@ enum dsp_status dsp_job_dir_advertise(const struct dsp_job_dir *d, const char *e
 {
     DSP_AUTOFREE char *line = dsp_format("%s\n", endpoint);
     DSP_AUTOFREE char *path = dsp_job_dir_file(d, DSP_ENDPOINT_FILE);
-    if (!d->keeps_status)
+    if (!d->keeps_results)
         remove_file(d, HIDDEN_STATUS_FILE);
     return dsp_file_write(path, 0666, line, err);
 }

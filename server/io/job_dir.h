@@ -8,7 +8,8 @@ struct dsp_job_dir {
     char *root;    /* The same directory, for writing. With replicas, it leads there only during the term. */
     uint64_t term; /* 0 without replicas. */
     bool has_taken_over; /* From a head that may still be running. */
-    bool keeps_status;   /* This run cannot change the job, so closing always puts the last status back. */
+    bool keeps_results; /* It is a finished job's. Nothing is exported, and closing puts the last status back.
+                         */
     char *checkpoints;
     int lock;
     bool is_ours; /* It is locked, and holds no other job's results. */

@@ -25,7 +25,7 @@ exec chroot root env -i PATH=/usr/sbin:/usr/bin:/sbin:/bin sh -ex
 """
 
 # With a smaller model, since the package is built without optimisation to save time.
-QUICK_START = """
+FIRST_JOB = """
 dpkg --install --no-triggers /tmp/dsparam_*.deb >&2
 systemd-analyze verify --man=no --recursive-errors=no dsparamd@main.service dsworker@0.service
 ls /etc/dsparam/dsworker.env /usr/share/man/man1/dsrun.1.gz >&2
@@ -46,7 +46,7 @@ def in_throwaway_root(home, script, *files):
     return subprocess.run(command, input=script, capture_output=True, text=True, errors="replace")
 
 
-def test_the_package_installs_and_its_own_user_runs_the_quick_start(tmp_path):
+def test_the_package_installs_and_its_own_user_trains_the_example(tmp_path):
     layer = tmp_path / "layer"
     layer.mkdir()
     if not (shutil.which("dh") and shutil.which("systemd-analyze") and fortunes()):
@@ -58,7 +58,7 @@ def test_the_package_installs_and_its_own_user_runs_the_quick_start(tmp_path):
     package = subprocess.check_output(
         [ROOT / "deploy/package", tmp_path], env=os.environ | quickly, text=True
     )
-    done = in_throwaway_root(layer, QUICK_START, package.strip())
+    done = in_throwaway_root(layer, FIRST_JOB, package.strip())
     assert done.returncode == 0, done.stderr
     losses = [float(loss) for loss in re.findall(r"loss (\d\.\d+)", done.stderr)]
     assert losses[-1] < losses[0] - 0.3 and "finished" in done.stdout and "\nThe " in done.stdout

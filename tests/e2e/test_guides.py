@@ -20,7 +20,7 @@ pytestmark = pytest.mark.heavy
 
 
 class Reader:
-    """Types a page's blocks into terminals that are all in one folder, with dsparam and Python on the PATH."""
+    """Types a page's blocks into terminals in one folder, with dsparam and Python on the PATH."""
 
     def __init__(self, job, page):
         self.job = job

@@ -146,6 +146,9 @@ def test_packing_loses_no_target(prepare):
 
 REFUSALS = [
     ({"a.csv": "id,review\n1,a"}, "has the columns 'id', 'review'; name the text's with --field"),
+    ({"a.csv": "id,type,body\n1,text,a\n2,text,b"}, "has the columns 'id', 'type', 'body'"),
+    ({"a.bin": b"a\0\0\0" * 8}, "ids of more than 16 bits"),
+    ({"a.bin.gz": gzip.compress(b"a\0")}, "unpack it with gunzip"),
     ({"a.csv": "id,text\n1,a, b\n2,c, d"}, "Expected 2 fields in line 2, saw 3"),
     ({"a.tsv": 'id\ttext\n1\t"Oh," he said'}, "give --literal-quotes"),
     ({"a.txt": "id,text\n1,a"}, "looks like a table"),

@@ -1,6 +1,7 @@
 """The slips of a first hour: each is named at once, with the way that works."""
 
 import re
+import shutil
 import subprocess
 import sys
 
@@ -34,6 +35,14 @@ def test_an_unknown_key_gets_a_warning_in_a_file_and_an_error_from_set(make_job,
     assert not job.dir.exists()
 
 
+@pytest.mark.parametrize("section", ["tensorboard", "curriculum_learning"])
+def test_a_slip_inside_a_section_is_named_too(make_job, section):
+    hint = f'did you mean "{section}.enabled"?'
+    job = make_job(paper.config(**{section: {"enabeld": True}}))
+    assert hint in job.start("dsctl", "plan", job.config, "--json").exits(0).out.replace('\\"', '"')
+    make_job(paper.config()).dsrun(f"--set={section}.enabeld=true").fails(2, hint)
+
+
 @pytest.mark.parametrize("start", ["", "---\n"])
 def test_a_yaml_config_is_refused_with_a_command_that_converts_it(make_job, start):
     job = make_job(start + yaml.safe_dump(paper.config()), name="it's mine")
@@ -46,6 +55,7 @@ def test_a_yaml_config_is_refused_with_a_command_that_converts_it(make_job, star
 def test_a_rerun_of_a_finished_job_says_what_differs_and_changes_nothing(make_job, tmp_path):
     data, _ = paper.uneven_data(tmp_path)
     job = make_job(paper.config(dsparam={"data": data})).train([])
+    (job.dir / "model/config.json").write_text("edited by hand")
     before = {path: path.read_bytes() for path in job.dir.rglob("*") if path.is_file()}
 
     others = ["--set=dsparam.model.parameters=9", "--set=dsparam.data.train=other.txt"]
@@ -54,10 +64,19 @@ def test_a_rerun_of_a_finished_job_says_what_differs_and_changes_nothing(make_jo
         log = start("--set=optimizer.params.lr=0.5").exits(0).log
         assert "already finished" in log and "optimizer.params.lr was 0.1, and is 0.5" in log
     assert "warning" not in job.dsrun().exits(0).log
+    job.dsrun(f"--set=dsparam.data.train={tmp_path}/./uneven.txt").exits(0)
 
     paper.uneven_data(tmp_path, count=299)  # The config does not show this.
     job.dsrun().fails(1, "the worker's data is not the job's", "299", "--job-dir")
     assert before == {path: path.read_bytes() for path in job.dir.rglob("*") if path.is_file()}
+
+
+def test_a_finished_job_whose_last_checkpoint_is_gone_is_not_trained_again(make_job):
+    job = make_job(paper.config(dsparam={"checkpoint_every": 10})).train([])
+    shutil.rmtree(job.dir / "checkpoints/step-20")
+    steps = job.steps
+    assert "already finished" in job.dsrun().exits(0).log
+    assert job.steps == steps and job.checkpoints == [10]
 
 
 @pytest.mark.parametrize("batch", [4, None], ids=["samples", "micro_steps"])

@@ -93,6 +93,15 @@ def test_a_folder_or_a_glob_with_gzip_and_empty_records(make_job, tmp_path, trai
     assert "skipped 2 empty records" in job.processes[1].log and "a.dat, as binary" in job.processes[1].log
 
 
+@pytest.mark.parametrize("eval_every", [0, 5])
+def test_a_validation_file_in_the_training_folder_is_never_trained_on(make_job, tmp_path, eval_every):
+    (corpus := tmp_path / "corpus").mkdir()
+    (corpus / "a.txt").write_text("\n".join(TEXTS[:2]))
+    (corpus / "b.txt").write_text("held out")
+    job = make_job(config("../corpus", data={"validation": "../corpus/b.txt"}, eval_every=eval_every))
+    assert_trained_on(job.train([]), of_bytes(TEXTS[:2]))
+
+
 def test_cutting_says_how_much_is_lost_and_splitting_loses_nothing(make_job, tmp_path):
     document = "".join(np.random.default_rng(0).choice(list("abc  "), 960))
     (tmp_path / "long.txt").write_text(document)

@@ -6,27 +6,30 @@
 #define VALIDATION "dsparam.data.validation"
 
 /* Takes over `key`. */
-static struct dsp_set read_set(struct dsp_settings *s, const char *name, char *key, json_t *given)
+static struct dsp_set read_set(const char *name, char *key, json_t *given)
 {
     json_t *sources = json_is_array(given) ? json_incref(given) : json_pack("[O*]", given);
-    if (json_array_size(sources) == 0)
-        dsp_settings_refuse(s, key, "needs a path, or a list of paths");
     return (struct dsp_set){.name = dsp_strdup(name), .key = key, .sources = sources};
 }
 
-static void read_validation(struct dsp_catalog *c, struct dsp_settings *s, json_t *given)
+static void require_sources(struct dsp_settings *s, const struct dsp_set *set)
+{
+    if (json_array_size(set->sources) == 0)
+        dsp_settings_refuse(s, set->key, "needs a path, or a list of paths");
+}
+
+static void read_validation(struct dsp_catalog *c, json_t *given)
 {
     bool named = json_object_size(given) > 0 && !json_object_get(given, "path");
     c->validation = dsp_alloc(named ? json_object_size(given) : 1, sizeof *c->validation);
     if (!named) {
-        c->validation[c->validation_set_count++] = read_set(s, "validation", dsp_strdup(VALIDATION), given);
+        c->validation[c->named_set_count++] = read_set("validation", dsp_strdup(VALIDATION), given);
         return;
     }
     const char *name;
     json_t *sources;
     json_object_foreach(given, name, sources)
-        c->validation[c->validation_set_count++] =
-            read_set(s, name, dsp_format(VALIDATION ".%s", name), sources);
+        c->validation[c->named_set_count++] = read_set(name, dsp_format(VALIDATION ".%s", name), sources);
 }
 
 enum dsp_status dsp_catalog_read(struct dsp_catalog *c, const struct dsp_data_request *request,
@@ -39,12 +42,18 @@ enum dsp_status dsp_catalog_read(struct dsp_catalog *c, const struct dsp_data_re
     dsp_settings_integer(s, "dsparam.eval_every", 0, INT64_MAX, &eval_every);
 
     *c = (struct dsp_catalog){0};
-    if (!request->stream)
-        c->train = read_set(s, "train", dsp_strdup(TRAIN), train);
-    if (validation && eval_every > 0)
-        read_validation(c, s, validation);
+    if (!request->stream) {
+        c->train = read_set("train", dsp_strdup(TRAIN), train);
+        require_sources(s, &c->train);
+    }
+    if (validation)
+        read_validation(c, validation);
+    if (eval_every > 0)
+        c->validation_set_count = c->named_set_count;
     else if (validation)
         dsp_log(VALIDATION " is not read, since there is no dsparam.eval_every");
+    for (size_t i = 0; i < c->validation_set_count; i++)
+        require_sources(s, &c->validation[i]);
     return dsp_first_fault(s, err);
 }
 
@@ -57,7 +66,7 @@ static void free_set(struct dsp_set *set)
 
 void dsp_catalog_free(struct dsp_catalog *c)
 {
-    for (size_t i = 0; i < c->validation_set_count; i++)
+    for (size_t i = 0; i < c->named_set_count; i++)
         free_set(&c->validation[i]);
     free(c->validation);
     free_set(&c->train);

@@ -26,9 +26,10 @@ struct dsp_set {
 
 /* Whoever loads the sets fills in their counts and the last three fields. */
 struct dsp_catalog {
-    struct dsp_set train;       /* Empty with a stream. */
-    struct dsp_set *validation; /* None without "dsparam.eval_every". */
-    size_t validation_set_count;
+    struct dsp_set train; /* Empty with a stream. */
+    struct dsp_set *validation;
+    size_t validation_set_count; /* Those to be loaded: none without "dsparam.eval_every". */
+    size_t named_set_count;      /* All of them, since their files are not for training in any case. */
 
     const uint32_t *lengths;
     const uint32_t *validation_lengths; /* One set after another. */

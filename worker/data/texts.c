@@ -104,6 +104,19 @@ static enum dsp_status load_set(const struct loader *l, struct dsp_set *set, str
     return dsp_set_check_count(set, l->request->settings, err);
 }
 
+/* A set that is not read need not be there, or be well formed. */
+static void hold_out(const struct loader *l, const struct dsp_set *set)
+{
+    for (size_t i = 0; i < json_array_size(set->sources); i++) {
+        json_auto_t *one = json_pack("[O]", json_array_get(set->sources, i));
+        DSP_SCOPED(dsp_files_free) struct dsp_files files = {0};
+        if (json_string_length(json_array_get(one, 0)) > 0 &&
+            dsp_files_list(&files, l->request, &(struct dsp_set){.key = set->key, .sources = one}, NULL,
+                           &(struct dsp_error){0}) == DSP_OK)
+            json_object_update(l->validation_files, files.identities);
+    }
+}
+
 static enum dsp_status open_train(const struct loader *l, struct dsp_set *set, struct dsp_error *err)
 {
     static const char *const policies[] = {"error", "skip", NULL};
@@ -139,6 +152,8 @@ enum dsp_status dsp_texts_open(struct dsp_texts *t, struct dsp_catalog *catalog,
     dsp_corpus_init(&t->validation, limits);
     for (size_t i = 0; i < catalog->validation_set_count; i++)
         DSP_TRY(load_set(&l, &catalog->validation[i], &t->validation, err));
+    for (size_t i = catalog->validation_set_count; i < catalog->named_set_count; i++)
+        hold_out(&l, &catalog->validation[i]);
     DSP_TRY(open_train(&l, &catalog->train, err));
     dsp_corpus_seal(&t->train);
     dsp_corpus_seal(&t->validation);

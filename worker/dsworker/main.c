@@ -18,7 +18,7 @@
 static const char usage[] =
     "Usage: dsworker (--job-dir DIR | --server HOST:PORT --key-file FILE) [OPTION]...\n"
     "       " DSP_INVITATION_VARIABLE "=INVITATION dsworker [--data-root DIR] [OPTION]...\n"
-    "       dsworker --sample MODEL_DIR [--prompt TEXT] [--length N] [--seed N]\n"
+    "       dsworker --sample MODEL_DIR [--prompt TEXT] [--length N] [--seed N] [--temperature X]\n"
     "       dsworker --self-test [--device DEVICE]\n"
     "\n"
     "Trains the model in a job's config, waiting for the job's head if need be. DSPARAM_JOB_DIR,\n"
@@ -39,7 +39,7 @@ struct command {
     struct dsp_device_request device;
     struct dsp_train_options train;
     struct dsp_sample_options sample;
-    const char *slowdown, *invitation_file;
+    const char *slowdown, *temperature, *invitation_file;
     bool self_test;
 };
 
@@ -71,6 +71,7 @@ static enum dsp_status parse(struct command *c, int argc, char **argv, struct ds
         {"length", "N", "bytes to add to it (default: 200)", .number = &c->sample.length, .min = 1,
          .max = MAX_SAMPLE_BYTES},
         {"seed", "N", "chooses the text (default: 0)", .number = &c->sample.seed, .max = NOT_GIVEN - 1},
+        {"temperature", "X", "lower gives likelier text (default: 0.8)", .text = &c->temperature},
         {"self-test", NULL, "check every operation of the device, and time it", .flag = &c->self_test},
     };
     struct dsp_program program = {"dsworker", usage, options, .option_count = DSP_COUNT_OF(options),
@@ -87,7 +88,7 @@ static bool has_worker_options(const struct command *c)
 
 static bool has_sample_options(const struct command *c)
 {
-    return c->sample.prompt || c->sample.length || c->sample.seed != NOT_GIVEN;
+    return c->sample.prompt || c->sample.length || c->sample.seed != NOT_GIVEN || c->temperature;
 }
 
 static enum dsp_status resolve_sampling(struct command *c, struct dsp_error *err)
@@ -102,13 +103,18 @@ static enum dsp_status resolve_sampling(struct command *c, struct dsp_error *err
     s->prompt = s->prompt ? s->prompt : "The ";
     s->length = s->length ? s->length : 200;
     s->seed = s->seed != NOT_GIVEN ? s->seed : 0;
+    char *rest; /* The default is under 1, since a small model gives its mistakes too much probability. */
+    s->temperature = strtod(c->temperature ? c->temperature : "0.8", &rest);
+    if (*rest || !(s->temperature > 0 && isfinite(s->temperature)))
+        return dsp_fail(err, DSP_ERR_INPUT, "--temperature takes a number above 0, not '%s'", c->temperature);
     return DSP_OK;
 }
 
 static enum dsp_status resolve_training(struct command *c, struct dsp_error *err)
 {
     if (has_sample_options(c))
-        return dsp_fail(err, DSP_ERR_INPUT, "--prompt, --length and --seed go only with --sample");
+        return dsp_fail(err, DSP_ERR_INPUT,
+                        "--prompt, --length, --seed and --temperature go only with --sample");
     if (c->train.stream && strcmp(c->train.stream, "-") == 0)
         c->train.stream = DSP_STDIN;
     /* The stream is not opened yet, since a FIFO's writer would then start for a job that may never come. */

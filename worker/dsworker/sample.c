@@ -6,17 +6,14 @@
 
 #define BYTES 256
 
-/* A little under 1, since a small model gives its mistakes too much probability. */
-#define TEMPERATURE 0.8
-
 /* Returns -1 if the logits are not numbers. */
-static int32_t draw(const float logits[BYTES], uint64_t *random)
+static int32_t draw(const float logits[BYTES], double temperature, uint64_t *random)
 {
     double top = -INFINITY, below[BYTES], total = 0;
     for (size_t i = 0; i < BYTES; i++)
         top = fmax(top, logits[i]);
     for (size_t i = 0; i < BYTES; i++)
-        below[i] = total += exp((logits[i] - top) / TEMPERATURE);
+        below[i] = total += exp((logits[i] - top) / temperature);
     double point = total * dsp_random_unit(random);
     for (int32_t i = 0; i < BYTES; i++)
         if (point < below[i])
@@ -56,7 +53,7 @@ static enum dsp_status print_sample(struct dsp_gpt2 *model, size_t window,
         float logits[BYTES];
         size_t seen = DSP_MIN(window, at);
         DSP_TRY(dsp_gpt2_predict(model, text + at - seen, (uint32_t)seen, logits, err));
-        text[at] = draw(logits, &random);
+        text[at] = draw(logits, options->temperature, &random);
         if (text[at] < 0)
             return dsp_fail(err, DSP_ERR_INPUT,
                             "the model's output is not finite; did its training diverge?");

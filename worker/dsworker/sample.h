@@ -8,6 +8,7 @@ struct dsp_sample_options {
     const char *prompt; /* Not empty. */
     uint32_t length;    /* Bytes to add to it. */
     uint32_t seed;
+    double temperature; /* Above 0. */
 };
 
 /* Prints the prompt and its continuation on stdout. Whatever could steer a terminal is written as \xNN. */

@@ -97,6 +97,10 @@ enum dsp_status dsp_gpt2_tokenizer_take_data(struct dsp_gpt2_tokenizer *g, const
         dsp_warn("the data is bytes, but the model's vocabulary has %zu tokens; give \"input_ids\" from its "
                  "tokenizer, or use a model whose vocab_size is 256",
                  size);
+    if (!g->chosen.files && size == BYTES && !has_text && !texts->stream)
+        dsp_warn(
+            "the export's tokenizer will take the data's ids for bytes; if they are not, name the folder of "
+            "theirs in dsparam.model.tokenizer");
     if (!g->chosen.files && (has_text || size == BYTES))
         g->chosen = dsp_tokenizer_of_bytes();
     if (!g->chosen.files)

@@ -17,6 +17,7 @@ from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import TrainOutput, speed_metrics
 
 from .._member import Record
+from .._worker import log
 from ..engine import Engine
 from . import _private
 from ._main_only import MainOnlyCheck
@@ -233,6 +234,7 @@ class CallbackDriver:
             trainer.log(metrics)
             if trainer.args.load_best_model_at_end and state.best_model_checkpoint:
                 _private.load_best_model(trainer)
+                log.warning("dsparam: only the main worker has the best model; the job's export has the last")
             self._fire("on_train_end")
             _private.finish_push(trainer)
         return TrainOutput(state.global_step, loss, metrics)

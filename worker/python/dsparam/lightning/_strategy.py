@@ -36,6 +36,9 @@ class DsparamStrategy(pl.strategies.SingleDeviceStrategy):
     `lengths` has each sample's length, for map-style data, and `max_tokens` caps this worker's micro-batches.
     `logging_batch_size_per_gpu` is the size of a micro-batch in the logged throughput, and nowhere else; by
     default, samples are counted. `options`, such as `job_dir`, find the job as in `dsparam.initialize`.
+
+    A script that uses `pytorch_lightning` must import it before this module. `max_time` counts from each
+    worker's own start. ModelCheckpoint's default folder has no version, so that all workers share it.
     """
 
     strategy_name = "dsparam"

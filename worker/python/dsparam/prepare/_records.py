@@ -152,7 +152,8 @@ def _find_header(path: Path, layout: Layout) -> _Header | None:
         return None
     first = next(_headers(path, layout), _Header(0, ",", [], False))
     header = next((header for header in _headers(path, layout) if header.is_wanted), None)
-    if not header:
+    # A title has fewer columns than the table. Otherwise it is a row that happens to hold the word.
+    if not header or (header != first and sum(map(bool, first.names)) >= max(len(header.names), 2)):
         columns = ", ".join(repr(name[:30]) for name in first.names[:12])
         raise InputError(
             f"{path}: its first line has the columns {columns}; name the text's with --field, or give "
@@ -204,9 +205,19 @@ def _read_csv(path: Path, layout: Layout) -> Records:
 
 def _read_ids(path: Path, _: Layout) -> Records:
     """nanoGPT's files are bare 16-bit ids, and llm.c's have a header before them."""
+    if _is_gzip(path) and path.suffix == ".gz":
+        raise InputError(f"{path} is compressed; unpack it with gunzip")
     start = _LLM_C_HEADER_BYTES if head_of(path).startswith(_LLM_C_MAGIC) else 0
     if (size := path.stat().st_size - start) % 2:
         raise InputError(f"{path} has an odd number of bytes, so it is not nanoGPT's 16-bit ids")
+    firsts = np.fromfile(path, "<u2", _IDS_AT_A_TIME, offset=start)
+    if (
+        len(firsts) >= 16 and firsts[1::2].max() < 4 <= firsts.max()
+    ):  # They are the upper halves of wider ids.
+        raise InputError(
+            f"{path} has ids of more than 16 bits, unlike nanoGPT's files; write them as JSON Lines, with "
+            '"input_ids" on each line'
+        )
     if (path.parent / "meta.pkl").exists():
         say(f"warning: {path} has a meta.pkl beside it, which is not read; --tokenizer must match it")
     for at in range(0, size, 2 * _IDS_AT_A_TIME):
