@@ -66,6 +66,10 @@ static enum dsp_status take_option(const struct dsp_program *program, char **arg
     size_t length = strcspn(word, "=");
     DSP_AUTOFREE char *name = dsp_format("%.*s", (int)length, word);
     const struct dsp_option *option = name[1] == '-' ? find_option(program, name + 2) : NULL;
+    for (size_t i = 0; !option && program->other_names && program->other_names[i][0]; i++)
+        if (strcmp(name, program->other_names[i][0]) == 0)
+            return dsp_fail(err, DSP_ERR_INPUT, "unknown option '%s'; here it is %s", name,
+                            program->other_names[i][1]);
     if (!option)
         return dsp_fail(err, DSP_ERR_INPUT, "unknown option '%s'; see --help", name);
     if (option->flag) {

@@ -28,7 +28,9 @@ struct dsp_program {
     struct dsp_words *operands; /* Gets the other words, and all after "--". NULL if none is allowed. */
     const char *script_suffix;  /* A first operand that ends in this also ends the options. May be NULL. */
     bool *has_script;           /* Set if one has. */
-    const char *examples;       /* Whole lines, printed below the options. */
+    const char *const (
+        *other_names)[2]; /* Other programs' options and ours for them, up to a NULL. May be NULL. */
+    const char *examples; /* Whole lines, printed below the options. */
 };
 
 /* Returns DSP_DONE after answering --help or --version. Also names the log, takes --log-level, ignores

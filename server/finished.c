@@ -89,7 +89,8 @@ enum dsp_status dsp_finished_check(const struct dsp_head_setup *setup, bool *rec
     if (!is_complete)
         return DSP_OK;
     DSP_TRY(compare_configs(setup, *rechecks, err));
-    dsp_log("%s", news);
+    dsp_log("%s%s", news,
+            *rechecks ? ". A worker now checks that the model and the data are that job's" : "");
     if (*rechecks)
         return DSP_OK;
 

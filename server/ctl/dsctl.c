@@ -168,7 +168,8 @@ static void explain_invitation(const char *name, const char *invitation, const j
         "Send that line to %s, and keep it secret: whoever has it can read the job's config, model and "
         "status,\n"
         "and can train. On the guest's machine, in the folder with its copy of the data, run\n"
-        "    " DSP_INVITATION_VARIABLE "=THAT_LINE dsrun --join [SCRIPT.py ...]\n"
+        "    dsrun --join --invitation-file FILE [SCRIPT.py ...]\n"
+        "with the line in that file, or without that option in " DSP_INVITATION_VARIABLE ".\n"
         "The guest connects to %s; if it reaches the head by another address, repeat this with --address.\n",
         name, address);
     union dsp_address resolved;

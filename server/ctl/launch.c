@@ -401,6 +401,21 @@ static enum dsp_status resolve_job_dir(struct dsp_launch *l, const char *given, 
     return DSP_OK;
 }
 
+/* torchrun's and Accelerate's. */
+static const char *const other_names[][2] = {
+    {"--nproc_per_node", "--workers"},
+    {"--nproc-per-node", "--workers"},
+    {"--num_processes", "--workers"},
+    {"--nnodes", "--nodes"},
+    {"--num_machines", "--nodes"},
+    {"--node_rank", "--node"},
+    {"--node-rank", "--node"},
+    {"--machine_rank", "--node"},
+    {"--max_restarts", "--restarts"},
+    {"--max-restarts", "--restarts"},
+    {NULL},
+};
+
 enum dsp_status dsp_launch_parse(struct dsp_launch *l, int argc, char **argv, struct dsp_error *err)
 {
     const char *job_dir = NULL, *invitation_file = NULL, *data_root = NULL;
@@ -468,6 +483,7 @@ enum dsp_status dsp_launch_parse(struct dsp_launch *l, int argc, char **argv, st
         .operands = &l->command,
         .script_suffix = ".py",
         .has_script = &has_script,
+        .other_names = other_names,
         .examples = "  dsrun train.py --learning_rate 1e-4\n"
                     "  dsrun --job-dir job --micro-batch 16,4 train.py\n"
                     "  dsrun --job-dir job -- python my_loop.py\n"

@@ -246,6 +246,10 @@ void dsp_supervisor_poll(struct dsp_supervisor *s)
         start_daemons_for(s, status);
     if (trains && s->state == DSP_RUN_STARTING && s->processes.launch->has_new_job_dir)
         say_how_to_resume(s);
+    if (trains && s->state == DSP_RUN_STARTING && s->processes.launch->joins &&
+        s->processes.launch->runs_script)
+        dsp_log("has found the job, and is adding its workers; only the job's main worker prints, and dsctl "
+                "status shows them all");
     if (trains && (s->state == DSP_RUN_STARTING || (s->state == DSP_RUN_ENDED && s->signal_count == 0)))
         DSP_FSM_MOVE(moves, s->state, DSP_RUN_TRAINING);
     if (s->state == DSP_RUN_TRAINING && runs_head(s))

@@ -87,6 +87,13 @@ static void print_padded(FILE *out, const char *text, int width)
     fprintf(out, "%s%*s", text, width + 2 - dsp_view_columns(text), "");
 }
 
+/* A sample without a length counts as one token, which would mislead those who know its real tokens. */
+static bool counts_samples(const json_t *status)
+{
+    return dsp_field_number(status, "samples") > 0 &&
+           dsp_field_number(status, "tokens") == dsp_field_number(status, "samples");
+}
+
 static void print_shards(FILE *out, const json_t *status, const json_t *overdue)
 {
     const json_t *daemons = json_object_get(status, "daemons");
@@ -113,12 +120,13 @@ static void print_workers(FILE *out, const json_t *status, const json_t *overdue
         return;
     int name_width = column_width(workers, "name", "WORKER"),
         host_width = column_width(workers, "host", "HOST");
-#define ROW "%7s  %10s  %11s  %7s  %8s  %5s  %5s  %8s  %8s  %s%s\n"
+#define ROW "%7s  %10s  %11s  %7s  %9s  %5s  %5s  %8s  %8s  %s%s\n"
     fputc('\n', out);
     print_padded(out, "WORKER", name_width);
     print_padded(out, "HOST", host_width);
-    fprintf(out, ROW, "PID", "MAX TOKENS", "MICRO-STEPS", "TOTAL", "TOKENS/S", "SHARE", "SENT", "RECEIVED",
-            "TRANSFER", "DATA", "");
+    fprintf(out, ROW, "PID", "MAX TOKENS", "MICRO-STEPS", "TOTAL",
+            counts_samples(status) ? "SAMPLES/S" : "TOKENS/S", "SHARE", "SENT", "RECEIVED", "TRANSFER",
+            "DATA", "");
     for (size_t i = 0; i < json_array_size(workers); i++) {
         const json_t *w = json_array_get(workers, i);
         print_padded(out, plain(w, "name").text, name_width);
@@ -222,7 +230,7 @@ char *dsp_view_progress(const json_t *status, double seconds_left)
     if (isfinite(loss))
         fprintf(out, "  loss %.4f", loss);
     if (isfinite(speed))
-        fprintf(out, "  %s tokens/s", dsp_text_count(speed).text);
+        fprintf(out, "  %s %s/s", dsp_text_count(speed).text, counts_samples(status) ? "samples" : "tokens");
     if (isfinite(seconds_left))
         fprintf(out, "  %s left", dsp_text_duration(seconds_left).text);
     fclose(out);

@@ -69,8 +69,9 @@ void dsp_ending_on_exported(struct dsp_head_job *j, const struct dsp_error *erro
     e->export_error = *error;
     e->export_is_over = error->code != DSP_ERR_SYSTEM;
     if (error->code == DSP_OK)
-        dsp_log("exported the model after step %" PRIu64 " (%s tokens) to %s/" DSP_MODEL_DIR,
-                j->steps.log.step, dsp_text_count((double)j->steps.log.tokens).text, j->setup->dir->path);
+        dsp_log("exported the model after step %" PRIu64 " (%s %s) to %s/" DSP_MODEL_DIR, j->steps.log.step,
+                dsp_text_count((double)j->steps.log.tokens).text,
+                j->steps.log.tokens == j->steps.log.samples ? "samples" : "tokens", j->setup->dir->path);
     else
         dsp_error_prefix(&e->export_error, "the model was not exported");
     dsp_disk_watch_report(&j->disk_watch, DSP_DISK_EXPORT, e->export_is_over ? NULL : &e->export_error);

@@ -55,8 +55,10 @@ static enum dsp_status take_lock(struct dsp_job_dir *d, struct dsp_error *err)
     if (errno == EWOULDBLOCK)
         return dsp_fail(
             err, DSP_ERR_LOST,
-            "another dsparamd is using the job directory %s; if that one's host has died, NFS may "
-            "have kept its lock: make sure that it is down, and remove " DSP_LOCK_FILE " from the directory",
+            "another dsparamd is using the job directory %s; dsctl status shows that job, and dsrun --join "
+            "adds "
+            "workers to it. Only if its host has died, and NFS has kept the lock, remove " DSP_LOCK_FILE
+            " from the directory",
             d->path);
     dsp_warn("cannot lock %s (%m), so nothing keeps a second daemon out of it", d->path);
     return DSP_OK;

@@ -162,6 +162,7 @@ def test_data_past_the_limits_is_refused_at_once(make_job):
 
 
 @pytest.mark.heavy
+@pytest.mark.long
 def test_100_million_samples_take_4_bytes_each_and_never_stall_status(make_job, record_property):
     count, quota, delays, stop = 100_000_000, 1_000_000, [], threading.Event()
     job = make_job(sgd(quota, 4, shuffle=True))

@@ -143,7 +143,7 @@ def check_against_a_calm_run(job, make_job):
 
 
 @pytest.mark.timeout(300 + 10 * FAULTS)
-@pytest.mark.parametrize("path", ["auto", "messages"])
+@pytest.mark.parametrize("path", [pytest.param("auto", marks=pytest.mark.long), "messages"])
 def test_random_kills_and_stops_change_no_step(make_job, path):
     job = make_job(CONFIG)
     suffer(Cluster(job, "--data-path", path), random.Random(path))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from rig import fortunes, is_running, wait_until
+from safetensors.numpy import load_file, save_file
 
 SHORT = "--set=dsparam.max_steps=60"
 
@@ -21,6 +22,13 @@ def test_the_demo_trains_on_a_file_of_any_name(make_job):
     out = demo(job, text, SHORT).exits(0).out
     first, second = re.findall(r"\b[0-9a-f]{64}\b", out)
     assert first == second and len(out.split("writes:\n\nThe ")[1]) > 300
+
+    # A sample that is longer than the model must not come from its last position, which is never trained.
+    [folder] = job.home.glob("dsparam-demo-*/alone/model")
+    weights = load_file(folder / "model.safetensors")
+    weights["transformer.wpe.weight"][-1] = float("nan")
+    save_file(weights, folder / "model.safetensors")
+    job.start("dsworker", "--sample", folder, "--device=cpu").exits(0)
 
 
 @pytest.mark.parametrize(

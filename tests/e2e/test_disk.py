@@ -288,6 +288,7 @@ def test_the_period_is_a_hundred_times_what_a_save_took_from_training(make_job, 
 
 
 @pytest.mark.heavy
+@pytest.mark.long
 def test_a_job_whose_saves_are_cheap_saves_after_30_seconds(make_job):
     job = make_job(paper.config(model={"ms_per_token": 0.2}, dsparam={"max_steps": paper.FOREVER}))
     Disk(job, "8m")

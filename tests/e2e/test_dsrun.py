@@ -105,6 +105,8 @@ def test_default_threads_keep_to_a_cgroup_s_quota(make_job):
     """Files in a mount namespace stand in for the cgroups' own. tests/data/test_cpus.c has the layouts."""
     if os.geteuid() != 0 or len(os.sched_getaffinity(0)) < 2:
         lacking("root and two CPUs")
+    if " - cgroup" not in Path("/proc/self/mountinfo").read_text():
+        lacking("a mounted cgroup file system")
     script = """for group in $(findmnt -nrt cgroup,cgroup2 -o TARGET); do
             mount -t tmpfs none "$group" && cd "$group" || exit
             echo "$0 100000" >cpu.max; echo "$0" >cpu.cfs_quota_us; echo 100000 >cpu.cfs_period_us

@@ -143,6 +143,7 @@ def test_a_small_models_transfer_time_has_the_round_trip(make_job):
 
 
 @pytest.mark.heavy
+@pytest.mark.long
 def test_a_link_that_drops_for_30_s_comes_back_by_itself(make_job):
     job = make_job(paper.every_worker_in_every_step(1000, worker_timeout_s=5) | {"steps_per_print": 10**6})
     with far.site(10e6, 0.2) as site:

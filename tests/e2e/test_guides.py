@@ -77,10 +77,9 @@ def test_your_script_on_unlike_gpus(read):
 
     first = reader.start()
     reader.trains_with(2)
-    assert re.findall(r"^(worker-\d) .*%", reader.run().out, re.M) in (
-        ["worker-0", "worker-1"],
-        ["worker-1", "worker-0"],
-    )
+    table = reader.run().out
+    assert sorted(re.findall(r"^(worker-\d) .*%", table, re.M)) == ["worker-0", "worker-1"]
+    assert "SAMPLES/S" in table and "tokens" not in table
     reader.run()
     reader.trains_with(1)
     added = reader.start()
@@ -117,7 +116,7 @@ def test_a_second_machine(read, tmp_path):
         assert re.search("SHARE.*TRANSFER.*^second/worker-0 ", reader.run(on=first).out, re.M | re.S)
         reader.run(on=first)
         head.exits(0)
-        assert "revoked" in guest.exits(1).log
+        assert "revoked" in guest.exits(1).log and "Traceback" not in guest.log
 
         reader.run(on=first)
         rounds = [json.loads(line) for line in (job.home / "slow/steps.jsonl").read_text().splitlines()]
@@ -184,13 +183,23 @@ def programs_but(hidden, folder):
     return folder
 
 
+def test_the_demo(read):
+    reader = read("README.md")
+    reader.job.env["TMPDIR"] = str(reader.job.home)
+    check_the_demo(reader.start("dsrun --demo"))
+
+
+@pytest.mark.long
 @pytest.mark.timeout(600)
 def test_the_readmes_quick_start(read):
     reader = readme(read, 2)
     quick_start, tests = reader.take().splitlines()
     assert tests == "tests/run"  # That is what runs this.
     reader.job.env["PATH"] = str(programs_but("nvcc", reader.job.home / "bin"))
-    run = reader.start(quick_start, home=ROOT)
+    check_the_demo(reader.start(quick_start, home=ROOT))
+
+
+def check_the_demo(run):
     assert run.wait(580) == 0, run.log
     home = Path(re.search(r"fortunes, in (\S+)\.$", run.out, re.M)[1])
 
@@ -210,7 +219,7 @@ def test_the_readmes_quick_start(read):
 
     known = set(re.findall(rb"[a-z]+", (home / "train.txt").read_bytes().lower()))
     words = re.findall(rb"[a-z]{2,}", run.out.split("writes:")[1].split("For a script")[0].lower().encode())
-    assert sum(word in known for word in words) > len(words) / 2
+    assert sum(word in known for word in words) > 0.7 * len(words)
     shutil.rmtree(home)
 
 

@@ -130,7 +130,9 @@ def train_calmly(job, name, device):
 
 @pytest.mark.sample("cuda-leftover_grad_scaler-workers", "cuda-channels_last-daemons")
 @pytest.mark.parametrize("update", ["workers", "daemons"])
-@pytest.mark.parametrize("name", HABITS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.long] * name.startswith("compile")) for name in HABITS]
+)
 def test_a_habit_does_what_it_does_in_one_process(make_job, name, update, device):
     script = HABITS[name]
     ours = {"shuffle": False, "compare_every": 1} | script.options.get("config", {})

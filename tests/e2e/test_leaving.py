@@ -159,6 +159,7 @@ def in_memory():
 
 
 @pytest.mark.heavy
+@pytest.mark.long
 def test_nothing_leaks_over_10000_steps_and_1000_joins(in_memory, make_job, monkeypatch, record_property):
     job = make_job(sgd(1, paper.FOREVER), in_memory / "job")
     daemon = job.listening()

@@ -162,6 +162,7 @@ def test_an_idle_daemon_uses_no_cpu(make_job):
 
 
 @pytest.mark.heavy
+@pytest.mark.long
 def test_status_answers_while_124m_parameters_are_updated(make_job, record_property):
     job = make_job(
         paper.config(124_000_000, dsparam={"max_steps": paper.FOREVER}, optimizer={"type": "AdamW"})

@@ -82,6 +82,7 @@ def test_three_unequal_workers_equal_one_pytorch_process(
 
 
 @pytest.mark.heavy
+@pytest.mark.long
 def test_held_out_loss_on_fortunes_falls_under_2_7_within_600k_tokens(make_job, tmp_path, record_property):
     records = [{"input_ids": list(record[:512])} for record in fortunes()]
     held_out, train = records[::20], [record for i, record in enumerate(records) if i % 20]

@@ -110,7 +110,7 @@ class Cluster(chaos.Cluster):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("path", ["auto", "messages"])
+@pytest.mark.parametrize("path", ["auto", pytest.param("messages", marks=pytest.mark.long)])
 def test_workers_and_daemons_that_are_killed_and_frozen(make_job, path):
     job = make_job(paper.endless(150_000, checkpoint_every=3, worker_timeout_s=1, **ON))
     chaos.suffer(Cluster(job, "--data-path", path), random.Random(path))

@@ -104,6 +104,10 @@ def test_a_job_that_ends_before_a_sample_that_no_worker_takes_only_warns(make_jo
     assert not (job.dir / "model").exists()
 
 
+def test_torchruns_option_is_answered_with_ours(make_job):
+    make_job({}).dsrun("--nproc_per_node=2", "train.py").fails(2, "here it is --workers")
+
+
 def test_a_script_without_a_job_is_told_of_dsrun_and_of_no_option_that_it_lacks():
     script = "from dsparam._connection import Connection; Connection()"
     said = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr

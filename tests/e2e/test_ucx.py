@@ -168,7 +168,7 @@ def test_twenty_workers_make_no_file_in_a_containers_dev_shm_so_kills_leave_none
     job = make_job(paper.endless() | {"train_batch_size": 20})
     small = apart(["--mount", "--ipc"], "mount -t tmpfs -o size=64m none /dev/shm && touch -d @0 /dev/shm")
     daemon = job.listening("--workers=20", "--data-path", path, under=small)
-    inside = ["nsenter", "--target", str(daemon.pid), "--mount", "--ipc"]
+    inside = ["nsenter", "--target", str(daemon.pid), "--mount", "--ipc", "--root", "--wd"]
     workers = [job.worker(under=inside) for _ in range(20)]
     wait_until(lambda: any(w.poll() is not None for w in workers) or job.status()["step"] > 0, "a step")
     assert [w.poll() for w in workers] == [None] * 20

@@ -209,6 +209,7 @@ def test_damage_inside_a_file_is_named_by_the_worker_and_by_the_head(make_job, t
 
 
 @pytest.mark.heavy
+@pytest.mark.long
 def test_the_fashion_mnist_example_passes_80_percent_at_both_sizes(make_job, record_property):
     if not FASHION_MNIST.is_dir():
         lacking("Debian's package dataset-fashion-mnist")

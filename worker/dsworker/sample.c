@@ -79,8 +79,8 @@ enum dsp_status dsp_sample(const struct dsp_sample_options *options, struct dsp_
     enum dsp_status status = dsp_weights_allocate(&weights, d, false, &memory, err);
     if (status == DSP_OK)
         status = dsp_weights_load(&weights, d, options->folder, err);
-    if (status == DSP_OK)
-        status = print_sample(model, config.positions, options, err);
+    if (status == DSP_OK) /* The last position never has a target, so it has learnt to predict nothing. */
+        status = print_sample(model, DSP_MAX(config.positions - 1, 1), options, err);
     d->ops->release(d, memory);
     dsp_gpt2_free(model);
     dsp_weights_free(&weights);

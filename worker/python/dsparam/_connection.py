@@ -53,5 +53,7 @@ def exit_if_ended() -> Iterator[None]:
     except DsparamError as error:
         if error.code != Status.DONE:
             raise
-        log.warning("dsparam: %s", error)
+        log.warning(
+            "dsparam: %s, so the rest of the script is not run here; the job's directory has its model", error
+        )
         raise JobEnded from None

@@ -106,7 +106,10 @@ def _run(world: World, words: list[str]) -> None:
 
 
 def _describe(error: Exception) -> str:
-    """The traceback begins in the script, as it would under `python`."""
+    """The traceback begins in the script, as it would under `python`. The job's refusal of the whole
+    worker has nothing to do with a line of it."""
+    if isinstance(error, DsparamError) and error.code in (Status.KEY, Status.MISMATCH):
+        return f"dsparam: error: {error}\n"
     entry = error.__traceback__
     while entry and entry.tb_frame.f_globals["__name__"] in (__name__, "runpy"):
         entry = entry.tb_next

@@ -28,6 +28,7 @@ class Status(IntEnum):
     DONE = 1
     INPUT = 2
     SYSTEM = 3
+    KEY = 7
     MISMATCH = 8
     RELEASED = 12
     RESTORED = 13
