@@ -11,7 +11,7 @@ import transformers
 
 LENGTH = 128
 
-parser = transformers.HfArgumentParser(transformers.TrainingArguments)
+parser = transformers.HfArgumentParser(transformers.TrainingArguments)  # type: ignore[arg-type]
 parser.set_defaults(
     output_dir="output",
     max_steps=60,
@@ -24,9 +24,11 @@ parser.set_defaults(
 transformers.set_seed(arguments.seed)
 
 text = torch.tensor(list("".join(topics.values()).encode()))
-samples = [{"input_ids": piece, "labels": piece} for piece in text.split(LENGTH)[:-1]]
-sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
-model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=256, **sizes))
+samples = [{"input_ids": piece, "labels": piece} for piece in text.unfold(0, LENGTH, LENGTH)]
+config = transformers.LlamaConfig(
+    vocab_size=256, hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=2
+)
+model = transformers.LlamaForCausalLM(config)
 
 trainer = transformers.Trainer(model, arguments, train_dataset=samples)
 trainer.train()

@@ -60,7 +60,7 @@ static bool matches(const char *pattern, const char *path, bool is_folder)
     DSP_AUTOFREE char *wanted = dsp_format("%.*s", (int)strcspn(pattern, "/"), pattern);
     if (strcmp(wanted, "**") == 0)
         return matches(after_part(pattern), path, is_folder) || matches(pattern, after_part(path), is_folder);
-    DSP_AUTOFREE char *name = dsp_format("%.*s", (int)strcspn(path, "/"), path);
+    DSP_AUTOFREE char *name = strndup(path, strcspn(path, "/"));
     return fnmatch(wanted, name, 0) == 0 && matches(after_part(pattern), after_part(path), is_folder);
 }
 
@@ -187,7 +187,7 @@ static enum dsp_status check_folder(const struct walk *w, size_t first, struct d
                             "%s has files of several types, such as %s and %s; choose with a glob, such as "
                             "%s/**/*%s",
                             w->root, leader, path, w->root, strrchr(likelier, '.'));
-        DSP_AUTOFREE char *top = dsp_format("%.*s", (int)strcspn(path, "/"), path);
+        DSP_AUTOFREE char *top = strndup(path, strcspn(path, "/"));
         if (dsp_is_named(top, DSP_TRAIN_NAMES))
             train = path;
         else if (dsp_is_named(top, DSP_HELD_OUT_NAMES))
