@@ -80,7 +80,7 @@ simulate = executable(
   dependencies: [cpu, ledger, libuv.partial_dependency(compile_args: true), protobuf_c, sodium, ucx],
 )
 
-seeds = get_option('b_sanitize') == 'none' ? '1000' : '250'
+seeds = get_option('b_sanitize') == 'none' ? '1000' : '500'
 test('simulate', simulate, args: ['--count', seeds], suite: 'sim', timeout: 300)
 if get_option('b_sanitize') == 'none'
   test('planted faults', simulate, args: ['--planted', '6', '--count', '3000'], suite: 'sim', timeout: 300)

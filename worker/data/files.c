@@ -45,6 +45,14 @@ static void report(struct omission *o, enum dsp_log_level level, const char *why
 
 /* Globs. glob() would take "**" for "*", and so miss files without a word. */
 
+/* What comes before the first slash. Release it with free(). */
+static char *first_part(const char *path)
+{
+    char *part = dsp_strdup(path);
+    *strchrnul(part, '/') = '\0';
+    return part;
+}
+
 static const char *after_part(const char *path)
 {
     const char *end = strchrnul(path, '/');
@@ -57,10 +65,10 @@ static bool matches(const char *pattern, const char *path, bool is_folder)
 {
     if (!*pattern || !*path)
         return !*pattern || is_folder;
-    DSP_AUTOFREE char *wanted = dsp_format("%.*s", (int)strcspn(pattern, "/"), pattern);
+    DSP_AUTOFREE char *wanted = first_part(pattern);
     if (strcmp(wanted, "**") == 0)
         return matches(after_part(pattern), path, is_folder) || matches(pattern, after_part(path), is_folder);
-    DSP_AUTOFREE char *name = strndup(path, strcspn(path, "/"));
+    DSP_AUTOFREE char *name = first_part(path);
     return fnmatch(wanted, name, 0) == 0 && matches(after_part(pattern), after_part(path), is_folder);
 }
 
@@ -187,7 +195,7 @@ static enum dsp_status check_folder(const struct walk *w, size_t first, struct d
                             "%s has files of several types, such as %s and %s; choose with a glob, such as "
                             "%s/**/*%s",
                             w->root, leader, path, w->root, strrchr(likelier, '.'));
-        DSP_AUTOFREE char *top = strndup(path, strcspn(path, "/"));
+        DSP_AUTOFREE char *top = first_part(path);
         if (dsp_is_named(top, DSP_TRAIN_NAMES))
             train = path;
         else if (dsp_is_named(top, DSP_HELD_OUT_NAMES))
